@@ -1,0 +1,26 @@
+"""calitune's Python API: the names in `__all__`, and nothing else, are kept stable."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from calitune.calibration.temperature import fit_temperature
+    from calitune.core.errors import CalituneError
+    from calitune.network.inspector import inspect_training
+    from calitune.serving.predictor import Predictor
+
+__all__ = ["CalituneError", "Predictor", "fit_temperature", "inspect_training"]
+
+_HOMES = {
+    "CalituneError": "core.errors",
+    "Predictor": "serving.predictor",
+    "fit_temperature": "calibration.temperature",
+    "inspect_training": "network.inspector",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, because torch takes seconds and most stages do without it.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'calitune' has no attribute {name!r}")
+    return getattr(import_module(f"calitune.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Temperature, scores, intervals and decisions, on arrays. No torch and no files."""

@@ -1,0 +1,26 @@
+"""Faults that a user can fix, and how they reach the terminal."""
+
+import errno
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CalituneError(ValueError):
+    """Bad input or a bad setting. The message names the cause and, where there is one, the fix."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End the program with a short message for faults that are not bugs of ours."""
+    try:
+        yield
+    except CalituneError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Nothing half-written was kept.", file=sys.stderr)
+        sys.exit(130)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            sys.exit("error: the disk is full. Free some space and run the command again.")
+        sys.exit(f"error: {error}")

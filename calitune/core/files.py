@@ -1,0 +1,81 @@
+"""Atomic writes: a file or folder is either whole or absent."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from calitune.core.errors import CalituneError
+
+DECIMALS = 6
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which becomes `target` if the block succeeds.
+
+    The scratch name is fixed, so what a killed process left behind goes at the next attempt.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".partial-{target.name}")
+    _remove(scratch)
+    try:
+        yield scratch
+        if scratch.is_dir():
+            _remove(target)
+        else:
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+        scratch.replace(target)
+    finally:
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def to_json(value: Any, *, exact: bool = False) -> str:
+    """JSON with floats at six decimals, or `exact` for numbers that are computed with again."""
+    shown = value if exact else _rounded(value)
+    return json.dumps(shown, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, value: Any, *, exact: bool = False) -> None:
+    write_text(path, to_json(value, exact=exact))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CalituneError(f"{path} is not valid JSON: {error}") from None
+
+
+def check_format(found: int, supported: int, what: object) -> None:
+    if found > supported:
+        raise CalituneError(
+            f"{what} has format {found}, and this calitune reads formats up to {supported}. "
+            "Upgrade calitune to open it."
+        )
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, DECIMALS)
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    return value

@@ -1,0 +1,48 @@
+"""Where the pipeline keeps its files, from the project's root. dvc.yaml lists the same paths."""
+
+from pathlib import Path
+
+REGIMES = ("probe", "finetune")
+
+PARAMS = Path("params.yaml")
+VERSION_PIN = Path("calitune-version.txt")
+WEIGHTS = Path("weights")
+CHECKPOINTS = Path(".checkpoints")
+
+EXAMPLE = Path("data/example")
+PREPARED = Path("data/prepared")
+MANIFEST = PREPARED / "manifest.csv"
+DATASET = PREPARED / "dataset.json"
+CENSUS = PREPARED / "census.json"
+
+FLIPS = Path("models/probe/flips.json")
+HISTORY = Path("models/finetune/history.json")
+DIAGNOSIS = Path("models/finetune/diagnosis.json")
+BUNDLE = Path("models/bundle")
+
+SUMMARY = Path("metrics/summary.json")
+DETAILS = Path("metrics/details.json")
+FINDINGS = Path("metrics/findings.json")
+TRAINING_PLOT = Path("metrics/plots/training.csv")
+RELIABILITY_PLOT = Path("metrics/plots/reliability.csv")
+REPORT = Path("metrics/report.html")
+
+
+def store(split: str) -> Path:
+    return PREPARED / split
+
+
+def model(regime: str) -> Path:
+    return Path("models", regime, "model")
+
+
+def cost(regime: str) -> Path:
+    return Path("models", regime, "cost.json")
+
+
+def calibration(regime: str) -> Path:
+    return Path("models", regime, "calibration.json")
+
+
+def logits(regime: str, split: str) -> Path:
+    return Path("data/logits", regime, f"{split}.npz")

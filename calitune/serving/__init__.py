@@ -1,0 +1,1 @@
+"""The bundle, prediction and export."""

@@ -1,0 +1,50 @@
+seed: 0                    # drives training; never changes the splits
+
+data:
+  source: data/example     # a folder of images, or an .npz file
+  table: null              # null for class folders, or a label table inside the source
+  path_column: path        # the table's column of file names or ids
+  label_column: label      # its column of classes
+  split_column: split      # its column of train, val or test; without one, calitune splits
+  group_column: null       # its column of patients or scenes, which never span two splits
+  image_size: auto         # pixels; auto is the training images' short side, within 64 to 224
+  fit: squash              # how an image becomes square: squash, pad or crop
+  val_fraction: 0.15       # share for validation, where calitune splits
+  test_fraction: 0.2       # share held out, where calitune splits
+  split_seed: 0            # drives the splits alone
+  skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
+
+model:
+  backbone: timm:resnet18.a1_in1k  # timm:NAME, torchvision:NAME or hf:NAME
+  weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
+
+finetune:
+  epochs: auto             # passes over the training images; 0 leaves the probe as it is
+  base_lr: auto            # the head's peak learning rate
+  decay: auto              # each step down from the head multiplies the rate by this
+  lr_scheme: auto          # what a step is: stage or layer; or table, for fixed ratios
+  bn_policy: auto          # train, frozen_stats, frozen or groupnorm
+  freeze_stages: 0         # stages that stay frozen, from the stem up
+  unfreeze: all            # all at once, or progressive from the top
+  optimizer: adamw         # adamw, or sgd with Nesterov momentum
+  weight_decay: auto       # on weight matrices; biases and norm layers get none
+  warmup: 0.1              # share of the steps over which the rate rises, before cosine decay
+  batch_size: auto         # images a step, over all processes
+  label_smoothing: 0.1     # share of each label spread over all classes
+  head: linear             # linear, or mlp for a hidden layer with dropout
+  head_init: probe         # start the head from the probe's, or at random
+  head_width: 512          # hidden units of the mlp head
+  head_dropout: 0.2        # dropout of the mlp head
+  flips: auto              # none, mirror or all; auto keeps those that the probe's accuracy survives
+  shift: auto              # largest random shift, as a share of the image's side
+  deterministic: true      # false lets a GPU pick faster kernels whose results vary
+
+calibration:
+  bins: 15                 # bins of the ECE and of the reliability diagrams
+  resamples: 1000          # bootstrap resamples behind each interval
+
+decision:
+  target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
+  coverage: 0.9            # share of prediction sets that should hold the true class
+  target_sensitivity: 0.95 # for two classes: share of positives to catch
+  positive_class: null     # for two classes: the positive one; null takes the rarer
