@@ -1,0 +1,104 @@
+"""The one gate for logits and labels, so that the rest of the package can trust its arrays."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from calitune.core.errors import CalituneError
+
+LARGEST_LOGIT = 1e20  # beyond this a value stands for infinity, and products overflow float32
+SUM_TOLERANCE = 0.02  # probabilities that were saved with two decimals still sum to 1
+
+
+def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Logits as (N, K), not copied, and labels as (N,) integers. One logit z becomes (0, z)."""
+    matrix = as_matrix(logits, "logits")
+    _require_finite(matrix)
+    if are_probabilities(matrix):
+        shape = "every row sums to 1" if matrix.shape[1] > 1 else "there is one a row"
+        raise CalituneError(
+            f"these look like probabilities, not logits: all lie in [0, 1] and {shape}. "
+            "Give `calitune calibrate` the option --probabilities; in Python, pass log(p), "
+            "or log(p / (1 - p)) for one column. A single logit z that does lie in [0, 1] "
+            "can be passed as the two columns 0 and z."
+        )
+    if matrix.shape[1] == 1:
+        matrix = np.hstack([np.zeros_like(matrix), matrix])
+    return matrix, _checked_labels(labels, *matrix.shape)
+
+
+def logits_from_probabilities(probabilities: ArrayLike) -> np.ndarray:
+    """(N, K) logits whose softmax is `probabilities`; one column is the second class's."""
+    matrix = as_matrix(probabilities, "probabilities").astype(np.float64)
+    _require_finite(matrix)
+    faulty = np.flatnonzero(~_rows_of_probabilities(matrix))
+    if len(faulty):
+        raise CalituneError(
+            f"row {faulty[0]} (counting from 0) does not hold probabilities: "
+            "they lie in [0, 1] and sum to 1."
+        )
+    if matrix.shape[1] == 1:
+        matrix = np.hstack([1 - matrix, matrix])
+    # A zero is a small number that was rounded away; it has no logarithm.
+    floor = matrix[matrix > 0].min() / 2
+    return np.log(np.maximum(matrix, min(floor, 1e-3)))
+
+
+def as_matrix(values: ArrayLike, name: str) -> np.ndarray:
+    array = _numbers(values, name)
+    if array.ndim not in (1, 2):
+        raise CalituneError(f"{name} have shape {array.shape}; they must be N×K, or N.")
+    if array.size == 0:
+        raise CalituneError(f"there are no rows of {name}.")
+    return array.reshape(len(array), -1)
+
+
+def are_probabilities(matrix: np.ndarray) -> bool:
+    # The first row alone settles it for nearly all logits, and spares a pass over the rest.
+    return all(_rows_of_probabilities(rows).all() for rows in (matrix[:1], matrix))
+
+
+def _rows_of_probabilities(matrix: np.ndarray) -> np.ndarray:
+    in_range = (matrix.min(axis=1) >= 0) & (matrix.max(axis=1) <= 1)
+    if matrix.shape[1] == 1:
+        return in_range
+    return in_range & (np.abs(matrix.sum(axis=1, dtype=np.float64) - 1) <= SUM_TOLERANCE + 1e-9)
+
+
+def _numbers(values: ArrayLike, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise CalituneError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise CalituneError(f"{name} must be numbers, and these are of type {array.dtype}.")
+    return array
+
+
+def _require_finite(matrix: np.ndarray) -> None:
+    # Written so that NaN fails the comparison.
+    if float(matrix.min()) > -LARGEST_LOGIT and float(matrix.max()) < LARGEST_LOGIT:
+        return
+    row, column = np.argwhere(~(np.abs(matrix, dtype=np.float64) < LARGEST_LOGIT))[0]
+    raise CalituneError(
+        f"row {row} (counting from 0) holds {matrix[row, column]}; every value must be finite, "
+        f"and below {LARGEST_LOGIT:g} in size."
+    )
+
+
+def _checked_labels(labels: ArrayLike, rows: int, classes: int) -> np.ndarray:
+    array = _numbers(labels, "labels")
+    if array.shape[1:] == (1,):
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise CalituneError(
+            f"labels have shape {array.shape}; they must be one class index a row, not one-hot."
+        )
+    if len(array) != rows:
+        raise CalituneError(f"there are {rows} rows of logits and {len(array)} labels.")
+    faulty = np.flatnonzero(~np.isin(array, np.arange(classes)))
+    if len(faulty):
+        raise CalituneError(
+            f"row {faulty[0]} (counting from 0) has the label {array[faulty[0]]}; with "
+            f"{classes} classes, labels are whole numbers from 0 to {classes - 1}."
+        )
+    return array.astype(np.int64)
