@@ -1,0 +1,55 @@
+"""What a source lists, whichever kind it is."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from calitune.core.findings import Finding
+
+SPLITS = ("train", "val", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One labelled image, not yet decoded."""
+
+    id: str
+    image: Path | np.ndarray  # a file, or a row of an array that is mapped from disk
+    label: str
+    split: str | None = None  # None until calitune chooses, unless the user has
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    id: str
+    reason: str
+
+
+@dataclass
+class Listing:
+    entries: list[Entry] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as `Training`, `valid` or `seg_test` stands for, if any."""
+    words = re.findall("[a-z]+", name.lower())
+    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def some(names: Iterable[str], most: int = 10, separator: str = ", ") -> str:
+    """The first few names and a count of the rest, for messages."""
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(names[:most]) + rest

@@ -1,0 +1,116 @@
+"""A source whose labels, and perhaps splits and groups, are in a table beside the images."""
+
+import posixpath
+import unicodedata
+from collections import defaultdict
+from pathlib import Path, PureWindowsPath
+
+from calitune.core.errors import CalituneError
+from calitune.core.tables import Table, read_table
+from calitune.dataset.entries import Entry, Listing, Skipped, some, split_named
+from calitune.dataset.images import is_image
+from calitune.dataset.walk import files_by_id
+from calitune.params import DataParams
+
+
+def list_table(source: Path, name: str, params: DataParams) -> Listing:
+    files = files_by_id(source)
+    name = name.replace("\\", "/")
+    table = _open_table(source, name, params, files)
+    finder = FileFinder(files, source.resolve().name, posixpath.dirname(name))
+    references, labels = table.column(params.path_column), table.column(params.label_column)
+    groups = table.column(params.group_column) if params.group_column else [""] * len(labels)
+    splits = _read_splits(table, params.split_column, labels)
+
+    listing, faults = Listing(), []
+    seen: dict[str, tuple[int, Entry]] = {}
+    rows = zip(table.lines, references, labels, splits, groups, strict=True)
+    for line, reference, label, split, group in rows:
+        matches = finder.find(reference)
+        if not label:
+            listing.skipped.append(Skipped(reference or f"line {line}", "no label in the table"))
+        elif not matches and params.skip_unreadable:
+            listing.skipped.append(Skipped(reference or f"line {line}", "no such file"))
+        elif len(matches) != 1:
+            faults.append(f"line {line}: {reference!r} matches {some(matches, 3) or 'no file'}")
+        else:
+            entry = Entry(matches[0], files[matches[0]], label, split, group or None)
+            first_line, first = seen.setdefault(entry.id, (line, entry))
+            if first != entry:
+                faults.append(f"line {line}: {entry.id} is listed differently on line {first_line}")
+            elif first_line != line:
+                listing.skipped.append(Skipped(entry.id, "a repeated row; the first is used"))
+    if faults:
+        listed = some(faults, 50, "\n  ")
+        raise CalituneError(
+            f"each row of {table.path} must name one file of its own in {source}:\n  {listed}\n"
+            "data.skip_unreadable: true leaves out the rows that match no file."
+        )
+    # Sorted, so that the order of the rows changes nothing.
+    listing.entries = [seen[id][1] for id in sorted(seen, key=lambda id: id.split("/"))]
+    return listing
+
+
+def _open_table(source: Path, name: str, params: DataParams, files: dict[str, Path]) -> Table:
+    path = source / name
+    if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
+        tables = [id for id in files if id.lower().endswith((".csv", ".tsv"))]
+        raise CalituneError(
+            f"data.table is {name!r}; it must be a file's path below {source}, where DVC sees "
+            f"it change. The tables there are: {some(tables) or 'none'}."
+        )
+    # The default split column may be absent. One that the user has named may not.
+    named_split = params.split_column != DataParams().split_column and params.split_column
+    columns = [params.path_column, params.label_column, params.group_column, named_split]
+    return read_table(path, [column for column in columns if column])
+
+
+def _read_splits(table: Table, column: str | None, labels: list[str]) -> list[str | None]:
+    if column is None or table.index(column) is None or not any(table.column(column)):
+        return [None] * len(labels)
+    cells = table.column(column)
+    splits = [split_named(cell) for cell in cells]
+    for line, cell, split, label in zip(table.lines, cells, splits, labels, strict=True):
+        if label and not split:
+            raise CalituneError(
+                f"{table.path}, line {line}: the split is {cell!r}; it must be train, val or "
+                "test. To let calitune split, set data.split_column to null."
+            )
+    return splits
+
+
+class FileFinder:
+    """Finds the files that a cell may mean: an exact path first, then ever looser readings."""
+
+    def __init__(self, files: dict[str, Path], source_name: str, table_folder: str) -> None:
+        self.files, self.source_name, self.table_folder = files, source_name, table_folder
+        # `/a/b.png`, `a/b.png` and `b.png` all lead to a/b.png, with or without the extension.
+        self.by_ending: dict[str, list[str]] = defaultdict(list)
+        for id in filter(is_image, files):
+            for name in (id, posixpath.splitext(id)[0]):
+                parts = ["", *_loose(name).split("/")]
+                for start in range(len(parts)):
+                    self.by_ending["/".join(parts[start:])].append(id)
+
+    def find(self, reference: str) -> list[str]:
+        path = posixpath.normpath(reference.replace("\\", "/"))
+        beside_table = posixpath.normpath(posixpath.join(self.table_folder, path))
+        for exact in (beside_table, path):
+            if exact in self.files:
+                return [exact]
+        readings = [f"/{beside_table}", f"/{path}", path]
+        # A path that starts above the source, perhaps on another computer, loses its start.
+        parts = path.split("/")
+        is_absolute = bool(PureWindowsPath(path).root)
+        for start in range(1, len(parts)):
+            if is_absolute or parts[start - 1] == self.source_name:
+                readings.append("/" + "/".join(parts[start:]))
+        for reading in readings:
+            if matches := self.by_ending.get(_loose(reading)):
+                return matches
+        return []
+
+
+def _loose(name: str) -> str:
+    """Windows ignores case, and macOS stores é as two characters."""
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,16 @@
+"""Write the example images, so that a first run needs no data."""
+
+from calitune.core import paths
+from calitune.core.files import atomic
+from calitune.core.stage import run_stage
+from calitune.dataset.public import write_digits
+from calitune.params import Params
+
+
+def main(params: Params) -> None:
+    with atomic(paths.EXAMPLE) as folder:
+        write_digits(folder)
+
+
+if __name__ == "__main__":
+    run_stage(main)
