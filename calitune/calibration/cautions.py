@@ -1,4 +1,4 @@
-"""Findings about what validation can and cannot support."""
+"""Findings about what the data can and cannot support."""
 
 import math
 from collections.abc import Iterator
@@ -40,6 +40,16 @@ def about_data(val: Logits) -> Iterator[Finding]:
             None,
             f"Validation has no example of {', '.join(map(repr, absent[:NAMES_SHOWN]))}{more}, "
             "so the temperature and the thresholds were chosen without seeing any.",
+        )
+
+
+def about_held_out(test: Logits) -> Iterator[Finding]:
+    if independent_units(len(test.labels), test.groups) < SMALL:
+        yield Finding(
+            "small_held_out",
+            None,
+            f"The held-out set has only {size_in_words(test)}, so only large differences can "
+            "show, and the intervals themselves are rough.",
         )
 
 
