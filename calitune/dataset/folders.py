@@ -63,10 +63,11 @@ def _split_folders(source: Path, places: Places) -> dict[str, str]:
     tops = sorted({folders[0] for folders in places.values() if folders})
     splits = {top: split for top in tops if (split := split_named(top))}
     nested = {splits.get(folders[0]) for folders in places.values() if len(folders) > 1}
+    named = set(splits.values())
     # `train` beside `bus` is a class. It is a split if it holds folders, or only splits are near.
-    if "train" not in nested and len(splits) < len(tops):
+    if "train" not in nested and not ("train" in named and len(named) == len(tops)):
         return {}
-    if len(set(splits.values())) < len(splits):
+    if len(named) < len(splits):
         raise CalituneError(
             f"{source} has more than one folder for a split: {some(splits)}. Keep one for each, "
             "or list the images in a label table."

@@ -3,12 +3,12 @@
 import hashlib
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.store import Preprocessing
@@ -21,6 +21,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".tif", ".tiff", ".webp", ".jp2", ".avif"),
 )
+_REVERSED = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
 
 # Pillow warns at its setting and refuses at twice that, from the header alone.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
@@ -71,9 +72,11 @@ def decode(image: Path | np.ndarray, size: int, fit: str) -> Decoded:
             return _decode_8_bits(Image.fromarray(image), size, fit)
         return _decode_deep(image, size, fit)
     with _opened(image) as picture:
-        # A JPEG decodes at up to an eighth of its size for a fraction of the work.
-        picture.draft(None, (size, size))
-        ImageOps.exif_transpose(picture, in_place=True)
+        picture.draft(None, (size, size))  # a JPEG decodes faster at down to 1/8 of its size
+        low_bytes = _low_bytes(image, picture)
+        _load_upright(picture)
+        if low_bytes is not None:
+            return _decode_deep(np.asarray(picture, np.uint16) * 256 + low_bytes, size, fit)
         if picture.mode.startswith(("I", "F")):
             return _decode_deep(np.asarray(picture), size, fit)
         return _decode_8_bits(picture, size, fit)
@@ -95,7 +98,7 @@ def short_side(image: Path | np.ndarray) -> int:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         if not path.is_file():
             raise CalituneError("no such file")
@@ -110,6 +113,31 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise CalituneError("empty file" if empty else "not a known image format") from None
     except Exception as error:  # on a damaged file, Pillow's decoders raise all kinds
         raise CalituneError(getattr(error, "strerror", None) or f"damaged: {error}") from None
+
+
+def _load_upright(picture: Image.Image) -> None:
+    picture.load()
+    with suppress(Exception):  # viewers show a picture whose EXIF block is broken, and so do we
+        ImageOps.exif_transpose(picture, in_place=True)
+
+
+def _low_bytes(path: Path, picture: ImageFile.ImageFile) -> np.ndarray | None:
+    """The half of 16-bit colour that Pillow drops, which would leave 12-bit files nearly black.
+
+    Pillow keeps each value's high byte, so we decode again with the byte order reversed.
+    """
+    tiles = []
+    for tile in picture.tile:
+        layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if layout not in _REVERSED:
+            return None
+        tiles.append(tile._replace(args=(_REVERSED[layout], *rest)))
+    if not tiles:
+        return None
+    with _opened(path) as again:
+        again.tile = tiles
+        _load_upright(again)
+        return np.asarray(again)
 
 
 def _decode_8_bits(picture: Image.Image, size: int, fit: str) -> Decoded:

@@ -1,6 +1,5 @@
 """From a source to split and decoded images: the steps of `prepare`, in order."""
 
-import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -98,7 +97,7 @@ def _image_size(entries: Sequence[Entry], params: DataParams) -> int:
 
 def _white(peaks: Sequence[float]) -> int:
     """The top of the fewest bits that hold every peak: 4095 for a 12-bit sensor, 1 for floats."""
-    bits = max(1, math.ceil(max(peaks))).bit_length() if peaks else 16
+    bits = max(1, round(max(peaks))).bit_length() if peaks else 16
     return 2**bits - 1
 
 

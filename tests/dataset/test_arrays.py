@@ -1,0 +1,88 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.prepare import prepare
+from calitune.params import DataParams
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (36, 16, 16, 3), dtype=np.uint8)
+GREY = PIXELS[..., :1].repeat(3, axis=3)
+LABELS = np.arange(36) % 12
+
+
+@pytest.fixture
+def run_arrays(run):
+    def run_arrays(**arrays):
+        np.savez_compressed("set.npz", **arrays)
+        return run(source="set.npz")
+
+    return run_arrays
+
+
+def test_medmnist_keeps_its_splits_and_its_class_numbers(run_arrays):
+    parts = {"test": slice(30, 36), "val": slice(24, 30), "train": slice(24)}
+    result = run_arrays(
+        **{f"{split}_images": PIXELS[rows] for split, rows in parts.items()},
+        **{f"{split}_labels": LABELS[rows, None] for split, rows in parts.items()},
+    )
+    for split, rows in parts.items():
+        store = result.stores[split]
+        assert np.array_equal(store.images, PIXELS[rows])
+        assert np.array_equal(store.labels, LABELS[rows])
+        assert np.array_equal(store.ids.astype(int), np.arange(36)[rows])
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [
+        (PIXELS[..., 0], GREY),
+        (PIXELS[..., :1], GREY),
+        (PIXELS.transpose(0, 3, 1, 2), PIXELS),
+        (np.asfortranarray(PIXELS), PIXELS),
+        (PIXELS / 255, PIXELS),
+        (PIXELS.astype(np.int64), PIXELS),
+        (PIXELS.astype(np.uint16) * 257, PIXELS),
+    ],
+)
+def test_every_layout_and_type_gives_the_same_pictures(run_arrays, images, expected):
+    for store in run_arrays(images=images, labels=LABELS).stores.values():
+        assert np.array_equal(store.images, expected[store.ids.astype(int)])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"pictures": PIXELS}, "It holds pictures"),
+        ({"train_images": PIXELS}, "no train_labels"),
+        ({"x_train": PIXELS, "y_train": LABELS[1:]}, "36 rows and y_train 35"),
+        ({"images": PIXELS, "labels": np.eye(36)}, "one class an image"),
+        ({"images": PIXELS, "labels": LABELS / 2}, "row 1 of labels is 0.5"),
+        ({"images": PIXELS, "labels": LABELS.astype(object)}, "not an array of numbers or text"),
+        ({"images": np.zeros((36, 8, 8, 8)), "labels": LABELS}, "Volumes are not supported"),
+        ({"images": np.zeros((10_001, 1, 1)), "labels": np.arange(10_001)}, "limit of 10,000"),
+    ],
+)
+def test_arrays_that_cannot_train_are_refused(run_arrays, arrays, message):
+    with pytest.raises(CalituneError, match=message):
+        run_arrays(**arrays)
+
+
+def test_a_cut_off_download_is_refused(run, tmp_path):
+    np.savez("set.npz", images=PIXELS, labels=LABELS)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "set.npz").read_bytes()[:5000])
+    with pytest.raises(CalituneError, match=r"not a whole \.npz file"):
+        run(source="cut.npz")
+
+
+def test_the_images_are_never_in_memory_together(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    images = np.random.default_rng(0).integers(0, 256, (200, 224, 224, 3), dtype=np.uint8)
+    np.savez(tmp_path / "set.npz", images=images, labels=np.arange(200) % 2)
+    tracemalloc.start()
+    with prepare(DataParams(source=str(tmp_path / "set.npz")), tmp_path / "out") as prepared:
+        prepared.write_store("train", tmp_path / "out" / "train")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < images.nbytes / 4

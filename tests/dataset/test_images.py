@@ -1,0 +1,149 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.images import find_images, load_image, load_images
+from calitune.dataset.store import Preprocessing
+
+SQUASH = Preprocessing(16, "squash")
+RED, BLACK, WHITE = [255, 0, 0], [0, 0, 0], [255, 255, 255]
+
+
+def png(width, height, depth, colour_type, rows):
+    """A PNG of a kind that Pillow does not write."""
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
+def tiff(pixels, deflate):
+    """A 16-bit colour TIFF, which Pillow does not write either."""
+    height, width, _ = pixels.shape
+    strip = pixels.astype("<u2").tobytes()
+    strip = zlib.compress(strip) if deflate else strip
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 122}
+    tags |= {277: 3, 278: height, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + strip
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kind", "shown"),
+    [
+        ("RGB", (255, 0, 0), "JPEG", RED),
+        ("RGB", (255, 0, 0), "BMP", RED),
+        ("RGB", (255, 0, 0), "WEBP", RED),
+        ("RGB", (255, 0, 0), "TIFF", RED),
+        ("P", (255, 0, 0), "GIF", RED),
+        ("L", 90, "PNG", [90, 90, 90]),
+        ("1", 1, "PNG", WHITE),
+        ("RGBA", (0, 0, 0, 0), "PNG", WHITE),
+        ("RGBA", (255, 0, 0, 128), "PNG", [255, 127, 127]),
+        ("LA", (0, 0), "PNG", WHITE),
+        ("CMYK", (0, 255, 255, 0), "JPEG", RED),
+        ("I;16", 32896, "PNG", [128, 128, 128]),
+        ("I;16B", 32896, "TIFF", [128, 128, 128]),
+    ],
+)
+def test_a_file_shows_what_a_viewer_shows_whatever_its_name(tmp_path, mode, colour, kind, shown):
+    Image.new(mode, (40, 30), colour).save(tmp_path / "a.jpg", kind)
+    pixels = load_image(tmp_path / "a.jpg", SQUASH)
+    assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
+    assert np.abs(pixels.astype(int) - shown).max() <= 2
+
+
+def test_a_transparent_palette_colour_is_white(tmp_path):
+    Image.new("P", (8, 8), 0).save(tmp_path / "a.png", transparency=0)
+    assert (load_image(tmp_path / "a.png", SQUASH) == 255).all()
+
+
+@pytest.mark.parametrize("kind", ["png", "tiff", "deflated tiff"])
+def test_colour_with_12_of_16_bits_used_keeps_its_levels(tmp_path, kind):
+    pixels = np.full((4, 4, 3), [4095, 2168, 112], ">u2")
+    rows = b"".join(b"\0" + row.tobytes() for row in pixels)
+    content = png(4, 4, 16, 2, rows) if kind == "png" else tiff(pixels, "deflated" in kind)
+    (tmp_path / "a").write_bytes(content)
+    assert (load_image(tmp_path / "a", Preprocessing(16, "squash", 4095)) == [255, 135, 7]).all()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_exif_orientation_is_applied_once(tmp_path, suffix):
+    stored = np.zeros((200, 300, 3), np.uint8)
+    stored[:, :150] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the stored left edge is the top
+    Image.fromarray(stored).save(tmp_path / f"a.{suffix}", exif=exif)
+    pixels = load_image(tmp_path / f"a.{suffix}", SQUASH)
+    assert pixels[:6].min() > 240
+    assert pixels[10:].max() < 15
+
+
+def test_a_broken_exif_block_does_not_hide_the_picture(tmp_path):
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "a.png", exif=b"Exif\0\0nonsense")
+    assert (load_image(tmp_path / "a.png", SQUASH) == RED).all()
+
+
+@pytest.mark.parametrize(
+    ("fit", "corner", "left"), [("squash", RED, RED), ("pad", BLACK, RED), ("crop", WHITE, WHITE)]
+)
+def test_only_crop_cuts_off_the_ends_and_only_pad_adds_bars(tmp_path, fit, corner, left):
+    wide = np.full((32, 128, 3), 255, np.uint8)
+    wide[:, :32] = RED
+    Image.fromarray(wide).save(tmp_path / "a.png")
+    pixels = load_image(tmp_path / "a.png", Preprocessing(16, fit))
+    assert (pixels[0, 0].tolist(), pixels[8, 0].tolist()) == (corner, left)
+
+
+@pytest.mark.parametrize("fit", ["squash", "pad", "crop"])
+def test_a_strip_one_pixel_high_fits(tmp_path, fit):
+    Image.new("RGB", (500, 1), "red").save(tmp_path / "a.png")
+    assert load_image(tmp_path / "a.png", Preprocessing(16, fit))[7, 8].tolist() == RED
+
+
+def test_each_unreadable_file_gives_its_reason(put, source):
+    whole = put("whole.jpg", side=64).read_bytes()
+    (source / "cut.jpg").write_bytes(whole[:-500])
+    (source / "empty.png").touch()
+    (source / "page.png").write_text("<html>")
+    (source / "huge.png").write_bytes(png(20_000, 20_000, 8, 0, b""))
+    put("signed.tif", np.full((4, 4), -5, np.int32))
+    reasons = {
+        "cut.jpg": "truncated",
+        "empty.png": "empty file",
+        "page.png": "not a known image format",
+        "huge.png": "limit of 250,000,000 pixels",
+        "signed.tif": "negative",
+        "absent.png": "no such file",
+    }
+    for name, reason in reasons.items():
+        with pytest.raises(CalituneError, match=reason):
+            load_image(source / name, SQUASH)
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_many_images_come_in_order_with_errors_in_their_place(put, source, monkeypatch, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    files = [put(f"{grey}.png", np.full((4, 4), grey, np.uint8)) for grey in range(40)]
+    files[7] = source / "absent.png"
+    unread = iter(files)
+    results = load_images(unread, SQUASH)
+    first = [next(results) for _ in range(10)]
+    assert isinstance(first.pop(7), CalituneError)
+    assert [pixels[0, 0, 0] for pixels in first] == [0, 1, 2, 3, 4, 5, 6, 8, 9]
+    assert len(list(unread)) > 15  # it has not run far ahead
+
+
+def test_find_images_is_sorted_and_leaves_out_junk(put, source):
+    for name in ["b/2.JPG", "a/deep/1.tif", "c.webp", "._c.jpg", "__MACOSX/c.jpg", ".git/d.png"]:
+        put(name)
+    (source / "notes.txt").touch()
+    (source / "a" / "loop").symlink_to(source)
+    found = [path.relative_to(source).as_posix() for path in find_images(source)]
+    assert found == ["a/deep/1.tif", "b/2.JPG", "c.webp"]
