@@ -16,10 +16,11 @@ from numpy.typing import ArrayLike
 from calitune.calibration.checks import checked
 
 CHUNK = 65_536  # values at a time: the scratch arrays stay in the processor's cache
-LARGE = 4_000_000  # values from which speed matters more than the eighth digit
+LARGE = 4_000_000  # values from which speed matters more than the sixth digit
 WARM_START_STRIDE = 16
-FLAT = 1000  # a temperature this many times the logits' range gives near-uniform probabilities
+FLAT = 1000  # a temperature this many times the logits' spread gives near-uniform probabilities
 TOLERANCE = 1e-4  # Newton's error after a step is about the square of that step
+LARGE_TOLERANCE = 2e-3
 
 Outcome = Literal["minimum", "no_mistakes", "no_signal"]
 Equation = Callable[[float], tuple[float, float]]  # β to a rising value and its derivative
@@ -57,13 +58,10 @@ def nll_derivatives(
 
 
 def _fit(logits: np.ndarray, labels: np.ndarray) -> TemperatureFit:
-    top = logits.max(axis=1).astype(np.float64)
-    label_gap = (top - logits[np.arange(len(labels)), labels]).mean()
-    uniform_gap = top.mean() - logits.mean(dtype=np.float64)
-    spread = float((top - logits.min(axis=1)).mean())
+    label_gap, spread = _mean_gaps(logits, labels)
     if spread < 1e-20:
         return TemperatureFit(1.0, "no_signal")
-    if label_gap >= uniform_gap:  # NLL already rises at β = 0
+    if label_gap >= spread:  # NLL already rises at β = 0, where every class is equally likely
         return TemperatureFit(FLAT * spread, "no_signal")
     if label_gap == 0:
         return TemperatureFit(1 / _root(_succession(logits), 1 / spread, spread), "no_mistakes")
@@ -72,11 +70,21 @@ def _fit(logits: np.ndarray, labels: np.ndarray) -> TemperatureFit:
         slopes, curvatures = nll_derivatives(logits, labels, beta)
         return float(slopes.mean()), float(curvatures.mean())
 
-    start = 4 / spread
+    start, tolerance = 2 / spread, TOLERANCE
     if logits.size > LARGE and len(labels) > WARM_START_STRIDE:
+        # From a sample's answer, two passes over all the rows are usually enough.
         sample = _fit(logits[::WARM_START_STRIDE], labels[::WARM_START_STRIDE])
-        start = 1 / sample.temperature
-    return TemperatureFit(1 / _root(slope, start, spread), "minimum")
+        start, tolerance = 1 / sample.temperature, LARGE_TOLERANCE
+    return TemperatureFit(1 / _root(slope, start, spread, tolerance), "minimum")
+
+
+def _mean_gaps(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The mean gap of the labels, and of all classes: the logits' spread."""
+    of_labels = of_all = 0.0
+    for rows, gaps in _gaps(logits):
+        of_labels += float(gaps[np.arange(len(gaps)), labels[rows]].sum())
+        of_all += float(_row_sums(gaps).sum())
+    return of_labels / len(logits), of_all / logits.size
 
 
 def _succession(logits: np.ndarray) -> Equation:
@@ -95,7 +103,7 @@ def _succession(logits: np.ndarray) -> Equation:
     return excess
 
 
-def _root(equation: Equation, start: float, spread: float) -> float:
+def _root(equation: Equation, start: float, spread: float, tolerance: float = TOLERANCE) -> float:
     """Newton's method on log β, with bisection whenever a step would leave the bracket."""
     low, high = math.log(1e-9 / spread), math.log(1e18 / spread)
     position = math.log(start)
@@ -105,7 +113,7 @@ def _root(equation: Equation, start: float, spread: float) -> float:
         low, high = (position, high) if value < 0 else (low, position)
         # Far from the root the curve is flat, and an unlimited step would be wild.
         step = -value / max(beta * derivative, abs(value), 1e-300)
-        if abs(step) < TOLERANCE or high - low < TOLERANCE**2:
+        if abs(step) < tolerance or high - low < tolerance**2:
             return math.exp(position + step if low <= position + step <= high else position)
         position = position + step if low < position + step < high else (low + high) / 2
     return math.exp(position)
@@ -125,8 +133,12 @@ def _moments(gaps: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray, np.
     """For each row, the softmax's denominator, and the gaps' mean and variance under it."""
     weights = gaps * -beta
     np.exp(weights, out=weights)
-    ones = np.ones(gaps.shape[1], gaps.dtype)  # a product with ones is faster than a sum
-    total = (weights @ ones).astype(np.float64)
+    total = _row_sums(weights)
     weights *= gaps
-    mean = (weights @ ones) / total
+    mean = _row_sums(weights) / total
     return total, mean, np.vecdot(weights, gaps) / total - mean**2
+
+
+def _row_sums(values: np.ndarray) -> np.ndarray:
+    # A product with ones is several times faster than `sum`.
+    return (values @ np.ones(values.shape[1], values.dtype)).astype(np.float64)

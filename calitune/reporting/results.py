@@ -11,7 +11,7 @@ from calitune.calibration.intervals import Bootstrap
 from calitune.core.files import DECIMALS, to_json
 from calitune.core.findings import Finding
 from calitune.core.logits import Logits
-from calitune.params import CalibrationParams
+from calitune.params import CalibrationParams, Params
 
 FORMAT = 1
 HEADLINE = ("accuracy", "nll_before", "nll_after", "ece_before", "ece_after")
@@ -52,6 +52,16 @@ def evaluate(
         "regimes": regimes,
     }
     return details, findings
+
+
+def evaluate_model(
+    val: Logits, test: Logits | None, params: Params
+) -> tuple[Assessment, list[dict[str, Any]]]:
+    """Calibrate and assess one model from outside the pipeline. Gives its findings too."""
+    calibration = Calibration.fit(val, params.decision)
+    assessment = assess(calibration, val, test, params.calibration)
+    held_out = [] if test is None else held_out_findings(assessment, test, None)
+    return assessment, [asdict(finding) for finding in (*calibration.findings, *held_out)]
 
 
 def merged(earlier: Iterable[dict[str, Any]], new: Iterable[Finding]) -> list[dict[str, Any]]:

@@ -1,0 +1,60 @@
+"""`calitune calibrate`: temperature, scores and decisions for logits from any model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+
+def calibrate(
+    val: Annotated[Path, Argument(help="Validation logits, which choose everything.")],
+    test: Annotated[Path | None, Option(help="Held-out logits, which only judge.")] = None,
+    json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="The files hold probabilities, not logits.")
+    ] = False,
+    bins: Annotated[int, Option(help="Bins of the ECE.")] = 15,
+    resamples: Annotated[int, Option(help="Bootstrap resamples behind each interval.")] = 1000,
+    target_accuracy: Annotated[
+        float, Option(help="Accuracy wanted on the rows that are not referred.")
+    ] = 0.95,
+    coverage: Annotated[
+        float, Option(help="Share of prediction sets that should hold the true class.")
+    ] = 0.9,
+    target_sensitivity: Annotated[
+        float, Option(help="For two classes: share of positives to catch.")
+    ] = 0.95,
+    positive_class: Annotated[
+        str | None, Option(help="For two classes: the positive one.", show_default="the rarer")
+    ] = None,
+) -> None:
+    """Fit a temperature to any model's logits, and say whether it helps.
+
+    A file is an .npz with `logits` and `labels`, or a CSV with `label` and a column a class.
+    """
+    from calitune.core.files import to_json
+    from calitune.params import parse_params
+    from calitune.reporting.logit_files import read_splits
+    from calitune.reporting.results import evaluate_model, headline
+    from calitune.reporting.terminal import print_model
+
+    decision = {
+        "target_accuracy": target_accuracy,
+        "coverage": coverage,
+        "target_sensitivity": target_sensitivity,
+        "positive_class": positive_class,
+    }
+    params = parse_params(
+        {"calibration": {"bins": bins, "resamples": resamples}, "decision": decision}
+    )
+    splits = read_splits(val, test, probabilities=probabilities)
+    assessment, findings = evaluate_model(*splits, params)
+    if json:
+        extras = {
+            "findings": findings,
+            "classes": splits[0].classes.tolist(),
+            "details": assessment,
+        }
+        echo(to_json(headline(assessment) | extras), nl=False)
+    else:
+        print_model(assessment, findings)
