@@ -51,7 +51,7 @@ stages:
       - model
     outs:
       - models/probe/model
-      - models/probe/flips.json
+      - models/probe/validation.json
       - models/probe/cost.json
 
   finetune:
@@ -61,7 +61,7 @@ stages:
       - data/prepared/train
       - data/prepared/val
       - models/probe/model
-      - models/probe/flips.json
+      - models/probe/validation.json
       - stages/finetune.py
       - calitune/core
       - calitune/params.py

@@ -30,6 +30,7 @@ finetune:
   weight_decay: auto       # on weight matrices; biases and norm layers get none
   warmup: 0.1              # share of the steps over which the rate rises, before cosine decay
   batch_size: auto         # images a step, over all processes
+  clip_gradients: true     # scale each step's gradient down to a norm of 1
   label_smoothing: 0.1     # share of each label spread over all classes
   head: linear             # linear, or mlp for a hidden layer with dropout
   head_init: probe         # start the head from the probe's, or at random

@@ -1,6 +1,8 @@
 """The typed schema of params.yaml. A field's description says what it accepts, for errors."""
 
+from collections.abc import Sequence
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -66,6 +68,10 @@ class ModelParams(Section):
     )
     weights: str = Field("pretrained", min_length=1, description="pretrained, random or a path")
 
+    @property
+    def is_local(self) -> bool:
+        return self.weights not in ("pretrained", "random")
+
 
 class FinetuneParams(Section):
     epochs: Annotated[int, Field(ge=0)] | Auto = _or_auto("a whole number from 0")
@@ -79,6 +85,7 @@ class FinetuneParams(Section):
     weight_decay: Annotated[float, Field(ge=0)] | Auto = _or_auto("a number from 0")
     warmup: ShareOrZero = 0.1
     batch_size: Annotated[int, Field(ge=1)] | Auto = _or_auto("a whole number from 1")
+    clip_gradients: Switch = True
     label_smoothing: ShareOrZero = 0.1
     head: Literal["linear", "mlp"] = "linear"
     head_init: Literal["probe", "random"] = "probe"
@@ -110,7 +117,7 @@ class Params(Section):
     decision: DecisionParams = DecisionParams()
 
 
-def load_params(path: Path) -> Params:
+def load_params(path: Path, overrides: Sequence[str] = ()) -> Params:
     try:
         # DVC's own parser, so that both read `1e-05` and `no` alike.
         values = YAML(typ="safe", pure=True).load(path.read_bytes())
@@ -118,7 +125,24 @@ def load_params(path: Path) -> Params:
         raise CalituneError(f"there is no {path} here: run this in a project's folder.") from None
     except YAMLError as error:
         raise CalituneError(f"{path} is not valid YAML: {error}") from None
-    return parse_params(values)
+    return parse_params(apply_overrides(values, overrides))
+
+
+def apply_overrides(values: Any, overrides: Sequence[str]) -> Any:
+    """Set each `section.key=value` in `values`. The schema judges the keys afterwards."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        *sections, name = key.split(".")
+        try:
+            target = reduce(
+                lambda parent, section: parent.setdefault(section, {}), sections, values
+            )
+            target[name] = YAML(typ="safe", pure=True).load(text)
+        except (YAMLError, TypeError, AttributeError):
+            equals = ""
+        if not equals:
+            raise CalituneError(f"-S takes KEY=VALUE, such as finetune.epochs=3, not {override}.")
+    return values
 
 
 def parse_params(values: Any) -> Params:

@@ -2,6 +2,9 @@
 
 import typer
 
+from calitune.cli import models, tools
+from calitune.cli.calibrate import calibrate
+from calitune.cli.fetch import fetch
 from calitune.core.errors import plain_errors
 
 app = typer.Typer(
@@ -10,6 +13,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for command in (models.init, fetch):
+    app.command(rich_help_panel="Start")(command)
+for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
+    app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
+for use in (models.predict, models.export, calibrate):
+    app.command(rich_help_panel="Use a model")(use)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Atomic writes: a file or folder is either whole or absent."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -61,6 +62,11 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise CalituneError(f"{path} is not valid JSON: {error}") from None
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_format(found: int, supported: int, what: object) -> None:

@@ -15,7 +15,7 @@ MANIFEST = PREPARED / "manifest.csv"
 DATASET = PREPARED / "dataset.json"
 CENSUS = PREPARED / "census.json"
 
-FLIPS = Path("models/probe/flips.json")
+PROBE_VALIDATION = Path("models/probe/validation.json")
 HISTORY = Path("models/finetune/history.json")
 DIAGNOSIS = Path("models/finetune/diagnosis.json")
 BUNDLE = Path("models/bundle")

@@ -1,0 +1,11 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("-S", "--set-param", metavar="KEY=VALUE", help="Override a parameter, as in DVC."),
+]

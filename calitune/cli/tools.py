@@ -1,0 +1,159 @@
+"""`inspect`, `plan`, `lr-range` and `learning-curve`, run in a project's folder."""
+
+import shlex
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tabulate import tabulate
+from typer import Option
+
+from calitune.cli.options import AsJson, Overrides
+from calitune.core import paths
+from calitune.core.errors import CalituneError
+from calitune.core.files import to_json
+
+if TYPE_CHECKING:
+    from calitune.dataset.store import DatasetInfo, Store
+    from calitune.params import Params
+
+Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
+
+
+def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show what the fine-tune's first step trains, at which rates, and each norm layer's mode."""
+    params, info, train, val = _open_project(overrides)
+    from calitune.network.classifier import Classifier
+    from calitune.network.inspector import inspect_training
+    from calitune.training.loop import starting_model
+    from calitune.training.recipe import describe, resolve
+    from calitune.training.trainer import Trainer
+
+    model = Classifier.create(params.model, info, params.seed)
+    # Neither the head's values nor the flips change what trains, so no probe is solved.
+    settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
+    recipe = resolve(settings, model, len(train), [])
+    trainer = Trainer(starting_model(model, recipe, train.sample(16), val), recipe)
+    trainer.open_stages(
+        trainer.stages_at(0, recipe.epochs or 1, recipe.steps_per_epoch(len(train)))
+    )
+    result = inspect_training(trainer.model, trainer.optimizer)
+    text = f"{describe(settings, recipe, model)}\n\n{result}".strip()
+    print(to_json(asdict(result), exact=True) if as_json else text)
+
+
+def plan(
+    domain: Annotated[
+        Literal["near", "far"] | None,
+        Option(help="Near means photographs of objects. Estimated if left out."),
+    ] = None,
+    minutes: Annotated[float | None, Option(min=0, help="The time budget for the run.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Recommend a way to transfer, with reasons, a time estimate and the command."""
+    started = time.perf_counter()
+    params, info, train, val = _open_project(overrides)
+    from calitune.dataset.store import Store
+    from calitune.network.classifier import Classifier
+    from calitune.network.device import place
+    from calitune.training.plan import make_plan
+
+    model = place(Classifier.create(params.model, info, params.seed))
+    startup, budget = time.perf_counter() - started, None if minutes is None else 60 * minutes
+    held_out = len(Store.open(paths.store("test")))
+    result = make_plan(model, params.finetune, train, val, held_out, domain, budget, startup)
+    settings = dict(item.split("=", 1) for item in overrides or []) | result.overrides
+    command = " ".join(
+        ["dvc exp run", *(f"-S {shlex.quote(f'{k}={v}')}" for k, v in settings.items())]
+    )
+    if as_json:
+        print(to_json(asdict(result) | {"command": command}))
+        return
+    print(f"Recommended: {result.strategy}", *(f"- {why}" for why in result.reasons), sep="\n")
+    print(
+        f"About {result.total_seconds / 60:.1f} minutes from prepared data, of which "
+        f"{result.training_seconds / 60:.1f} are fine-tuning.\n\n{command}"
+    )
+
+
+def lr_range(
+    chart: Chart = Path("lr-range.png"), overrides: Overrides = None, as_json: AsJson = False
+) -> None:
+    """Find the rate at which each stage starts to diverge."""
+    params, info, train, val = _open_project(overrides, chart)
+    from calitune.network.classifier import Classifier
+    from calitune.network.device import place
+    from calitune.training.charts import draw_ranges
+    from calitune.training.lr_range import RATES, find_ranges
+    from calitune.training.probe import fit_probe, try_flips
+    from calitune.training.recipe import resolve
+
+    probe = place(Classifier.create(params.model, info, params.seed))
+    fit_probe(probe, train.sample(2000), val)
+    recipe = resolve(params.finetune, probe, len(train), try_flips(probe, val).safe)
+    ranges = find_ranges(probe, recipe, train.sample(2000), val, params.seed)
+    draw_ranges(ranges, chart)
+    if as_json:
+        print(to_json({"stages": [asdict(r) for r in ranges], "chart": str(chart)}, exact=True))
+        return
+    rows = [[r.name, r.diverges_at, r.planned] for r in ranges]
+    headers = ["stage", "diverges at", "your peak rate"]
+    print(tabulate(rows, headers, floatfmt=".1e", missingval=f"above {RATES[-1]:g}"))
+    print(f"Chart: {chart}")
+
+
+def learning_curve(
+    size: Annotated[
+        list[int] | None,
+        Option(help="A number of training images; repeat it. Default: 1/16, 1/4 and all."),
+    ] = None,
+    chart: Chart = Path("learning-curve.png"),
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare probe, fine-tune and scratch on validation, against training-set size."""
+    params, info, train, val = _open_project(overrides, chart)
+    from calitune.training.charts import draw_learning_curve
+    from calitune.training.learning_curve import catch_up_size, default_sizes, trace
+
+    sizes = size or default_sizes(len(train), len(info.classes))
+    points = list(trace(params, info, train, val, sizes))
+    draw_learning_curve(points, chart)
+    level = catch_up_size(points)
+    if as_json:
+        result = {"points": [asdict(p) for p in points], "scratch_catches_up_at": level}
+        print(to_json(result | {"chart": str(chart)}))
+        return
+    rows = [[p.images, p.regime, p.accuracy, p.balanced_accuracy, p.cost.seconds] for p in points]
+    headers = ["images", "regime", "accuracy", "balanced", "seconds"]
+    print(tabulate(rows, headers, floatfmt=["", "", ".1%", ".1%", ".0f"]))
+    if level:
+        print(f"Scratch catches up at {level:,} images.")
+    else:
+        print(f"Scratch does not catch up within {max(sizes):,} images.")
+    print(f"Chart: {chart}")
+
+
+def _open_project(
+    overrides: list[str] | None, chart: Path | None = None
+) -> tuple["Params", "DatasetInfo", "Store", "Store"]:
+    """The parameters, and the prepared training and validation data. Checks come before torch."""
+    from calitune.core.stage import check_version_pin
+    from calitune.dataset.store import DatasetInfo, Store
+    from calitune.params import load_params
+
+    check_version_pin()
+    params = load_params(paths.PARAMS, overrides or [])
+    if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CalituneError(f"--chart is {chart}; it accepts a .png, .svg or .pdf file.")
+    if any(item.startswith("data.") for item in overrides or []):
+        raise CalituneError("set data.* in params.yaml, and run `dvc repro prepare` first.")
+    if not paths.DATASET.exists():
+        raise CalituneError("there is no prepared data here. Run `dvc repro prepare` first.")
+    from calitune.network.device import tune_process
+
+    tune_process(params.finetune.deterministic)
+    train, val = Store.open(paths.store("train")), Store.open(paths.store("val"))
+    return params, DatasetInfo.load(paths.DATASET), train, val

@@ -1,0 +1,138 @@
+"""What the rest of calitune needs from a backbone: features, preprocessing and ordered parts."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from calitune.core.errors import CalituneError
+from calitune.network.card import BackboneSpec
+
+Groups = list[list[str]]  # names of parameters, from the stem up
+
+
+class Backbone(nn.Module):
+    """Maps normalised images (N, 3, size, size) to features (N, D)."""
+
+    net: nn.Module
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    @classmethod
+    def create(cls, name: str, weights: str, size: int) -> "Backbone":
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images)
+
+    def groups(self, coarse: bool) -> Groups:
+        """The stem, then each block, or each run of blocks when `coarse`.
+
+        torchvision and transformers state their structure in the module tree: repeated blocks
+        are the members of a Sequential or ModuleList. What lies between two blocks, or after
+        the last, goes with the block before it.
+        """
+        blocks = list(_blocks(self.net))
+        if coarse:
+            runs = list(dict.fromkeys(block.rpartition(".")[0] for block in blocks))
+            blocks = runs if len(runs) > 1 else blocks
+        groups: Groups = [[]]
+        current = None
+        for name, _ in self.net.named_parameters():
+            block = next((b for b in blocks if name.startswith(f"{b}.")), current)
+            if block != current:
+                groups.append([])
+                current = block
+            groups[-1].append(name)
+        return [group for group in groups if group]
+
+
+def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    lists = nn.Sequential | nn.ModuleList
+    for name, child in module.named_children():
+        composite = any(True for part in child.children() for _ in part.parameters())
+        if isinstance(module, lists) and composite and not isinstance(child, lists):
+            yield prefix + name
+        else:
+            yield from _blocks(child, f"{prefix}{name}.")
+
+
+def whole_patches(size: int, patch: int | None) -> int:
+    return max(1, round(size / patch)) * patch if patch else size
+
+
+def unknown_name(name: str, known: Iterable[str]) -> CalituneError:
+    return CalituneError(f"model.backbone is {name}, which is not known.{_close(name, known)}")
+
+
+def _close(name: str, known: Iterable[str]) -> str:
+    library, _, model = name.partition(":")
+    close = get_close_matches(model.lower(), set(known))
+    if not close or model in close:
+        return ""
+    return " Close matches: " + ", ".join(f"{library}:{match}" for match in close) + "."
+
+
+@contextmanager
+def fetching(name: str, similar: Iterable[str] = ()) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each hub client has errors of its own
+        raise CalituneError(
+            f"model.backbone: {name} could not be fetched ({first_line(error)})."
+            f"{_close(name, similar)} To use local weights, copy them into weights/ and set "
+            "model.weights to their path."
+        ) from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    if path.is_dir():
+        path = path / "model.safetensors"
+    if not path.is_file():
+        raise CalituneError(
+            f"model.weights accepts pretrained, random or a path, and there is no file {path}."
+        )
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        return {k.removeprefix("module."): v for k, v in saved.get("state_dict", saved).items()}
+    except Exception as error:  # a damaged file fails in many ways
+        raise CalituneError(
+            f"model.weights: {path} is no safetensors file or state dict ({first_line(error)})."
+        ) from None
+
+
+def require_fit(backbone: Backbone, misfits: list[str]) -> None:
+    """Libraries skip tensors that they cannot place, which would leave random layers unnoticed."""
+    misfits = [name for name in misfits if not name.endswith("num_batches_tracked")]
+    if misfits:
+        raise CalituneError(
+            f"model.weights does not fit {backbone.spec.name}: {len(misfits)} tensors are missing "
+            f"or have another shape, such as {misfits[0]}."
+        )
+
+
+def load_weights(backbone: Backbone, state: dict[str, Tensor]) -> None:
+    wanted = backbone.net.state_dict()
+    require_fit(
+        backbone, [k for k in wanted if k not in state or state[k].shape != wanted[k].shape]
+    )
+    # Blocks left over mean a deeper network's weights. The old head may be left over.
+    lists = {block.rpartition(".")[0] for block in _blocks(backbone.net)}
+    deeper = [k for k in state if k not in wanted and any(k.startswith(f"{p}.") for p in lists)]
+    if deeper := [name for name in deeper if name.endswith(".weight")]:
+        raise CalituneError(
+            f"model.weights does not fit {backbone.spec.name}, which has no place for {deeper[0]}."
+        )
+    backbone.net.load_state_dict(state, strict=False)

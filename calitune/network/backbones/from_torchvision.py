@@ -1,0 +1,54 @@
+"""torchvision's classification models, with their last linear layer taken off."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision import models
+from torchvision.models.vision_transformer import interpolate_embeddings
+
+from calitune.core.errors import CalituneError
+from calitune.network.backbones import base
+from calitune.network.card import BackboneSpec
+
+
+class LibraryBackbone(base.Backbone):
+    net: Any
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__(spec)
+        self.net = models.get_model(spec.name.partition(":")[2], weights=None, **spec.config)
+        *_, (last, layer) = self.net.named_modules()
+        if not isinstance(layer, nn.Linear) or hasattr(self.net, "aux_logits"):
+            raise CalituneError(
+                f"model.backbone is {spec.name}, which does not end in one linear layer. "
+                "timm's version of it may."
+            )
+        self.net.set_submodule(last, nn.Identity())
+
+    @classmethod
+    def create(cls, name: str, weights: str, size: int) -> base.Backbone:
+        model = name.partition(":")[2]
+        if model not in (known := models.list_models(module=models)):
+            raise base.unknown_name(name, known)
+        published = models.get_model_weights(model).DEFAULT
+        patch = None
+        if model.startswith("vit"):  # built for one size, which must be whole patches
+            with torch.device("meta"):
+                patch = models.get_model(model).patch_size
+        size = base.whole_patches(size, patch)
+        transform = published.transforms()
+        config = {"image_size": size} if patch else {}
+        backbone = cls(BackboneSpec(name, size, transform.mean, transform.std, config))
+        if weights == "random":
+            return backbone
+        if weights == "pretrained":
+            with base.fetching(name):
+                state = published.get_state_dict(check_hash=True, weights_only=True)
+        else:
+            state = base.read_weights(Path(weights))
+        if patch and "encoder.pos_embedding" in state:
+            state = interpolate_embeddings(size, patch, state)
+        base.load_weights(backbone, state)
+        return backbone

@@ -1,0 +1,128 @@
+"""A project of one's own, derived from this repository's dvc.yaml, params.yaml and stages/."""
+
+import io
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from calitune.core import paths
+from calitune.core.errors import CalituneError
+from calitune.core.files import write_text
+from calitune.params import apply_overrides, parse_params
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the template inside the package; in a checkout it is the checkout.
+TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parent
+DVC = (sys.executable, "-m", "dvc")
+
+
+def create_project(folder: Path, data: Path, table: str | None, overrides: Sequence[str]) -> None:
+    """Write and commit a project. Every refusal comes before the first write."""
+    folder, data = folder.resolve(), data.expanduser().resolve()
+    _check_data(folder, data, table)
+    inside = data.is_relative_to(folder)
+    # Queued experiments run in a copy of the project, where a relative path outside it breaks.
+    source = (data.relative_to(folder) if inside else data).as_posix()
+    files = _files(source, table, overrides)
+    if (folder / ".gitattributes").exists():
+        del files[".gitattributes"]
+    if taken := [name for name in (*files, "dvc.lock") if os.path.lexists(folder / name)]:
+        raise CalituneError(
+            f"{folder} already has {', '.join(taken[:3])}, and init never overwrites. "
+            "Choose another folder; a subfolder of a repository works."
+        )
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if not _succeeds(folder, "git", "rev-parse", "--git-dir"):
+        _run(folder, "git", "init")
+    elif _succeeds(folder, "git", "check-ignore", "dvc.yaml"):
+        raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
+    new = list(files)
+    if not (folder / ".dvc").exists():
+        new += [".dvc"] if (folder / ".dvcignore").exists() else [".dvc", ".dvcignore"]
+        _run(folder, *DVC, "init", *([] if (folder / ".git").exists() else ["--subdir"]))
+    if inside and not _is_tracked(folder, source):
+        # Experiments see only what git or DVC tracks.
+        _run(folder, *DVC, "add", "--no-relink", "--", source)
+        ignore = Path(source).with_name(".gitignore")
+        new += [f"{source}.dvc", *([str(ignore)] if (folder / ignore).exists() else [])]
+    for name, text in files.items():
+        write_text(folder / name, text)
+    _commit(folder, new)
+
+
+def _check_data(folder: Path, data: Path, table: str | None) -> None:
+    if not data.exists():
+        raise CalituneError(f"--data is {data}, which does not exist.")
+    if table and not (data / table).is_file():
+        raise CalituneError(f"--table names a file inside --data, and there is no {data / table}.")
+    outputs = (paths.PREPARED, paths.logits("probe", "val").parent, paths.BUNDLE, paths.SUMMARY)
+    if any((folder / output).is_relative_to(data) for output in outputs):
+        raise CalituneError(
+            f"the pipeline would write into your images at {data}. Put the project beside "
+            "them, or the images in a folder of their own such as data/images."
+        )
+
+
+def _files(source: str, table: str | None, overrides: Sequence[str]) -> dict[str, str]:
+    """Each file's name and text."""
+    yaml = YAML()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.width = 4096
+    yaml.representer.add_representer(
+        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+
+    def dump(document: Any) -> str:
+        yaml.dump(document, text := io.StringIO())
+        return text.getvalue()
+
+    params = yaml.load(TEMPLATE / paths.PARAMS)
+    params["data"].update(source=source, table=table)
+    parse_params(apply_overrides(params, overrides))
+    pipeline = yaml.load(TEMPLATE / "dvc.yaml")
+    del pipeline["stages"]["example"]
+    for entry in pipeline["stages"].values():
+        stage = entry.get("do", entry)
+        own = [dep for dep in stage["deps"] if not dep.startswith("calitune/")]
+        stage["deps"] = [*own, str(paths.VERSION_PIN)]
+    scripts = [p for p in sorted(TEMPLATE.glob("stages/*.py")) if p.stem != "example"]
+    copied = [*(f"stages/{p.name}" for p in scripts), "weights/README.md", ".gitattributes"]
+    return {
+        "dvc.yaml": dump(pipeline),
+        str(paths.PARAMS): dump(params),
+        str(paths.VERSION_PIN): version("calitune") + "\n",
+        "stages/.gitignore": "__pycache__/\n",
+        **{name: (TEMPLATE / name).read_text(encoding="utf-8") for name in copied},
+    }
+
+
+def _is_tracked(folder: Path, source: str) -> bool:
+    by_dvc = any((folder / f"{p}.dvc").exists() for p in (source, *Path(source).parents))
+    return by_dvc or _succeeds(folder, "git", "ls-files", "--error-unmatch", "--", source)
+
+
+def _commit(folder: Path, names: list[str]) -> None:
+    """Only these files: what the user has staged stays staged."""
+    identity = []
+    if not _succeeds(folder, "git", "var", "GIT_AUTHOR_IDENT"):
+        identity = ["-c", "user.name=calitune", "-c", "user.email=calitune@localhost"]
+        print("git has no user.name and user.email. Set them before you run `dvc exp run`.")
+    _run(folder, "git", "add", "--", *names)
+    _run(folder, "git", *identity, "commit", "-m", "Start a calitune project", "--", *names)
+
+
+def _succeeds(folder: Path, *command: str) -> bool:
+    return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
+
+
+def _run(folder: Path, *command: str) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise CalituneError(f"`{' '.join(command)}` failed:\n{done.stderr.strip()}")

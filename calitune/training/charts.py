@@ -1,0 +1,42 @@
+"""Charts of the rate test and the learning curve, as image files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from calitune.core.files import atomic
+from calitune.training.learning_curve import Point
+from calitune.training.lr_range import StageRange
+
+
+def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for stage in ranges:
+        [line] = axes.loglog(stage.rates, stage.losses, label=stage.name)
+        if stage.diverges_at:
+            axes.axvline(stage.diverges_at, color=line.get_color(), linestyle=":")
+    axes.set(xlabel="learning rate of the one stage that trains", ylabel="validation loss")
+    axes.set_title("Dotted: where the stage starts to diverge")
+    axes.legend()
+    _save(figure, path)
+
+
+def draw_learning_curve(points: Sequence[Point], path: Path) -> None:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    accuracy, cost = figure.subplots(1, 2)
+    for regime in dict.fromkeys(point.regime for point in points):
+        own = [point for point in points if point.regime == regime]
+        sizes = [point.images for point in own]
+        accuracy.semilogx(sizes, [point.accuracy for point in own], "o-", label=regime)
+        cost.loglog(sizes, [point.cost.seconds for point in own], "o-")
+    accuracy.set(xlabel="training images", ylabel="validation accuracy")
+    cost.set(xlabel="training images", ylabel="seconds of training")
+    accuracy.legend()
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, dpi=120)

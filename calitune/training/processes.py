@@ -1,0 +1,46 @@
+"""The processes of a run under `torchrun`. Without it there is one, of rank 0."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, distributed
+
+from calitune.network.device import choose_device
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    distributed.init_process_group("nccl" if choose_device().type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+def count() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def is_first() -> bool:
+    """The first process alone prints and writes."""
+    return rank() == 0
+
+
+def total(values: Tensor) -> Tensor:
+    if count() > 1:
+        values = values.clone()
+        distributed.all_reduce(values)
+    return values
+
+
+def wait_for_all() -> None:
+    if count() > 1:
+        distributed.barrier()

@@ -1,0 +1,108 @@
+"""The fine-tune's settings, with every `auto` decided."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import nn
+
+from calitune.core.errors import CalituneError
+from calitune.network.classifier import Classifier
+from calitune.network.norms import batch_norms
+from calitune.params import FinetuneParams
+from calitune.training.augment import FLIPS
+
+ENOUGH_FOR_STATISTICS = 5000  # training images from which BatchNorm's own statistics pay
+
+
+class Recipe(FinetuneParams):
+    epochs: int
+    base_lr: float
+    decay: float
+    lr_scheme: Literal["stage", "layer", "table"]
+    bn_policy: Literal["train", "frozen_stats", "frozen", "groupnorm"]
+    weight_decay: float
+    batch_size: int
+    shift: float
+    flips: list[str]  # type: ignore[assignment]
+
+    def steps_per_epoch(self, images: int) -> int:
+        """Batches are of even size, so no image is dropped and none is left alone in a batch."""
+        most = images if self.batch_size == 1 else images // 2
+        return max(1, min(math.ceil(images / self.batch_size), most))
+
+
+def resolve(
+    params: FinetuneParams, model: Classifier, images: int, safe_flips: Sequence[str]
+) -> Recipe:
+    """Numbers stay exactly as given. docs/training.md gives the reason for each `auto`."""
+    values: dict[str, Any] = params.model_dump()
+
+    def choose(key: str, value: Any) -> None:
+        if values[key] == "auto":
+            values[key] = value
+
+    pretrained = model.card.pretrained
+    choose(
+        "bn_policy", "frozen_stats" if pretrained and images < ENOUGH_FOR_STATISTICS else "train"
+    )
+    choose("batch_size", 32 if images < ENOUGH_FOR_STATISTICS else 64)
+    epochs = min(20, max(8, round(300 * values["batch_size"] / images)))
+    choose("epochs", epochs if pretrained else 2 * epochs)
+    choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
+    choose("decay", _decay(model, values["lr_scheme"]))
+    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"]))
+    choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
+    choose("shift", 0.1 if values["epochs"] >= 5 else 0.0)
+    flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
+    values["flips"] = list(flips[params.flips])
+    if not pretrained:
+        values["head_init"] = "random"  # a probe of random features is nothing to build on
+    recipe = Recipe(**values)
+    if recipe.freeze_stages >= (stages := len(model.stages())):
+        raise CalituneError(f"finetune.freeze_stages accepts 0 to {stages - 1} for this backbone.")
+    return recipe
+
+
+def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
+    """What each `auto` became, for the terminal."""
+    values = recipe.model_dump() | {"flips": "+".join(recipe.flips) or "none"}
+    chosen = [f"{key}={values[key]}" for key, value in params if value == "auto"]
+    lines = ["auto: " + ", ".join(chosen)] if chosen else []
+    if not batch_norms(model):
+        lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
+    if recipe.head_init != params.head_init:
+        lines.append("The backbone starts at random, so the head does too.")
+    if recipe.lr_scheme == "table" and params.decay != "auto":
+        lines.append("lr_scheme table has fixed ratios, so decay is not used.")
+    return "\n".join(lines)
+
+
+def _is_transformer(model: Classifier) -> bool:
+    return not batch_norms(model) and any(
+        "attention" in type(module).__name__.lower() for module in model.modules()
+    )
+
+
+def _decay(model: Classifier, scheme: str) -> float:
+    if not model.card.pretrained:
+        return 1.0
+    return 0.85 if scheme == "layer" else 0.6
+
+
+def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
+    normalised = bool(batch_norms(model))
+    if not model.card.pretrained:
+        return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
+    if optimizer == "sgd":
+        return 0.02 if normalised else 1e-3
+    # Adam moves each weight by about the rate, whatever its size, and sizes differ several
+    # times between pretraining recipes. So the rate is a share of the typical weight.
+    share = 0.03 if normalised else 0.002
+    return float(f"{share * _typical_weight(model):.1g}")
+
+
+def _typical_weight(model: Classifier) -> float:
+    layers = [m for m in model.backbone.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    return statistics.median(layer.weight.detach().std().item() for layer in layers)

@@ -1,0 +1,105 @@
+"""One training step, and the optimizer that takes it."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.store import Store
+from calitune.network.classifier import Classifier
+from calitune.network.device import send
+from calitune.network.norms import batch_norms
+from calitune.training import processes
+from calitune.training.augment import augment
+from calitune.training.rates import peak_rates
+from calitune.training.recipe import Recipe
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Trainer:
+    """Holds a model and an optimizer that has exactly the model's trainable parameters."""
+
+    def __init__(self, model: Classifier, recipe: Recipe) -> None:
+        self.model, self.recipe = model, recipe
+        self.stages = model.stages()
+        self.peaks = peak_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
+        self.bfloat16 = model.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self.runner: nn.Module = model
+        self.open: set[int] = set()
+        model.update_statistics = recipe.bn_policy == "train"
+        if model.update_statistics and batch_norms(model) and recipe.batch_size < 2:
+            raise CalituneError(
+                "finetune.bn_policy train needs a finetune.batch_size of 2 or more. "
+                "For tiny batches use frozen or groupnorm."
+            )
+        model.requires_grad_(False)
+        self.optimizer = _optimizer(recipe)
+
+    def open_stages(self, stages: range) -> None:
+        """Make these stages trainable. Those already open keep their optimizer state."""
+        new = [index for index in stages if index not in self.open]
+        norms = batch_norms(self.model).values() if self.recipe.bn_policy == "frozen" else []
+        held_still = {id(p) for norm in norms for p in norm.parameters()}
+        for index in new:
+            groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+            for name, parameter in self.stages[index].parameters.items():
+                if id(parameter) not in held_still:
+                    is_matrix = parameter.ndim > 1 and name.endswith("weight")
+                    settings = self.peaks[name], self.recipe.weight_decay * is_matrix
+                    groups.setdefault(settings, []).append(parameter.requires_grad_())
+            for (peak, weight_decay), parameters in groups.items():
+                self.optimizer.add_param_group(
+                    {"params": parameters, "lr": peak, "peak": peak, "weight_decay": weight_decay}
+                )
+        self.open.update(new)
+        self.model.train()
+        if new and processes.count() > 1:
+            self.runner = self.model  # lets go of the old wrapper, which knows fewer parameters
+            self.runner = DistributedDataParallel(self.model, find_unused_parameters=True)
+
+    def stages_at(self, step: int, epochs: int, steps_per_epoch: int) -> range:
+        """The stages that train at `step`."""
+        lowest, head = self.recipe.freeze_stages, len(self.stages) - 1
+        if self.recipe.unfreeze == "progressive" and lowest < head:
+            # One more stage an epoch, or sooner if the run would end before the last.
+            waves, steps = head - lowest, epochs * steps_per_epoch
+            opened = max(step // steps_per_epoch, ((step + 1) * waves - 1) // steps)
+            lowest = max(lowest, head - 1 - opened)
+        return range(lowest, head + 1)
+
+    def step(self, train: Store, rows: np.ndarray, draws: Tensor, rate_factor: float) -> Tensor:
+        """Train on one batch. Returns this process's summed loss and hits, still on the device."""
+        recipe, device = self.recipe, self.model.device
+        mine = slice(processes.rank(), None, processes.count())
+        pictures, labels = (
+            send(values[rows[mine]], device) for values in (train.images, train.labels)
+        )
+        pictures = augment(pictures, send(draws[mine], device), recipe.flips, recipe.shift)
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
+            logits = self.runner(pictures)
+        loss = nn.functional.cross_entropy(
+            logits.float(), labels, reduction="sum", label_smoothing=recipe.label_smoothing
+        )
+        # DistributedDataParallel averages over processes, whose shares may differ in size.
+        (loss * processes.count() / len(rows)).backward()
+        if recipe.clip_gradients:
+            nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * rate_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return torch.stack([loss.detach(), (logits.argmax(1) == labels).sum().float()])
+
+
+def _optimizer(recipe: Recipe) -> torch.optim.Optimizer:
+    """It starts with no parameters: `open_stages` adds them."""
+    empty: list[dict] = [{"params": [], "peak": 0.0}]
+    optimizer: torch.optim.Optimizer
+    if recipe.optimizer == "sgd":
+        optimizer = torch.optim.SGD(empty, momentum=0.9, nesterov=True, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(empty, betas=(0.9, 0.95), fused=True)
+    optimizer.param_groups.clear()
+    return optimizer
