@@ -18,9 +18,7 @@ def main(params: Params) -> None:
     write_manifest(paths.MANIFEST, prepared.entries)
     prepared.info.save(paths.DATASET)
     write_json(paths.CENSUS, asdict(prepared.census))
-
-    white = prepared.info.preprocessing.white if prepared.spool.peaks else None
-    print(describe(prepared.census, auto_size=params.data.image_size == "auto", white=white))
+    print(describe(prepared.census, prepared.choices))
 
 
 if __name__ == "__main__":

@@ -71,13 +71,9 @@ def write_manifest(path: Path, entries: Sequence[Entry]) -> None:
             )
 
 
-def describe(census: Census, *, auto_size: bool, white: int | None) -> str:
-    """Plain text for the terminal. `white` is given when images of more than 8 bits were met."""
-    lines = _count_table(census)
-    chosen = " (auto)" if auto_size else ""
-    lines.append(f"image_size: {census.image_size}{chosen}, fit: {census.fit}")
-    if white:
-        lines.append(f"Images of more than 8 bits are scaled so that {white} is white.")
+def describe(census: Census, choices: Sequence[str]) -> str:
+    """Plain text for the terminal."""
+    lines = [*_count_table(census), *choices]
     by_reason = defaultdict(list)
     for skipped in census.skipped:
         by_reason[skipped.reason].append(skipped.id)

@@ -3,6 +3,7 @@
 import posixpath
 import unicodedata
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from calitune.core.errors import CalituneError
@@ -84,13 +85,17 @@ class FileFinder:
 
     def __init__(self, files: dict[str, Path], source_name: str, table_folder: str) -> None:
         self.files, self.source_name, self.table_folder = files, source_name, table_folder
-        # `/a/b.png`, `a/b.png` and `b.png` all lead to a/b.png, with or without the extension.
-        self.by_ending: dict[str, list[str]] = defaultdict(list)
-        for id in filter(is_image, files):
+
+    @cached_property
+    def by_ending(self) -> dict[str, list[str]]:
+        """`/a/b.png`, `a/b.png` and `b.png` all lead to a/b.png, with or without the extension."""
+        index = defaultdict(list)
+        for id in filter(is_image, self.files):
             for name in (id, posixpath.splitext(id)[0]):
                 parts = ["", *_loose(name).split("/")]
                 for start in range(len(parts)):
-                    self.by_ending["/".join(parts[start:])].append(id)
+                    index["/".join(parts[start:])].append(id)
+        return index
 
     def find(self, reference: str) -> list[str]:
         path = posixpath.normpath(reference.replace("\\", "/"))

@@ -9,7 +9,7 @@ from statistics import median_low
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.census import Census, count_images, find_leaks
-from calitune.dataset.entries import Entry, Skipped
+from calitune.dataset.entries import SPLITS, Entry, Skipped
 from calitune.dataset.images import short_side
 from calitune.dataset.pack import Spool
 from calitune.dataset.sources import list_source, training_classes
@@ -26,6 +26,7 @@ class Prepared:
     entries: list[Entry]
     info: DatasetInfo
     census: Census
+    choices: list[str]  # what was decided for the user, in words
     spool: Spool
 
     def write_store(self, split: str, folder: Path) -> None:
@@ -77,7 +78,8 @@ def _prepare(params: DataParams, scratch: Path) -> Prepared:
         findings=listing.findings + find_leaks(entries, spool.digests),
     )
     info = DatasetInfo(classes, Preprocessing(size, params.fit, _white(peaks)))
-    return Prepared(entries, info, census, spool)
+    choices = _choices(params, info.preprocessing, readable, has_deep=bool(spool.peaks))
+    return Prepared(entries, info, census, choices, spool)
 
 
 def _of(split: str, entries: Sequence[Entry]) -> list[Entry]:
@@ -99,6 +101,19 @@ def _white(peaks: Sequence[float]) -> int:
     """The top of the fewest bits that hold every peak: 4095 for a 12-bit sensor, 1 for floats."""
     bits = max(1, round(max(peaks))).bit_length() if peaks else 16
     return 2**bits - 1
+
+
+def _choices(
+    params: DataParams, chosen: Preprocessing, listed: Sequence[Entry], has_deep: bool
+) -> list[str]:
+    auto = " (auto)" if params.image_size == "auto" else ""
+    choices = [f"image_size: {chosen.size}{auto}, fit: {chosen.fit}"]
+    given = {entry.split for entry in listed}
+    if "train" in given and (missing := [split for split in SPLITS if split not in given]):
+        choices.append(f"Took {' and '.join(missing)} out of train, as the source has none.")
+    if has_deep:
+        choices.append(f"Images of more than 8 bits are scaled so that {chosen.white} is white.")
+    return choices
 
 
 def _unreadable(files: Sequence[Skipped]) -> CalituneError:
