@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from calitune.calibration.checks import checked
 
-CHUNK = 65_536  # values at a time: the scratch arrays stay in the processor's cache
+CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's cache
 LARGE = 4_000_000  # values from which speed matters more than the sixth digit
 WARM_START_STRIDE = 16
 FLAT = 1000  # a temperature this many times the logits' spread gives near-uniform probabilities

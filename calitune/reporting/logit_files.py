@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile
@@ -150,7 +151,7 @@ def _values(table: Table, columns: list[int]) -> np.ndarray:
                 raise CalituneError(
                     f"{table.path}, line {table.lines[row]}, column "
                     f"{table.header[columns[column]]!r}: {text!r} is not a finite number such as "
-                    "-1234.5. Every column but label, group, id and path holds a class's logits."
+                    "-1234.5. Every column but label, group, id and path must hold logits."
                 )
             values[row, column] = float(number)
     return values
@@ -159,7 +160,7 @@ def _values(table: Table, columns: list[int]) -> np.ndarray:
 def _csv_labels(table: Table, labels: list[str], names: list[str]) -> np.ndarray:
     """Labels name a class's column. If none does, they number the columns from 0."""
     index = {name: number for number, name in enumerate(names)}
-    labels = [label if label in index else re.sub(r"[.,]0+$", "", label) for label in labels]
+    labels = [_as_spelt_in(index, label) for label in labels]
     if index.keys().isdisjoint(labels):
         index = {name: number for number, name in enumerate(_numbered(len(names)))}
     for label, line in zip(labels, table.lines, strict=True):
@@ -172,8 +173,16 @@ def _csv_labels(table: Table, labels: list[str], names: list[str]) -> np.ndarray
     return np.array([index[label] for label in labels])
 
 
+def _as_spelt_in(names: Collection[str], label: str) -> str:
+    """`Cat` for `cat`, where only one class fits, and `1` for `1.0`."""
+    if label in names:
+        return label
+    alike = [name for name in names if name.casefold() == label.casefold()]
+    return alike[0] if len(alike) == 1 else re.sub(r"[.,]0+$", "", label)
+
+
 def _require_named_labels(table: Table, labels: list[str], names: list[str]) -> None:
-    if set(names).isdisjoint(labels):
+    if not any(_as_spelt_in(names, label) in names for label in labels):
         raise CalituneError(
             f"{table.path} has its columns in another order than the validation file, so its "
             "numbered labels could follow either. Use one order, or names as labels."

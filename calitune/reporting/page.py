@@ -98,7 +98,7 @@ def _data_url(kind: str, content: bytes) -> str:
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted keys and YAML's words, as `dvc exp run -S` takes them."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{key}.")

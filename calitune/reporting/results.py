@@ -74,7 +74,7 @@ def merged(earlier: Iterable[dict[str, Any]], new: Iterable[Finding]) -> list[di
 
 
 def headline(assessment: Assessment) -> dict[str, Any]:
-    splits = [split for split in ("val", "test") if split in assessment]
+    splits: list[str] = [split for split in ("val", "test") if split in assessment]
     figures = {split: {name: assessment[split][name] for name in HEADLINE} for split in splits}
     return {"temperature": assessment["temperature"], **figures}
 

@@ -1,0 +1,101 @@
+"""The review workflow's own commands, on the fresh clone of a merge that GitHub would give them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+GITHUB = Path(__file__).parents[2] / ".github"
+WORKFLOW = GITHUB / "workflows/review.yml"
+STEPS = YAML(typ="safe").load(WORKFLOW)["jobs"]["metrics"]["steps"]
+PIPELINE = """
+stages:
+  train:
+    cmd: grep rate params.yaml > model.txt
+    params: [rate, note]
+    outs: [model.txt]
+  score:
+    cmd: sh score.sh
+    deps: [model.txt, score.sh]
+    metrics:
+      - summary.yaml: {cache: false}
+"""
+
+
+def shell(folder, commands, **variables):
+    environment = os.environ | variables
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    environment["DVC_NO_ANALYTICS"] = "1"
+    for role in ("AUTHOR", "COMMITTER"):
+        environment |= {f"GIT_{role}_NAME": "Test", f"GIT_{role}_EMAIL": "test@example.com"}
+    done = subprocess.run(
+        ["bash", "-ec", commands], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def origin(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("origin")
+    shutil.copytree(GITHUB, folder / ".github")
+    (folder / "dvc.yaml").write_text(PIPELINE)
+    (folder / "params.yaml").write_text("rate: 0.25\nnote: plain\n")
+    (folder / "score.sh").write_text("sed s/rate/accuracy/ model.txt > summary.yaml\n")
+    shell(
+        folder,
+        r"""
+        git init -qb main; dvc init -q; dvc config core.check_update false
+        dvc repro -q; git add .; git commit -qm base
+
+        git checkout -qb edited main
+        echo '# edited' >> score.sh
+        printf 'rate: 0.25\nnote: <img src=x> [a](b) @all $(touch ran)\n' > params.yaml
+        git commit -qam edits
+
+        git checkout -qb half-run main
+        printf 'rate: 0.75\nnote: plain\n' > params.yaml; dvc repro -q train; git commit -qam half
+
+        git checkout -qb rerun
+        dvc repro -q; git commit -qam rerun
+        git checkout -q main
+        """,
+    )
+    return folder
+
+
+def review(origin, branch, tmp_path):
+    shell(tmp_path, f"git clone -q '{origin}' clone; git -C clone merge -q --no-ff origin/{branch}")
+    (step,) = (step for step in STEPS if step.get("name") == "Compare with the base branch")
+    summary = tmp_path / "summary.md"
+    clone = tmp_path / "clone"
+    shell(clone, step["run"], RUNNER_TEMP=str(tmp_path), GITHUB_STEP_SUMMARY=str(summary))
+    assert not (clone / "model.txt").exists() and not (clone / "ran").exists()
+    assert summary.read_text() == (tmp_path / "review.md").read_text()
+    return " ".join(summary.read_text().split())
+
+
+def test_a_branch_that_reran_shows_both_diffs(origin, tmp_path):
+    text = review(origin, "rerun", tmp_path)
+    assert text.startswith("The committed metrics are up to date.")
+    assert "| accuracy | 0.25 | 0.75 | 0.5 |" in text
+    assert "| rate | 0.25 | 0.75 |" in text
+
+
+def test_changed_parameters_and_code_are_stale_and_stay_text(origin, tmp_path):
+    text = review(origin, "edited", tmp_path)
+    assert "metrics are stale.**" in text and "- train: note - score: score.sh" in text
+    assert "### Metrics No change." in text
+    assert r"\<img src=x> \[a\](b) @&#8203;all \$(touch ran)" in text
+
+
+def test_a_pipeline_that_ran_halfway_is_stale(origin, tmp_path):
+    text = review(origin, "half-run", tmp_path)
+    assert "metrics are stale.**" in text and "- score: model.txt" in text and "- train" not in text
+
+
+def test_no_expression_is_pasted_into_a_shell_command():
+    assert not any("${{" in step.get("run", "") for step in STEPS)

@@ -1,0 +1,135 @@
+"""`calitune calibrate`, and the files that it reads."""
+
+import json
+
+import numpy as np
+import pytest
+from typer import Typer
+from typer.testing import CliRunner
+
+from calitune import CalituneError
+from calitune.cli.calibrate import calibrate
+from calitune.reporting.logit_files import read_splits
+
+CLEAN = "label,cat,dog,owl\ndog,-1.5,2.25,0\nowl,0.5,1,3\n"
+VAL = {"logits": [4, 2, 1, -1, -2, -4], "labels": [1, 1, 0, 0, 1, 0]}
+TEST = {"logits": [3, 1.5, 0.5, -0.5, -1.5, -3], "labels": [1, 1, 1, 0, 0, 0]}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="val"):
+        if isinstance(content, dict):
+            np.savez(tmp_path / name, **content)
+            return tmp_path / f"{name}.npz"
+        (tmp_path / f"{name}.csv").write_text(content, encoding="utf-8")
+        return tmp_path / f"{name}.csv"
+
+    return write
+
+
+def run(*arguments):
+    app = Typer()
+    app.command()(calibrate)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_the_worked_example_as_json(save):
+    result = json.loads(run(save(VAL), "--test", save(TEST, "test"), "--json"))
+    assert result["temperature"] == 2.165733
+    assert (result["val"]["nll_before"], result["val"]["nll_after"]) == (0.652780, 0.554059)
+    assert (result["test"]["nll_before"], result["test"]["nll_after"]) == (0.241359, 0.404455)
+    assert {"calibration_hurt", "small_validation"} <= {f["code"] for f in result["findings"]}
+
+
+def test_tables_with_and_without_held_out_data(save):
+    assert "Add --test" in run(save(VAL))
+    printed = run(save(VAL), "--test", save(TEST, "test"), "--target-sensitivity", 0.5)
+    assert "Temperature: 2.166" in printed and "Calibration hurt the model." in printed
+    assert "target sensitivity of 50%" in printed
+
+
+def test_probabilities_are_refused_unless_declared(save):
+    path = save(VAL | {"logits": 1 / (1 + np.exp(-np.array(VAL["logits"])))})
+    with pytest.raises(CalituneError, match="--probabilities"):
+        run(path)
+    assert json.loads(run(path, "--probabilities", "--json"))["temperature"] == 2.165733
+
+
+def test_a_bad_option_says_what_it_accepts(save):
+    with pytest.raises(CalituneError, match=r"coverage is 90.0; it accepts .* below 1"):
+        run(save(VAL), "--coverage", 90)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "Label;cat;dog;owl\r\nDog;-1,5;2,250;0\r\nowl;0,5;1;3\r\n",
+        ",label,cat,dog,owl\n0,dog,-1.5,2.25,0\n1,owl,0.5,1,3\n",
+        "Unnamed: 0,cat,dog,owl,label\n7,-1.5,2.25,0,1\n9,0.5,1,3,2\n",
+        "id,label,cat,dog,owl\na.png,1.0,−1.5,225e-2,0\nb.png,2.0,.5,+1,3\n",
+        {
+            "logits": [[-1.5, 2.25, 0], [0.5, 1, 3]],
+            "labels": ["dog", "owl"],
+            "classes": ["cat", "dog", "owl"],
+        },
+    ],
+)
+def test_spellings_of_one_file(save, content):
+    val, _ = read_splits(save(content), None, probabilities=False)
+    assert val.logits.tolist() == [[-1.5, 2.25, 0], [0.5, 1, 3]]
+    assert val.labels.tolist() == [1, 2]
+    assert val.classes.tolist() == ["cat", "dog", "owl"]
+
+
+def test_a_label_that_names_a_column_is_no_index(save):
+    val, _ = read_splits(save("label,1,2\n1,5,0\n2,0,5\n"), None, probabilities=False)
+    assert val.labels.tolist() == [0, 1]
+
+
+def test_one_logit_and_groups(save):
+    path = save("label,z,group\n1,2,ann\n0,-3,ann\n0,1,\n1,1,\n")
+    val, _ = read_splits(path, None, probabilities=False)
+    assert val.logits.tolist() == [[0, 2], [0, -3], [0, 1], [0, 1]]
+    assert len(set(val.groups)) == 3
+
+
+def test_held_out_columns_are_matched_by_name(save):
+    moved = save("owl,label,cat,dog\n0,dog,-1.5,2.25\n3,owl,0.5,1\n", "test")
+    val, test = read_splits(save(CLEAN), moved, probabilities=False)
+    assert (test.logits == val.logits).all() and (test.labels == val.labels).all()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("label,cat,dog,owl\n", "no rows"),
+        ("label\ncat\n", "needs a column of logits"),
+        ("label,cat,cat,owl\ncat,1,2,3\n", "two columns named 'cat'"),
+        (CLEAN + "cat,1,nan,2\n", "line 4, column 'dog': 'nan'"),
+        (CLEAN + "cat,1,,2\n", "line 4, column 'dog': ''"),
+        (CLEAN + 'cat,1,"1,234",2\n', "line 4, column 'dog': '1,234'"),
+        (CLEAN + "fox,1,2,3\n", "line 4: the label 'fox'"),
+        ("label,cat,dog,owl\n3,1,2,3\n", "line 2: the label '3'.* 0 to 2"),
+        ("label,cat,dog,fox\ncat,1,2,3\n", "only one of .* has the class 'fox'"),
+        ("label,cat,dog\ncat,1,2\n", "has 3 classes, and .* has 2"),
+        ("label,owl,cat,dog\n0,1,2,3\n", "another order"),
+        ("n,label,a,b\n" + "".join(f"{n},a,1,2\n" for n in range(10)), "'n' counts rows"),
+        ({"scores": [1.0]}, r"must hold `logits` and `labels`; it holds \['scores'\]"),
+        (VAL | {"labels": np.array(VAL["labels"], object)}, "not of Python objects"),
+        (VAL | {"classes": ["a"]}, "2 different names"),
+        (VAL | {"groups": [1]}, "one value a row"),
+        (VAL | {"logits": [4, 2, np.inf, -1, -2, -4]}, "test.npz: row 2"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(save, content, message):
+    with pytest.raises(CalituneError, match=message):
+        read_splits(save(CLEAN), save(content, "test"), probabilities=False)
+
+
+def test_a_truncated_archive(save):
+    path = save(VAL)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(CalituneError, match="cannot read"):
+        read_splits(path, None, probabilities=False)
