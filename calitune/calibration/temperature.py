@@ -17,7 +17,7 @@ from calitune.calibration.checks import checked
 
 CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's cache
 LARGE = 4_000_000  # values from which speed matters more than the sixth digit
-WARM_START_STRIDE = 16
+WARM_START_STRIDE = 32
 FLAT = 1000  # a temperature this many times the logits' spread gives near-uniform probabilities
 TOLERANCE = 1e-4  # Newton's error after a step is about the square of that step
 LARGE_TOLERANCE = 2e-3
@@ -140,5 +140,4 @@ def _moments(gaps: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray, np.
 
 
 def _row_sums(values: np.ndarray) -> np.ndarray:
-    # A product with ones is several times faster than `sum`.
-    return (values @ np.ones(values.shape[1], values.dtype)).astype(np.float64)
+    return np.einsum("nk->n", values).astype(np.float64)  # faster than `sum`

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from calitune.calibration.assessment import Assessment
 from calitune.reporting.words import NAMES
@@ -54,6 +54,8 @@ def risk_coverage(regimes: dict[str, Assessment]) -> bytes:
     target = regimes["finetune"]["targets"]["target_accuracy"]
     axes.axhline(1 - target, color=GREY, linestyle=":", label="target")
     axes.set(xlim=(0, 1), ylim=(0, None))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
     return _svg(axes)
 
 

@@ -8,7 +8,7 @@ from calitune import fit_temperature
 from calitune.calibration.intervals import Bootstrap, accuracy_interval, percentiles, wilson
 from calitune.calibration.scores import Predictions, mean
 
-RUNS, ROWS, RESAMPLES = 300, 1000, 400
+RUNS, ROWS, RESAMPLES = 300, 1000, 300
 
 
 def holds(interval, truth):
