@@ -37,7 +37,8 @@ class Section(BaseModel):
         field = cls.model_fields[info.field_name]
         if isinstance(value, bool) and field.annotation is not bool:
             raise ValueError("true and false are not 1 and 0")
-        keywords = {"auto", *(word for word in get_args(field.annotation) if isinstance(word, str))}
+        choices = [word for word in get_args(field.annotation) if isinstance(word, str)]
+        keywords = {"auto", "pretrained", "random", *choices}
         if isinstance(value, str) and field.default in keywords and value.lower() in keywords:
             return value.lower()
         return value
@@ -62,11 +63,11 @@ class DataParams(Section):
 
 class ModelParams(Section):
     backbone: str = Field(
-        "timm:resnet18.a1_in1k",
+        default="timm:resnet18.a1_in1k",
         pattern=r"^(timm|torchvision|hf):.+",
         description="timm:NAME, torchvision:NAME or hf:NAME",
     )
-    weights: str = Field("pretrained", min_length=1, description="pretrained, random or a path")
+    weights: str = Field(default="pretrained", min_length=1, description="pretrained, random or a path")
 
     @property
     def is_local(self) -> bool:
@@ -79,7 +80,7 @@ class FinetuneParams(Section):
     decay: Annotated[float, Field(gt=0, le=1)] | Auto = _or_auto("a number above 0 and up to 1")
     lr_scheme: Literal["auto", "stage", "layer", "table"] = "auto"
     bn_policy: Literal["auto", "train", "frozen_stats", "frozen", "groupnorm"] = "auto"
-    freeze_stages: int = Field(0, ge=0, le=5, description="a whole number from 0 to 5")
+    freeze_stages: int = Field(default=0, ge=0, le=5, description="a whole number from 0 to 5")
     unfreeze: Literal["all", "progressive"] = "all"
     optimizer: Literal["adamw", "sgd"] = "adamw"
     weight_decay: Annotated[float, Field(ge=0)] | Auto = _or_auto("a number from 0")
@@ -89,7 +90,7 @@ class FinetuneParams(Section):
     label_smoothing: ShareOrZero = 0.1
     head: Literal["linear", "mlp"] = "linear"
     head_init: Literal["probe", "random"] = "probe"
-    head_width: int = Field(512, ge=1, le=16384, description="a whole number from 1 to 16384")
+    head_width: int = Field(default=512, ge=1, le=16384, description="a whole number from 1 to 16384")
     head_dropout: ShareOrZero = 0.2
     flips: Literal["auto", "none", "mirror", "all"] = "auto"
     shift: Annotated[float, Field(ge=0, le=0.5)] | Auto = _or_auto("a number from 0 to 0.5")
@@ -97,8 +98,8 @@ class FinetuneParams(Section):
 
 
 class CalibrationParams(Section):
-    bins: int = Field(15, ge=1, le=1000, description="a whole number from 1 to 1000")
-    resamples: int = Field(1000, ge=100, le=100_000, description="a whole number, 100 to 100000")
+    bins: int = Field(default=15, ge=1, le=1000, description="a whole number from 1 to 1000")
+    resamples: int = Field(default=1000, ge=100, le=100_000, description="a whole number, 100 to 100000")
 
 
 class DecisionParams(Section):

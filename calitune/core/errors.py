@@ -1,6 +1,7 @@
 """Faults that a user can fix, and how they reach the terminal."""
 
 import errno
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ class CalituneError(ValueError):
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End the program with a short message for faults that are not bugs of ours."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names may be in any script
     try:
         yield
     except CalituneError as error:

@@ -55,7 +55,7 @@ class Bundle:
     def open(cls, folder: Path) -> "Bundle":
         if not (folder / INDEX).is_file():
             raise CalituneError(
-                f"{folder} is no bundle: it has no {INDEX}. `dvc repro` writes one to models/bundle."
+                f"{folder} is no bundle: it has no {INDEX}. Try models/bundle."
             )
         index = read_json(folder / INDEX)
         try:

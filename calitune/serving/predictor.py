@@ -67,7 +67,8 @@ class Predictor:
 
 def expand(paths: AnyPath | Iterable[AnyPath]) -> Iterator[str]:
     """Files as they were given, and a folder's images behind the folder as it was given."""
-    for given in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        given = os.fspath(path)
         if Path(given).is_dir():
             for image in find_images(Path(given)):
                 yield os.path.join(given, image.relative_to(given))  # noqa: PTH118

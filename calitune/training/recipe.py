@@ -88,7 +88,7 @@ def _is_transformer(model: Classifier) -> bool:
 def _decay(model: Classifier, scheme: str) -> float:
     if not model.card.pretrained:
         return 1.0
-    return 0.85 if scheme == "layer" else 0.6
+    return 0.85 if scheme == "layer" else 0.5
 
 
 def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
@@ -99,7 +99,7 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
         return 0.02 if normalised else 1e-3
     # Adam moves each weight by about the rate, whatever its size, and sizes differ several
     # times between pretraining recipes. So the rate is a share of the typical weight.
-    share = 0.03 if normalised else 0.002
+    share = 0.05 if normalised else 0.002
     return float(f"{share * _typical_weight(model):.1g}")
 
 

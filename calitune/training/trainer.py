@@ -43,7 +43,7 @@ class Trainer:
         norms = batch_norms(self.model).values() if self.recipe.bn_policy == "frozen" else []
         held_still = {id(p) for norm in norms for p in norm.parameters()}
         for index in new:
-            groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+            groups: dict[tuple[float, float], list[Tensor]] = {}
             for name, parameter in self.stages[index].parameters.items():
                 if id(parameter) not in held_still:
                     is_matrix = parameter.ndim > 1 and name.endswith("weight")

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+# Stages find `python` on PATH, so the environment has to be on it.
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: install run test lint bench
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[hf,onnx,dev]"
+	touch $@
+
+run: install
+	.venv/bin/dvc repro
+
+test: install
+	.venv/bin/python -m pytest
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: install
+	.venv/bin/python -m benchmarks $(ARGS)

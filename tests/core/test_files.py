@@ -1,0 +1,44 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from calitune.core.errors import plain_errors
+from calitune.core.files import atomic, write_json
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, fault):
+    target = tmp_path / "result.txt"
+    target.write_text("old")
+    with pytest.raises(fault), atomic(target) as scratch:
+        scratch.write_text("half")
+        raise fault
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("result.txt", "old")]
+
+
+def test_a_folder_is_replaced_whole(tmp_path):
+    for name in ("first", "second"):
+        with atomic(tmp_path / "model") as scratch:
+            scratch.mkdir()
+            (scratch / name).touch()
+    assert [p.name for p in tmp_path.rglob("*")] == ["model", "second"]
+
+
+def test_json_keeps_six_decimals_and_refuses_nan(tmp_path):
+    write_json(tmp_path / "a.json", {"x": [1 / 3]})
+    with pytest.raises(ValueError):
+        write_json(tmp_path / "a.json", {"x": float("nan")})
+    assert json.loads((tmp_path / "a.json").read_text()) == {"x": [0.333333]}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's always-full device")
+def test_a_full_disk_gives_a_short_message():
+    with pytest.raises(SystemExit, match="disk is full"), plain_errors():
+        Path("/dev/full").write_bytes(b"weights")
+
+
+def test_ctrl_c_gives_a_short_message(capsys):
+    with pytest.raises(SystemExit, match="130"), plain_errors():
+        raise KeyboardInterrupt
+    assert "Interrupted" in capsys.readouterr().err

@@ -1,0 +1,107 @@
+"""Heads, norm layers, and the faster stand-ins for PyTorch's own layers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from calitune.core.errors import CalituneError
+from calitune.network.heads import new_head, start_from
+from calitune.network.inference import folded, logits_of
+from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
+from calitune.network.small_maps import SmallMapConv2d, use_small_map_convolutions
+from calitune.training.loop import starting_model
+
+
+@given(classes=st.integers(2, 12), width=st.integers(24, 70))
+def test_a_hidden_layer_head_starts_with_the_probes_logits(classes, width):
+    torch.manual_seed(0)
+    probe, head, features = (
+        nn.Linear(8, classes),
+        new_head(8, classes, width, 0.5),
+        torch.randn(9, 8),
+    )
+    start_from(head, probe)
+    torch.testing.assert_close(head.eval()(features), probe(features))
+
+
+def test_a_head_too_narrow_for_the_probe_names_the_width_it_needs():
+    with pytest.raises(CalituneError, match="head_width must be at least 20"):
+        start_from(new_head(8, 10, width=16), nn.Linear(8, 10))
+
+
+@given(side=st.integers(1, 9), stride=st.integers(1, 3), bias=st.booleans(), last=st.booleans())
+def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, stride, bias, last):
+    torch.manual_seed(0)
+    layout = torch.channels_last if last else torch.contiguous_format
+    stock = nn.Conv2d(128, 5, 3, stride, 1, bias=bias).double().to(memory_format=layout)
+    use_small_map_convolutions(ours := copy.deepcopy(stock))
+    assert isinstance(ours, SmallMapConv2d)
+    x = torch.randn(2, 128, side, side).double().contiguous(memory_format=layout).requires_grad_()
+    results = []
+    for conv in (stock, ours):
+        y = conv(x).relu_()
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])])
+    torch.testing.assert_close(*results)
+
+
+def test_groupnorm_keeps_an_activation_inside_a_norm_layer(create):
+    model = create("timm:test_efficientnet")
+    swap_in_groupnorm(model)
+    norm, x = model.backbone.net.bn1, torch.randn(2, model.backbone.net.bn1.num_channels, 4, 4)
+    assert isinstance(norm, GroupNormAct)
+    assert not batch_norms(model)
+    torch.testing.assert_close(norm(x), nn.functional.silu(nn.functional.group_norm(x, 4)))
+
+
+def test_fitted_groupnorm_keeps_the_function_that_the_plain_swap_loses(probe, digits, recipe_for):
+    train, val = digits
+    swap_in_groupnorm(swapped := copy.deepcopy(probe))
+    fitted = starting_model(probe, recipe_for(probe, bn_policy="groupnorm"), train, val)
+
+    def accuracy(model):
+        return (logits_of(model, val.images).argmax(1) == val.labels).mean()
+
+    assert accuracy(fitted) > accuracy(probe) - 0.05
+    fitted.head = probe.head  # even without the refitted head
+    assert accuracy(fitted) > accuracy(swapped) + 0.2
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_byobnet"])
+def test_folding_removes_batchnorm_and_keeps_the_logits(create, digits, name):
+    model = create(f"timm:{name}")
+    for norm in batch_norms(model).values():
+        for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            nn.init.uniform_(values, 0.2, 1.0)
+    fast, images = folded(model), digits[1].images
+    assert batch_norms(model) and not batch_norms(fast)
+    np.testing.assert_allclose(logits_of(fast, images), logits_of(model, images), 1e-4, 1e-4)
+
+
+def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
+    class Skip(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)
+            nn.init.constant_(self.norm.weight, 3)
+
+        def forward(self, x):
+            y = self.conv(x)
+            return (y + self.norm(y)).mean((2, 3))
+
+    tiny.backbone.net = Skip()
+    assert folded(tiny) is tiny
+
+
+def test_logits_do_not_depend_on_the_batch_or_on_the_mode_before(tiny, digits):
+    tiny.replace_head(32, 0.5)
+    tiny.update_statistics = True
+    images = digits[1].images[:20]
+    together = logits_of(tiny.train(), images)
+    alone = np.vstack([logits_of(tiny.train(), image[None]) for image in images])
+    np.testing.assert_array_equal(logits_of(tiny.train(), images), together)
+    np.testing.assert_allclose(alone, together, atol=1e-5)

@@ -1,0 +1,92 @@
+"""`calitune init`, as someone without this repository meets it."""
+
+import csv
+import shutil
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+
+def install(at, folder, requirement):
+    """A new environment with calitune in it. The large dependencies are lent, not reinstalled."""
+    venv.create(folder)
+    user = at(folder.parent, folder / "bin")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    user.run(*pip, "install", "--no-deps", requirement)
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(packages) in user.run("python", "-c", "import calitune; print(calitune.__file__)")
+    return user
+
+
+def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
+    at, checkout, images, small, tmp_path
+):
+    checkout.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ".")
+    user = install(at, tmp_path / "environment", *tmp_path.glob("*.whl"))
+    shutil.rmtree(checkout.root)
+    project = at(tmp_path / "my project", user.bin)
+    shutil.copytree(images, project.root / "data/my images")
+    user.run("calitune", "init", project.root, "--data", project.root / "data/my images", *small)
+    assert project.run("git", "status", "--porcelain") == ""
+
+    ran, _ = project.dvc("repro")
+    assert {"prepare", "report", "bundle"} < ran and "example" not in ran
+    project.commit()
+    assert "report.html" not in project.run("git", "ls-files")
+    project.dvc("exp", "run", "--queue", "-n", "bins", "-S", "calibration.bins=4")
+    project.dvc("exp", "run", "--run-all")
+    assert "ece_after" in project.run("dvc", "metrics", "diff", "HEAD", "bins")
+
+    project.run("dvc", "remote", "add", "--default", "storage", tmp_path / "remote")
+    project.commit()
+    project.run("dvc", "push")
+    user.run("git", "clone", project.root, "a clone")
+    clone = at(tmp_path / "a clone", user.bin)
+    clone.run("dvc", "pull")
+    assert clone.dvc("repro")[0] == set()
+    clone.run("calitune", "predict", "models/bundle", "data/my images", "--out", "out.csv")
+    with (clone.root / "out.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == 150
+
+    (clone.root / "calitune-version.txt").write_text("0.0.1\n")
+    assert "To move the pin" in clone.dvc("repro", fails=True)[1]
+
+
+def test_from_a_git_url_into_an_existing_repository(at, checkout, images, tmp_path):
+    user = install(at, tmp_path / "environment", f"calitune @ git+{checkout.root.as_uri()}")
+    outer = at(tmp_path / "outer", user.bin)
+    user.run("git", "init", outer.root)
+    (outer.root / "notes.txt").write_text("staged, and not ours to commit")
+    outer.run("git", "add", "notes.txt")
+    outer.run("calitune", "init", "vision/a model", "--data", images, "--table", "labels.csv")
+    assert outer.run("git", "status", "--porcelain") == "A  notes.txt\n"
+
+    project = at(outer.root / "vision/a model", user.bin)
+    assert project.dvc("repro", "prepare")[0] == {"prepare"}
+    assert project.json("data/prepared/census.json")["counts"]["test"] == [10, 10, 10]
+    assert b"# drives training" in project.bytes("params.yaml")
+    assert project.bytes("stages/probe.py") == checkout.bytes("stages/probe.py")
+
+
+@pytest.mark.parametrize(
+    ("existing", "arguments", "message"),
+    [
+        ("params.yaml", [], "never overwrites"),
+        ("stages/probe.py", [], "never overwrites"),
+        ("notes.txt", ["--table", "nothing.csv"], "nothing.csv"),
+        ("notes.txt", ["--data", "nowhere"], "does not exist"),
+        ("data/cat/1.png", ["--data", "data"], "would write into your images"),
+        ("notes.txt", ["-S", "data.fitt=pad"], "Did you mean fit?"),
+    ],
+)
+def test_a_refusal_leaves_the_folder_as_it_was(at, images, tmp_path, existing, arguments, message):
+    (tmp_path / existing).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / existing).write_text("mine")
+    assert message in at(tmp_path).run(
+        "calitune", "init", ".", "--data", images, *arguments, fails=True
+    )
+    assert [p for p in tmp_path.rglob("*") if p.is_file()] == [tmp_path / existing]
+    assert (tmp_path / existing).read_text() == "mine"

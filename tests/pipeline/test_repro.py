@@ -1,0 +1,108 @@
+"""`dvc repro`, `dvc exp run` and `dvc metrics diff`, through real DVC."""
+
+import csv
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+
+WEIGHTS = "models/finetune/model/weights.safetensors"
+AFTER_FINETUNE = {"logits@finetune", "calibrate@finetune", "bundle", "evaluate", "report"}
+
+
+def test_a_run_writes_the_promised_files_and_a_second_does_nothing(finished):
+    with (finished.root / "data/prepared/manifest.csv").open() as file:
+        manifest = list(csv.DictReader(file))
+    assert list(manifest[0]) == ["id", "label", "split"]
+    summary = finished.json("metrics/summary.json")
+    for regime in ("probe", "finetune"):
+        assert summary[regime]["temperature"] > 0
+        assert finished.json(f"models/{regime}/cost.json")["seconds"] > 0
+        for split in ("val", "test"):
+            dump = np.load(finished.root / f"data/logits/{regime}/{split}.npz")
+            assert len(dump["ids"]) == sum(row["split"] == split for row in manifest) == 30
+            assert [i.split("/")[0] for i in dump["ids"]] == list(dump["classes"][dump["labels"]])
+            accuracy = (dump["logits"].argmax(1) == dump["labels"]).mean()
+            assert summary[regime][split]["accuracy"] == pytest.approx(accuracy, abs=1e-6)
+    assert "auto: base_lr=" in finished.output
+    assert "epoch 3/3" in finished.output
+    assert finished.dvc("repro")[0] == set()
+
+
+def test_shuffled_held_out_labels_change_no_weight_logit_or_temperature(project, images, tmp_path):
+    """Every stage is forced to run again, so this also shows that a run repeats bit for bit."""
+    source = shutil.copytree(images, tmp_path / "shuffled")
+    rows = [line.split(",") for line in (source / "labels.csv").read_text().splitlines()]
+    held_out = [row for row in rows if row[2] == "test"]
+    for row, label in zip(
+        held_out, random.Random(0).sample([r[1] for r in held_out], 30), strict=True
+    ):
+        row[1] = label
+    (source / "labels.csv").write_text("\n".join(map(",".join, rows)))
+    names = ["models/bundle/bundle.json"]
+    for regime in ("probe", "finetune"):
+        names += [f"models/{regime}/{n}" for n in ("model/weights.safetensors", "calibration.json")]
+        names += [f"data/logits/{regime}/val.npz"]
+    before, summary = [*map(project.bytes, names)], project.json("metrics/summary.json")
+
+    project.set(f"data.source={source}")
+    assert {"probe", "finetune", "calibrate@probe"} < project.dvc("repro", "--force")[0]
+    assert [n for n, old in zip(names, before, strict=True) if project.bytes(n) != old] == []
+    after = project.json("metrics/summary.json")
+    assert after["finetune"]["val"] == summary["finetune"]["val"]
+    assert after["probe"]["test"]["accuracy"] < summary["probe"]["test"]["accuracy"]
+
+
+def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
+    before = project.bytes(WEIGHTS)
+    ran, _ = project.dvc("exp", "run", "-S", "finetune.base_lr=1e-05")
+    assert ran == {"finetune", *AFTER_FINETUNE}
+    assert project.bytes(WEIGHTS) != before
+    assert project.json("models/finetune/model/model.json")["training"]["base_lr"] == 1e-5
+    table = project.run("dvc", "metrics", "diff").splitlines()
+    assert any("finetune.val.nll_after" in line for line in table)
+    assert len(table) <= 20
+    assert not any(" probe." in line for line in table)
+    plots = json.loads(project.run("dvc", "plots", "show", "--json", "--quiet"))
+    assert "errors" not in plots and len(plots["data"]) >= 3
+
+
+def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
+    summary = project.json("metrics/summary.json")
+    ran, _ = project.dvc("exp", "run", "--temp", "-n", "decay", "-S", "finetune.decay=0.1")
+    assert ran == {"finetune", *AFTER_FINETUNE}
+    project.dvc("exp", "run", "--queue", "-n", "policy", "-S", "finetune.bn_policy=frozen")
+    ran, _ = project.dvc("exp", "run", "--run-all")
+    assert ran == {"finetune", *AFTER_FINETUNE}
+    for name in ("decay", "policy"):
+        diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
+        assert {key.split(".")[0] for key in diff["metrics/summary.json"]} == {
+            "finetune"
+        }
+    assert project.json("metrics/summary.json") == summary
+
+
+def test_calibration_and_decision_parameters_retrain_nothing(project):
+    project.set("calibration.bins=5", "decision.coverage=0.8")
+    ran, output = project.dvc("repro", PYTHONPROFILEIMPORTTIME="1")
+    assert ran == {"calibrate@probe", "calibrate@finetune", "bundle", "evaluate", "report"}
+    imported = {line.split()[-1] for line in output.splitlines() if line.startswith("import time")}
+    assert "numpy" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("bn_policy: auto", "bn_polcy: train", "finetune.bn_polcy is not a parameter"),
+        (" decay: auto", " decay: 0", "finetune.decay is 0; it accepts a number above 0"),
+        ("seed: 0", "sead: 1\nseed: 0", "sead is not a parameter"),
+    ],
+)
+def test_a_bad_parameter_fails_before_any_training(project, old, new, message):
+    path = project.root / "params.yaml"
+    path.write_text(path.read_text().replace(old, new, 1))
+    ran, output = project.dvc("repro", fails=True)
+    assert message in output
+    assert len(ran) == 1 and "epoch" not in output.replace("epochs", "")

@@ -1,0 +1,77 @@
+"""Faults are planted in real fine-tunes of the default, pretrained backbone."""
+
+import re
+
+import numpy as np
+import pytest
+from scipy.stats import ortho_group
+from sklearn.linear_model import Ridge
+
+from calitune.network.inference import logits_of
+from calitune.training.diagnosis import diagnose
+from calitune.training.loop import finetune
+from calitune.training.measures import fresh_probe_hits, similarity
+
+
+@pytest.fixture(scope="module")
+def examine(probe, digits, recipe_for):
+    train, val = digits
+    mistakes = np.flatnonzero(logits_of(probe, val.images).argmax(1) != val.labels).tolist()
+
+    def examine(images=320, **settings):
+        recipe = recipe_for(probe, **{"epochs": 3} | settings)
+        run = finetune(probe, recipe, train.sample(images), val, seed=0)
+        return run, diagnose(probe, mistakes, run, recipe, val)
+
+    return examine
+
+
+def codes(diagnosis):
+    return {finding.code for finding in diagnosis.findings}
+
+
+def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine):
+    planted = {"base_lr": 0.1, "decay": 1}
+    _, diagnosis = examine(**planted)
+    assert codes(diagnosis) == {"below_probe", "feature_drift", "forgetting"}
+    advice = dict(re.findall(r"-S finetune\.(\w+)=(\S+)", diagnosis.findings[0].message))
+    run, diagnosis = examine(**planted | advice)
+    assert codes(diagnosis) == set()
+    assert run.history[-1]["val_accuracy"] > 0.9
+
+
+def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
+    _, diagnosis = examine(base_lr=1e-5, head_init="random", epochs=1, freeze_stages=2)
+    assert codes(diagnosis) == {"below_probe"}
+    assert "finetune.head_init=probe" in diagnosis.findings[0].message
+    stem = diagnosis.stages[0]
+    assert (stem.rate, stem.similarity, stem.weight_change) == (0, pytest.approx(1), 0)
+
+
+def test_statistics_from_too_few_batches_are_a_batchnorm_collapse(examine):
+    """After ten steps the running statistics are a blend of ImageNet's and the digits'."""
+    _, diagnosis = examine(bn_policy="train", epochs=2, batch_size=64)
+    [finding] = [f for f in diagnosis.findings if f.code == "bn_collapse"]
+    assert finding.message.endswith("-S finetune.bn_policy=frozen_stats")
+
+
+def test_similarity_is_linear_cka():
+    x, y = np.random.default_rng(0).normal(size=(2, 300, 6))
+    assert similarity(x, 3 * x @ ortho_group.rvs(6, random_state=0) + 1) == pytest.approx(1)
+    assert similarity(x, np.ones((300, 6))) == 0
+    a, b, norm = x - x.mean(0), y - y.mean(0), np.linalg.norm
+    assert similarity(x, y) == pytest.approx(norm(a.T @ b) ** 2 / norm(a.T @ a) / norm(b.T @ b))
+
+
+def test_the_fresh_probe_matches_refitting_without_each_row():
+    random = np.random.default_rng(0)
+    labels = np.arange(45) % 3
+    x = random.normal(size=(45, 8)) + np.eye(8)[labels]
+    centred = x - x.mean(0)
+    design = np.c_[centred / np.sqrt((centred**2).sum(1).mean()), np.ones(45)]
+    expected = []
+    for row in range(45):
+        others = np.arange(45) != row
+        fit = Ridge(fit_intercept=False).fit(design[others], np.eye(3)[labels[others]])
+        expected.append(fit.predict(design[[row]]).argmax() == labels[row])
+    assert fresh_probe_hits(x, labels).tolist() == expected

@@ -1,0 +1,145 @@
+import copy
+
+import pytest
+import torch
+
+from calitune import inspect_training
+from calitune.core.errors import CalituneError
+from calitune.network.classifier import Classifier
+from calitune.training.checkpoint import Checkpoint, fingerprint
+from calitune.training.loop import batches, finetune
+from calitune.training.trainer import Trainer
+
+
+@pytest.fixture
+def train(tiny, digits, recipe_for):
+    def train(images=320, checkpoint=None, seed=0, **settings):
+        recipe = recipe_for(tiny, **{"epochs": 2} | settings)
+        return finetune(tiny, recipe, digits[0].sample(images), digits[1], seed, checkpoint)
+
+    return train
+
+
+def changed(before, after):
+    old = before.state_dict()
+    return {name for name, value in after.state_dict().items() if not torch.equal(value, old[name])}
+
+
+@pytest.mark.parametrize(
+    ("policy", "moved"),
+    [
+        ("train", {"running_mean", "running_var", "num_batches_tracked", "weight", "bias"}),
+        ("frozen_stats", {"weight", "bias"}),
+        ("frozen", set()),
+    ],
+)
+def test_a_policy_holds_bit_for_bit_across_epochs_and_validation(tiny, train, policy, moved):
+    names = changed(tiny, train(bn_policy=policy).model)
+    assert {name.rpartition(".")[2] for name in names if ".bn" in name} == moved
+    assert "backbone.net.conv1.0.weight" in names
+
+
+def test_frozen_stages_keep_their_weights_and_statistics(tiny, train):
+    run = train(freeze_stages=2, bn_policy="train")
+    moved = {name.split(".")[2] for name in changed(tiny, run.model) if "backbone" in name}
+    assert moved == {"layer2", "layer3", "layer4"}
+    trainable = sum(p.numel() for stage in tiny.stages()[2:] for p in stage.parameters.values())
+    assert (run.cost.trainable_parameters, run.cost.images_seen) == (trainable, 640)
+
+
+def test_the_loop_matches_a_plain_pytorch_loop(tiny, digits, train):
+    settings = {"base_lr": 1e-4, "decay": 1, "warmup": 0, "weight_decay": 0, "batch_size": 80}
+    run = train(optimizer="sgd", clip_gradients=False, **settings)
+    plain = copy.deepcopy(tiny).eval()
+    optimizer = torch.optim.SGD(plain.parameters(), 1e-4, momentum=0.9, nesterov=True)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+    for rows, _ in batches(320, 4, 0, epoch=0) + batches(320, 4, 0, epoch=1):
+        x, y = torch.from_numpy(digits[0].images[rows]), torch.from_numpy(digits[0].labels[rows])
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(plain(x), y, label_smoothing=0.1).backward()
+        optimizer.step()
+        cosine.step()
+    assert (plain.head.weight - tiny.head.weight).abs().max() > 1e-4
+    torch.testing.assert_close(run.model.state_dict(), plain.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "lowest"),
+    [(6, [4] * 5 + [3] * 5 + [2] * 5 + [1] * 5 + [0] * 10), (2, [4, 4, 3, 3, 2, 2, 1, 1, 0, 0])],
+)
+def test_progressive_unfreezing_keeps_the_optimizer_right(tiny, digits, recipe_for, epochs, lowest):
+    trainer = Trainer(tiny, recipe_for(tiny, unfreeze="progressive"))
+    for step, expected in enumerate(lowest):
+        trainer.open_stages(trainer.stages_at(step, epochs, steps_per_epoch=5))
+        trainer.step(digits[0], *batches(320, 80, 0, step)[0], 1.0)
+        seen = inspect_training(tiny, trainer.optimizer)
+        assert seen.optimizer_matches
+        assert [stage.trainable > 0 for stage in seen.stages] == [i >= expected for i in range(6)]
+    assert trainer.optimizer.state[tiny.head.weight]["step"] == len(lowest)
+
+
+@pytest.mark.parametrize("images", [33, 11])
+def test_an_odd_or_tiny_training_set_trains(train, images):
+    assert train(images, bn_policy="train", batch_size=32).cost.images_seen == 2 * images
+
+
+def test_no_epochs_leave_the_probe_as_it_is(tiny, train):
+    run = train(epochs=0, head="mlp", bn_policy="groupnorm")
+    assert (changed(tiny, run.model), run.history) == (set(), [])
+
+
+def test_the_seed_alone_decides_the_result(train):
+    first = train(head="mlp", flips="all").model
+    assert not changed(first, train(head="mlp", flips="all").model)
+    assert changed(first, train(head="mlp", flips="all", seed=1).model)
+
+
+def test_a_loss_that_is_not_finite_names_the_rate(train):
+    with pytest.raises(CalituneError, match=r"finetune\.base_lr \(1e\+06\)"):
+        train(optimizer="sgd", base_lr=1e6, clip_gradients=False)
+
+
+def test_training_from_scratch_learns(create, digits, recipe_for):
+    model = create()
+    run = finetune(model, recipe_for(model, epochs=15), *digits, seed=0)
+    assert run.history[-1]["val_accuracy"] > 0.8
+
+
+def test_groupnorm_and_a_hidden_layer_survive_saving(train, digits, tmp_path):
+    model = train(bn_policy="groupnorm", head="mlp").model
+    model.save(tmp_path / "model")
+    pictures = torch.from_numpy(digits[1].images)
+    torch.testing.assert_close(Classifier.load(tmp_path / "model")(pictures), model(pictures))
+
+
+@pytest.mark.parametrize("stop_after", [1, 3])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"unfreeze": "progressive", "head": "mlp", "bn_policy": "train", "flips": "all"},
+        {"optimizer": "sgd", "bn_policy": "groupnorm", "unfreeze": "progressive"},
+    ],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, settings, stop_after):
+    class Interrupted(Checkpoint):
+        def save(self, trainer, progress):
+            super().save(trainer, progress)
+            if len(progress["history"]) == stop_after:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(checkpoint=Interrupted(tmp_path / "state"), epochs=3, **settings)
+    # Interrupted again if it repeated that epoch.
+    resumed = train(checkpoint=Interrupted(tmp_path / "state"), epochs=3, **settings)
+    unbroken = train(epochs=3, **settings)
+    assert not changed(unbroken.model, resumed.model)
+    assert resumed.history == unbroken.history
+
+
+def test_other_inputs_have_another_fingerprint(tmp_path):
+    (tmp_path / "images.npy").write_bytes(b"a")
+    first = fingerprint([tmp_path], {"base_lr": 1})
+    assert fingerprint([tmp_path], {"base_lr": 1}) == first
+    assert fingerprint([tmp_path], {"base_lr": 2}) != first
+    (tmp_path / "images.npy").write_bytes(b"b")
+    assert fingerprint([tmp_path], {"base_lr": 1}) != first

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calitune.params import FinetuneParams
+from calitune.training.loop import batches
+from calitune.training.recipe import describe
+
+
+def test_given_numbers_are_used_exactly(tiny, recipe_for):
+    given = {"base_lr": 1.234e-5, "decay": 0.3, "epochs": 7, "batch_size": 5, "weight_decay": 0}
+    assert recipe_for(tiny, **given).model_dump(include=set(given)) == given
+
+
+@pytest.mark.parametrize(("images", "policy"), [(4999, "frozen_stats"), (5000, "train")])
+def test_auto_batchnorm_goes_by_the_number_of_images_and_says_so(tiny, recipe_for, images, policy):
+    recipe = recipe_for(tiny, images)
+    assert f"bn_policy={policy}," in describe(FinetuneParams(), recipe, tiny)
+
+
+def test_the_auto_rate_follows_the_size_of_the_weights(tiny, recipe_for):
+    before = recipe_for(tiny).base_lr
+    with torch.no_grad():
+        for parameter in tiny.parameters():
+            parameter /= 10
+    assert recipe_for(tiny).base_lr == pytest.approx(before / 10)
+
+
+def test_random_weights_get_a_recipe_for_scratch(create, tiny, recipe_for):
+    scratch = recipe_for(create())
+    assert (scratch.bn_policy, scratch.decay, scratch.head_init) == ("train", 1, "random")
+    assert scratch.epochs > recipe_for(tiny).epochs
+
+
+def test_a_transformer_gets_rates_by_layer_and_hears_that_it_has_no_batchnorm(create, recipe_for):
+    vit = create("timm:test_vit")
+    recipe = recipe_for(vit, bn_policy="frozen")
+    assert recipe.lr_scheme == "layer"
+    assert "frozen has nothing to act on" in describe(FinetuneParams(), recipe, vit)
+
+
+@given(images=st.integers(2, 300), size=st.integers(2, 80))
+def test_an_epoch_has_every_image_once_and_no_batch_of_one(_tiny, recipe_for, images, size):
+    count = recipe_for(_tiny, images, batch_size=size).steps_per_epoch(images)
+    rows = [rows for rows, _ in batches(images, count, seed=0, epoch=0)]
+    assert sorted(row for batch in rows for row in batch) == list(range(images))
+    assert all(2 <= len(batch) <= max(size, 3) for batch in rows)
