@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Stages find `python` on PATH, so the environment has to be on it.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install run test lint bench
+.PHONY: install run test lint
 
 install: .venv/.installed
 
@@ -21,6 +21,3 @@ lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-
-bench: install
-	.venv/bin/python -m benchmarks $(ARGS)

@@ -19,6 +19,8 @@ from calitune.params import apply_overrides, parse_params
 _PACKAGE = Path(__file__).parent
 # A wheel carries the template inside the package; in a checkout it is the checkout.
 TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parent
+COURTESIES = (".gitattributes", "weights/README.md")
+REVIEW = (".github/review.py", ".github/workflows/review.yml")
 DVC = (sys.executable, "-m", "dvc")
 
 
@@ -30,8 +32,11 @@ def create_project(folder: Path, data: Path, table: str | None, overrides: Seque
     # Queued experiments run in a copy of the project, where a relative path outside it breaks.
     source = (data.relative_to(folder) if inside else data).as_posix()
     files = _files(source, table, overrides)
-    if (folder / ".gitattributes").exists():
-        del files[".gitattributes"]
+    in_repository = any((parent / ".git").exists() for parent in (folder, *folder.parents))
+    # The user's own version of a courtesy file wins, and an existing repository's CI is theirs.
+    for name in (*COURTESIES, *([] if in_repository else REVIEW)):
+        if not (folder / name).exists():
+            files[name] = (TEMPLATE / name).read_text(encoding="utf-8")
     if taken := [name for name in (*files, "dvc.lock") if os.path.lexists(folder / name)]:
         raise CalituneError(
             f"{folder} already has {', '.join(taken[:3])}, and init never overwrites. "
@@ -39,7 +44,7 @@ def create_project(folder: Path, data: Path, table: str | None, overrides: Seque
         )
 
     folder.mkdir(parents=True, exist_ok=True)
-    if not _succeeds(folder, "git", "rev-parse", "--git-dir"):
+    if not in_repository:
         _run(folder, "git", "init")
     elif _succeeds(folder, "git", "check-ignore", "dvc.yaml"):
         raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
@@ -93,13 +98,12 @@ def _files(source: str, table: str | None, overrides: Sequence[str]) -> dict[str
         own = [dep for dep in stage["deps"] if not dep.startswith("calitune/")]
         stage["deps"] = [*own, str(paths.VERSION_PIN)]
     scripts = [p for p in sorted(TEMPLATE.glob("stages/*.py")) if p.stem != "example"]
-    copied = [*(f"stages/{p.name}" for p in scripts), "weights/README.md", ".gitattributes"]
     return {
         "dvc.yaml": dump(pipeline),
         str(paths.PARAMS): dump(params),
         str(paths.VERSION_PIN): version("calitune") + "\n",
         "stages/.gitignore": "__pycache__/\n",
-        **{name: (TEMPLATE / name).read_text(encoding="utf-8") for name in copied},
+        **{f"stages/{script.name}": script.read_text(encoding="utf-8") for script in scripts},
     }
 
 

@@ -5,10 +5,25 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+INTERRUPTED = "\nInterrupted. Nothing half-written was kept."
 
 
 class CalituneError(ValueError):
     """Bad input or a bad setting. The message names the cause and, where there is one, the fix."""
+
+
+def shorten_interrupts() -> None:
+    """For a Ctrl-C before `plain_errors` is entered: importing torch takes seconds."""
+
+    def hook(kind: type[BaseException], *details: Any) -> None:
+        if kind is KeyboardInterrupt:
+            print(INTERRUPTED, file=sys.stderr)
+        else:
+            sys.__excepthook__(kind, *details)
+
+    sys.excepthook = hook
 
 
 @contextmanager
@@ -21,7 +36,7 @@ def plain_errors() -> Iterator[None]:
     except CalituneError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        print("\nInterrupted. Nothing half-written was kept.", file=sys.stderr)
+        print(INTERRUPTED, file=sys.stderr)
         sys.exit(130)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

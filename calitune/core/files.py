@@ -25,11 +25,11 @@ def atomic(target: Path) -> Iterator[Path]:
     _remove(scratch)
     try:
         yield scratch
+        for file in filter(Path.is_file, [scratch, *scratch.glob("*")]):
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
         if scratch.is_dir():
             _remove(target)
-        else:
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
         scratch.replace(target)
     finally:
         _remove(scratch)

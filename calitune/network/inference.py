@@ -31,7 +31,7 @@ def in_batches(
     """`function` of all `images`, row by row. A `label` asks for a progress bar."""
     step = batch_size(images.shape[1], device)
     result = np.empty(0)
-    for start in trange(0, len(images), step, desc=label, disable=not label, delay=2, leave=False):
+    for start in trange(0, len(images), step, desc=label, disable=not label, delay=5, leave=False):
         values = function(send(images[start : start + step], device)).float().cpu().numpy()
         if start == 0:
             result = np.empty((len(images), *values.shape[1:]), np.float32)

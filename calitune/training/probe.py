@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 from calitune.core.errors import CalituneError
@@ -53,7 +54,8 @@ def solve_head(
     solver = LogisticRegression(max_iter=5000, warm_start=True)
     tried: list[tuple[float, float, nn.Linear]] = []
     for strength in INVERSE_PENALTIES:
-        solver.set_params(C=strength).fit(features, labels)
+        with threadpool_limits(1):  # on products this small, idle threads only get in the way
+            solver.set_params(C=strength).fit(features, labels)
         head = _as_layer(solver.coef_ / scale, solver.intercept_, mean)
         with torch.no_grad():
             logits = head(torch.from_numpy(val_features))

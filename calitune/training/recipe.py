@@ -48,13 +48,13 @@ def resolve(
         "bn_policy", "frozen_stats" if pretrained and images < ENOUGH_FOR_STATISTICS else "train"
     )
     choose("batch_size", 32 if images < ENOUGH_FOR_STATISTICS else 64)
-    epochs = min(20, max(8, round(300 * values["batch_size"] / images)))
+    epochs = min(20, max(6, round(200 * values["batch_size"] / images)))
     choose("epochs", epochs if pretrained else 2 * epochs)
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))
     choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"]))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
-    choose("shift", 0.1 if values["epochs"] >= 5 else 0.0)
+    choose("shift", 0.0 if pretrained else 0.1)
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
     if not pretrained:
@@ -99,7 +99,7 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
         return 0.02 if normalised else 1e-3
     # Adam moves each weight by about the rate, whatever its size, and sizes differ several
     # times between pretraining recipes. So the rate is a share of the typical weight.
-    share = 0.05 if normalised else 0.002
+    share = 0.016 if normalised else 0.002
     return float(f"{share * _typical_weight(model):.1g}")
 
 

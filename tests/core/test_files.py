@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,10 @@ def test_ctrl_c_gives_a_short_message(capsys):
     with pytest.raises(SystemExit, match="130"), plain_errors():
         raise KeyboardInterrupt
     assert "Interrupted" in capsys.readouterr().err
+
+
+def test_ctrl_c_while_a_stage_imports_gives_no_traceback():
+    command = [sys.executable, "-c", "import stages; raise KeyboardInterrupt"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert done.stderr.strip() == "Interrupted. Nothing half-written was kept."

@@ -94,7 +94,7 @@ def images(tmp_path_factory):
 
 
 def copy_source(target):
-    for name in ("calitune", "stages", "weights"):
+    for name in ("calitune", "stages", "weights", ".github"):
         ignore = shutil.ignore_patterns("__pycache__", "*.safetensors", "*.pth")
         shutil.copytree(REPOSITORY / name, target / name, ignore=ignore)
     names = ["dvc.yaml", "params.yaml", "pyproject.toml", "README.md", "LICENSE"]
