@@ -15,7 +15,7 @@ run: install
 	.venv/bin/dvc repro
 
 test: install
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	.venv/bin/ruff check .

@@ -67,7 +67,9 @@ class ModelParams(Section):
         pattern=r"^(timm|torchvision|hf):.+",
         description="timm:NAME, torchvision:NAME or hf:NAME",
     )
-    weights: str = Field(default="pretrained", min_length=1, description="pretrained, random or a path")
+    weights: str = Field(
+        default="pretrained", min_length=1, description="pretrained, random or a path"
+    )
 
     @property
     def is_local(self) -> bool:
@@ -90,7 +92,9 @@ class FinetuneParams(Section):
     label_smoothing: ShareOrZero = 0.1
     head: Literal["linear", "mlp"] = "linear"
     head_init: Literal["probe", "random"] = "probe"
-    head_width: int = Field(default=512, ge=1, le=16384, description="a whole number from 1 to 16384")
+    head_width: int = Field(
+        default=512, ge=1, le=16384, description="a whole number from 1 to 16384"
+    )
     head_dropout: ShareOrZero = 0.2
     flips: Literal["auto", "none", "mirror", "all"] = "auto"
     shift: Annotated[float, Field(ge=0, le=0.5)] | Auto = _or_auto("a number from 0 to 0.5")
@@ -99,7 +103,9 @@ class FinetuneParams(Section):
 
 class CalibrationParams(Section):
     bins: int = Field(default=15, ge=1, le=1000, description="a whole number from 1 to 1000")
-    resamples: int = Field(default=1000, ge=100, le=100_000, description="a whole number, 100 to 100000")
+    resamples: int = Field(
+        default=1000, ge=100, le=100_000, description="a whole number, 100 to 100000"
+    )
 
 
 class DecisionParams(Section):

@@ -12,7 +12,8 @@ from sklearn.datasets import load_digits
 from calitune.dataset.store import DatasetInfo, Preprocessing, Store
 from calitune.params import FinetuneParams, ModelParams
 
-os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu")
+# One thread each, since two workers share the machine.
+os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

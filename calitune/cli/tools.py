@@ -26,8 +26,8 @@ def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     params, info, train, val = _open_project(overrides)
     from calitune.network.classifier import Classifier
     from calitune.network.inspector import inspect_training
-    from calitune.training.loop import starting_model
     from calitune.training.recipe import describe, resolve
+    from calitune.training.start import starting_model
     from calitune.training.trainer import Trainer
 
     model = Classifier.create(params.model, info, params.seed)
@@ -35,9 +35,7 @@ def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
     recipe = resolve(settings, model, len(train), [])
     trainer = Trainer(starting_model(model, recipe, train.sample(16), val), recipe)
-    trainer.open_stages(
-        trainer.stages_at(0, recipe.epochs or 1, recipe.steps_per_epoch(len(train)))
-    )
+    trainer.open_stages(recipe.stages_at(0, len(train), len(trainer.stages)))
     result = inspect_training(trainer.model, trainer.optimizer)
     text = f"{describe(settings, recipe, model)}\n\n{result}".strip()
     print(to_json(asdict(result), exact=True) if as_json else text)

@@ -1,4 +1,4 @@
-"""BatchNorm layers: finding them, and turning them into GroupNorm."""
+"""BatchNorm layers: finding them, fitting them to new images, and turning them into GroupNorm."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +14,18 @@ GROUPS = 4
 
 def batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
     return {name: m for name, m in model.named_modules() if isinstance(m, BatchNorm)}
+
+
+@torch.no_grad()
+def estimate_statistics(model: nn.Module, norms: list[BatchNorm], images: Tensor) -> None:
+    """Replace the running statistics of `norms` by those of `images`."""
+    momenta = [norm.momentum for norm in norms]
+    model.eval()
+    for norm in norms:
+        norm.training, norm.momentum = True, 1.0
+    model(images)
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.training, norm.momentum = False, momentum
 
 
 def activation_of(norm: nn.Module) -> nn.Module:

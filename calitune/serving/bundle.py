@@ -54,9 +54,7 @@ class Bundle:
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
         if not (folder / INDEX).is_file():
-            raise CalituneError(
-                f"{folder} is no bundle: it has no {INDEX}. Try models/bundle."
-            )
+            raise CalituneError(f"{folder} is no bundle: it has no {INDEX}. Try models/bundle.")
         index = read_json(folder / INDEX)
         try:
             check_format(index["format"], FORMAT, f"the bundle {folder}")

@@ -1,6 +1,5 @@
 """The one training loop: for fine-tuning, training from scratch and learning curves."""
 
-import copy
 import math
 import sys
 from dataclasses import asdict, dataclass
@@ -13,20 +12,16 @@ from tqdm import tqdm
 from calitune.core.errors import CalituneError
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
-from calitune.network.device import send
-from calitune.network.heads import start_from
 from calitune.network.inference import logits_of
-from calitune.network.norms import batch_norms, convert_to_groupnorm, swap_in_groupnorm
 from calitune.training import processes
 from calitune.training.augment import DRAWS
 from calitune.training.checkpoint import Checkpoint
 from calitune.training.cost import Cost
-from calitune.training.probe import fit_probe
 from calitune.training.rates import schedule
 from calitune.training.recipe import Recipe
+from calitune.training.start import starting_model
 from calitune.training.trainer import Trainer
 
-GROUPNORM_FIT_PIXELS = 2**21  # 512 images of 64 px
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
 
@@ -65,7 +60,7 @@ def finetune(
         if loud:
             print(f"Resuming after epoch {len(history)} of {recipe.epochs}.")
         if len(history) == recipe.epochs:
-            trainer.open_stages(range(recipe.freeze_stages, len(trainer.stages)))
+            trainer.open_stages(range(recipe.freeze_stages, len(trainer.stages)))  # as it ended
             return Run(model, history, cost, logits_of(model, val.images))
 
     done, steps = len(history) * steps_per_epoch, recipe.epochs * steps_per_epoch
@@ -103,28 +98,6 @@ def finetune(
     return Run(model, history, cost, val_logits)
 
 
-def starting_model(probe: Classifier, recipe: Recipe, train: Store, val: Store) -> Classifier:
-    """A copy of the probe with the norm layers and the head that `recipe` asks for."""
-    model = copy.deepcopy(probe)
-    if recipe.bn_policy == "groupnorm" and batch_norms(model):
-        if model.card.pretrained:
-            sample = train.sample(max(16, GROUPNORM_FIT_PIXELS // model.card.backbone.size**2))
-            convert_to_groupnorm(model, send(sample.images, model.device))
-        else:
-            swap_in_groupnorm(model)
-        model.to(model.device).describe(groupnorm=True)
-        if recipe.head_init == "probe":
-            fit_probe(model, train, val)  # the features have moved a little
-    solved = model.head
-    hidden = (recipe.head_width, recipe.head_dropout) if recipe.head == "mlp" else (0, 0.0)
-    model.replace_head(*hidden)
-    if recipe.head_init == "probe":
-        assert isinstance(solved, nn.Linear)
-        start_from(model.head, solved)
-    model.describe(training=recipe.model_dump())
-    return model
-
-
 def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.ndarray, Tensor]]:
     """An epoch's rows and augmentation draws. They depend on the seed and the epoch alone."""
     random = np.random.default_rng([seed, epoch])
@@ -144,7 +117,7 @@ def train_one_epoch(
     torch.manual_seed(np.random.SeedSequence([seed, epoch, processes.rank()]).generate_state(1)[0])
     sums = torch.zeros(2, device=trainer.model.device)
     for step, (rows, draws) in enumerate(batches(len(train), count, seed, epoch), epoch * count):
-        trainer.open_stages(trainer.stages_at(step, recipe.epochs, count))
+        trainer.open_stages(recipe.stages_at(step, len(train), len(trainer.stages)))
         sums += trainer.step(
             train, rows, draws, schedule(step, recipe.epochs * count, recipe.warmup)
         )

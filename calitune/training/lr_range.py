@@ -10,9 +10,10 @@ from tqdm import tqdm
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.inference import logits_of
-from calitune.training.loop import batches, evaluate, starting_model
+from calitune.training.loop import batches, evaluate
 from calitune.training.rates import peak_rates
 from calitune.training.recipe import Recipe
+from calitune.training.start import starting_model
 from calitune.training.trainer import Trainer
 
 RATES = np.logspace(-6, 1, 29)  # one step at each, four to a factor of ten

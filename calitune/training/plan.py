@@ -19,6 +19,7 @@ from calitune.params import FinetuneParams
 from calitune.training.loop import batches
 from calitune.training.probe import FLIP_TEST_IMAGES, FlipTest, fit_probe, try_flips
 from calitune.training.recipe import Recipe, resolve
+from calitune.training.start import REFITTING
 from calitune.training.trainer import Trainer
 
 SAMPLE = 1000  # training images behind the quick probe
@@ -103,6 +104,8 @@ def make_plan(
         changes = dict(STRATEGIES[candidate])
         recipe = resolve(params.model_copy(update=changes), model, len(train), flips.safe)
         epoch = _epoch_seconds(model, recipe, sample, len(train))
+        if recipe.epochs and recipe.head_init == "probe" and recipe.bn_policy in REFITTING:
+            epoch += inference * (len(train) + len(val)) / recipe.epochs
         with_validation = epoch + inference * len(val)
         epochs = recipe.epochs
         if budget is not None and fixed + epochs * with_validation > budget and epochs:
@@ -152,7 +155,7 @@ def _epoch_seconds(model: Classifier, recipe: Recipe, sample: Store, images: int
     rows, draws = batches(images, count, seed=0, epoch=0)[0]
     trainer = Trainer(copy.deepcopy(model), recipe)
     phases = Counter(
-        trainer.stages_at(s, recipe.epochs, count) for s in range(recipe.epochs * count)
+        recipe.stages_at(s, images, len(trainer.stages)) for s in range(recipe.epochs * count)
     )
     seconds = 0.0
     for stages, steps in phases.items():

@@ -32,6 +32,17 @@ class Recipe(FinetuneParams):
         most = images if self.batch_size == 1 else images // 2
         return max(1, min(math.ceil(images / self.batch_size), most))
 
+    def stages_at(self, step: int, images: int, stages: int) -> range:
+        """Which of the `stages`, the head being the last, train at `step`."""
+        lowest, head = self.freeze_stages, stages - 1
+        if self.unfreeze == "progressive" and lowest < head:
+            # One more stage an epoch, or sooner if the run would end before the last.
+            epoch = self.steps_per_epoch(images)
+            waves, steps = head - lowest, max(1, self.epochs) * epoch
+            opened = max(step // epoch, ((step + 1) * waves - 1) // steps)
+            lowest = max(lowest, head - 1 - opened)
+        return range(lowest, stages)
+
 
 def resolve(
     params: FinetuneParams, model: Classifier, images: int, safe_flips: Sequence[str]

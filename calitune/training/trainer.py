@@ -59,16 +59,6 @@ class Trainer:
             self.runner = self.model  # lets go of the old wrapper, which knows fewer parameters
             self.runner = DistributedDataParallel(self.model, find_unused_parameters=True)
 
-    def stages_at(self, step: int, epochs: int, steps_per_epoch: int) -> range:
-        """The stages that train at `step`."""
-        lowest, head = self.recipe.freeze_stages, len(self.stages) - 1
-        if self.recipe.unfreeze == "progressive" and lowest < head:
-            # One more stage an epoch, or sooner if the run would end before the last.
-            waves, steps = head - lowest, epochs * steps_per_epoch
-            opened = max(step // steps_per_epoch, ((step + 1) * waves - 1) // steps)
-            lowest = max(lowest, head - 1 - opened)
-        return range(lowest, head + 1)
-
     def step(self, train: Store, rows: np.ndarray, draws: Tensor, rate_factor: float) -> Tensor:
         """Train on one batch. Returns this process's summed loss and hits, still on the device."""
         recipe, device = self.recipe, self.model.device

@@ -14,7 +14,7 @@ from calitune.network.heads import new_head, start_from
 from calitune.network.inference import folded, logits_of
 from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
 from calitune.network.small_maps import SmallMapConv2d, use_small_map_convolutions
-from calitune.training.loop import starting_model
+from calitune.training.start import starting_model
 
 
 @given(classes=st.integers(2, 12), width=st.integers(24, 70))
@@ -69,6 +69,16 @@ def test_fitted_groupnorm_keeps_the_function_that_the_plain_swap_loses(probe, di
     assert accuracy(fitted) > accuracy(probe) - 0.05
     fitted.head = probe.head  # even without the refitted head
     assert accuracy(fitted) > accuracy(swapped) + 0.2
+
+
+def test_under_policy_train_the_head_fits_the_features_of_batch_statistics(
+    probe, digits, recipe_for
+):
+    train, val = digits
+    model = starting_model(probe, recipe_for(probe, bn_policy="train"), train, val)
+    model.update_statistics = True
+    predicted = model.train()(torch.from_numpy(val.images)).argmax(1).numpy()
+    assert (predicted == val.labels).mean() > 0.7
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_byobnet"])

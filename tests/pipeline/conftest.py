@@ -41,7 +41,7 @@ class Project:
         path = os.pathsep.join(
             map(str, [self.bin, Path(sys.executable).parent, os.environ["PATH"]])
         )
-        return os.environ | identity | {"PATH": path, "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
+        return os.environ | identity | {"PATH": path, "COLUMNS": "200"}
 
     def run(self, *command, fails=False, **variables):
         done = subprocess.run(

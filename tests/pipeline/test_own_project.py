@@ -56,7 +56,7 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
 
 
 def test_from_a_git_url_into_an_existing_repository(at, checkout, images, tmp_path):
-    user = install(at, tmp_path / "environment", f"calitune @ git+{checkout.root.as_uri()}")
+    user = install(at, tmp_path / "environment", f"git+{checkout.root.as_uri()}")
     outer = at(tmp_path / "outer", user.bin)
     user.run("git", "init", outer.root)
     (outer.root / "notes.txt").write_text("staged, and not ours to commit")

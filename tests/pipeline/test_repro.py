@@ -65,7 +65,7 @@ def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
     assert any("finetune.val.nll_after" in line for line in table)
     assert len(table) <= 20
     assert not any(" probe." in line for line in table)
-    plots = json.loads(project.run("dvc", "plots", "show", "--json", "--quiet"))
+    plots = json.loads(project.run("dvc", "plots", "show", "--json"))
     assert "errors" not in plots and len(plots["data"]) >= 3
 
 
@@ -78,9 +78,7 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     assert ran == {"finetune", *AFTER_FINETUNE}
     for name in ("decay", "policy"):
         diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
-        assert {key.split(".")[0] for key in diff["metrics/summary.json"]} == {
-            "finetune"
-        }
+        assert {key.split(".")[0] for key in diff["metrics/summary.json"]} == {"finetune"}
     assert project.json("metrics/summary.json") == summary
 
 

@@ -48,9 +48,16 @@ def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(exa
     assert (stem.rate, stem.similarity, stem.weight_change) == (0, pytest.approx(1), 0)
 
 
-def test_statistics_from_too_few_batches_are_a_batchnorm_collapse(examine):
-    """After ten steps the running statistics are a blend of ImageNet's and the digits'."""
-    _, diagnosis = examine(bn_policy="train", epochs=2, batch_size=64)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"images": 100, "epochs": 1, "batch_size": 2},
+        {"batch_size": 160, "head_init": "random", "base_lr": 0.01},
+    ],
+    ids=["tiny batches", "six batches"],
+)
+def test_statistics_from_tiny_or_few_batches_are_a_batchnorm_collapse(examine, settings):
+    _, diagnosis = examine(bn_policy="train", **settings)
     [finding] = [f for f in diagnosis.findings if f.code == "bn_collapse"]
     assert finding.message.endswith("-S finetune.bn_policy=frozen_stats")
 

@@ -68,9 +68,9 @@ def test_the_loop_matches_a_plain_pytorch_loop(tiny, digits, train):
     [(6, [4] * 5 + [3] * 5 + [2] * 5 + [1] * 5 + [0] * 10), (2, [4, 4, 3, 3, 2, 2, 1, 1, 0, 0])],
 )
 def test_progressive_unfreezing_keeps_the_optimizer_right(tiny, digits, recipe_for, epochs, lowest):
-    trainer = Trainer(tiny, recipe_for(tiny, unfreeze="progressive"))
+    trainer = Trainer(tiny, recipe_for(tiny, unfreeze="progressive", epochs=epochs, batch_size=4))
     for step, expected in enumerate(lowest):
-        trainer.open_stages(trainer.stages_at(step, epochs, steps_per_epoch=5))
+        trainer.open_stages(trainer.recipe.stages_at(step, images=20, stages=6))
         trainer.step(digits[0], *batches(320, 80, 0, step)[0], 1.0)
         seen = inspect_training(tiny, trainer.optimizer)
         assert seen.optimizer_matches
