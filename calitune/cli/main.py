@@ -1,5 +1,8 @@
 """The `calitune` program. Commands import what they need when they run, so help is instant."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from calitune.cli import models, tools
@@ -19,6 +22,21 @@ for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
 for use in (models.predict, models.export, calibrate):
     app.command(rich_help_panel="Use a model")(use)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("calitune"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -85,13 +85,13 @@ def lr_range(
     from calitune.network.device import place
     from calitune.training.charts import draw_ranges
     from calitune.training.lr_range import RATES, find_ranges
-    from calitune.training.probe import fit_probe, try_flips
+    from calitune.training.probe import fit_probe, quick_sample, try_flips
     from calitune.training.recipe import resolve
 
     probe = place(Classifier.create(params.model, info, params.seed))
-    fit_probe(probe, train.sample(2000), val)
+    fit_probe(probe, sample := quick_sample(train), val)
     recipe = resolve(params.finetune, probe, len(train), try_flips(probe, val).safe)
-    ranges = find_ranges(probe, recipe, train.sample(2000), val, params.seed)
+    ranges = find_ranges(probe, recipe, sample, val, params.seed)
     draw_ranges(ranges, chart)
     if as_json:
         print(to_json({"stages": [asdict(r) for r in ranges], "chart": str(chart)}, exact=True))

@@ -18,8 +18,8 @@ from calitune.training.rates import peak_rates
 from calitune.training.recipe import Recipe, resolve
 
 # Alarms lie between planted faults and healthy runs: docs/diagnosis.md has both.
-LOWEST_EARLY_SIMILARITY = 0.35
-LARGEST_WEIGHT_CHANGE = 0.8
+LOWEST_EARLY_SIMILARITY = 0.5
+LARGEST_WEIGHT_CHANGE = 0.5
 STANDARD_ERRORS = 2.0
 SMALLEST_LOSS_GAP = 0.2
 

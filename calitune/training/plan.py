@@ -17,12 +17,11 @@ from calitune.network.classifier import Classifier
 from calitune.network.inference import batch_size, folded, logits_of
 from calitune.params import FinetuneParams
 from calitune.training.loop import batches
-from calitune.training.probe import FLIP_TEST_IMAGES, FlipTest, fit_probe, try_flips
+from calitune.training.probe import FLIP_TEST_IMAGES, FlipTest, fit_probe, quick_sample, try_flips
 from calitune.training.recipe import Recipe, resolve
 from calitune.training.start import REFITTING
 from calitune.training.trainer import Trainer
 
-SAMPLE = 1000  # training images behind the quick probe
 STRATEGIES: dict[str, dict[str, Any]] = {
     "probe": {"epochs": 0},
     "partial": {"freeze_stages": 2, "unfreeze": "all"},
@@ -82,7 +81,7 @@ def make_plan(
 
     Of held-out data only the number of images is used, for the time that its logits take.
     """
-    sample, val_sample = train.sample(SAMPLE), val.sample(FLIP_TEST_IMAGES)
+    sample, val_sample = quick_sample(train), val.sample(FLIP_TEST_IMAGES)
     fit_probe(model, sample, val_sample)
     flips = try_flips(model, val_sample)
     reasons = []

@@ -39,6 +39,11 @@ def fit_probe(model: Classifier, train: Store, val: Store) -> tuple[np.ndarray, 
     return val_logits, cost
 
 
+def quick_sample(train: Store) -> Store:
+    """Enough images for a rough probe, with every class among them."""
+    return train.sample(max(1000, 2 * len(np.unique(train.labels))))
+
+
 def solve_head(
     features: np.ndarray, labels: np.ndarray, val_features: np.ndarray, val_labels: np.ndarray
 ) -> tuple[nn.Linear, float]:
