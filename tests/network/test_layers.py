@@ -77,8 +77,11 @@ def test_under_policy_train_the_head_fits_the_features_of_batch_statistics(
     train, val = digits
     model = starting_model(probe, recipe_for(probe, bn_policy="train"), train, val)
     model.update_statistics = True
-    predicted = model.train()(torch.from_numpy(val.images)).argmax(1).numpy()
-    assert (predicted == val.labels).mean() > 0.7
+    features = model.train().features(torch.from_numpy(val.images))
+    new, old = (
+        (h(features).argmax(1).numpy() == val.labels).mean() for h in (model.head, probe.head)
+    )
+    assert new > old + 0.2
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_byobnet"])

@@ -66,7 +66,7 @@ def test_from_a_git_url_into_an_existing_repository(at, checkout, images, tmp_pa
 
     project = at(outer.root / "vision/a model", user.bin)
     assert project.dvc("repro", "prepare")[0] == {"prepare"}
-    assert project.json("data/prepared/census.json")["counts"]["test"] == [10, 10, 10]
+    assert sum(project.json("data/prepared/census.json")["counts"]["train"]) == 90
     assert b"# drives training" in project.bytes("params.yaml")
     assert project.bytes("stages/probe.py") == checkout.bytes("stages/probe.py")
 
