@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Stages find `python` on PATH, so the environment has to be on it.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench
 
 install: .venv/.installed
 
@@ -16,6 +16,10 @@ run: install
 
 test: install
 	.venv/bin/python -m pytest --numprocesses 2 --dist worksteal
+
+# For example: make bench ARGS="training --table path/to/small.csv"
+bench: install
+	.venv/bin/python -m benchmarks $(ARGS)
 
 lint: install
 	.venv/bin/ruff check .

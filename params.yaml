@@ -38,6 +38,7 @@ finetune:
   head_dropout: 0.2        # dropout of the mlp head
   flips: auto              # none, mirror or all; auto keeps those that the probe's accuracy survives
   shift: auto              # largest random shift, as a share of the image's side
+  precision: auto          # of training's products: float32, or bfloat16 where it is faster
   deterministic: true      # false lets a GPU pick faster kernels whose results vary
 
 calibration:

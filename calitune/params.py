@@ -98,6 +98,7 @@ class FinetuneParams(Section):
     head_dropout: ShareOrZero = 0.2
     flips: Literal["auto", "none", "mirror", "all"] = "auto"
     shift: Annotated[float, Field(ge=0, le=0.5)] | Auto = _or_auto("a number from 0 to 0.5")
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     deterministic: Switch = True
 
 

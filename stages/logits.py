@@ -8,13 +8,13 @@ from calitune.core.stage import run_stage
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.device import place, tune_process
-from calitune.network.inference import folded, logits_of
+from calitune.network.inference import accelerated, logits_of
 from calitune.params import Params
 
 
 def main(params: Params, regime: str) -> None:
     tune_process()
-    model = folded(place(Classifier.load(paths.model(regime))))
+    model = accelerated(place(Classifier.load(paths.model(regime))))
     classes = np.array(model.card.classes)
     for split in ("val", "test"):
         store = Store.open(paths.store(split))

@@ -9,6 +9,7 @@ from calitune.cli import models, tools
 from calitune.cli.calibrate import calibrate
 from calitune.cli.fetch import fetch
 from calitune.core.errors import plain_errors
+from calitune.core.startup import start_lightly
 
 app = typer.Typer(
     help="From a few labelled images to a classifier whose probabilities can be trusted.",
@@ -40,5 +41,6 @@ def _options(
 
 
 def main() -> None:
+    start_lightly()
     with plain_errors():
         app()

@@ -48,6 +48,13 @@ def tune_process(deterministic: bool = True) -> None:
             torch.use_deterministic_algorithms(True, warn_only=True)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def place(model: Model) -> Model:
     """Move `model` to the device, in the layout and with the kernels that are fastest."""
     model.to(choose_device())

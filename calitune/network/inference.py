@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 from tqdm import trange
 
+from calitune.network import winograd
 from calitune.network.classifier import Classifier
 from calitune.network.device import send
 from calitune.network.norms import activation_of
@@ -44,22 +45,25 @@ def logits_of(model: Classifier, images: np.ndarray, label: str | None = None) -
 
 
 @torch.no_grad()
-def folded(model: Classifier) -> Classifier:
-    """For inference alone: a copy with each BatchNorm folded into the convolution before it.
+def accelerated(model: Classifier) -> Classifier:
+    """For inference alone: a copy with BatchNorm folded away, and with faster convolutions.
 
-    Pairs are found by watching one forward pass, so this needs no knowledge of the architecture.
-    Folding is wrong where a convolution's output has a second reader; the copy then disagrees
-    with `model`, and `model` itself is returned.
+    A norm folds into the convolution before it. Pairs are found by watching one forward pass, so
+    this needs no knowledge of the architecture. Folding is wrong where a convolution's output has
+    a second reader; the copy then disagrees with `model`, and `model` itself is returned.
     """
     side = model.card.backbone.size
     noise = torch.randint(256, (2, side, side, 3), generator=torch.Generator().manual_seed(0))
     noise = noise.to(model.device)
     outputs: list[tuple[Tensor, str]] = []
     pairs: dict[str, str] = {}
+    tiled: set[str] = set()
 
     def watch(name: str, layer: nn.Module, x: Tensor, y: Tensor) -> None:
         if isinstance(layer, nn.Conv2d):
             outputs.append((y, name))
+            if winograd.suits(layer, x):
+                tiled.add(name)
         else:
             pairs.update({conv: name for output, conv in outputs if output is x})
 
@@ -70,12 +74,15 @@ def folded(model: Classifier) -> Classifier:
                     layer.register_forward_hook(lambda m, x, y, name=name: watch(name, m, x[0], y))
                 )
         expected = model.eval().features(noise)
-    if not pairs:
+    if not pairs and not tiled:
         return model
     fast = copy.deepcopy(model)
     layers: dict = dict(fast.named_modules())
     for conv, norm in pairs.items():
         fast.set_submodule(conv, fuse_conv_bn_eval(layers[conv], layers[norm]))
         fast.set_submodule(norm, activation_of(layers[norm]))
+    layers = dict(fast.named_modules())
+    for conv in tiled:
+        fast.set_submodule(conv, winograd.WinogradConv2d(layers[conv]))
     error = (fast.eval().features(noise) - expected).abs().max()
     return fast if error <= 1e-4 * expected.abs().max() else model

@@ -34,7 +34,7 @@ class SmallMapConv2d(nn.Conv2d):
         largest = LARGEST_SIDE["training" if torch.is_grad_enabled() else "inference"]
         if not x.is_cpu or x.shape[2] != x.shape[3] or x.shape[2] > largest * self.stride[0]:
             return super().forward(x)
-        y = _ByTaps.apply(x, self.weight, self.stride[0])
+        y = _ByTaps.apply(x, self.weight.to(x.dtype), self.stride[0])  # x may be bfloat16
         return y if self.bias is None else y + self.bias[:, None, None]
 
 

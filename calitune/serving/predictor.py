@@ -15,7 +15,7 @@ from calitune.core.tables import spreadsheet_text
 from calitune.dataset.images import find_images, load_images
 from calitune.network.classifier import Classifier
 from calitune.network.device import place
-from calitune.network.inference import batch_size, folded, logits_of
+from calitune.network.inference import accelerated, batch_size, logits_of
 from calitune.serving.bundle import Bundle
 
 AnyPath = str | os.PathLike[str]
@@ -39,7 +39,7 @@ class Predictor:
 
     def __init__(self, bundle: AnyPath) -> None:
         self._bundle = Bundle.open(Path(bundle))
-        self._model = folded(place(Classifier.load(Path(bundle))))
+        self._model = accelerated(place(Classifier.load(Path(bundle))))
         self.classes = self._bundle.classes
 
     def predict(self, paths: AnyPath | Iterable[AnyPath]) -> Iterator[Prediction]:

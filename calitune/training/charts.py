@@ -33,6 +33,9 @@ def draw_learning_curve(points: Sequence[Point], path: Path) -> None:
         cost.loglog(sizes, [point.cost.seconds for point in own], "o-")
     accuracy.set(xlabel="training images", ylabel="validation accuracy")
     cost.set(xlabel="training images", ylabel="seconds of training")
+    for axes in (accuracy, cost):
+        axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+        axes.set_xticks([], minor=True)
     accuracy.legend()
     _save(figure, path)
 

@@ -14,7 +14,7 @@ import torch
 
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
-from calitune.network.inference import batch_size, folded, logits_of
+from calitune.network.inference import accelerated, batch_size, logits_of
 from calitune.params import FinetuneParams
 from calitune.training.loop import batches
 from calitune.training.probe import FLIP_TEST_IMAGES, FlipTest, fit_probe, quick_sample, try_flips
@@ -92,7 +92,7 @@ def make_plan(
     reasons.append(why)
 
     pictures = sample.images[: batch_size(sample.images.shape[1], model.device)]
-    inference = _seconds(partial(logits_of, folded(model), pictures)) / len(pictures)
+    inference = _seconds(partial(logits_of, accelerated(model), pictures)) / len(pictures)
     passes = len(train) + 4 * len(val_sample) + 3 * len(val) + 2 * held_out
     # Four stages import torch; the five that do not, and DVC, take about as long as two more.
     fixed = 6 * startup + inference * passes

@@ -11,7 +11,7 @@ from torch import nn
 from calitune.core.errors import CalituneError
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
-from calitune.network.inference import folded, in_batches
+from calitune.network.inference import accelerated, in_batches
 from calitune.training.augment import FLIPS
 from calitune.training.cost import Cost
 
@@ -26,7 +26,7 @@ def fit_probe(model: Classifier, train: Store, val: Store) -> tuple[np.ndarray, 
     """
     cost = Cost(images_seen=len(train), device=model.device.type)
     with cost.timed():
-        extract = folded(model).features
+        extract = accelerated(model).features
         features = in_batches(extract, train.images, model.device, "features")
         val_features = in_batches(extract, val.images, model.device, "features")
         if not (np.isfinite(features).all() and np.isfinite(val_features).all()):
@@ -94,7 +94,7 @@ class FlipTest:
 
 def try_flips(probe: Classifier, val: Store) -> FlipTest:
     """Which flips the probe's validation accuracy survives, and so leave labels as they are."""
-    val, fast = val.sample(FLIP_TEST_IMAGES), folded(probe)
+    val, fast = val.sample(FLIP_TEST_IMAGES), accelerated(probe)
     right = {}
     for name, flip in {"unflipped": lambda pictures: pictures, **FLIPS}.items():
         logits = in_batches(lambda x, flip=flip: fast(flip(x)), val.images, probe.device)  # type: ignore[misc]

@@ -9,11 +9,13 @@ from torch import nn
 
 from calitune.core.errors import CalituneError
 from calitune.network.classifier import Classifier
+from calitune.network.device import choose_device, has_bfloat16
 from calitune.network.norms import batch_norms
 from calitune.params import FinetuneParams
 from calitune.training.augment import FLIPS
 
 ENOUGH_FOR_STATISTICS = 5000  # training images from which BatchNorm's own statistics pay
+ENOUGH_FOR_BFLOAT16 = 2**18  # pixels a batch; with fewer, converting weights eats a CPU's gain
 
 
 class Recipe(FinetuneParams):
@@ -25,6 +27,7 @@ class Recipe(FinetuneParams):
     weight_decay: float
     batch_size: int
     shift: float
+    precision: Literal["float32", "bfloat16"]
     flips: list[str]  # type: ignore[assignment]
 
     def steps_per_epoch(self, images: int) -> int:
@@ -66,6 +69,7 @@ def resolve(
     choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"]))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
     choose("shift", 0.0 if pretrained else 0.1)
+    choose("precision", _precision(values["batch_size"] * model.card.backbone.size**2))
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
     if not pretrained:
@@ -96,6 +100,12 @@ def _is_transformer(model: Classifier) -> bool:
     )
 
 
+def _precision(pixels: int) -> str:
+    device = choose_device()
+    pays = device.type != "cpu" or pixels >= ENOUGH_FOR_BFLOAT16
+    return "bfloat16" if pays and has_bfloat16(device) else "float32"
+
+
 def _decay(model: Classifier, scheme: str) -> float:
     if not model.card.pretrained:
         return 1.0
@@ -111,7 +121,9 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
     # Adam moves each weight by about the rate, whatever its size, and sizes differ several
     # times between pretraining recipes. So the rate is a share of the typical weight.
     share = 0.016 if normalised else 0.002
-    return float(f"{share * _typical_weight(model):.1g}")
+    rate = float(f"{share * _typical_weight(model):.1g}")
+    # Batch statistics undo each step's shift of the activations, so steps can be larger.
+    return 4 * rate if normalised and bn_policy == "train" else rate
 
 
 def _typical_weight(model: Classifier) -> float:

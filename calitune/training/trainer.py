@@ -25,7 +25,6 @@ class Trainer:
         self.model, self.recipe = model, recipe
         self.stages = model.stages()
         self.peaks = peak_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
-        self.bfloat16 = model.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.runner: nn.Module = model
         self.open: set[int] = set()
         model.update_statistics = recipe.bn_policy == "train"
@@ -67,7 +66,7 @@ class Trainer:
             send(values[rows[mine]], device) for values in (train.images, train.labels)
         )
         pictures = augment(pictures, send(draws[mine], device), recipe.flips, recipe.shift)
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
             logits = self.runner(pictures)
         loss = nn.functional.cross_entropy(
             logits.float(), labels, reduction="sum", label_smoothing=recipe.label_smoothing

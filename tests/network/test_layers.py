@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from calitune.core.errors import CalituneError
+from calitune.network.device import place
 from calitune.network.heads import new_head, start_from
-from calitune.network.inference import folded, logits_of
+from calitune.network.inference import accelerated, logits_of
 from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
 from calitune.network.small_maps import SmallMapConv2d, use_small_map_convolutions
+from calitune.network.winograd import WinogradConv2d
 from calitune.training.start import starting_model
 
 
@@ -47,6 +49,23 @@ def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, str
         y = conv(x).relu_()
         results.append([y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])])
     torch.testing.assert_close(*results)
+
+
+@given(height=st.integers(1, 13), width=st.integers(1, 13), bias=st.booleans())
+def test_the_winograd_convolution_matches_pytorchs(height, width, bias):
+    torch.manual_seed(0)
+    stock = nn.Conv2d(6, 5, 3, padding=1, bias=bias).double()
+    x = torch.randn(2, 6, height, width).double()
+    torch.testing.assert_close(WinogradConv2d(stock)(x), stock(x))
+
+
+@pytest.mark.parametrize("size", [64, 224])
+def test_accelerated_logits_are_the_eager_models(create, digits, size):
+    eager = create("timm:resnet18.a1_in1k", "pretrained", size)
+    nn.init.normal_(eager.head.weight)  # logits as large as a confident model's
+    fast, images = accelerated(place(copy.deepcopy(eager))), digits[1].images[:4]
+    assert any(isinstance(layer, WinogradConv2d) for layer in fast.modules())
+    np.testing.assert_allclose(logits_of(fast, images), logits_of(eager, images), 0, 2e-4)
 
 
 def test_groupnorm_keeps_an_activation_inside_a_norm_layer(create):
@@ -90,7 +109,7 @@ def test_folding_removes_batchnorm_and_keeps_the_logits(create, digits, name):
     for norm in batch_norms(model).values():
         for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             nn.init.uniform_(values, 0.2, 1.0)
-    fast, images = folded(model), digits[1].images
+    fast, images = accelerated(model), digits[1].images
     assert batch_norms(model) and not batch_norms(fast)
     np.testing.assert_allclose(logits_of(fast, images), logits_of(model, images), 1e-4, 1e-4)
 
@@ -107,7 +126,7 @@ def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
             return (y + self.norm(y)).mean((2, 3))
 
     tiny.backbone.net = Skip()
-    assert folded(tiny) is tiny
+    assert accelerated(tiny) is tiny
 
 
 def test_logits_do_not_depend_on_the_batch_or_on_the_mode_before(tiny, digits):

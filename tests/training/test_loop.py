@@ -96,6 +96,18 @@ def test_the_seed_alone_decides_the_result(train):
     assert changed(first, train(head="mlp", flips="all", seed=1).model)
 
 
+def test_bfloat16_trains_like_float32_and_keeps_float32_weights(probe, digits, recipe_for):
+    exact, rough = (
+        finetune(
+            probe, recipe_for(probe, epochs=1, precision=p), digits[0].sample(64), digits[1], 0
+        )
+        for p in ("float32", "bfloat16")
+    )
+    assert changed(exact.model, rough.model)
+    assert {p.dtype for p in rough.model.parameters()} == {torch.float32}
+    assert rough.history[0]["train_loss"] == pytest.approx(exact.history[0]["train_loss"], rel=0.05)
+
+
 def test_a_loss_that_is_not_finite_names_the_rate(train):
     with pytest.raises(CalituneError, match=r"finetune\.base_lr \(1e\+06\)"):
         train(optimizer="sgd", base_lr=1e6, clip_gradients=False)

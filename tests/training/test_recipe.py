@@ -27,6 +27,11 @@ def test_the_auto_rate_follows_the_size_of_the_weights(tiny, recipe_for):
     assert recipe_for(tiny).base_lr == pytest.approx(before / 10)
 
 
+def test_the_auto_rate_is_higher_under_batch_statistics(tiny, recipe_for):
+    frozen, updating = (recipe_for(tiny, bn_policy=p).base_lr for p in ("frozen_stats", "train"))
+    assert updating == 4 * frozen
+
+
 def test_random_weights_get_a_recipe_for_scratch(create, tiny, recipe_for):
     scratch = recipe_for(create())
     assert (scratch.bn_policy, scratch.decay, scratch.head_init) == ("train", 1, "random")
@@ -46,3 +51,11 @@ def test_an_epoch_has_every_image_once_and_no_batch_of_one(_tiny, recipe_for, im
     rows = [rows for rows, _ in batches(images, count, seed=0, epoch=0)]
     assert sorted(row for batch in rows for row in batch) == list(range(images))
     assert all(2 <= len(batch) <= max(size, 3) for batch in rows)
+
+
+def test_auto_precision_is_bfloat16_only_for_large_batches_on_hardware_that_has_it(
+    tiny, recipe_for
+):
+    native = torch.cpu.get_capabilities().get("avx512_bf16")
+    assert recipe_for(tiny, batch_size=255).precision == "float32"
+    assert recipe_for(tiny, batch_size=256).precision == ("bfloat16" if native else "float32")

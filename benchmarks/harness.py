@@ -1,0 +1,108 @@
+"""What the benchmarks share: scratch projects, timing, and one way to show a figure."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from calitune.params import apply_overrides
+
+REPOSITORY = Path(__file__).parents[1]
+ENVIRONMENT = os.environ | {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "DVC_NO_ANALYTICS": "1",
+    **{
+        f"GIT_{role}_{key}": value
+        for role in ("AUTHOR", "COMMITTER")
+        for key, value in {"NAME": "benchmark", "EMAIL": "benchmark@localhost"}.items()
+    },
+}
+
+
+def show(what: str, figure: float, detail: str, least: float = -inf, most: float = inf) -> None:
+    """A figure, its mark, and the measurements behind it. A miss is printed, not raised."""
+    mark = f"at least {least:g}" if most == inf else f"at most {most:g}"
+    verdict = "met" if least <= figure <= most else "MISSED"
+    print(f"  {what}: {figure:.3g} ({mark}: {verdict}); {detail}", flush=True)
+
+
+def fastest(*works: Callable[[], object], rounds: int = 3) -> list[float]:
+    """Each work's best seconds. They take turns, so a slow spell of the machine hits them all."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(rounds):
+        for own, work in zip(times, works, strict=True):
+            start = time.perf_counter()
+            work()
+            own.append(time.perf_counter() - start)
+    return [min(own) for own in times]
+
+
+@dataclass(frozen=True)
+class Done:
+    seconds: float
+    stdout: str
+    stderr: str
+
+
+def run(*command: object, cwd: Path = REPOSITORY, **variables: str) -> Done:
+    start, words = time.perf_counter(), list(map(str, command))
+    done = subprocess.run(
+        words, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"`{' '.join(words)}` failed:\n{done.stdout}{done.stderr}")
+    return Done(time.perf_counter() - start, done.stdout, done.stderr)
+
+
+@dataclass(frozen=True)
+class Project:
+    """A committed copy of this repository's pipeline, in which nothing has run or is cached."""
+
+    root: Path
+
+    @classmethod
+    def create(cls, root: Path, source: Path, *overrides: str) -> "Project":
+        for name in ("calitune", "stages", "weights"):
+            shutil.copytree(REPOSITORY / name, root / name)
+        for name in ("dvc.yaml", "params.yaml", ".gitignore", ".dvcignore"):
+            shutil.copy(REPOSITORY / name, root)
+        project = cls(root)
+        project.set(f"data.source={json.dumps(str(source))}", *overrides)
+        project.run("git", "init")
+        project.run("dvc", "init")
+        project.commit()
+        return project
+
+    def run(self, *command: object, **variables: str) -> Done:
+        return run(*command, cwd=self.root, **variables)
+
+    def set(self, *overrides: str) -> None:
+        yaml, path = YAML(), self.root / "params.yaml"
+        yaml.dump(apply_overrides(yaml.load(path), overrides), path)
+
+    def commit(self) -> None:
+        self.run("git", "add", "--all")
+        self.run("git", "commit", "--message", "Benchmark")
+
+    def json(self, name: str) -> Any:
+        return json.loads((self.root / name).read_bytes())
+
+
+def read_rows(table: Path) -> list[dict[str, str]]:
+    with table.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_rows(table: Path, rows: Sequence[Sequence[object]]) -> None:
+    with table.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("path", "label", "split"), *rows])

@@ -1,0 +1,163 @@
+"""What people run instead of calitune, on a path,label,split table. It uses nothing of ours.
+
+`tuned` is an expert's own loop: the head starts from a linear probe, BatchNorm's statistics stay
+frozen, and AdamW trains every layer at 5e-4. `fastai` is that library's `fine_tune`.
+"""
+
+import argparse
+import csv
+import json
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, interpolate
+
+BACKBONE = "resnet18.a1_in1k"
+BATCH = 32
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FLIPS = {
+    "mirror": lambda x: x.flip(-1),
+    "upside_down": lambda x: x.flip(-2),
+    "transpose": lambda x: x.mT,
+}
+
+Split = tuple[list[Path], Tensor]  # files and class indices
+
+
+def read_table(table: Path) -> list[Split]:
+    with table.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    classes = sorted({row["label"] for row in rows})
+    parts = [[row for row in rows if row["split"] == name] for name in ("train", "val", "test")]
+    return [
+        (
+            [table.resolve().parent / row["path"] for row in part],
+            torch.tensor([classes.index(row["label"]) for row in part]),
+        )
+        for part in parts
+    ]
+
+
+class Network(nn.Module):
+    def __init__(self, size: int, classes: int) -> None:
+        super().__init__()
+        self.size = size
+        self.body = timm.create_model(BACKBONE, pretrained=True, num_classes=0)
+        self.head = nn.Linear(self.body.num_features, classes)
+        self.mean, self.std = (
+            255 * torch.tensor(self.body.pretrained_cfg[key], device=DEVICE)[:, None, None]
+            for key in ("mean", "std")
+        )
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        x = (pixels - self.mean) / self.std
+        if x.shape[-1] != self.size:
+            x = interpolate(x, self.size, mode="bicubic")
+        return self.body(x.contiguous(memory_format=torch.channels_last))
+
+    @torch.no_grad()
+    def embed_all(self, pixels: Tensor) -> Tensor:
+        return torch.cat([self.embed(chunk) for chunk in pixels.split(64)])
+
+
+@torch.no_grad()
+def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tensor) -> None:
+    centre, spread = x.mean(0), x.std(0).mean()
+    best = math.inf
+    for strength in (1e-3, 1e-2, 1e-1):
+        solver = LogisticRegression(C=strength, max_iter=300)
+        solver.fit(((x - centre) / spread).cpu(), y.cpu())
+        weight, bias = (torch.tensor(v).to(x) for v in (solver.coef_, solver.intercept_))
+        weight, bias = weight / spread, bias - weight @ centre / spread
+        if (loss := cross_entropy(val_x @ weight.T + bias, val_y).item()) < best:
+            best, head.weight.data, head.bias.data = loss, weight, bias
+
+
+def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+    x, val_x, test_x = (
+        torch.from_numpy(np.stack([Image.open(file).convert("RGB") for file in files]))
+        .permute(0, 3, 1, 2)
+        .to(DEVICE)
+        for files, _ in splits
+    )
+    y, val_y, test_y = (labels.to(DEVICE) for _, labels in splits)
+    net = Network(options.size, int(y.max()) + 1).eval()  # eval freezes the statistics
+    net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    start_head(net.head, net.embed_all(x), y, net.embed_all(val_x), val_y)
+
+    optimizer = torch.optim.AdamW(net.parameters(), 5e-4, weight_decay=0.01, fused=True)
+    per_epoch = len(x) // BATCH
+    steps = options.epochs * per_epoch
+    rise = max(1, steps // 10)
+
+    def rate(step: int) -> float:
+        fall = math.cos(math.pi / 2 * max(0, step - rise) / (steps - rise)) ** 2
+        return min((step + 1) / rise, fall)
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+    start = time.perf_counter()
+    for _ in range(options.epochs):
+        for rows in torch.randperm(len(x), device=DEVICE)[: per_epoch * BATCH].view(-1, BATCH):
+            batch = x[rows]
+            for flip in options.flips:
+                chosen = torch.rand(BATCH, 1, 1, 1, device=DEVICE) < 0.5
+                batch = torch.where(chosen, FLIPS[flip](batch), batch)
+            loss = cross_entropy(net.head(net.embed(batch)), y[rows], label_smoothing=0.1)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+    loss.item()  # waits for a GPU
+    seconds = time.perf_counter() - start
+    return {
+        "train_seconds": seconds,
+        "val_accuracy": _accuracy(net.head(net.embed_all(val_x)), val_y),
+        "accuracy": _accuracy(net.head(net.embed_all(test_x)), test_y),
+    }
+
+
+def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+    from fastai.vision import all as vision
+
+    (train, y), (val, val_y), (test, test_y) = splits
+    labels = dict(zip(train + val, torch.cat([y, val_y]).tolist(), strict=True))
+    flips = [vision.Dihedral(p=1) if len(options.flips) > 1 else vision.Flip()]
+    loaders = vision.DataBlock(
+        blocks=(vision.ImageBlock, vision.CategoryBlock),
+        get_y=lambda file: labels[file],
+        splitter=vision.IndexSplitter(range(len(train), len(labels))),
+        item_tfms=vision.Resize(options.size),
+        batch_tfms=flips if options.flips else [],
+    ).dataloaders(train + val, bs=64, num_workers=0)
+    learner = vision.vision_learner(loaders, BACKBONE)
+    with learner.no_bar(), learner.no_logging():
+        start = time.perf_counter()
+        learner.fine_tune(options.epochs)
+        seconds = time.perf_counter() - start
+        scores, _ = learner.get_preds(dl=loaders.test_dl(test))
+    return {"train_seconds": seconds, "accuracy": _accuracy(torch.tensor(scores.numpy()), test_y)}
+
+
+def _accuracy(scores: Tensor, labels: Tensor) -> float:
+    return (scores.argmax(1) == labels).double().mean().item()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", choices=["tuned", "fastai"])
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    torch.manual_seed(options.seed)
+    recipe = tuned if options.recipe == "tuned" else fastai
+    print(json.dumps(recipe(read_table(options.table), options)))
