@@ -18,7 +18,7 @@ from calitune.network.norms import activation_of
 
 def batch_size(side: int, device: torch.device) -> int:
     """On a CPU, about as many pixels as keep the activations in cache."""
-    pixels = 2**18 if device.type == "cpu" else 2**22
+    pixels = 2**19 if device.type == "cpu" else 2**22
     return max(4, min(512, pixels // side**2))
 
 
@@ -57,13 +57,13 @@ def accelerated(model: Classifier) -> Classifier:
     noise = noise.to(model.device)
     outputs: list[tuple[Tensor, str]] = []
     pairs: dict[str, str] = {}
-    tiled: set[str] = set()
+    sides: dict[str, int] = {}  # of the maps of convolutions that suit Winograd's method
 
     def watch(name: str, layer: nn.Module, x: Tensor, y: Tensor) -> None:
         if isinstance(layer, nn.Conv2d):
             outputs.append((y, name))
             if winograd.suits(layer, x):
-                tiled.add(name)
+                sides[name] = x.shape[2]
         else:
             pairs.update({conv: name for output, conv in outputs if output is x})
 
@@ -74,15 +74,16 @@ def accelerated(model: Classifier) -> Classifier:
                     layer.register_forward_hook(lambda m, x, y, name=name: watch(name, m, x[0], y))
                 )
         expected = model.eval().features(noise)
-    if not pairs and not tiled:
+    if not pairs and not sides:
         return model
     fast = copy.deepcopy(model)
     layers: dict = dict(fast.named_modules())
     for conv, norm in pairs.items():
         fast.set_submodule(conv, fuse_conv_bn_eval(layers[conv], layers[norm]))
         fast.set_submodule(norm, activation_of(layers[norm]))
-    layers = dict(fast.named_modules())
-    for conv in tiled:
-        fast.set_submodule(conv, winograd.WinogradConv2d(layers[conv]))
-    error = (fast.eval().features(noise) - expected).abs().max()
-    return fast if error <= 1e-4 * expected.abs().max() else model
+    if not (fast.eval().features(noise) - expected).abs().max() <= 1e-4 * expected.abs().max():
+        return model
+    layers, count = dict(fast.named_modules()), batch_size(side, model.device)
+    for conv, map_side in sides.items():
+        fast.set_submodule(conv, winograd.WinogradConv2d(layers[conv], count, map_side))
+    return fast

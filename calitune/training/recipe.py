@@ -58,11 +58,10 @@ def resolve(
             values[key] = value
 
     pretrained = model.card.pretrained
-    choose(
-        "bn_policy", "frozen_stats" if pretrained and images < ENOUGH_FOR_STATISTICS else "train"
-    )
-    choose("batch_size", 32 if images < ENOUGH_FOR_STATISTICS else 64)
-    epochs = min(20, max(6, round(200 * values["batch_size"] / images)))
+    few = images < ENOUGH_FOR_STATISTICS
+    choose("bn_policy", "frozen_stats" if pretrained and few else "train")
+    choose("batch_size", 32 if few else 64)
+    epochs = min(20, max(8 if few else 6, round(200 * values["batch_size"] / images)))
     choose("epochs", epochs if pretrained else 2 * epochs)
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))

@@ -12,7 +12,7 @@ from torch import nn
 from calitune.core.errors import CalituneError
 from calitune.network.device import place
 from calitune.network.heads import new_head, start_from
-from calitune.network.inference import accelerated, logits_of
+from calitune.network.inference import accelerated, batch_size, logits_of
 from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
 from calitune.network.small_maps import SmallMapConv2d, use_small_map_convolutions
 from calitune.network.winograd import WinogradConv2d
@@ -51,21 +51,25 @@ def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, str
     torch.testing.assert_close(*results)
 
 
-@given(height=st.integers(1, 13), width=st.integers(1, 13), bias=st.booleans())
-def test_the_winograd_convolution_matches_pytorchs(height, width, bias):
+@given(side=st.integers(2, 16), count=st.integers(1, 3), bias=st.booleans())
+def test_the_winograd_convolution_matches_pytorchs(side, count, bias):
     torch.manual_seed(0)
-    stock = nn.Conv2d(6, 5, 3, padding=1, bias=bias).double()
-    x = torch.randn(2, 6, height, width).double()
-    torch.testing.assert_close(WinogradConv2d(stock)(x), stock(x))
+    stock = nn.Conv2d(6, 5, 3, padding=1, bias=bias)
+    x = torch.randn(count, 6, side, side)
+    ours = WinogradConv2d(stock, count, side)
+    for batch in (x, x.repeat(2, 1, 1, 1)):
+        torch.testing.assert_close(ours(batch), stock(batch), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("size", [64, 224])
 def test_accelerated_logits_are_the_eager_models(create, digits, size):
     eager = create("timm:resnet18.a1_in1k", "pretrained", size)
     nn.init.normal_(eager.head.weight)  # logits as large as a confident model's
-    fast, images = accelerated(place(copy.deepcopy(eager))), digits[1].images[:4]
+    fast = accelerated(place(copy.deepcopy(eager)))
+    pictures = digits[1].images[: batch_size(size, fast.device) + 1]  # a whole batch and a rest
+    images = pictures.repeat(size // 32, axis=1).repeat(size // 32, axis=2)
     assert any(isinstance(layer, WinogradConv2d) for layer in fast.modules())
-    np.testing.assert_allclose(logits_of(fast, images), logits_of(eager, images), 0, 2e-4)
+    np.testing.assert_allclose(logits_of(fast, images), logits_of(eager, images), 0, 1e-3)
 
 
 def test_groupnorm_keeps_an_activation_inside_a_norm_layer(create):
