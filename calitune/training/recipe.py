@@ -14,7 +14,8 @@ from calitune.network.norms import batch_norms
 from calitune.params import FinetuneParams
 from calitune.training.augment import FLIPS
 
-ENOUGH_FOR_STATISTICS = 5000  # training images from which BatchNorm's own statistics pay
+MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
+ENOUGH_FOR_STATISTICS = 10_000  # and from here on, BatchNorm's own statistics
 ENOUGH_FOR_BFLOAT16 = 2**18  # pixels a batch; with fewer, converting weights eats a CPU's gain
 
 
@@ -58,16 +59,17 @@ def resolve(
             values[key] = value
 
     pretrained = model.card.pretrained
-    few = images < ENOUGH_FOR_STATISTICS
-    choose("bn_policy", "frozen_stats" if pretrained and few else "train")
+    few, too_few_for_statistics = images < MANY_IMAGES, images < ENOUGH_FOR_STATISTICS
+    choose("bn_policy", "frozen_stats" if pretrained and too_few_for_statistics else "train")
     choose("batch_size", 32 if few else 64)
     epochs = min(20, max(8 if few else 6, round(200 * values["batch_size"] / images)))
     choose("epochs", epochs if pretrained else 2 * epochs)
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))
-    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"]))
+    steps = values["epochs"] * images / values["batch_size"]
+    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
-    choose("shift", 0.0 if pretrained else 0.1)
+    choose("shift", 0.0 if pretrained and few else 0.1)
     choose("precision", _precision(values["batch_size"] * model.card.backbone.size**2))
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
@@ -111,7 +113,7 @@ def _decay(model: Classifier, scheme: str) -> float:
     return 0.85 if scheme == "layer" else 0.5
 
 
-def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
+def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float) -> float:
     normalised = bool(batch_norms(model))
     if not model.card.pretrained:
         return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
@@ -121,8 +123,11 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str) -> float:
     # times between pretraining recipes. So the rate is a share of the typical weight.
     share = 0.016 if normalised else 0.002
     rate = float(f"{share * _typical_weight(model):.1g}")
-    # Batch statistics undo each step's shift of the activations, so steps can be larger.
-    return 4 * rate if normalised and bn_policy == "train" else rate
+    if normalised and bn_policy == "train":
+        # Batch statistics cost the features more than a short run wins back at that rate. But
+        # weights wander with the root of the steps, so a long run must not keep the boost.
+        rate *= min(4, max(1, math.sqrt(5000 / max(1, steps))))
+    return float(f"{rate:.2g}")
 
 
 def _typical_weight(model: Classifier) -> float:

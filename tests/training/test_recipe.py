@@ -13,7 +13,7 @@ def test_given_numbers_are_used_exactly(tiny, recipe_for):
     assert recipe_for(tiny, **given).model_dump(include=set(given)) == given
 
 
-@pytest.mark.parametrize(("images", "policy"), [(4999, "frozen_stats"), (5000, "train")])
+@pytest.mark.parametrize(("images", "policy"), [(9999, "frozen_stats"), (10_000, "train")])
 def test_auto_batchnorm_goes_by_the_number_of_images_and_says_so(tiny, recipe_for, images, policy):
     recipe = recipe_for(tiny, images)
     assert f"bn_policy={policy}," in describe(FinetuneParams(), recipe, tiny)
@@ -27,9 +27,13 @@ def test_the_auto_rate_follows_the_size_of_the_weights(tiny, recipe_for):
     assert recipe_for(tiny).base_lr == pytest.approx(before / 10)
 
 
-def test_the_auto_rate_is_higher_under_batch_statistics(tiny, recipe_for):
-    frozen, updating = (recipe_for(tiny, bn_policy=p).base_lr for p in ("frozen_stats", "train"))
-    assert updating == 4 * frozen
+@pytest.mark.parametrize(("epochs", "boost"), [(0, 4), (10, 4), (125, 2), (1000, 1)])
+def test_batch_statistics_raise_the_auto_rate_of_short_runs(tiny, recipe_for, epochs, boost):
+    frozen, updating = (
+        recipe_for(tiny, bn_policy=policy, epochs=epochs).base_lr
+        for policy in ("frozen_stats", "train")
+    )
+    assert updating == pytest.approx(boost * frozen)
 
 
 def test_random_weights_get_a_recipe_for_scratch(create, tiny, recipe_for):
