@@ -75,6 +75,8 @@ def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tens
         solver = LogisticRegression(C=strength, max_iter=300)
         solver.fit(((x - centre) / spread).cpu(), y.cpu())
         weight, bias = (torch.tensor(v).to(x) for v in (solver.coef_, solver.intercept_))
+        if len(weight) == 1:  # for two classes, scikit-learn gives the difference of the logits
+            weight, bias = (torch.cat([-v, v]) / 2 for v in (weight, bias))
         weight, bias = weight / spread, bias - weight @ centre / spread
         if (loss := cross_entropy(val_x @ weight.T + bias, val_y).item()) < best:
             best, head.weight.data, head.bias.data = loss, weight, bias
