@@ -84,7 +84,7 @@ def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tens
 
 def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
     x, val_x, test_x = (
-        torch.from_numpy(np.stack([Image.open(file).convert("RGB") for file in files]))
+        torch.from_numpy(np.array([Image.open(file).convert("RGB") for file in files]))
         .permute(0, 3, 1, 2)
         .to(DEVICE)
         for files, _ in splits

@@ -65,7 +65,13 @@ def finetune(
 
     done, steps = len(history) * steps_per_epoch, recipe.epochs * steps_per_epoch
     with tqdm(
-        desc=label, initial=done, total=steps, bar_format=BAR, disable=not loud, mininterval=1
+        desc=label,
+        initial=done,
+        total=steps,
+        bar_format=BAR,
+        disable=not loud,
+        mininterval=1,
+        smoothing=0,  # or the time left would jump after each validation
     ) as bar:
         for epoch in range(len(history), recipe.epochs):
             with cost.timed():
