@@ -123,6 +123,9 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float) ->
     # times between pretraining recipes. So the rate is a share of the typical weight.
     share = 0.016 if normalised else 0.002
     rate = float(f"{share * _typical_weight(model):.1g}")
+    if normalised:
+        # Nearer the size that they were learnt at, the features have less to gain and more to lose.
+        rate *= max(0.5, min(1, 64 / model.card.backbone.size))
     if normalised and bn_policy == "train":
         # Batch statistics cost the features more than a short run wins back at that rate. But
         # weights wander with the root of the steps, so a long run must not keep the boost.

@@ -27,6 +27,14 @@ def test_the_auto_rate_follows_the_size_of_the_weights(tiny, recipe_for):
     assert recipe_for(tiny).base_lr == pytest.approx(before / 10)
 
 
+@pytest.mark.parametrize(("size", "share"), [(64, 1), (80, 0.8), (128, 0.5), (224, 0.5)])
+def test_larger_images_lower_the_auto_rate_to_half(create, recipe_for, size, share):
+    small, large = create(size=32), create(size=size)
+    for model in (small, large):
+        model.describe(pretrained=True)
+    assert recipe_for(large).base_lr == pytest.approx(share * recipe_for(small).base_lr)
+
+
 @pytest.mark.parametrize(("epochs", "boost"), [(0, 4), (10, 4), (125, 2), (1000, 1)])
 def test_batch_statistics_raise_the_auto_rate_of_short_runs(tiny, recipe_for, epochs, boost):
     frozen, updating = (
