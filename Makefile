@@ -8,7 +8,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[hf,onnx,dev]"
+	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dicom,heic,hf,onnx,dev]"
 	touch $@
 
 run: install
