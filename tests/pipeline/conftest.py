@@ -5,11 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tarfile
+import venv
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from PIL import Image
 from ruamel.yaml import YAML
 from sklearn.datasets import load_digits
@@ -17,6 +21,7 @@ from sklearn.datasets import load_digits
 from calitune.params import apply_overrides
 
 REPOSITORY = Path(__file__).parents[2]
+RELEASE = "d86056b"  # 0.1.0
 SMALL = [
     "data.image_size=32",
     "model.backbone=timm:test_resnet",
@@ -27,10 +32,14 @@ SMALL = [
 ]
 
 
+def stages_in(output):
+    return {line.split("'")[1] for line in output.splitlines() if "Running stage '" in line}
+
+
 @dataclass
 class Project:
     root: Path
-    bin: Path = Path(sys.executable).parent
+    bin: Path | None = None  # another installation of calitune than the one under test
 
     def environment(self):
         identity = {
@@ -38,10 +47,14 @@ class Project:
             for role in ("AUTHOR", "COMMITTER")
             for key, value in {"NAME": "test", "EMAIL": "test@localhost"}.items()
         }
-        path = os.pathsep.join(
-            map(str, [self.bin, Path(sys.executable).parent, os.environ["PATH"]])
-        )
-        return os.environ | identity | {"PATH": path, "COLUMNS": "200"}
+        folders = filter(None, [self.bin, Path(sys.executable).parent, os.environ["PATH"]])
+        return {
+            **os.environ,
+            **identity,
+            "PATH": os.pathsep.join(map(str, folders)),
+            "PYTHONPATH": "" if self.bin else str(REPOSITORY),
+            "COLUMNS": "200",
+        }
 
     def run(self, *command, fails=False, **variables):
         done = subprocess.run(
@@ -60,8 +73,7 @@ class Project:
     def dvc(self, *arguments, **options):
         """The names of the stages that ran, and the output."""
         output = self.run("dvc", *arguments, **options)
-        ran = [line.split("'")[1] for line in output.splitlines() if "Running stage '" in line]
-        return set(ran), output
+        return stages_in(output), output
 
     def set(self, *overrides):
         yaml, path = YAML(), self.root / "params.yaml"
@@ -79,9 +91,31 @@ class Project:
 
 
 @pytest.fixture(scope="session")
-def images(tmp_path_factory):
+def once(tmp_path_factory):
+    """`once(name, build)` is a folder that `build` filled, once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def once(name, build):
+        folder, done = shared / name, shared / f"{name}.done"
+        with FileLock(shared / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def images(once):
     """Three digits as class folders, with a table that splits them."""
-    folder = tmp_path_factory.mktemp("images") / "my images"
+    return once("my images", write_images)
+
+
+def write_images(folder):
     digits = load_digits(n_class=3)
     table = ["path,label,split"]
     for row in range(150):
@@ -90,7 +124,6 @@ def images(tmp_path_factory):
         Image.fromarray(np.uint8(digits.images[row] * 15)).save(folder / label / f"{row}.png")
         table.append(f"{label}/{row}.png,{label},{['train', 'val', 'test'][max(0, row // 30 - 2)]}")
     (folder / "labels.csv").write_text("\n".join(table))
-    return folder
 
 
 def copy_source(target):
@@ -114,13 +147,20 @@ def checkout(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory, images):
+def finished(once, images):
     """This repository's own pipeline, run once and committed. Tests must not change it."""
-    project = copy_source(tmp_path_factory.mktemp("finished"))
-    project.run("dvc", "init")
-    project.set(*SMALL, f"data.source={images}", "data.table=labels.csv")
-    project.ran, project.output = project.dvc("repro")
-    project.commit()
+
+    def build(folder):
+        project = copy_source(folder / "project")
+        project.run("dvc", "init")
+        project.set(*SMALL, f"data.source={images}", "data.table=labels.csv")
+        (folder / "output.txt").write_text(project.run("dvc", "repro"))
+        project.commit()
+
+    folder = once("finished", build)
+    project = Project(folder / "project")
+    project.output = (folder / "output.txt").read_text()
+    project.ran = stages_in(project.output)
     return project
 
 
@@ -136,6 +176,53 @@ def at():
     return Project
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def small():
     return [part for override in SMALL for part in ("-S", override)]
+
+
+@pytest.fixture(scope="session")
+def install():
+    """Put calitune into a new environment. The large dependencies are lent, not reinstalled."""
+
+    def install(folder, requirement):
+        venv.create(folder)
+        user = Project(folder.parent, folder / "bin")
+        [packages] = folder.glob("lib/*/site-packages")
+        (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+        pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+        options = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
+        user.run(*pip, "install", *options, requirement)
+        found = user.run("python", "-c", "import calitune; print(calitune.__file__)")
+        assert str(packages) in found
+        return user
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def released(once, images, install, small):
+    """A project that 0.1.0 made, ran and committed; its commands run 0.1.0. Do not change it.
+
+    Beside the project lie model.onnx and predictions.csv, from its bundle.
+    """
+    history = subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=REPOSITORY)
+    if history.returncode:
+        give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
+        give_up(f"git's history lacks the release {RELEASE}. Run `git fetch --unshallow`.")
+
+    def build(folder):
+        Project(REPOSITORY).run("git", "archive", "--output", folder / "source.tar", RELEASE)
+        with tarfile.open(folder / "source.tar") as archive:
+            archive.extractall(folder / "source", filter="data")
+        user = install(folder / "environment", folder / "source")
+        assert user.run("calitune", "--version") == "0.1.0\n"
+        user.run("calitune", "init", "project", "--data", images, "--table", "labels.csv", *small)
+        project = Project(folder / "project", user.bin)
+        project.run("dvc", "repro")
+        project.commit()
+        user.run("calitune", "export", "project/models/bundle", "model.onnx")
+        user.run("calitune", "predict", "project/models/bundle", images, "--out", "predictions.csv")
+
+    folder = once("released", build)
+    return Project(folder / "project", folder / "environment/bin")

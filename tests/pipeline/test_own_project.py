@@ -3,29 +3,15 @@
 import csv
 import shutil
 import sys
-import sysconfig
-import venv
 
 import pytest
 
 
-def install(at, folder, requirement):
-    """A new environment with calitune in it. The large dependencies are lent, not reinstalled."""
-    venv.create(folder)
-    user = at(folder.parent, folder / "bin")
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-    user.run(*pip, "install", "--no-deps", requirement)
-    [packages] = folder.glob("lib/*/site-packages")
-    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
-    assert str(packages) in user.run("python", "-c", "import calitune; print(calitune.__file__)")
-    return user
-
-
 def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
-    at, checkout, images, small, tmp_path
+    at, checkout, images, install, small, tmp_path
 ):
-    checkout.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ".")
-    user = install(at, tmp_path / "environment", *tmp_path.glob("*.whl"))
+    checkout.run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
+    user = install(tmp_path / "environment", *tmp_path.glob("*.whl"))
     shutil.rmtree(checkout.root)
     project = at(tmp_path / "my project", user.bin)
     shutil.copytree(images, project.root / "data/my images")
@@ -55,8 +41,8 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     assert "To move the pin" in clone.dvc("repro", fails=True)[1]
 
 
-def test_from_a_git_url_into_an_existing_repository(at, checkout, images, tmp_path):
-    user = install(at, tmp_path / "environment", f"git+{checkout.root.as_uri()}")
+def test_from_a_git_url_into_an_existing_repository(at, checkout, images, install, tmp_path):
+    user = install(tmp_path / "environment", f"git+{checkout.root.as_uri()}")
     outer = at(tmp_path / "outer", user.bin)
     user.run("git", "init", outer.root)
     (outer.root / "notes.txt").write_text("staged, and not ours to commit")
