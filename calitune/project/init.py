@@ -2,8 +2,6 @@
 
 import io
 import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -15,13 +13,13 @@ from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 from calitune.params import apply_overrides, parse_params
+from calitune.project import git, ignore
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel carries the template inside the package; in a checkout it is the checkout.
 TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parent
 COURTESIES = (".gitattributes", "weights/README.md")
 REVIEW = (".github/review.py", ".github/workflows/review.yml")
-DVC = (sys.executable, "-m", "dvc")
 
 
 def create_project(folder: Path, data: Path, table: str | None, overrides: Sequence[str]) -> None:
@@ -32,7 +30,7 @@ def create_project(folder: Path, data: Path, table: str | None, overrides: Seque
     # Queued experiments run in a copy of the project, where a relative path outside it breaks.
     source = (data.relative_to(folder) if inside else data).as_posix()
     files = _files(source, table, overrides)
-    in_repository = any((parent / ".git").exists() for parent in (folder, *folder.parents))
+    in_repository = git.in_repository(folder)
     # The user's own version of a courtesy file wins, and an existing repository's CI is theirs.
     for name in (*COURTESIES, *([] if in_repository else REVIEW)):
         if not (folder / name).exists():
@@ -45,21 +43,27 @@ def create_project(folder: Path, data: Path, table: str | None, overrides: Seque
 
     folder.mkdir(parents=True, exist_ok=True)
     if not in_repository:
-        _run(folder, "git", "init")
-    elif _succeeds(folder, "git", "check-ignore", "dvc.yaml"):
+        git.run(folder, "git", "init")
+    elif git.is_ignored(folder, "dvc.yaml"):
         raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
-    new = list(files)
+    # Experiments see only what git or DVC tracks.
+    to_add = source if inside and not _is_tracked(folder, source) else None
+    new = [*files, ignore.NAME]
+    rules = ignore.with_rules(folder, to_add)
+    (folder / ignore.NAME).write_text(rules, encoding="utf-8", errors="surrogateescape")
     if not (folder / ".dvc").exists():
-        new += [".dvc"] if (folder / ".dvcignore").exists() else [".dvc", ".dvcignore"]
-        _run(folder, *DVC, "init", *([] if (folder / ".git").exists() else ["--subdir"]))
-    if inside and not _is_tracked(folder, source):
-        # Experiments see only what git or DVC tracks.
-        _run(folder, *DVC, "add", "--no-relink", "--", source)
-        ignore = Path(source).with_name(".gitignore")
-        new += [f"{source}.dvc", *([str(ignore)] if (folder / ignore).exists() else [])]
+        new += [".dvc/config", ".dvc/.gitignore"]
+        new += [] if (folder / ".dvcignore").exists() else [".dvcignore"]
+        git.run(folder, *git.DVC, "init", *([] if (folder / ".git").exists() else ["--subdir"]))
+    if to_add:
+        git.run(folder, *git.DVC, "add", "--no-relink", "--", source)
+        beside = Path(source).with_name(ignore.NAME)
+        new += [f"{source}.dvc", *([str(beside)] if (folder / beside).exists() else [])]
     for name, text in files.items():
         write_text(folder / name, text)
-    _commit(folder, new)
+    if not git.has_identity(folder):
+        print("git has no user.name and user.email. Set them before you run `dvc exp run`.")
+    git.commit(folder, new, "Start a calitune project")
 
 
 def _check_data(folder: Path, data: Path, table: str | None) -> None:
@@ -109,24 +113,4 @@ def _files(source: str, table: str | None, overrides: Sequence[str]) -> dict[str
 
 def _is_tracked(folder: Path, source: str) -> bool:
     by_dvc = any((folder / f"{p}.dvc").exists() for p in (source, *Path(source).parents))
-    return by_dvc or _succeeds(folder, "git", "ls-files", "--error-unmatch", "--", source)
-
-
-def _commit(folder: Path, names: list[str]) -> None:
-    """Only these files: what the user has staged stays staged."""
-    identity = []
-    if not _succeeds(folder, "git", "var", "GIT_AUTHOR_IDENT"):
-        identity = ["-c", "user.name=calitune", "-c", "user.email=calitune@localhost"]
-        print("git has no user.name and user.email. Set them before you run `dvc exp run`.")
-    _run(folder, "git", "add", "--", *names)
-    _run(folder, "git", *identity, "commit", "-m", "Start a calitune project", "--", *names)
-
-
-def _succeeds(folder: Path, *command: str) -> bool:
-    return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
-
-
-def _run(folder: Path, *command: str) -> None:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise CalituneError(f"`{' '.join(command)}` failed:\n{done.stderr.strip()}")
+    return by_dvc or bool(git.tracked(folder, "--", source))
