@@ -4,7 +4,7 @@ import atexit
 import gc
 
 
-def start_lightly() -> None:
+def spare_garbage_collection() -> None:
     """Keep the garbage collector from scanning again and again all that importing torch makes.
 
     Those full scans, and the ones at exit, are a third of a stage's start-up. Young garbage,
@@ -13,3 +13,6 @@ def start_lightly() -> None:
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)
     atexit.register(gc.freeze)
+
+
+start_lightly = spare_garbage_collection
