@@ -15,7 +15,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from calitune.params import apply_overrides
+from calitune.params.file import apply_overrides
 
 REPOSITORY = Path(__file__).parents[1]
 ENVIRONMENT = os.environ | {

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from calitune.dataset.store import DatasetInfo, Preprocessing
 
 from benchmarks.harness import fastest, show
-from calitune.dataset.store import DatasetInfo, Preprocessing
 from calitune.network.classifier import Classifier
 from calitune.network.device import choose_device, place, tune_process
 from calitune.network.inference import accelerated, logits_of
-from calitune.params import ModelParams
+from calitune.params.model import ModelParams
 
 IMAGES = {64: 1024, 224: 100}
 EAGER_BATCH = {64: 64, 224: 16}

@@ -12,7 +12,7 @@ from benchmarks.harness import fastest, show
 from calitune.dataset.entries import SPLITS
 from calitune.dataset.prepare import prepare
 from calitune.dataset.threads import thread_count
-from calitune.params import DataParams
+from calitune.params.data import DataParams
 
 PHOTOGRAPHS = 64
 SIZE = 224

@@ -1,11 +1,12 @@
 """Pack the regime with the lower calibrated validation NLL, for prediction."""
 
+from calitune.dataset.store import DatasetInfo
+
 from calitune.calibration.fitted import Calibration
 from calitune.core import paths
 from calitune.core.files import read_json
 from calitune.core.stage import run_stage
-from calitune.dataset.store import DatasetInfo
-from calitune.params import Params
+from calitune.params.schema import Params
 from calitune.serving.bundle import write_bundle
 
 

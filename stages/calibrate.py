@@ -1,11 +1,12 @@
 """Fit one regime's temperature and decision thresholds, on validation alone."""
 
+from calitune.core.logits import Logits
+
 from calitune.calibration.fitted import Calibration
 from calitune.core import paths
 from calitune.core.files import write_json
-from calitune.core.logits import Logits
 from calitune.core.stage import run_stage
-from calitune.params import Params
+from calitune.params.schema import Params
 
 
 def main(params: Params, regime: str) -> None:

@@ -1,11 +1,12 @@
 """Score both regimes before and after calibration, and say what can be believed."""
 
+from calitune.core.logits import Logits
+
 from calitune.calibration.fitted import Calibration
 from calitune.core import paths
 from calitune.core.files import read_json, write_json, write_text
-from calitune.core.logits import Logits
 from calitune.core.stage import run_stage
-from calitune.params import Params
+from calitune.params.schema import Params
 from calitune.reporting import results
 from calitune.reporting.terminal import print_run
 

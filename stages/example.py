@@ -4,7 +4,7 @@ from calitune.core import paths
 from calitune.core.files import atomic
 from calitune.core.stage import run_stage
 from calitune.dataset.public import write_digits
-from calitune.params import Params
+from calitune.params.schema import Params
 
 
 def main(params: Params) -> None:

@@ -4,13 +4,14 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
+from calitune.dataset.store import Store
+
 from calitune.core import paths
 from calitune.core.files import read_json, write_json
 from calitune.core.stage import run_stage
-from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.device import place, tune_process
-from calitune.params import Params
+from calitune.params.schema import Params
 from calitune.training import processes
 from calitune.training.checkpoint import checkpoint_in, fingerprint
 from calitune.training.diagnosis import diagnose

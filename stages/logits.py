@@ -1,15 +1,15 @@
 """Dump a regime's uncalibrated logits on the validation and held-out images."""
 
 import numpy as np
+from calitune.core.logits import Logits
+from calitune.dataset.store import Store
 
 from calitune.core import paths
-from calitune.core.logits import Logits
 from calitune.core.stage import run_stage
-from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.device import place, tune_process
 from calitune.network.inference import accelerated, logits_of
-from calitune.params import Params
+from calitune.params.schema import Params
 
 
 def main(params: Params, regime: str) -> None:

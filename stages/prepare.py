@@ -8,7 +8,7 @@ from calitune.core.stage import run_stage
 from calitune.dataset.census import describe, write_manifest
 from calitune.dataset.entries import SPLITS
 from calitune.dataset.prepare import prepare
-from calitune.params import Params
+from calitune.params.schema import Params
 
 
 def main(params: Params) -> None:

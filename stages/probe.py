@@ -4,14 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+from calitune.dataset.store import DatasetInfo, Store
 
 from calitune.core import paths
 from calitune.core.files import write_json
 from calitune.core.stage import run_stage
-from calitune.dataset.store import DatasetInfo, Store
 from calitune.network.classifier import Classifier
 from calitune.network.device import place, tune_process
-from calitune.params import Params
+from calitune.params.schema import Params
 from calitune.training.probe import fit_probe, try_flips
 
 

@@ -1,10 +1,11 @@
 """Write the offline report."""
 
+from calitune.dataset.store import Store
+
 from calitune.core import paths
 from calitune.core.files import read_json, write_text
 from calitune.core.stage import run_stage
-from calitune.dataset.store import Store
-from calitune.params import Params
+from calitune.params.schema import Params
 from calitune.reporting.page import Run, render
 
 

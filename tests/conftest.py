@@ -5,12 +5,13 @@ import os
 
 import numpy as np
 import pytest
+from calitune.dataset.store import DatasetInfo, Preprocessing, Store
 from hypothesis import settings
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from calitune.dataset.store import DatasetInfo, Preprocessing, Store
-from calitune.params import FinetuneParams, ModelParams
+from calitune.params.finetune import FinetuneParams
+from calitune.params.model import ModelParams
 
 # One thread each, since two workers share the machine.
 os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")

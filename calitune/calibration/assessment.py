@@ -10,9 +10,9 @@ from calitune.calibration import cautions, decisions, scores
 from calitune.calibration.fitted import Calibration
 from calitune.calibration.intervals import Bootstrap, accuracy_interval, percentiles
 from calitune.calibration.scores import ClassCounts, Predictions
-from calitune.core.findings import Finding
 from calitune.core.logits import Logits
-from calitune.params import CalibrationParams
+from calitune.params.calibration import CalibrationParams
+from calitune.records.findings import Finding
 
 MISTAKES_KEPT = 12
 

@@ -9,9 +9,9 @@ from calitune.calibration.decisions import Thresholds
 from calitune.calibration.intervals import Z, accuracy_interval, independent_units
 from calitune.calibration.scores import Predictions
 from calitune.calibration.temperature import TemperatureFit
-from calitune.core.findings import Finding
 from calitune.core.logits import Logits
-from calitune.params import DecisionParams
+from calitune.params.decision import DecisionParams
+from calitune.records.findings import Finding
 
 SMALL = 200  # independent rows; below this, an accuracy near 85% is uncertain by over 5 points
 CHANCE_Z = 3.0

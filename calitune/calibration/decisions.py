@@ -8,7 +8,7 @@ import numpy as np
 
 from calitune.calibration.intervals import accuracy_interval
 from calitune.calibration.scores import ClassCounts, Predictions, candidate_thresholds
-from calitune.params import DecisionParams
+from calitune.params.decision import DecisionParams
 
 REFERRAL_CANDIDATES = 100
 

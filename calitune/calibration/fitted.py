@@ -11,9 +11,9 @@ from calitune.calibration.scores import Predictions, log_softmax
 from calitune.calibration.temperature import Outcome, fit_temperature
 from calitune.core.errors import CalituneError
 from calitune.core.files import check_format
-from calitune.core.findings import Finding
 from calitune.core.logits import Logits
-from calitune.params import DecisionParams
+from calitune.params.decision import DecisionParams
+from calitune.records.findings import Finding
 
 FORMAT = 1
 

@@ -33,7 +33,7 @@ def calibrate(
     A file is an .npz with `logits` and `labels`, or a CSV with `label` and a column a class.
     """
     from calitune.core.files import to_json
-    from calitune.params import parse_params
+    from calitune.params.schema import parse_params
     from calitune.reporting.logit_files import read_splits
     from calitune.reporting.results import evaluate_model, headline
     from calitune.reporting.terminal import print_model

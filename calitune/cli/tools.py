@@ -16,7 +16,7 @@ from calitune.core.files import to_json
 
 if TYPE_CHECKING:
     from calitune.dataset.store import DatasetInfo, Store
-    from calitune.params import Params
+    from calitune.params.schema import Params
 
 Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 
@@ -140,7 +140,7 @@ def _open_project(
     """The parameters, and the prepared training and validation data. Checks come before torch."""
     from calitune.core.stage import check_version_pin
     from calitune.dataset.store import DatasetInfo, Store
-    from calitune.params import load_params
+    from calitune.params.file import load_params
 
     check_version_pin()
     params = load_params(paths.PARAMS, overrides or [])

@@ -1,1 +1,1 @@
-"""What every stage shares: errors, atomic files, paths, findings and logits. No torch."""
+"""What everything shares: errors, atomic files, paths, progress and tables. No torch."""

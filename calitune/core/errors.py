@@ -8,10 +8,33 @@ from contextlib import contextmanager
 from typing import Any
 
 INTERRUPTED = "\nInterrupted. Nothing half-written was kept."
+OUT_OF_MEMORY = (
+    "memory ran out. Close other programs, or lower finetune.batch_size or data.image_size."
+)
 
 
 class CalituneError(ValueError):
     """Bad input or a bad setting. The message names the cause and, where there is one, the fix."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch and ONNX Runtime report it as an ordinary error, known only by its words."""
+    signs = ("can't allocate memory", "out of memory", "bad_alloc", "failed to allocate memory")
+    return (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def reason(error: Exception) -> str:
+    """The first line of a library's error, to quote in a message of ours about a bad file.
+
+    It raises MemoryError where memory ran out, which is no fault of the file.
+    """
+    if is_out_of_memory(error):
+        raise MemoryError from error
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def shorten_interrupts() -> None:
@@ -38,7 +61,11 @@ def plain_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         print(INTERRUPTED, file=sys.stderr)
         sys.exit(130)
-    except OSError as error:
+    except Exception as error:
+        if is_out_of_memory(error):
+            sys.exit(f"error: {OUT_OF_MEMORY}")
+        if not isinstance(error, OSError):
+            raise
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             sys.exit("error: the disk is full. Free some space and run the command again.")
         sys.exit(f"error: {error}")

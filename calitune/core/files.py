@@ -42,6 +42,15 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def copy(source: Path, target: Path) -> None:
+    """Copy a file or a folder, without the read-only mode that DVC's cache may have given it."""
+    with atomic(target) as scratch:
+        if source.is_dir():
+            shutil.copytree(source, scratch, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(source, scratch)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")
@@ -61,20 +70,12 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise CalituneError(f"{path} is not valid JSON: {error}") from None
+        raise CalituneError(f"{path} is damaged: it is not valid JSON ({error}).") from None
 
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def check_format(found: int, supported: int, what: object) -> None:
-    if found > supported:
-        raise CalituneError(
-            f"{what} has format {found}, and this calitune reads formats up to {supported}. "
-            "Upgrade calitune to open it."
-        )
 
 
 def _rounded(value: Any) -> Any:

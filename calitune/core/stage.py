@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from calitune.core import paths
 from calitune.core.errors import CalituneError, plain_errors
-from calitune.params import load_params
+from calitune.params.file import load_params
 
 
 def run_stage(main: Callable[..., None]) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calitune.core.files import atomic
-from calitune.core.findings import Finding
 from calitune.core.tables import spreadsheet_text
 from calitune.dataset.entries import SPLITS, Entry, Skipped, some
+from calitune.records.findings import Finding
 
 CLASSES_SHOWN = 30
 

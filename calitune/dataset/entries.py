@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calitune.core.findings import Finding
+from calitune.records.findings import Finding
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {

@@ -11,7 +11,7 @@ from calitune.core.tables import Table, read_table
 from calitune.dataset.entries import Entry, Listing, Skipped, some, split_named
 from calitune.dataset.images import is_image
 from calitune.dataset.walk import files_by_id
-from calitune.params import DataParams
+from calitune.params.data import DataParams
 
 
 def list_table(source: Path, name: str, params: DataParams) -> Listing:

@@ -15,7 +15,7 @@ from calitune.dataset.pack import Spool
 from calitune.dataset.sources import list_source, training_classes
 from calitune.dataset.splits import assign_splits, rank
 from calitune.dataset.store import DatasetInfo, Preprocessing
-from calitune.params import DataParams
+from calitune.params.data import DataParams
 
 AUTO_SIZES = (64, 224)
 SIZE_SAMPLE = 500  # headers read for the typical size

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from calitune.core.errors import CalituneError
-from calitune.core.findings import Finding
 from calitune.dataset.arrays import list_arrays
 from calitune.dataset.entries import Entry, Listing, some
 from calitune.dataset.folders import list_folders
 from calitune.dataset.label_table import list_table
-from calitune.params import DataParams
+from calitune.params.data import DataParams
+from calitune.records.findings import Finding
 
 MAX_CLASSES = 10_000
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.entries import Entry, some
-from calitune.params import DataParams
+from calitune.params.data import DataParams
 
 Unit = list[Entry]  # images that must share a split
 

@@ -18,7 +18,7 @@ from calitune.network.backbones.base import Backbone, first_line
 from calitune.network.card import WEIGHTS, Card
 from calitune.network.heads import new_head
 from calitune.network.norms import batch_norms, swap_in_groupnorm
-from calitune.params import ModelParams
+from calitune.params.model import ModelParams
 
 BODY_STAGES = 4
 

@@ -9,9 +9,10 @@ from calitune.calibration.assessment import Assessment, assess, held_out_finding
 from calitune.calibration.fitted import Calibration
 from calitune.calibration.intervals import Bootstrap
 from calitune.core.files import DECIMALS, to_json
-from calitune.core.findings import Finding
 from calitune.core.logits import Logits
-from calitune.params import CalibrationParams, Params
+from calitune.params.calibration import CalibrationParams
+from calitune.params.schema import Params
+from calitune.records.findings import Finding
 
 FORMAT = 1
 HEADLINE = ("accuracy", "nll_before", "nll_after", "ece_before", "ece_after")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
-from calitune.core.findings import Finding
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.norms import batch_norms
-from calitune.params import FinetuneParams
+from calitune.params.finetune import FinetuneParams
+from calitune.records.findings import Finding
 from calitune.training import measures
 from calitune.training.loop import Run
 from calitune.training.rates import peak_rates

@@ -10,7 +10,8 @@ from calitune.core.errors import CalituneError
 from calitune.dataset.store import DatasetInfo, Store
 from calitune.network.classifier import Classifier
 from calitune.network.device import place
-from calitune.params import FinetuneParams, Params
+from calitune.params.finetune import FinetuneParams
+from calitune.params.schema import Params
 from calitune.training.cost import Cost
 from calitune.training.loop import finetune
 from calitune.training.probe import fit_probe, try_flips

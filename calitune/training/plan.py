@@ -15,7 +15,7 @@ import torch
 from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.inference import accelerated, batch_size, logits_of
-from calitune.params import FinetuneParams
+from calitune.params.finetune import FinetuneParams
 from calitune.training.loop import batches
 from calitune.training.probe import FLIP_TEST_IMAGES, FlipTest, fit_probe, quick_sample, try_flips
 from calitune.training.recipe import Recipe, resolve

@@ -11,7 +11,7 @@ from calitune.core.errors import CalituneError
 from calitune.network.classifier import Classifier
 from calitune.network.device import choose_device, has_bfloat16
 from calitune.network.norms import batch_norms
-from calitune.params import FinetuneParams
+from calitune.params.finetune import FinetuneParams
 from calitune.training.augment import FLIPS
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from calitune.core.logits import Logits
 
 from calitune.calibration.scores import log_softmax
-from calitune.core.logits import Logits
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,8 @@ from calitune.calibration.assessment import assess, held_out_findings
 from calitune.calibration.fitted import Calibration
 from calitune.calibration.scores import Predictions
 from calitune.core.files import to_json
-from calitune.params import CalibrationParams, DecisionParams
+from calitune.params.calibration import CalibrationParams
+from calitune.params.decision import DecisionParams
 
 QUICK = CalibrationParams(resamples=200)
 

@@ -5,7 +5,8 @@ from sklearn import metrics
 from calitune.calibration import scores
 from calitune.calibration.assessment import assess
 from calitune.calibration.fitted import Calibration
-from calitune.params import CalibrationParams, DecisionParams
+from calitune.params.calibration import CalibrationParams
+from calitune.params.decision import DecisionParams
 
 
 def ece(confidence, correct, bins=15, binning=scores.equal_width_bins):

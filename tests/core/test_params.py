@@ -5,7 +5,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from calitune.core.errors import CalituneError
-from calitune.params import Params, load_params
+from calitune.params.file import load_params
+from calitune.params.schema import Params
 
 FILE = Path(__file__).parents[2] / "params.yaml"
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from calitune.dataset.store import DatasetInfo, Store
 from PIL import Image
 
 from calitune.core import paths
-from calitune.dataset.store import DatasetInfo, Store
-from calitune.params import parse_params
+from calitune.params.schema import parse_params
 from stages import prepare
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.prepare import prepare
-from calitune.params import DataParams
+from calitune.params.data import DataParams
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (36, 16, 16, 3), dtype=np.uint8)
 GREY = PIXELS[..., :1].repeat(3, axis=3)

@@ -3,11 +3,11 @@ import zlib
 
 import numpy as np
 import pytest
+from calitune.dataset.store import Preprocessing
 from PIL import Image
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.images import find_images, load_image, load_images
-from calitune.dataset.store import Preprocessing
 
 SQUASH = Preprocessing(16, "squash")
 RED, BLACK, WHITE = [255, 0, 0], [0, 0, 0], [255, 255, 255]

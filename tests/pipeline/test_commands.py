@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from calitune import CalituneError, Predictor
 from calitune.cli.main import app
-from calitune.params import load_params
+from calitune.params.file import load_params
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from calitune.params import Params
+from calitune.params.schema import Params
 
 ROOT = Path(__file__).parents[2]
 STAGES = {

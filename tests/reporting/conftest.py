@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from calitune.core.logits import Logits
+from calitune.dataset.store import IMAGES, ROWS
 
 from calitune.core import paths
 from calitune.core.files import write_json
-from calitune.core.logits import Logits
-from calitune.dataset.store import IMAGES, ROWS
 
 ROOT = Path(__file__).parents[2]
 STAGES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from calitune.core import paths
 from calitune.core.files import read_json
-from calitune.core.findings import Finding
+from calitune.records.findings import Finding
 from calitune.reporting.results import HEADLINE, merged
 
 HOSTILE = "<script>alert(1)</script>[/red]$\\frac$=1+1"

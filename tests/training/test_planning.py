@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from calitune.dataset.store import Store
+
 from calitune.training.cost import Cost
 from calitune.training.learning_curve import Point, catch_up_size
 from calitune.training.plan import estimate_domain, rule_of_thumb

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from calitune.dataset.store import Store
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from calitune.dataset.store import Store
 from calitune.training.augment import DRAWS, FLIPS, augment
 from calitune.training.probe import INVERSE_PENALTIES, fit_probe, solve_head, survives, try_flips
 

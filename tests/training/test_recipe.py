@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calitune.params import FinetuneParams
+from calitune.params.finetune import FinetuneParams
 from calitune.training.loop import batches
 from calitune.training.recipe import describe
 

@@ -1,0 +1,1 @@
+"""Reading a run, and choosing the next: the diagnosis, `plan`, `inspect` and their kin."""

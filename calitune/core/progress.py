@@ -1,0 +1,55 @@
+"""The one way in which library code tells a person anything. It is silent unless a caller asks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TextIO, TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+QUICK = 3  # seconds; work that ends sooner gets no bar
+
+_stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
+
+
+@contextmanager
+def shown(stream: TextIO | None) -> Iterator[None]:
+    """Inside the block, lines go to `stream` and bars to standard error. None silences both."""
+    before = _stream.set(stream)
+    try:
+        yield
+    finally:
+        _stream.reset(before)
+
+
+def say(text: str) -> None:
+    if text and (stream := _stream.get()):
+        tqdm.write(text, file=stream)  # above a bar, if one is showing
+        stream.flush()
+
+
+@contextmanager
+def steps(label: str, total: int, done: int = 0) -> Iterator[Callable[[], object]]:
+    """Yield a function to call after each of `total` steps."""
+    with tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        disable=_stream.get() is None,
+        bar_format=BAR,
+        delay=QUICK,
+        mininterval=1,
+        leave=False,
+        smoothing=0,  # or the time left would jump after each pause
+    ) as bar:
+        yield bar.update
+
+
+def track(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
+    with steps(label, total) as advance:
+        for item in items:
+            yield item
+            advance()

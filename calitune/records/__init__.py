@@ -1,0 +1,1 @@
+"""What stages hand each other: typed, frozen, and checked when read from a file. No torch."""

@@ -1,0 +1,35 @@
+"""The description saved beside a model's weights: enough to rebuild it with no network."""
+
+from typing import Annotated
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
+
+from calitune.records.base import Record, Settings, Versioned
+from calitune.records.task import SingleLabel, Task
+
+CARD = "model.json"
+WEIGHTS = "weights.safetensors"
+
+PerChannel = Field(min_length=1, max_length=3)
+
+
+class BackboneSpec(Record):
+    name: str = Field(pattern=r"^(timm|torchvision|hf):.+")
+    size: PositiveInt  # the side that the network sees: the pictures', rounded to whole patches
+    mean: Annotated[list[float], PerChannel]
+    std: Annotated[list[PositiveFloat], PerChannel]
+    config: dict[str, JsonValue] = Field(default={})  # its library's own, to rebuild it
+
+
+class Card(Versioned):
+    backbone: BackboneSpec
+    pretrained: bool
+    classes: list[str] = Field(min_length=2)
+    head_width: NonNegativeInt = 0  # hidden units; 0 is a linear head
+    head_dropout: float = Field(default=0.0, ge=0, lt=1)
+    groupnorm: bool = False
+    training: Settings = Field(default={})
+
+    @property
+    def task(self) -> Task:
+        return SingleLabel(tuple(self.classes))
