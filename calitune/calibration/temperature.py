@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calitune.calibration.checks import checked
+from calitune.records.checks import checked
 
 CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's cache
 LARGE = 4_000_000  # values from which speed matters more than the sixth digit

@@ -34,7 +34,7 @@ def calibrate(
     """
     from calitune.core.files import to_json
     from calitune.params.schema import parse_params
-    from calitune.reporting.logit_files import read_splits
+    from calitune.dataset.logit_files import read_splits
     from calitune.reporting.results import evaluate_model, headline
     from calitune.reporting.terminal import print_model
 

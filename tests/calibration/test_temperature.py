@@ -13,7 +13,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
 from calitune import CalituneError, fit_temperature
-from calitune.calibration.checks import checked, logits_from_probabilities
+from calitune.records.checks import checked, logits_from_probabilities
 from calitune.calibration.scores import Predictions, log_softmax
 from calitune.calibration.temperature import nll_derivatives
 

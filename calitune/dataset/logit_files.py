@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from calitune.calibration.checks import as_matrix, checked, logits_from_probabilities
+from calitune.records.checks import as_matrix, checked, logits_from_probabilities
 from calitune.core.errors import CalituneError
 from calitune.core.logits import Logits
 from calitune.core.tables import Table, read_table

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from calitune import CalituneError
 from calitune.cli.calibrate import calibrate
-from calitune.reporting.logit_files import read_splits
+from calitune.dataset.logit_files import read_splits
 
 CLEAN = "label,cat,dog,owl\ndog,-1.5,2.25,0\nowl,0.5,1,3\n"
 VAL = {"logits": [4, 2, 1, -1, -2, -4], "labels": [1, 1, 0, 0, 1, 0]}
