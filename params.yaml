@@ -7,16 +7,21 @@ data:
   label_column: label      # its column of classes
   split_column: split      # its column of train, val or test; without one, calitune splits
   group_column: null       # its column of patients or scenes, which never span two splits
+  subgroup_columns: []     # its columns to report results by, such as [site, sex]
+  class_names: null        # names for classes that are numbered from 0, such as [benign, malignant]
   image_size: auto         # pixels; auto is the training images' short side, within 64 to 224
   fit: squash              # how an image becomes square: squash, pad or crop
   val_fraction: 0.15       # share for validation, where calitune splits
   test_fraction: 0.2       # share held out, where calitune splits
-  split_seed: 0            # drives the splits alone
+  split_seed: 0            # drives the splits and the folds alone
+  held_out: stable         # with val but no test: a stable or an exact share of train, or val itself
+  folds: auto              # cross-validate in this many folds, or 0; auto is 5 where val is under 200
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 
 model:
   backbone: timm:resnet18.a1_in1k  # timm:NAME, torchvision:NAME or hf:NAME
   weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
+  features: auto           # the head reads the last stage or all stages; auto is the better on validation
 
 finetune:
   epochs: auto             # passes over the training images; 0 leaves the probe as it is
@@ -46,7 +51,9 @@ calibration:
   resamples: 1000          # bootstrap resamples behind each interval
 
 decision:
+  rule: most_probable      # what a predicted label is: most_probable, balanced or sensitivity
   target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
   coverage: 0.9            # share of prediction sets that should hold the true class
   target_sensitivity: 0.95 # for two classes: share of positives to catch
   positive_class: null     # for two classes: the positive one; null takes the rarer
+  unfamiliar_share: 0.02   # share of ordinary images that may be referred as unfamiliar; 0 is off

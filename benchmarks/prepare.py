@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.harness import fastest, show
-from calitune.dataset.entries import SPLITS
 from calitune.dataset.prepare import prepare
 from calitune.dataset.threads import thread_count
 from calitune.params.data import DataParams
@@ -23,9 +22,7 @@ def main(scratch: Path) -> None:
     megabytes = _write_photographs(source) / PHOTOGRAPHS / 1e6
 
     def ours() -> None:
-        with prepare(DataParams(source=str(source), image_size=SIZE), scratch) as prepared:
-            for split in SPLITS:
-                prepared.write_store(split, scratch / split)
+        prepare(DataParams(source=str(source), image_size=SIZE), scratch / "prepared")
 
     def theirs() -> None:
         steps = transforms.Compose([transforms.Resize((SIZE, SIZE)), transforms.PILToTensor()])

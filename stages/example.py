@@ -1,8 +1,9 @@
 """Write the example images, so that a first run needs no data."""
 
+from calitune.project.stage import run_stage
+
 from calitune.core import paths
 from calitune.core.files import atomic
-from calitune.core.stage import run_stage
 from calitune.dataset.public import write_digits
 from calitune.params.schema import Params
 

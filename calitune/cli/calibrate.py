@@ -32,11 +32,12 @@ def calibrate(
 
     A file is an .npz with `logits` and `labels`, or a CSV with `label` and a column a class.
     """
-    from calitune.core.files import to_json
-    from calitune.params.schema import parse_params
+    from calitune.calibration.fitting import fit_calibration
     from calitune.dataset.logit_files import read_splits
-    from calitune.reporting.results import evaluate_model, headline
-    from calitune.reporting.terminal import print_model
+    from calitune.evaluation.run import evaluate_model
+    from calitune.params.schema import parse_params
+    from calitune.reporting.metrics import model_json
+    from calitune.reporting.terminal import model_text
 
     decision = {
         "target_accuracy": target_accuracy,
@@ -47,14 +48,12 @@ def calibrate(
     params = parse_params(
         {"calibration": {"bins": bins, "resamples": resamples}, "decision": decision}
     )
-    splits = read_splits(val, test, probabilities=probabilities)
-    assessment, findings = evaluate_model(*splits, params)
+    val_outputs, test_outputs = read_splits(val, test, probabilities=probabilities)
+    calibration = fit_calibration(val_outputs, params.decision)
+    evaluation, findings = evaluate_model(
+        calibration, val_outputs, test_outputs, params.calibration
+    )
     if json:
-        extras = {
-            "findings": findings,
-            "classes": splits[0].classes.tolist(),
-            "details": assessment,
-        }
-        echo(to_json(headline(assessment) | extras), nl=False)
+        echo(model_json(evaluation, findings), nl=False)
     else:
-        print_model(assessment, findings)
+        echo(model_text(evaluation, findings))

@@ -1,52 +1,38 @@
-"""Tables as spreadsheets save them: any common separator or encoding, with every cell as text."""
+"""Tables as spreadsheets save them: any common separator or encoding, with every cell as text.
+
+A table is a DataFrame of text, indexed by the line on which each row starts. Cells have no outer
+spaces, and `table.attrs["name"]` says where it came from, for messages.
+"""
 
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 from charset_normalizer import from_bytes
 
 from calitune.core.errors import CalituneError
+from calitune.core.files import DECIMALS, atomic
+from calitune.core.text import some
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows; titles and notes may come before the header
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+# Only characters of the row's ending get a cell quoted, and a lone carriage return must be.
+_ROW_END = "\0\r\n"
 
 
-@dataclass(frozen=True)
-class Table:
-    """Cells have no outer spaces, and every row is as wide as the header."""
-
-    path: Path
-    header: list[str]
-    rows: list[list[str]]
-    lines: list[int]  # where each row starts in the file, from 1
-
-    def index(self, name: str) -> int | None:
-        found = [i for i, title in enumerate(self.header) if _key(title) == _key(name)]
-        if len(found) > 1:
-            raise CalituneError(f"{self.path} has {len(found)} columns named {name!r}. Keep one.")
-        return found[0] if found else None
-
-    def column(self, name: str) -> list[str]:
-        index = self.index(name)
-        if index is None:
-            raise _missing(self.path, [name], self.header)
-        return [row[index] for row in self.rows]
-
-
-def read_table(path: Path, required: Sequence[str]) -> Table:
+def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     """Read the rows below the header, which is the row that names the `required` columns."""
     text = _read_text(path)
     separator, header_line, header = _find_header(path, text, required)
-    if absent := [name for name in required if _key(name) not in map(_key, header)]:
-        raise _missing(path, absent, header)
+    _require(path, required, header)
 
-    rows, lines = [], []
+    rows = {}
     for line, cells in _records(path, text, separator, after=header_line):
         if any(cells[len(header) :]):
             raise CalituneError(
@@ -54,14 +40,56 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
                 f"Put quotes around a cell that holds {separator!r}."
             )
         if cells != header:  # files that were joined end to end repeat it
-            rows.append((cells + [""] * len(header))[: len(header)])
-            lines.append(line)
+            rows[line] = (cells + [""] * len(header))[: len(header)]
+    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=header, dtype=object)
 
     # Spreadsheets pad every row out to the last column that was ever touched.
-    while not header[-1] and not any(row[-1] for row in rows):
-        for row in (header, *rows):
-            row.pop()
-    return Table(path, header, rows, lines)
+    while not table.columns[-1] and not table.iloc[:, -1].any():
+        table = table.iloc[:, :-1]
+    table.attrs["name"] = str(path)
+    return table
+
+
+def as_table(frame: pd.DataFrame, required: Sequence[str]) -> pd.DataFrame:
+    """A DataFrame of any types as a table, whose lines count its rows from 0."""
+    header = [_as_text(title) for title in frame.columns]
+    _require("the DataFrame", required, header)
+    rows = [[_as_text(cell) for cell in row] for row in frame.itertuples(index=False)]
+    table = pd.DataFrame(rows, columns=header, dtype=object)
+    table.attrs["name"] = "the DataFrame"
+    return table
+
+
+def title_of(table: pd.DataFrame, name: str) -> str | None:
+    """The column that `name` means, in whatever case it was typed."""
+    found = [title for title in table.columns if _key(title) == _key(name)]
+    if len(found) > 1:
+        raise CalituneError(
+            f"{table.attrs['name']} has {len(found)} columns named {name!r}. Keep one."
+        )
+    return found[0] if found else None
+
+
+def column(table: pd.DataFrame, name: str) -> list[str]:
+    _require(table.attrs["name"], [name], list(table.columns))
+    return table[title_of(table, name)].tolist()
+
+
+def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
+    """One CSV file of all `parts`, as they come. The first gives the header."""
+    with (
+        atomic(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        for number, part in enumerate(parts):
+            header = [spreadsheet_text(str(title)) for title in part.columns]
+            text = part.map(_as_cell).to_csv(
+                header=header if number == 0 else False,
+                index=False,
+                float_format=f"%.{DECIMALS}f",
+                lineterminator=_ROW_END,
+            )
+            file.write(text.replace(_ROW_END, "\n"))
 
 
 def spreadsheet_text(cell: str) -> str:
@@ -74,13 +102,26 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
-def _missing(path: Path, names: Sequence[str], header: Sequence[str]) -> CalituneError:
-    shown = [repr(title[:40]) for title in header if title]
-    more = f" and {len(shown) - 30} more" if len(shown) > 30 else ""
-    return CalituneError(
-        f"{path} has no column {' or '.join(map(repr, names))}. "
-        f"Its columns are {', '.join(shown[:30])}{more}."
-    )
+def _as_cell(value: object) -> object:
+    if pd.api.types.is_bool(value):
+        return "true" if value else "false"
+    return spreadsheet_text(value) if isinstance(value, str) else value
+
+
+def _as_text(value: Any) -> str:
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return ""
+    if pd.api.types.is_float(value) and float(value).is_integer():
+        return str(int(value))  # one empty cell turns a column's 1 into 1.0
+    return str(value).strip()
+
+
+def _require(name: object, required: Sequence[str], header: Sequence[str]) -> None:
+    if absent := [title for title in required if _key(title) not in map(_key, header)]:
+        shown = some((repr(title[:40]) for title in header if title), 30)
+        raise CalituneError(
+            f"{name} has no column {' or '.join(map(repr, absent))}. Its columns are {shown}."
+        )
 
 
 def _read_text(path: Path) -> str:
@@ -118,7 +159,10 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, i
 
 
 def _records(path: Path, text: str, separator: str, after: int) -> Iterator[tuple[int, list[str]]]:
-    """The first line and the cells of each row below line `after` that is not empty."""
+    """The first line and the cells of each row below line `after` that is not empty.
+
+    pandas' own reader does not say on which line a row starts, and forgives a stray quote.
+    """
     body = islice(_lines(text), after, None)
     # Strict, because a quote that is never closed would silently swallow the rows after it.
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)

@@ -1,14 +1,18 @@
 """A source that is one .npz file, as MedMNIST ships them."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.entries import Entry, Listing, some, split_named
+from calitune.core.text import some
+from calitune.dataset.entries import Entry, Listing, split_named
 from calitune.dataset.images import MAX_PIXELS
+from calitune.records.dataset import SPLITS
 
 _CHANNELS = (1, 3, 4)
 
@@ -16,39 +20,68 @@ _CHANNELS = (1, 3, 4)
 def list_arrays(source: Path, scratch: Path) -> Listing:
     """Ids count through the training, validation and held-out arrays, in that order."""
     listing = Listing()
-    try:
-        with ZipFile(source) as archive:
-            for split, (images_name, labels_name) in _pairs(source, archive).items():
-                images = _as_images(_unpack(archive, images_name, scratch), images_name)
-                labels = _as_labels(_unpack(archive, labels_name, scratch), labels_name)
-                if len(images) != len(labels):
-                    raise CalituneError(
-                        f"{images_name} has {len(images)} rows and {labels_name} {len(labels)}."
-                    )
-                for image, label in zip(images, labels, strict=True):
-                    listing.entries.append(Entry(str(len(listing.entries)), image, label, split))
-    except (BadZipFile, EOFError, zlib.error) as error:
-        raise CalituneError(f"{source} is not a whole .npz file: {error}.") from None
+    with _opened(source) as archive:
+        names = _array_names(archive)
+        for split, images_name in _image_arrays(source, names).items():
+            labels_name = _labels_of(images_name)
+            if labels_name not in names:
+                raise CalituneError(f"{source} has {images_name} but no {labels_name}.")
+            images = _as_images(_unpack(archive, images_name, scratch), images_name)
+            labels = _as_labels(_unpack(archive, labels_name, scratch), labels_name)
+            if len(images) != len(labels):
+                raise CalituneError(
+                    f"{images_name} has {len(images)} rows and {labels_name} {len(labels)}."
+                )
+            for image, label in zip(images, labels, strict=True):
+                listing.entries.append(Entry(str(len(listing.entries)), image, label, split))
+        if "classes" in names and all(entry.label.isdecimal() for entry in listing.entries):
+            listing.class_names = _as_labels(_unpack(archive, "classes", scratch), "classes")
     return listing
 
 
-def _pairs(source: Path, archive: ZipFile) -> dict[str | None, tuple[str, str]]:
-    """The names of each split's images and labels."""
-    names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    pairs = {}
-    for name in names:
-        if name.endswith("images") or name.lower().split("_")[0] == "x":
-            labels = name.replace("images", "labels") if "images" in name else "y" + name[1:]
-            if labels not in names:
-                raise CalituneError(f"{source} has {name} but no {labels}.")
-            pairs[split_named(name)] = (name, labels)
-    if "train" not in pairs and list(pairs) != [None]:
+def images_in(path: Path, scratch: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The ids and images that `list_arrays` gives, from a file that need not hold labels."""
+    with _opened(path) as archive:
+        names = _image_arrays(path, _array_names(archive)).values()
+        arrays = [_as_images(_unpack(archive, name, scratch), name) for name in names]
+    for number, image in enumerate(image for array in arrays for image in array):
+        yield str(number), image
+
+
+@contextmanager
+def _opened(source: Path) -> Iterator[ZipFile]:
+    try:
+        with ZipFile(source) as archive:
+            yield archive
+    except (BadZipFile, EOFError, zlib.error) as error:
+        raise CalituneError(f"{source} is not a whole .npz file: {error}.") from None
+
+
+def _array_names(archive: ZipFile) -> list[str]:
+    return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def _image_arrays(source: Path, names: list[str]) -> dict[str | None, str]:
+    """The name of each split's images, in the splits' order."""
+    found = [name for name in names if name.endswith("images") or name.lower().split("_")[0] == "x"]
+    if not found:
         raise CalituneError(
             f"{source} must hold train_images and train_labels (val_ and test_ likewise), or "
             f"just images and labels. It holds {some(names) or 'no arrays'}."
         )
-    order = ["train", "val", "test"] if "train" in pairs else [None]
-    return {split: pairs[split] for split in order if split in pairs}
+    by_split = {split_named(name): name for name in found}
+    if len(by_split) < len(found) or (None in by_split and len(found) > 1):
+        raise CalituneError(
+            f"{source} holds {some(found)}, which are not one array each for train, val and "
+            "test. Join the arrays of one split, or save the others in a file of their own."
+        )
+    return {split: by_split[split] for split in (None, *SPLITS) if split in by_split}
+
+
+def _labels_of(images_name: str) -> str:
+    if "images" in images_name:
+        return images_name.replace("images", "labels")
+    return "y" + images_name[1:]
 
 
 def _unpack(archive: ZipFile, name: str, scratch: Path) -> np.ndarray:

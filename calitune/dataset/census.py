@@ -1,28 +1,14 @@
 """What `prepare` found: counts, leaks between splits, and how they are shown."""
 
-import csv
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-from calitune.core.files import atomic
-from calitune.core.tables import spreadsheet_text
-from calitune.dataset.entries import SPLITS, Entry, Skipped, some
+from calitune.core.text import some
+from calitune.dataset.entries import Entry
+from calitune.records.dataset import SPLITS, Census
 from calitune.records.findings import Finding
 
 CLASSES_SHOWN = 30
-
-
-@dataclass(frozen=True)
-class Census:
-    classes: list[str]
-    counts: dict[str, list[int]]  # split -> images of each class
-    image_size: int
-    fit: str
-    grouped: bool
-    skipped: list[Skipped]
-    findings: list[Finding]
 
 
 def count_images(entries: Sequence[Entry], classes: Sequence[str]) -> dict[str, list[int]]:
@@ -61,19 +47,11 @@ def _sets(copies: Sequence[Sequence[Entry]]) -> str:
     return some((some((entry.id for entry in same), 4, " = ") for same in copies), 20, "; ")
 
 
-def write_manifest(path: Path, entries: Sequence[Entry]) -> None:
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["id", "label", "split"])
-        for entry in entries:
-            writer.writerow(
-                [spreadsheet_text(entry.id), spreadsheet_text(entry.label), entry.split]
-            )
-
-
-def describe(census: Census, choices: Sequence[str]) -> str:
+def describe(census: Census) -> str:
     """Plain text for the terminal."""
-    lines = [*_count_table(census), *choices]
+    lines = [*_count_table(census), *census.choices]
+    if changes := [f"{row.id} ({row.old} to {row.new})" for row in census.relabelled]:
+        lines.append(f"Relabelled {len(changes):,}: {some(changes, 5)}")
     by_reason = defaultdict(list)
     for skipped in census.skipped:
         by_reason[skipped.reason].append(skipped.id)
@@ -87,13 +65,13 @@ def _count_table(census: Census) -> list[str]:
     def line(cells: Sequence[object], name: str) -> str:
         return "".join(f"{cell:>8}" for cell in cells) + f"  {name}"
 
-    columns = [census.counts[split] for split in SPLITS]
+    columns = list(census.counts.values())
     rows = list(zip(zip(*columns, strict=True), census.classes, strict=True))
     if len(rows) <= CLASSES_SHOWN:
         body = [line(*row) for row in rows]
     else:
         rows.sort(key=lambda row: -sum(row[0]))
-        gap = line(["..."] * 3, f"{len(rows) - 20:,} classes between the largest and the smallest")
+        gap = line(["..."] * len(columns), f"{len(rows) - 20:,} classes of sizes in between")
         body = [*(line(*row) for row in rows[:10]), gap, *(line(*row) for row in rows[-10:])]
     total = line([sum(column) for column in columns], f"in all {len(rows):,} classes")
-    return [line(SPLITS, "class"), *body, total]
+    return [line(list(census.counts), "class"), *body, total]

@@ -1,15 +1,16 @@
 """What a source lists, whichever kind it is."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from calitune.records.dataset import Skipped
 from calitune.records.findings import Finding
 
-SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
@@ -26,12 +27,8 @@ class Entry:
     label: str
     split: str | None = None  # None until calitune chooses, unless the user has
     group: str | None = None
-
-
-@dataclass(frozen=True)
-class Skipped:
-    id: str
-    reason: str
+    subgroups: tuple[str, ...] = ()  # its cells in data.subgroup_columns
+    fold: int | None = None
 
 
 @dataclass
@@ -39,6 +36,7 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    class_names: list[str] | None = None  # in order, where the source numbers its classes
 
 
 def split_named(name: str) -> str | None:
@@ -48,8 +46,10 @@ def split_named(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def some(names: Iterable[str], most: int = 10, separator: str = ", ") -> str:
-    """The first few names and a count of the rest, for messages."""
-    names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return separator.join(names[:most]) + rest
+def of_split(split: str, entries: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.split == split]
+
+
+def tidy(label: str) -> str:
+    """Drop the differences that nobody can see."""
+    return unicodedata.normalize("NFC", " ".join(label.split()))

@@ -1,14 +1,13 @@
 """A source of class folders, with or without split folders above them."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.entries import Entry, Listing, Skipped, some, split_named
-from calitune.dataset.images import is_image
+from calitune.core.text import some
+from calitune.dataset.entries import Entry, Listing, split_named
+from calitune.dataset.images import is_image, is_paperwork
 from calitune.dataset.walk import files_by_id
-
-# Nobody expects these to be read as images. Any other file that is left out is reported.
-_PAPERWORK = (".txt", ".md", ".rst", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".dvc")
+from calitune.records.dataset import Skipped
 
 Places = dict[str, list[str]]  # an image's id -> the folders above it that are not yet explained
 
@@ -17,7 +16,7 @@ def list_folders(source: Path) -> Listing:
     files = files_by_id(source)
     listing = Listing()
     for id in files:
-        if not is_image(id) and not _is_paperwork(id):
+        if not is_image(id) and not is_paperwork(id):
             listing.skipped.append(Skipped(id, "not a known image extension"))
     places = _unwrap({id: id.split("/")[:-1] for id in files if is_image(id)})
     if not places:
@@ -42,11 +41,6 @@ def list_folders(source: Path) -> Listing:
             f"of its own, or set data.table to a label table inside the source{found}."
         )
     return listing
-
-
-def _is_paperwork(id: str) -> bool:
-    name = PurePosixPath(id).name.lower()
-    return name.endswith(_PAPERWORK) or name.startswith(("readme", "license", "licence"))
 
 
 def _unwrap(places: Places) -> Places:

@@ -1,31 +1,53 @@
 """The one way from a file to a square uint8 picture, for training and prediction alike."""
 
 import hashlib
-import warnings
+import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps
 
-from calitune.core.errors import CalituneError
-from calitune.dataset.store import Preprocessing
+from calitune.core.errors import CalituneError, reason
 from calitune.dataset.threads import threaded_map
 from calitune.dataset.walk import walk
+from calitune.records.dataset import Preprocessing
 
 MAX_PIXELS = 250_000_000  # the largest phone cameras take 200 million
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".tif", ".tiff", ".webp", ".jp2", ".avif"),
 )
+# Nobody expects these to be read as images. Any other file that is left out is reported.
+_PAPERWORK = (".txt", ".md", ".rst", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".dvc")
 _REVERSED = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
+_PLUGINS = {
+    rb"\xff\xd8\xff": "Jpeg",
+    rb"\x89PNG": "Png",
+    rb"BM": "Bmp",
+    rb"GIF8": "Gif",
+    rb"P[1-6f]": "Ppm",
+    rb"II[*+]\0|MM\0[*+]": "Tiff",
+    rb"RIFF....WEBP": "WebP",
+    rb"\xff\x4f\xff\x51|....jP  ": "Jpeg2K",
+    rb"....ftyp": "Avif",
+}
 
-# Pillow warns at its setting and refuses at twice that, from the header alone.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+Source = Path | bytes | np.ndarray | Image.Image
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: np.ndarray  # (size, size, 3) uint8
+    unlike: str | None = (
+        None  # how the file differs from the training files, if it cannot be mended
+    )
+    converted: str | None = None  # what was done to make it like them
 
 
 @dataclass(frozen=True)
@@ -45,32 +67,49 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def load_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
-    """(size, size, 3) uint8. An error gives the reason alone: the caller names the file."""
-    decoded = decode(path, preprocessing.size, preprocessing.fit)
-    return to_uint8(decoded.pixels, preprocessing.white)
+def other_files(folder: Path) -> Iterator[Path]:
+    """The files that `find_images` leaves out, and that a person might take for images."""
+    return (
+        path for path in walk(folder) if not is_image(path.name) and not is_paperwork(path.name)
+    )
+
+
+def is_paperwork(name: str) -> bool:
+    name = name.rpartition("/")[2].lower()
+    return name.endswith(_PAPERWORK) or name.startswith(("readme", "license", "licence"))
+
+
+def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
+    """An error gives the reason alone: the caller names the file."""
+    decoded = decode(source, preprocessing.size, preprocessing.fit)
+    return Picture(to_uint8(decoded.pixels, preprocessing.white))
 
 
 def load_images(
-    paths: Iterable[Path], preprocessing: Preprocessing
-) -> Iterator[np.ndarray | CalituneError]:
+    sources: Iterable[Source], preprocessing: Preprocessing
+) -> Iterator[Picture | CalituneError]:
     """Each picture in order, or in its place the reason why it cannot be read."""
 
-    def attempt(path: Path) -> np.ndarray | CalituneError:
+    def attempt(source: Source) -> Picture | CalituneError:
         try:
-            return load_image(path, preprocessing)
+            return load_image(source, preprocessing)
         except CalituneError as error:
             return error
 
-    return threaded_map(attempt, paths)
+    return threaded_map(attempt, sources)
 
 
-def decode(image: Path | np.ndarray, size: int, fit: str) -> Decoded:
+def decode(image: Source, size: int, fit: str) -> Decoded:
     """Decode a file, or take an (H, W) or (H, W, C) array, and make it square."""
     if isinstance(image, np.ndarray):
         if image.dtype == np.uint8:
             return _decode_8_bits(Image.fromarray(image), size, fit)
         return _decode_deep(image, size, fit)
+    if isinstance(image, Image.Image):
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith(("I", "F")):
+            return _decode_deep(np.asarray(upright), size, fit)
+        return _decode_8_bits(upright, size, fit)
     with _opened(image) as picture:
         picture.draft(None, (size, size))  # a JPEG decodes faster at down to 1/8 of its size
         low_bytes = _low_bytes(image, picture)
@@ -98,21 +137,33 @@ def short_side(image: Path | np.ndarray) -> int:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def _opened(source: Path | bytes) -> Iterator[ImageFile.ImageFile]:
     try:
-        if not path.is_file():
+        if isinstance(source, Path) and not source.is_file():
             raise CalituneError("no such file")
-        with Image.open(path, formats=FORMATS) as picture:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            picture = _open(file)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise CalituneError(f"past the limit of {MAX_PIXELS:,} pixels")
             yield picture
     except CalituneError:
         raise
-    except Image.DecompressionBombError:
-        raise CalituneError(f"past the limit of {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        empty = path.stat().st_size == 0
-        raise CalituneError("empty file" if empty else "not a known image format") from None
+    except Image.DecompressionBombError:  # WebP and GIF check for themselves
+        raise CalituneError("past Pillow's own limit on pixels") from None
     except Exception as error:  # on a damaged file, Pillow's decoders raise all kinds
-        raise CalituneError(getattr(error, "strerror", None) or f"damaged: {error}") from None
+        problem = f"damaged: {reason(error)}"
+        raise CalituneError(getattr(error, "strerror", None) or problem) from None
+
+
+def _open(file: BinaryIO) -> ImageFile.ImageFile:
+    """Through the format's own class, since `Image.open` applies the host program's pixel limit."""
+    start = file.read(16)
+    file.seek(0)
+    for signature, name in _PLUGINS.items():
+        if re.match(signature, start, re.DOTALL):
+            plugin = import_module(f"PIL.{name}ImagePlugin")
+            return getattr(plugin, f"{name}ImageFile")(file)
+    raise CalituneError("not a known image format" if start else "empty file")
 
 
 def _load_upright(picture: Image.Image) -> None:
@@ -121,7 +172,7 @@ def _load_upright(picture: Image.Image) -> None:
         ImageOps.exif_transpose(picture, in_place=True)
 
 
-def _low_bytes(path: Path, picture: ImageFile.ImageFile) -> np.ndarray | None:
+def _low_bytes(path: Path | bytes, picture: ImageFile.ImageFile) -> np.ndarray | None:
     """The half of 16-bit colour that Pillow drops, which would leave 12-bit files nearly black.
 
     Pillow keeps each value's high byte, so we decode again with the byte order reversed.

@@ -1,33 +1,79 @@
 """A source whose labels, and perhaps splits and groups, are in a table beside the images."""
 
+import os
 import posixpath
 import unicodedata
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
+import pandas as pd
+
 from calitune.core.errors import CalituneError
-from calitune.core.tables import Table, read_table
-from calitune.dataset.entries import Entry, Listing, Skipped, some, split_named
+from calitune.core.tables import as_table, column, read_table, title_of
+from calitune.core.text import some
+from calitune.dataset.entries import Entry, Listing, split_named
 from calitune.dataset.images import is_image
-from calitune.dataset.walk import files_by_id
+from calitune.dataset.walk import files_by_id, id_of
 from calitune.params.data import DataParams
+from calitune.records.dataset import Skipped
 
 
 def list_table(source: Path, name: str, params: DataParams) -> Listing:
     files = files_by_id(source)
     name = name.replace("\\", "/")
-    table = _open_table(source, name, params, files)
+    path = source / name
+    if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
+        tables = [id for id in files if id.lower().endswith((".csv", ".tsv"))]
+        raise CalituneError(
+            f"data.table is {name!r}; it must be a file's path below {source}, where DVC sees "
+            f"it change. The tables there are: {some(tables) or 'none'}."
+        )
     finder = FileFinder(files, source.resolve().name, posixpath.dirname(name))
-    references, labels = table.column(params.path_column), table.column(params.label_column)
-    groups = table.column(params.group_column) if params.group_column else [""] * len(labels)
+    return _list_rows(read_table(path, _required_columns(params)), files, finder.find, params)
+
+
+def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
+    """Ids start below data.source if it holds every file, or else below their common folder."""
+    table = as_table(frame, _required_columns(params))
+    cells = column(table, params.path_column)
+    paths = {cell: _absolute(cell) for cell in cells if Path(cell).is_file()}
+    root = _absolute(params.source)
+    if not all(path.is_relative_to(root) for path in paths.values()):
+        root = Path(os.path.commonpath([path.parent for path in paths.values()]))
+    ids = {cell: id_of(path, root) for cell, path in paths.items()}
+    files = {ids[cell]: path for cell, path in paths.items()}
+    return _list_rows(table, files, lambda cell: [ids[cell]] if cell in ids else [], params)
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would follow links
+
+
+def _required_columns(params: DataParams) -> list[str]:
+    # The default split column may be absent. One that the user has named may not.
+    named_split = params.split_column if params.split_column != DataParams().split_column else None
+    columns = [params.path_column, params.label_column, params.group_column, named_split]
+    return [name for name in [*columns, *params.subgroup_columns] if name]
+
+
+def _list_rows(
+    table: pd.DataFrame,
+    files: Mapping[str, Path],
+    find: Callable[[str], list[str]],
+    params: DataParams,
+) -> Listing:
+    references, labels = column(table, params.path_column), column(table, params.label_column)
+    groups = column(table, params.group_column) if params.group_column else [""] * len(labels)
     splits = _read_splits(table, params.split_column, labels)
+    subgroups = [column(table, name) for name in params.subgroup_columns]
 
     listing, faults = Listing(), []
     seen: dict[str, tuple[int, Entry]] = {}
-    rows = zip(table.lines, references, labels, splits, groups, strict=True)
-    for line, reference, label, split, group in rows:
-        matches = finder.find(reference)
+    rows = zip(table.index, references, labels, splits, groups, *subgroups, strict=True)
+    for line, reference, label, split, group, *cells in rows:
+        matches = find(reference)
         if not label:
             listing.skipped.append(Skipped(reference or f"line {line}", "no label in the table"))
         elif not matches and params.skip_unreadable:
@@ -35,7 +81,7 @@ def list_table(source: Path, name: str, params: DataParams) -> Listing:
         elif len(matches) != 1:
             faults.append(f"line {line}: {reference!r} matches {some(matches, 3) or 'no file'}")
         else:
-            entry = Entry(matches[0], files[matches[0]], label, split, group or None)
+            entry = Entry(matches[0], files[matches[0]], label, split, group or None, tuple(cells))
             first_line, first = seen.setdefault(entry.id, (line, entry))
             if first != entry:
                 faults.append(f"line {line}: {entry.id} is listed differently on line {first_line}")
@@ -44,7 +90,7 @@ def list_table(source: Path, name: str, params: DataParams) -> Listing:
     if faults:
         listed = some(faults, 50, "\n  ")
         raise CalituneError(
-            f"each row of {table.path} must name one file of its own in {source}:\n  {listed}\n"
+            f"each row of {table.attrs['name']} must name one file of its own:\n  {listed}\n"
             "data.skip_unreadable: true leaves out the rows that match no file."
         )
     # Sorted, so that the order of the rows changes nothing.
@@ -52,30 +98,16 @@ def list_table(source: Path, name: str, params: DataParams) -> Listing:
     return listing
 
 
-def _open_table(source: Path, name: str, params: DataParams, files: dict[str, Path]) -> Table:
-    path = source / name
-    if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
-        tables = [id for id in files if id.lower().endswith((".csv", ".tsv"))]
-        raise CalituneError(
-            f"data.table is {name!r}; it must be a file's path below {source}, where DVC sees "
-            f"it change. The tables there are: {some(tables) or 'none'}."
-        )
-    # The default split column may be absent. One that the user has named may not.
-    named_split = params.split_column != DataParams().split_column and params.split_column
-    columns = [params.path_column, params.label_column, params.group_column, named_split]
-    return read_table(path, [column for column in columns if column])
-
-
-def _read_splits(table: Table, column: str | None, labels: list[str]) -> list[str | None]:
-    if column is None or table.index(column) is None or not any(table.column(column)):
+def _read_splits(table: pd.DataFrame, name: str | None, labels: list[str]) -> list[str | None]:
+    if name is None or title_of(table, name) is None or not any(column(table, name)):
         return [None] * len(labels)
-    cells = table.column(column)
+    cells = column(table, name)
     splits = [split_named(cell) for cell in cells]
-    for line, cell, split, label in zip(table.lines, cells, splits, labels, strict=True):
+    for line, cell, split, label in zip(table.index, cells, splits, labels, strict=True):
         if label and not split:
             raise CalituneError(
-                f"{table.path}, line {line}: the split is {cell!r}; it must be train, val or "
-                "test. To let calitune split, set data.split_column to null."
+                f"{table.attrs['name']}, line {line}: the split is {cell!r}; it must be train, "
+                "val or test. To let calitune split, set data.split_column to null."
             )
     return splits
 

@@ -4,18 +4,22 @@ The spool is there because the splits and the white level are known only after t
 Both files get ordinary writes: under a writable memory map, a full disk kills the process.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+import pandas as pd
 
+from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic
-from calitune.dataset.entries import Entry, Skipped
+from calitune.dataset.entries import Entry
 from calitune.dataset.images import Decoded, decode, to_uint8
-from calitune.dataset.store import IMAGES, ROWS, DatasetInfo
 from calitune.dataset.threads import threaded_map
+from calitune.records.dataset import Preprocessing, Skipped
+from calitune.records.rows import SUBGROUP
+from calitune.records.split import IMAGES, ROWS, Split
 
 
 class Spool:
@@ -35,7 +39,7 @@ class Spool:
                 return Skipped(entry.id, str(error))
 
         results = threaded_map(attempt, entries)
-        shown = tqdm(results, "decoding", len(entries), leave=False, disable=None, unit="image")
+        shown = progress.track(results, "decoding", len(entries))
         with path.open("wb") as file:
             for entry, result in zip(entries, shown, strict=True):
                 if isinstance(result, Skipped):
@@ -47,32 +51,42 @@ class Spool:
                 if result.peak is not None:
                     self.peaks[entry.id] = result.peak
 
-    def write_store(self, folder: Path, entries: Sequence[Entry], info: DatasetInfo) -> None:
-        with atomic(folder) as scratch:
-            scratch.mkdir()
-            self._write_images(scratch / IMAGES, entries, info.preprocessing.white)
-            np.savez(scratch / ROWS, allow_pickle=False, **_rows(entries, info.classes))
-
-    def _write_images(self, path: Path, entries: Sequence[Entry], white: int) -> None:
-        shape = (len(entries), self.size, self.size, 3)
-        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-        with self.path.open("rb") as spool, path.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, header)
+    def pictures(self, entries: Sequence[Entry], how: Preprocessing) -> Iterator[np.ndarray]:
+        with self.path.open("rb") as spool:
             for entry in entries:
                 offset, length, dtype = self._places[entry.id]
                 spool.seek(offset)
                 pixels = np.frombuffer(spool.read(length), dtype).reshape(self.size, self.size, -1)
-                file.write(to_uint8(pixels, white).tobytes())
+                yield to_uint8(pixels, how.white)
 
 
-def _rows(entries: Sequence[Entry], classes: Sequence[str]) -> dict[str, np.ndarray]:
+def write_store(
+    folder: Path, pictures: Iterable[np.ndarray], size: int, targets: np.ndarray, rows: pd.DataFrame
+) -> Split:
+    header = {"descr": "|u1", "fortran_order": False, "shape": (len(rows), size, size, 3)}
+    arrays: Any = Split([], targets, rows).row_arrays()
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        np.savez(scratch / ROWS, allow_pickle=False, **arrays)
+        with (scratch / IMAGES).open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            for pixels in pictures:
+                file.write(pixels.tobytes())
+    return Split.load(folder)
+
+
+def targets_of(entries: Sequence[Entry], classes: Sequence[str]) -> np.ndarray:
     indices = {name: index for index, name in enumerate(classes)}
-    rows = {
-        "labels": np.array([indices[entry.label] for entry in entries], dtype=np.int64),
-        "ids": np.array([entry.id for entry in entries]),
-    }
+    return np.array([indices[entry.label] for entry in entries], dtype=np.int64)
+
+
+def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.DataFrame:
+    rows = pd.DataFrame({"id": [entry.id for entry in entries]})
     if any(entry.group for entry in entries):
         # An image without a group is a group of its own.
-        names = [f"group {entry.group}" if entry.group else f"id {entry.id}" for entry in entries]
-        rows["groups"] = np.unique(names, return_inverse=True)[1].astype(np.int64)
+        rows["group"] = [f"group {e.group}" if e.group else f"id {e.id}" for e in entries]
+    if entries[0].fold is not None:
+        rows["fold"] = [entry.fold for entry in entries]
+    for place, name in enumerate(subgroup_columns):
+        rows[SUBGROUP + name] = [entry.subgroups[place] for entry in entries]
     return rows

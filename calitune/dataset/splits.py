@@ -7,13 +7,14 @@ old one into or out of validation, but not from training into the held-out set o
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.entries import Entry, some
+from calitune.core.text import some
+from calitune.dataset.entries import Entry
 from calitune.params.data import DataParams
 
 Unit = list[Entry]  # images that must share a split
@@ -34,13 +35,35 @@ def assign_splits(
     if sum(shares.values()) >= 1:
         raise CalituneError("data.val_fraction and data.test_fraction must add up to less than 1.")
 
-    units = _units([entry for entry in entries if entry.split in (None, "train")], digests)
-    units.sort(key=lambda unit: rank(_name(unit), params.split_seed))
+    trainable = [entry for entry in entries if entry.split in (None, "train")]
+    units = ranked_units(trainable, digests, params.split_seed)
+    strata = _strata(units, splits=len(shares) + 1)
+    cuts = [_cut(stratum, shares) for stratum in strata]
+    if list(shares) == ["test"] and params.held_out == "stable":
+        stable = [_cut_by_rank(stratum, shares["test"], params.split_seed) for stratum in strata]
+        if any("test" in splits for splits in stable):  # a handful of images may all miss it
+            cuts = stable
+
     chosen = {}
-    for stratum in _strata(units, splits=len(shares) + 1):
-        for unit, split in zip(stratum, _cut(stratum, shares), strict=True):
+    for stratum, splits in zip(strata, cuts, strict=True):
+        for unit, split in zip(stratum, splits, strict=True):
             chosen.update({entry.id: split for entry in unit})
     return [replace(entry, split=chosen.get(entry.id, entry.split)) for entry in entries]
+
+
+def hold_out_val(entries: Sequence[Entry]) -> list[Entry]:
+    """The user's validation images as the held-out set."""
+    given = {entry.split for entry in entries}
+    if "val" not in given or "test" in given:
+        raise CalituneError(
+            "data.held_out is val, which is for a source with train and val and no test. "
+            "Set it to stable."
+        )
+    return [replace(entry, split="test") if entry.split == "val" else entry for entry in entries]
+
+
+def ranked_units(entries: Sequence[Entry], digests: Mapping[str, bytes], seed: int) -> list[Unit]:
+    return sorted(_units(entries, digests), key=lambda unit: rank(_name(unit), seed))
 
 
 def rank(name: str, seed: int) -> bytes:
@@ -73,7 +96,7 @@ def _name(unit: Unit) -> str:
     return min(names, key=lambda name: (len(name), name))
 
 
-def _strata(units: Sequence[Unit], splits: int) -> Iterable[list[Unit]]:
+def _strata(units: Sequence[Unit], splits: int) -> list[list[Unit]]:
     """The units by class. One of several classes counts for its rarest, which needs it most."""
     counts = Counter(label for unit in units for label in {entry.label for entry in unit})
     if scarce := [f"{label!r} has {n}" for label, n in sorted(counts.items()) if n < splits]:
@@ -86,16 +109,31 @@ def _strata(units: Sequence[Unit], splits: int) -> Iterable[list[Unit]]:
     for unit in units:
         _, rarest = min((counts[entry.label], entry.label) for entry in unit)
         strata[rarest].append(unit)
-    return strata.values()
+    return list(strata.values())
 
 
 def _cut(units: Sequence[Unit], shares: Mapping[str, float]) -> list[str]:
-    """Each unit's split. Shares count images; training is the first to be sure of a unit."""
+    """Each unit's split. Shares count images, and every split gets a unit, training first."""
     sizes = np.array([len(unit) for unit in units])
-    middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
-    ends = np.searchsorted(middles, np.cumsum(list(shares.values())))
+    middles = (sizes.cumsum() - sizes / 2) / sizes.sum()  # of each unit, from 0 to 1
+    asked_ends = np.searchsorted(middles, np.cumsum(list(shares.values())))
+
     splits: list[str] = []
-    for done, (split, end) in enumerate(zip(shares, ends, strict=True)):
-        latest = len(units) - (len(shares) - done)  # leaves a unit for each split still to come
-        splits += [split] * (min(max(end, len(splits) + 1), latest) - len(splits))
+    splits_to_come = len(shares)  # after this one, counting train
+    for split, asked_end in zip(shares, asked_ends, strict=True):
+        start = len(splits)
+        end = max(asked_end, start + 1)  # at least one unit
+        end = min(end, len(units) - splits_to_come)  # and one left for each of the others
+        splits += [split] * (end - start)
+        splits_to_come -= 1
     return splits + ["train"] * (len(units) - len(splits))
+
+
+def _cut_by_rank(units: Sequence[Unit], share: float, seed: int) -> list[str]:
+    """Hold out the units whose own rank is low, whatever other units there are.
+
+    With no validation split between them, a cut that moved would move images from test to train.
+    """
+    lowest_in_train = int(share * 2**256).to_bytes(32)
+    splits = ["test" if rank(_name(unit), seed) < lowest_in_train else "train" for unit in units]
+    return [*splits[:-1], "train"]  # a class must keep a unit to train on

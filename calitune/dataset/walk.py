@@ -24,9 +24,10 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def files_by_id(folder: Path) -> dict[str, Path]:
-    """An id is a path below `folder`, with forward slashes and any stray bytes escaped."""
-    depth = len(folder.parts)
-    return {
-        os.fsencode("/".join(path.parts[depth:])).decode(errors="backslashreplace"): path
-        for path in walk(folder)
-    }
+    return {id_of(path, folder): path for path in walk(folder)}
+
+
+def id_of(path: Path, folder: Path) -> str:
+    """The path below `folder`, with forward slashes and any stray bytes escaped."""
+    below = "/".join(path.parts[len(folder.parts) :])
+    return os.fsencode(below).decode(errors="backslashreplace")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from calitune.records.base import Record, Versioned
 from calitune.records.findings import Finding
@@ -22,14 +22,24 @@ class Preprocessing(Record):
 class DatasetInfo(Versioned):
     """Taken from the training images alone, so stages that train may depend on it."""
 
+    FORMAT = 2
+
     classes: list[str] = Field(min_length=2)
     preprocessing: Preprocessing
+    folds: NonNegativeInt = 0  # of the cross-validation; 0 where one validation split is used
 
 
 @dataclass(frozen=True)
 class Skipped:
     id: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Relabelled:
+    id: str
+    old: str
+    new: str
 
 
 class Census(Record):
@@ -40,3 +50,5 @@ class Census(Record):
     grouped: bool
     skipped: list[Skipped]
     findings: list[Finding]
+    relabelled: list[Relabelled] = Field(default=[])
+    choices: list[str] = Field(default=[])  # what was decided for the user, in words

@@ -1,11 +1,12 @@
 import csv
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calitune.core.errors import CalituneError
-from calitune.core.tables import read_table, spreadsheet_text
+from calitune.core.tables import column, read_table, spreadsheet_text, title_of, write_table
 
 CLEAN = "path,label\na.png,niño\nb.png,NA\nc.png,01\n"
 
@@ -42,8 +43,8 @@ def read(tmp_path):
 )
 def test_every_way_of_saving_gives_the_same_rows(read, content):
     table = read(content)
-    assert table.rows == [["a.png", "niño"], ["b.png", "NA"], ["c.png", "01"]]
-    assert table.column("LABEL") == ["niño", "NA", "01"]
+    assert table.to_numpy().tolist() == [["a.png", "niño"], ["b.png", "NA"], ["c.png", "01"]]
+    assert column(table, "LABEL") == ["niño", "NA", "01"]
 
 
 @pytest.mark.parametrize("repeats", [1, 30])
@@ -56,14 +57,14 @@ def test_every_way_of_saving_gives_the_same_rows(read, content):
 )
 def test_short_files_are_decoded_right(read, label, encoding, repeats):
     content = "path,label\n" + f"a.png,{label}\n" * repeats
-    assert read(content.encode(encoding)).column("label") == [label] * repeats
+    assert column(read(content.encode(encoding)), "label") == [label] * repeats
 
 
 def test_lines_count_titles_gaps_and_cells_that_span_lines(read):
     table = read('Title\npath,label\n\na.png,"two\nlines"\nb.png\n')
-    assert table.lines == [4, 6]
-    assert table.rows == [["a.png", "two\nlines"], ["b.png", ""]]
-    assert table.index("split") is None
+    assert table.index.tolist() == [4, 6]
+    assert table.to_numpy().tolist() == [["a.png", "two\nlines"], ["b.png", ""]]
+    assert title_of(table, "split") is None
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_lines_count_titles_gaps_and_cells_that_span_lines(read):
 )
 def test_faults_are_named(read, content, message):
     with pytest.raises(CalituneError, match=message):
-        read(content).column("label")
+        column(read(content), "label")
 
 
 CELLS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n",;\t'))
@@ -92,7 +93,7 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, labels, separator):
     with path.open("w", encoding="utf-8", newline="") as file:
         rows = [["path", "label"], *(["a.png", label] for label in labels)]
         csv.writer(file, delimiter=separator).writerows(rows)
-    assert read_table(path, ["path", "label"]).column("label") == labels
+    assert column(read_table(path, ["path", "label"]), "label") == labels
 
 
 def test_only_formulas_get_an_apostrophe():
@@ -100,3 +101,16 @@ def test_only_formulas_get_an_apostrophe():
         assert spreadsheet_text(cell) == f"'{cell}"
     for cell in ["cat", "", "-1", "-0.5e-3", "+", "-", "a=b", "<script>"]:
         assert spreadsheet_text(cell) == cell
+
+
+def test_written_text_stays_text_and_one_row(tmp_path):
+    names = ["a\r=1+1.png", "=x", "b\r\nc", "caf\udce9"]
+    rows = pd.DataFrame({"path": names, "@p": [0.5, 1 / 3, None, -1], "refer": [True, False] * 2})
+    write_table(tmp_path / "t.csv", [rows[:0], rows[:1], rows[1:]])
+    assert (tmp_path / "t.csv").read_bytes() == (
+        b"path,'@p,refer\n"
+        b'"a\r=1+1.png",0.500000,true\n'
+        b"'=x,0.333333,false\n"
+        b'"b\r\nc",,true\n'
+        b"caf\xe9,-1.000000,false\n"
+    )

@@ -1,17 +1,19 @@
 import csv
 import json
+import sys
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from calitune.dataset.store import DatasetInfo, Store
 from PIL import Image
 
-from calitune.core import paths
+from calitune.core import paths, progress
+from calitune.dataset.prepare import prepare
 from calitune.params.schema import parse_params
-from stages import prepare
+from calitune.records.dataset import DatasetInfo
+from calitune.records.split import Split
 
 
 @pytest.fixture
@@ -53,10 +55,12 @@ def fill(put):
 
 @pytest.fixture
 def run(source):
-    """Run the stage with these `data` parameters, and read back what it wrote."""
+    """Run `prepare` with these `data` parameters, and read back what it wrote."""
 
-    def run(**data):
-        prepare.main(parse_params({"data": {"source": str(source), "image_size": 16, **data}}))
+    def run(frame=None, corrections=None, **data):
+        params = parse_params({"data": {"source": str(source), "image_size": 16, **data}})
+        with progress.shown(sys.stdout):
+            prepare(params.data, paths.PREPARED, frame, corrections)
         with paths.MANIFEST.open(encoding="utf-8", newline="") as file:
             manifest = {row["id"]: (row["label"], row["split"]) for row in csv.DictReader(file)}
         files = (path for path in paths.PREPARED.rglob("*") if path.is_file())
@@ -64,7 +68,7 @@ def run(source):
             manifest=manifest,
             census=json.loads(paths.CENSUS.read_bytes()),
             info=DatasetInfo.load(paths.DATASET),
-            stores={split: Store.open(paths.store(split)) for split in ("train", "val", "test")},
+            stores={split: Split.load(paths.store(split)) for split in ("train", "val", "test")},
             files={Path(*path.parts[2:]).as_posix(): path.read_bytes() for path in files},
         )
 

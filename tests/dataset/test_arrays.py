@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from calitune.core.errors import CalituneError
+from calitune.dataset.arrays import images_in
 from calitune.dataset.prepare import prepare
 from calitune.params.data import DataParams
 
@@ -30,7 +31,7 @@ def test_medmnist_keeps_its_splits_and_its_class_numbers(run_arrays):
     for split, rows in parts.items():
         store = result.stores[split]
         assert np.array_equal(store.images, PIXELS[rows])
-        assert np.array_equal(store.labels, LABELS[rows])
+        assert np.array_equal(store.targets, LABELS[rows])
         assert np.array_equal(store.ids.astype(int), np.arange(36)[rows])
 
 
@@ -81,8 +82,24 @@ def test_the_images_are_never_in_memory_together(tmp_path, monkeypatch):
     images = np.random.default_rng(0).integers(0, 256, (200, 224, 224, 3), dtype=np.uint8)
     np.savez(tmp_path / "set.npz", images=images, labels=np.arange(200) % 2)
     tracemalloc.start()
-    with prepare(DataParams(source=str(tmp_path / "set.npz")), tmp_path / "out") as prepared:
-        prepared.write_store("train", tmp_path / "out" / "train")
+    prepare(DataParams(source=str(tmp_path / "set.npz")), tmp_path / "out")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < images.nbytes / 4
+
+
+def test_numbered_classes_take_names_from_the_file_or_the_parameter(run, run_arrays):
+    result = run_arrays(images=PIXELS, labels=LABELS % 3, classes=["owl", "cat", "dog"])
+    assert result.info.classes == ["owl", "cat", "dog"]
+    train = result.stores["train"]
+    assert np.array_equal(train.targets, train.ids.astype(int) % 3)
+    assert run(source="set.npz", class_names=["z", "y", "x"]).info.classes == ["z", "y", "x"]
+    with pytest.raises(CalituneError, match="0 to 1, and the source also has '2'"):
+        run(source="set.npz", class_names=["z", "y"])
+
+
+def test_images_without_labels_have_the_ids_that_training_gives(tmp_path):
+    np.savez(tmp_path / "set.npz", test_images=PIXELS[30:], train_images=PIXELS[:30])
+    ids, images = zip(*images_in(tmp_path / "set.npz", tmp_path / "scratch"), strict=True)
+    assert ids == tuple(map(str, range(36)))
+    assert np.array_equal(images, PIXELS)

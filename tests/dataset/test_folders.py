@@ -39,7 +39,7 @@ def test_the_users_splits_are_kept(run, fill, folders):
 def test_a_class_missing_from_one_split_shifts_no_index(run, fill):
     fill("train/ant", "train/bee", "train/cow", "test/ant", "test/cow")
     result = run()
-    assert result.stores["test"].labels.tolist() == [0] * 5 + [2] * 5
+    assert result.stores["test"].targets.tolist() == [0] * 5 + [2] * 5
     assert result.census["counts"] == {"train": [4, 4, 4], "val": [1, 1, 1], "test": [5, 0, 5]}
 
 
@@ -93,3 +93,14 @@ def test_a_linked_folder_is_read_with_a_warning(run, fill, source):
     (finding,) = result.census["findings"]
     assert finding["code"] == "linked_folders"
     assert "(dog)" in finding["message"]
+
+
+def test_val_can_be_the_held_out_set(run, fill):
+    fill("train/cat", "train/dog", "val/cat", "val/dog")
+    result = run(held_out="val")
+    assert result.census["counts"] == {"train": [4, 4], "val": [1, 1], "test": [5, 5]}
+    assert all(id.startswith("val/") for id in result.stores["test"].ids)
+    assert result.info.folds == 5
+    fill("test/cat")
+    with pytest.raises(CalituneError, match="train and val and no test"):
+        run(held_out="val")

@@ -1,16 +1,21 @@
 import struct
+import warnings
 import zlib
 
 import numpy as np
 import pytest
-from calitune.dataset.store import Preprocessing
 from PIL import Image
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.images import find_images, load_image, load_images
+from calitune.records.dataset import Preprocessing
 
-SQUASH = Preprocessing(16, "squash")
+SQUASH = Preprocessing(size=16, fit="squash")
 RED, BLACK, WHITE = [255, 0, 0], [0, 0, 0], [255, 255, 255]
+
+
+def pixels_of(source, preprocessing):
+    return load_image(source, preprocessing).pixels
 
 
 def png(width, height, depth, colour_type, rows):
@@ -54,14 +59,14 @@ def tiff(pixels, deflate):
 )
 def test_a_file_shows_what_a_viewer_shows_whatever_its_name(tmp_path, mode, colour, kind, shown):
     Image.new(mode, (40, 30), colour).save(tmp_path / "a.jpg", kind)
-    pixels = load_image(tmp_path / "a.jpg", SQUASH)
+    pixels = pixels_of(tmp_path / "a.jpg", SQUASH)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert np.abs(pixels.astype(int) - shown).max() <= 2
 
 
 def test_a_transparent_palette_colour_is_white(tmp_path):
     Image.new("P", (8, 8), 0).save(tmp_path / "a.png", transparency=0)
-    assert (load_image(tmp_path / "a.png", SQUASH) == 255).all()
+    assert (pixels_of(tmp_path / "a.png", SQUASH) == 255).all()
 
 
 @pytest.mark.parametrize("kind", ["png", "tiff", "deflated tiff"])
@@ -70,7 +75,9 @@ def test_colour_with_12_of_16_bits_used_keeps_its_levels(tmp_path, kind):
     rows = b"".join(b"\0" + row.tobytes() for row in pixels)
     content = png(4, 4, 16, 2, rows) if kind == "png" else tiff(pixels, "deflated" in kind)
     (tmp_path / "a").write_bytes(content)
-    assert (load_image(tmp_path / "a", Preprocessing(16, "squash", 4095)) == [255, 135, 7]).all()
+    assert (
+        pixels_of(tmp_path / "a", Preprocessing(size=16, fit="squash", white=4095)) == [255, 135, 7]
+    ).all()
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -80,14 +87,14 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6  # the stored left edge is the top
     Image.fromarray(stored).save(tmp_path / f"a.{suffix}", exif=exif)
-    pixels = load_image(tmp_path / f"a.{suffix}", SQUASH)
+    pixels = pixels_of(tmp_path / f"a.{suffix}", SQUASH)
     assert pixels[:6].min() > 240
     assert pixels[10:].max() < 15
 
 
 def test_a_broken_exif_block_does_not_hide_the_picture(tmp_path):
     Image.new("RGB", (8, 8), "red").save(tmp_path / "a.png", exif=b"Exif\0\0nonsense")
-    assert (load_image(tmp_path / "a.png", SQUASH) == RED).all()
+    assert (pixels_of(tmp_path / "a.png", SQUASH) == RED).all()
 
 
 @pytest.mark.parametrize(
@@ -97,14 +104,14 @@ def test_only_crop_cuts_off_the_ends_and_only_pad_adds_bars(tmp_path, fit, corne
     wide = np.full((32, 128, 3), 255, np.uint8)
     wide[:, :32] = RED
     Image.fromarray(wide).save(tmp_path / "a.png")
-    pixels = load_image(tmp_path / "a.png", Preprocessing(16, fit))
+    pixels = pixels_of(tmp_path / "a.png", Preprocessing(size=16, fit=fit))
     assert (pixels[0, 0].tolist(), pixels[8, 0].tolist()) == (corner, left)
 
 
 @pytest.mark.parametrize("fit", ["squash", "pad", "crop"])
 def test_a_strip_one_pixel_high_fits(tmp_path, fit):
     Image.new("RGB", (500, 1), "red").save(tmp_path / "a.png")
-    assert load_image(tmp_path / "a.png", Preprocessing(16, fit))[7, 8].tolist() == RED
+    assert pixels_of(tmp_path / "a.png", Preprocessing(size=16, fit=fit))[7, 8].tolist() == RED
 
 
 def test_each_unreadable_file_gives_its_reason(put, source):
@@ -124,7 +131,7 @@ def test_each_unreadable_file_gives_its_reason(put, source):
     }
     for name, reason in reasons.items():
         with pytest.raises(CalituneError, match=reason):
-            load_image(source / name, SQUASH)
+            pixels_of(source / name, SQUASH)
 
 
 @pytest.mark.parametrize("threads", ["1", "3"])
@@ -136,7 +143,7 @@ def test_many_images_come_in_order_with_errors_in_their_place(put, source, monke
     results = load_images(unread, SQUASH)
     first = [next(results) for _ in range(10)]
     assert isinstance(first.pop(7), CalituneError)
-    assert [pixels[0, 0, 0] for pixels in first] == [0, 1, 2, 3, 4, 5, 6, 8, 9]
+    assert [picture.pixels[0, 0, 0] for picture in first] == [0, 1, 2, 3, 4, 5, 6, 8, 9]
     assert len(list(unread)) > 15  # it has not run far ahead
 
 
@@ -147,3 +154,29 @@ def test_find_images_is_sorted_and_leaves_out_junk(put, source):
     (source / "a" / "loop").symlink_to(source)
     found = [path.relative_to(source).as_posix() for path in find_images(source)]
     assert found == ["a/deep/1.tif", "b/2.JPG", "c.webp"]
+
+
+def test_bytes_arrays_and_pillow_images_give_the_files_pixels(put):
+    path = put("a.png", side=40)
+    with Image.open(path) as picture:
+        sources = [path, path.read_bytes(), np.asarray(picture), picture]
+        first, *others = load_images(sources, SQUASH)
+    assert all(np.array_equal(other.pixels, first.pixels) for other in others)
+
+
+def test_the_hosts_pixel_limit_is_neither_changed_nor_applied(put, monkeypatch):
+    assert Image.MAX_IMAGE_PIXELS == 1024 * 1024 * 1024 // 4 // 3
+    assert not any(rule[2] is Image.DecompressionBombWarning for rule in warnings.filters)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    for suffix in ["png", "jpg", "bmp"]:
+        assert pixels_of(put(f"a.{suffix}"), SQUASH).shape == (16, 16, 3)
+
+
+def test_memory_running_out_is_not_called_damage(put, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    path = put("a.png")
+    monkeypatch.setattr(Image.Image, "resize", exhausted)
+    with pytest.raises(MemoryError):
+        pixels_of(path, SQUASH)

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 from calitune.core.errors import CalituneError
@@ -103,3 +104,21 @@ def test_a_group_that_the_users_splits_tear_is_named(run_table):
 def test_wrong_settings_are_named(run_table, data, message):
     with pytest.raises(CalituneError, match=message):
         run_table(FILES, LABELS, "3" * 12, header="path,label,fold", **data)
+
+
+def test_subgroup_columns_reach_every_store(run_table):
+    sites = ["north", "NA", ""] * 4
+    result = run_table(FILES, LABELS, sites, header="path,label,Site", subgroup_columns=["site"])
+    for store in result.stores.values():
+        assert store.rows["subgroup:site"].tolist() == [sites[FILES.index(id)] for id in store.ids]
+
+
+def test_a_dataframe_of_any_types_gives_what_its_table_gives(run, run_table, source):
+    expected = run_table([*FILES, "later.png"], [*"122" * 4, ""]).files
+    paths = [source / FILES[0], *(f"my images/{name}" for name in FILES[1:]), "later.png"]
+    frame = pd.DataFrame({"path": paths, "label": [1, 2, 2] * 4 + [None]})
+    before = frame.copy()
+    assert run(frame, source="elsewhere").files == expected
+    assert frame.equals(before)
+    with pytest.raises(CalituneError, match=r"line 12: 'later\.png' matches no file"):
+        run(frame.fillna(1))

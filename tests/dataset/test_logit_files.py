@@ -79,13 +79,13 @@ def test_a_bad_option_says_what_it_accepts(save):
 def test_spellings_of_one_file(save, content):
     val, _ = read_splits(save(content), None, probabilities=False)
     assert val.logits.tolist() == [[-1.5, 2.25, 0], [0.5, 1, 3]]
-    assert val.labels.tolist() == [1, 2]
-    assert val.classes.tolist() == ["cat", "dog", "owl"]
+    assert val.targets.tolist() == [1, 2]
+    assert list(val.classes) == ["cat", "dog", "owl"]
 
 
 def test_a_label_that_names_a_column_is_no_index(save):
     val, _ = read_splits(save("label,1,2\n1,5,0\n2,0,5\n"), None, probabilities=False)
-    assert val.labels.tolist() == [0, 1]
+    assert val.targets.tolist() == [0, 1]
 
 
 def test_one_logit_and_groups(save):
@@ -98,7 +98,7 @@ def test_one_logit_and_groups(save):
 def test_held_out_columns_are_matched_by_name(save):
     moved = save("owl,label,cat,dog\n0,dog,-1.5,2.25\n3,owl,0.5,1\n", "test")
     val, test = read_splits(save(CLEAN), moved, probabilities=False)
-    assert (test.logits == val.logits).all() and (test.labels == val.labels).all()
+    assert (test.logits == val.logits).all() and (test.targets == val.targets).all()
 
 
 @pytest.mark.parametrize(

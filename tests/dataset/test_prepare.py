@@ -7,6 +7,9 @@ from PIL import Image
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.dataset.images import load_image
+from calitune.dataset.prepare import read_labelled
+from calitune.params.data import DataParams
+from calitune.records.dataset import Preprocessing
 
 OWN_SPLITS = [f"{split}/{label}" for split in ["train", "val", "test"] for label in ["a", "b"]]
 
@@ -25,9 +28,9 @@ def test_stores_hold_what_prediction_would_load(run, fill, put, source, fit):
     assert sum(map(len, result.stores.values())) == len(result.manifest) == 12
     for split, store in result.stores.items():
         assert store.groups is None
-        for id, label, pixels in zip(store.ids, store.labels, store.images, strict=True):
+        for id, label, pixels in zip(store.ids, store.targets, store.images, strict=True):
             assert result.manifest[id] == (result.info.classes[label], split)
-            assert np.array_equal(pixels, load_image(source / id, result.info.preprocessing))
+            assert np.array_equal(pixels, load_image(source / id, result.info.preprocessing).pixels)
 
 
 def test_runs_are_identical_wherever_the_source_is_and_leave_it_alone(
@@ -135,3 +138,20 @@ def test_sources_of_the_wrong_kind_are_refused(run, tmp_path, name, message):
     (tmp_path / "set.zip").touch()
     with pytest.raises(CalituneError, match=message):
         run(source=name)
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_row(run, fill, put):
+    fill("a", "b")
+    put("a/x\r=1+1.png")
+    assert "a/x\r=1+1.png" in run().manifest
+
+
+def test_another_source_is_read_whole_under_a_models_classes(fill, source, tmp_path):
+    fill("train/Dog", "test/owl", count=2)
+    params, how = DataParams(source=str(source)), Preprocessing(size=16, fit="pad")
+    split, census = read_labelled(params, how, ["owl", "cat", "dog"], tmp_path)
+    assert split.targets.tolist() == [0, 0, 2, 2]
+    assert census.counts == {"test": [2, 0, 2]}
+    assert np.array_equal(split.images[3], load_image(source / split.ids[3], how).pixels)
+    with pytest.raises(CalituneError, match="the class 'owl', which the model does not know"):
+        read_labelled(params, how, ["cat", "dog"], tmp_path)

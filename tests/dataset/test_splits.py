@@ -82,7 +82,7 @@ def test_a_rare_class_inside_mixed_groups_reaches_every_split():
 @pytest.mark.parametrize(("own", "missing", "count"), [("test", "val", 15), ("val", "test", 20)])
 def test_a_missing_split_comes_out_of_train(own, missing, count):
     kept = images("a", 7, start=100, split=own)
-    chosen = splits(images("a", 100, split="train") + kept)
+    chosen = splits(images("a", 100, split="train") + kept, held_out="exact")
     assert Counter(chosen.values()) == {"train": 100 - count, missing: count, own: 7}
     assert {chosen[entry.id] for entry in kept} == {own}
 
@@ -94,3 +94,22 @@ def test_what_cannot_be_split_is_named():
         splits(images("a", 10, per_group=5))
     with pytest.raises(CalituneError, match="less than 1"):
         splits(images("a", 9), val_fraction=0.5, test_fraction=0.5)
+
+
+@seeded
+@given(st.integers(20, 200), st.sampled_from([None, 2]), seeds)
+def test_with_only_train_and_val_no_added_image_moves_a_held_out_one(count, per_group, seed):
+    def train(count):
+        return [e for name in "abc" for e in images(name, count, 0, "train", per_group)]
+
+    val = images("a", 5, start=1000, split="val")
+    before = splits(train(count) + val, split_seed=seed)
+    after = splits(train(count + 50) + val, split_seed=seed)
+    assert all(after[id] == "test" for id in before if before[id] == "test")
+    assert 0.05 < list(after.values()).count("test") / len(after) < 0.4
+
+
+def test_a_handful_of_images_still_has_a_held_out_set():
+    entries = images("a", 2, split="train") + images("a", 1, start=9, split="val")
+    for seed in range(10):
+        assert sorted(splits(entries, split_seed=seed).values()) == ["test", "train", "val"]

@@ -1,0 +1,100 @@
+"""The user's table of images to relabel or leave out, which spares them editing the source.
+
+Its column is `new_label`, not `label`, so that a copy of the audit's suspects, whose `label` is
+the doubted one, cannot pass for corrections.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from calitune.core.errors import CalituneError
+from calitune.core.tables import column, read_table, spreadsheet_text
+from calitune.core.text import some
+from calitune.dataset.entries import Entry, tidy
+from calitune.records.dataset import SPLITS, Relabelled, Skipped
+
+LEAVE_OUT = "leave out"
+
+
+@dataclass(frozen=True)
+class Corrections:
+    left_out: dict[str, Skipped] = field(default_factory=dict)  # by id
+    relabelled: dict[str, Relabelled] = field(default_factory=dict)
+    idle: list[str] = field(default_factory=list)  # ids whose new label is their old one
+
+    def apply(self, entries: Sequence[Entry]) -> list[Entry]:
+        labels = {id: change.new for id, change in self.relabelled.items()}
+        return [
+            replace(entry, label=labels[entry.id]) if entry.id in labels else entry
+            for entry in entries
+            if entry.id not in self.left_out
+        ]
+
+    def before_splitting(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Correct only the classes that are too small to split, such as a misspelling makes.
+
+        The rest wait until the splits are made, so that no correction moves another image.
+        """
+        units = {(entry.label, entry.group or entry.id) for entry in entries}
+        sizes = Counter(label for label, _ in units)
+        kept = []
+        for entry in entries:
+            kept += self.apply([entry]) if sizes[entry.label] < len(SPLITS) else [entry]
+        return kept
+
+    def remarks(self, entries: Sequence[Entry]) -> list[str]:
+        """`entries` have their splits, and are not yet corrected."""
+        changed = self.left_out.keys() | self.relabelled.keys()
+        remarks = []
+        if held_out := [e.id for e in entries if e.split == "test" and e.id in changed]:
+            remarks.append(
+                f"Corrections touch {len(held_out):,} held-out images ({some(held_out, 3)}). "
+                "If a model's mistakes pointed you to them, the scores are flattered."
+            )
+        if self.idle:
+            remarks.append(f"Corrections that repeat the source's label: {some(self.idle, 5)}.")
+        return remarks
+
+
+def read_corrections(path: Path, entries: Sequence[Entry]) -> Corrections:
+    form = (
+        "Each row holds an id as manifest.csv gives it, and a new_label: a class, or the words "
+        f"{LEAVE_OUT!r}."
+    )
+    try:
+        table = read_table(path, ["id", "new_label"])
+    except CalituneError as error:
+        raise CalituneError(f"{error}\nIts header is id,new_label. {form}") from None
+    # Our own tables put an apostrophe before text that looks like a formula.
+    by_id = {text: e for e in entries for text in (spreadsheet_text(e.id), e.id.strip(), e.id)}
+    classes = sorted({entry.label for entry in entries})
+    new_labels = {text: name for name in classes for text in (spreadsheet_text(name), name)}
+    new_labels = {name.casefold(): name for name in classes} | new_labels
+
+    corrections, faults = Corrections(), []
+    seen: dict[str, tuple[int, str | None]] = {}
+    rows = zip(table.index, column(table, "id"), map(tidy, column(table, "new_label")), strict=True)
+    for line, id, cell in rows:
+        entry = by_id.get(id) or by_id.get(id.replace("\\", "/"))
+        label = new_labels.get(cell) or new_labels.get(cell.casefold())
+        leaves = cell.casefold() == LEAVE_OUT
+        if entry is None:
+            faults.append(f"line {line}: no labelled image has the id {id!r}")
+        elif leaves == (label is not None):
+            faults.append(f"line {line}: {cell!r} is {'also a' if leaves else 'no'} class")
+        elif seen.setdefault(entry.id, (line, label))[1] != label:
+            faults.append(f"line {line}: {id} is corrected differently on line {seen[entry.id][0]}")
+        elif label is None:
+            corrections.left_out[entry.id] = Skipped(entry.id, f"left out by {path.name}")
+        elif label == entry.label:
+            corrections.idle.append(entry.id)
+        else:
+            corrections.relabelled[entry.id] = Relabelled(entry.id, entry.label, label)
+    if faults:
+        listed = some(faults, 50, "\n  ")
+        raise CalituneError(
+            f"{path} cannot be applied:\n  {listed}\n{form} The classes are {some(classes)}."
+        )
+    return corrections

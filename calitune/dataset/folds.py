@@ -1,0 +1,103 @@
+"""Cross-validation folds over the training and validation images together.
+
+Folds are stratified, and a group or a set of copies stays in one. Held-out images play no part.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calitune.core.errors import CalituneError
+from calitune.core.text import some
+from calitune.dataset.entries import Entry, of_split
+from calitune.dataset.splits import ranked_units
+from calitune.params.data import DataParams
+
+AUTO_FOLDS = 5
+ENOUGH_VALIDATION = 200  # rows or groups
+ATTEMPTS = 20  # orders to deal in, since groups of mixed classes can defeat any one
+
+
+@dataclass(frozen=True)
+class Folds:
+    entries: list[Entry]  # each training and validation image has a fold, which the audit uses too
+    count: int  # 0 where the run does not cross-validate
+    choice: str  # in words
+
+
+def assign_folds(
+    entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams, own_val: bool
+) -> Folds:
+    """`own_val` says that the user made the validation split."""
+    pool = [entry for entry in entries if entry.split != "test"]
+    units = ranked_units(pool, digests, params.split_seed)
+    asked = 0 if params.folds == "auto" else params.folds
+    if asked > len(units):
+        raise CalituneError(
+            f"data.folds is {asked}, and there are only {len(units)} groups or different images "
+            "to train and validate on. Lower it."
+        )
+    count = asked or min(AUTO_FOLDS, len(units))
+    contents = [Counter(entry.label for entry in unit) for unit in units]
+    folds, confined = _best_deal(contents, count, params.split_seed)
+    if asked and confined:
+        raise CalituneError(
+            f"data.folds is {asked}, and all images of {some(map(repr, confined))} fall in one "
+            "fold, which leaves none to train on. A class needs two groups or different images: "
+            "add some, or set data.folds to 0."
+        )
+
+    fold_of = {entry.id: fold for unit, fold in zip(units, folds, strict=True) for entry in unit}
+    entries = [replace(entry, fold=fold_of.get(entry.id)) for entry in entries]
+    if params.folds != "auto":
+        return Folds(entries, asked, f"folds: {asked}")
+    if own_val:
+        return Folds(entries, 0, "folds: 0 (auto, as the source has its own validation split)")
+    independent = len({entry.group or entry.id for entry in of_split("val", entries)})
+    size = f"{independent:,} {'groups' if any(entry.group for entry in pool) else 'images'}"
+    if independent >= ENOUGH_VALIDATION:
+        return Folds(entries, 0, f"folds: 0 (auto, as validation has {size})")
+    if confined:
+        names = some(map(repr, confined))
+        return Folds(entries, 0, f"folds: 0 (auto, as {names} would fall in one fold)")
+    choice = f"folds: {count} (auto, as validation has only {size}); train and val are pooled"
+    return Folds(entries, count, choice)
+
+
+def _best_deal(units: Sequence[Counter[str]], count: int, seed: int) -> tuple[list[int], list[str]]:
+    """Each unit's fold, and the classes that one fold has to itself."""
+    holders = Counter(label for unit in units for label in unit)
+    hopeless = sum(held == 1 for held in holders.values())
+
+    def urgency(index: int) -> tuple[int, str, int]:
+        """Rare classes go first, and large units, while there is still room to even things out."""
+        return *min((holders[label], label) for label in units[index]), -units[index].total()
+
+    order = sorted(range(len(units)), key=urgency)
+    random = np.random.default_rng(seed)
+    for _ in range(ATTEMPTS):
+        folds, confined = _deal(units, order, count)
+        if len(confined) == hopeless:
+            break
+        order = random.permutation(len(units)).tolist()
+    return folds, confined
+
+
+def _deal(
+    units: Sequence[Counter[str]], order: Sequence[int], count: int
+) -> tuple[list[int], list[str]]:
+    """Give each unit in turn to the fold that has the smallest share of its classes."""
+    totals = Counter(label for unit in units for label in unit.elements())
+    held = {label: np.zeros(count) for label in sorted(totals)}  # its images in each fold
+    sizes = np.zeros(count)
+    folds = [0] * len(units)
+    for index in order:
+        unit = units[index]
+        crowding = sum(held[label] * images / totals[label] ** 2 for label, images in unit.items())
+        folds[index] = fold = int(np.lexsort((sizes, crowding))[0])  # on a tie, the smallest fold
+        sizes[fold] += unit.total()
+        for label, images in unit.items():
+            held[label][fold] += images
+    return folds, [label for label, spread in held.items() if np.count_nonzero(spread) == 1]
