@@ -1,49 +1,60 @@
-"""Train the backbone too, starting from the probe, and diagnose the result."""
+"""Train the backbone too, starting from the probe."""
 
 import os
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from calitune.dataset.store import Store
-
-from calitune.core import paths
-from calitune.core.files import read_json, write_json
-from calitune.core.stage import run_stage
-from calitune.network.classifier import Classifier
-from calitune.network.device import place, tune_process
+from calitune.core import paths, progress
 from calitune.params.schema import Params
-from calitune.training import processes
-from calitune.training.checkpoint import checkpoint_in, fingerprint
-from calitune.training.diagnosis import diagnose
-from calitune.training.loop import finetune
-from calitune.training.recipe import describe, resolve
+from calitune.project.stage import copy_probe, run_stage
+from calitune.records.base import write
+from calitune.records.dataset import DatasetInfo
+from calitune.records.features import load_features, save_features
+from calitune.records.pool import Pool
+from calitune.records.training import Cost, ProbeValidation
 
 
-@processes.joined()
 def main(params: Params) -> None:
-    tune_process(params.finetune.deterministic)
-    inputs = [paths.store("train"), paths.store("val"), paths.model("probe")]
-    train, val, probe = Store.open(inputs[0]), Store.open(inputs[1]), Classifier.load(inputs[2])
-    validation = read_json(paths.PROBE_VALIDATION)
-    recipe = resolve(params.finetune, probe, len(train), validation["flips"]["safe"])
-    place(probe)
-    if processes.is_first():
-        print(describe(params.finetune, recipe, probe), flush=True)
+    if params.finetune.epochs == 0:
+        keep_probe()
+        return
+    # Only now, since torch takes seconds to import.
+    from calitune.network.classifier import Classifier
+    from calitune.training import processes
+    from calitune.training.finetune import finetune
 
+    info = DatasetInfo.load(paths.DATASET)
+    params.check_classes(info.classes)
+    pool = Pool.load(paths.store("train"), paths.store("val"), info)
+    features = load_features(paths.features("probe", "pool"))
+    flips = ProbeValidation.load(paths.PROBE_VALIDATION).flips
     # DVC deletes a stage's outputs before it runs, so the checkpoint is none of them. Under
     # DVC_ROOT it also outlives the folder of a temporary or queued experiment.
-    folder = Path(os.environ.get("DVC_ROOT", "")) / paths.CHECKPOINTS
-    with checkpoint_in(folder, fingerprint(inputs, (recipe, params.seed))) as checkpoint:
-        run = finetune(probe, recipe, train, val, params.seed, checkpoint)
+    checkpoints = Path(os.environ.get("DVC_ROOT", "")) / paths.CHECKPOINTS
+
+    with processes.joined():
+        probe = Classifier.load(paths.model("probe")).place()
+        tuned = finetune(probe, features, flips, pool, params.finetune, params.seed, checkpoints)
         if not processes.is_first():
             return
-        diagnosis = diagnose(probe, validation["mistakes"], run, recipe, val)
-        for finding in diagnosis.findings:
-            print(f"{finding.code}: {finding.message}")
-        run.model.save(paths.model("finetune"))
-        write_json(paths.HISTORY, run.history)
-        write_json(paths.DIAGNOSIS, asdict(diagnosis), exact=True)
-        write_json(paths.cost("finetune"), asdict(run.cost))
+
+    tuned.model.save(paths.model("finetune"))
+    tuned.val.save(paths.logits("finetune", "val"))
+    tuned.cost.save(paths.cost("finetune"), exact=False)
+    save_features(paths.features("finetune", "pool"), tuned.features)
+    write(paths.HISTORY, tuned.history, exact=False)
+
+
+def keep_probe() -> None:
+    """DVC has no optional stage, so the probe's files stand in for the fine-tune's."""
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process alone writes
+        return
+    progress.say("finetune.epochs is 0, so the probe stays as it is.")
+    copy_probe(
+        paths.model, partial(paths.logits, split="val"), partial(paths.features, split="pool")
+    )
+    Cost().save(paths.cost("finetune"))
+    write(paths.HISTORY, [])
 
 
 if __name__ == "__main__":

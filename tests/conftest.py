@@ -4,14 +4,16 @@ import copy
 import os
 
 import numpy as np
+import pandas as pd
 import pytest
-from calitune.dataset.store import DatasetInfo, Preprocessing, Store
 from hypothesis import settings
 from PIL import Image
-from sklearn.datasets import load_digits
 
 from calitune.params.finetune import FinetuneParams
 from calitune.params.model import ModelParams
+from calitune.records.dataset import DatasetInfo, Preprocessing
+from calitune.records.pool import Pool
+from calitune.records.split import Split
 
 # One thread each, since two workers share the machine.
 os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
@@ -23,16 +25,24 @@ SIDE = 32
 
 @pytest.fixture(scope="session")
 def digits():
-    """Training and validation stores of handwritten digits."""
+    """Training and validation splits of handwritten digits, in three folds."""
+    from sklearn.datasets import load_digits
+
     loaded = load_digits()
 
-    def store(rows):
+    def split(rows):
         grey = [Image.fromarray(np.uint8(image * 15)) for image in loaded.images[rows]]
         pictures = [g.resize((SIDE, SIDE), Image.Resampling.BICUBIC).convert("RGB") for g in grey]
-        return Store(np.stack(pictures), loaded.target[rows], rows.astype(str))
+        about = pd.DataFrame({"id": rows.astype(str), "fold": np.arange(len(rows)) % 3})
+        return Split(np.stack(pictures), loaded.target[rows], about)
 
     order = np.random.default_rng(0).permutation(len(loaded.target))
-    return store(order[:320]), store(order[320:520])
+    return split(order[:320]), split(order[320:520])
+
+
+@pytest.fixture(scope="session")
+def pool(digits):
+    return Pool.of(*digits)
 
 
 @pytest.fixture(scope="session")
@@ -41,41 +51,37 @@ def create():
     from calitune.network.classifier import Classifier
 
     def create(backbone="timm:test_resnet", weights="random", size=SIDE):
-        info = DatasetInfo(list("0123456789"), Preprocessing(size, "squash"))
+        preprocessing = Preprocessing(size=size, fit="squash")
+        info = DatasetInfo(classes=list("0123456789"), preprocessing=preprocessing)
         return Classifier.create(ModelParams(backbone=backbone, weights=weights), info, seed=0)
 
     return create
 
 
 @pytest.fixture(scope="session")
-def probe(create, digits):
-    """The default, pretrained backbone with a solved head. Tests must not change it."""
-    from calitune.network.device import place, tune_process
-    from calitune.training.probe import fit_probe
+def probe(create, pool):
+    """The default, pretrained backbone with a head on its last stage. Tests must not change it."""
+    from calitune.training.probe import train_probe
 
-    tune_process()
-    model = place(create(ModelParams().backbone, "pretrained"))
-    fit_probe(model, *digits)
-    return model
+    return train_probe(create(ModelParams().backbone, "pretrained").place(), pool, "last")
 
 
 @pytest.fixture(scope="session")
-def _tiny(create, digits):
+def _tiny(create, digits, pool):
     import torch
 
-    from calitune.network.norms import batch_norms
-    from calitune.training.probe import fit_probe
+    from calitune.network.device import seeded
+    from calitune.network.norms import batch_norms, estimate_statistics
+    from calitune.training.probe import train_probe
 
     model = create()
-    for norm in batch_norms(model).values():
-        torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
-        norm.momentum, norm.training = 1.0, True
-    model.features(torch.from_numpy(digits[0].images))
-    for norm in batch_norms(model).values():
-        norm.momentum = 0.1
+    norms = list(batch_norms(model).values())
+    with seeded(0):
+        for norm in norms:
+            torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
+    estimate_statistics(model, norms, torch.from_numpy(digits[0].images))
     model.describe(pretrained=True)
-    fit_probe(model.eval(), *digits)
-    return model
+    return train_probe(model, pool, "last").model
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ REGIMES = ("probe", "finetune")
 
 PARAMS = Path("params.yaml")
 VERSION_PIN = Path("calitune-version.txt")
+CORRECTIONS = Path("corrections.csv")
 WEIGHTS = Path("weights")
 CHECKPOINTS = Path(".checkpoints")
 
@@ -14,10 +15,14 @@ PREPARED = Path("data/prepared")
 MANIFEST = PREPARED / "manifest.csv"
 DATASET = PREPARED / "dataset.json"
 CENSUS = PREPARED / "census.json"
+CONTACT_SHEET = PREPARED / "contact_sheet.jpg"
 
 PROBE_VALIDATION = Path("models/probe/validation.json")
 HISTORY = Path("models/finetune/history.json")
 DIAGNOSIS = Path("models/finetune/diagnosis.json")
+SUSPECTS = Path("data/audit/suspects.csv")
+AUDIT = Path("data/audit/audit.json")
+COPIES = Path("data/audit/copies.json")
 BUNDLE = Path("models/bundle")
 
 SUMMARY = Path("metrics/summary.json")
@@ -42,6 +47,11 @@ def cost(regime: str) -> Path:
 
 def calibration(regime: str) -> Path:
     return Path("models", regime, "calibration.json")
+
+
+def features(regime: str, split: str) -> Path:
+    """`split` is "test", or "pool" for the training rows followed by the validation rows."""
+    return Path("data/features", regime, f"{split}.npy")
 
 
 def logits(regime: str, split: str) -> Path:

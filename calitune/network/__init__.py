@@ -1,1 +1,1 @@
-"""Backbones and their stages, heads, BatchNorm policies and the inspector."""
+"""Backbones and their stages, heads, BatchNorm policies and inference."""

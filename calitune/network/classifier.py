@@ -1,24 +1,27 @@
 """A backbone and a head: from uint8 pictures to logits, and to and from disk."""
 
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from calitune.core.errors import CalituneError
+from calitune.core import progress
+from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
-from calitune.dataset.store import DatasetInfo
 from calitune.network.backbones import create_backbone, rebuild_backbone
-from calitune.network.backbones.base import Backbone, first_line
-from calitune.network.card import WEIGHTS, Card
-from calitune.network.heads import new_head
+from calitune.network.backbones.base import Backbone
+from calitune.network.device import choose_device, seeded
+from calitune.network.heads import Standardise, new_head
 from calitune.network.norms import batch_norms, swap_in_groupnorm
+from calitune.network.small_maps import use_small_map_convolutions
+from calitune.network.taps import find_taps, listening, pooled
 from calitune.params.model import ModelParams
+from calitune.records.card import CARD, WEIGHTS, Card
+from calitune.records.dataset import DatasetInfo
 
 BODY_STAGES = 4
 
@@ -32,7 +35,10 @@ class Part:
 
 
 class Classifier(nn.Module):
-    """Maps pictures (N, side, side, 3), as `prepare` stores them, to logits (N, K)."""
+    """Maps pictures (N, side, side, 3), as `prepare` stores them, to logits (N, K).
+
+    It does so in two steps, which callers may take apart: `embed`, then `classify`.
+    """
 
     mean: Tensor
     std: Tensor
@@ -41,41 +47,73 @@ class Classifier(nn.Module):
         super().__init__()
         self.backbone, self.card = backbone, card
         self.update_statistics = False
+        device = next(backbone.parameters()).device
         for name, values in {"mean": card.backbone.mean, "std": card.backbone.std}.items():
-            self.register_buffer(name, 255 * torch.tensor(values), persistent=False)
-        self.head: nn.Module = nn.Identity()
+            self.register_buffer(name, 255 * torch.tensor(values, device=device), persistent=False)
         self.eval()
-        size = card.backbone.size
         try:
             with torch.no_grad():
-                self.width = self.features(torch.zeros(1, size, size, 3)).shape[1]
+                self.widths = [part.shape[1] for part in self.stage_features(self._blank())]
         except (RuntimeError, AssertionError, ValueError) as error:
             raise CalituneError(
-                f"{card.backbone.name} cannot take images of {size} px ({first_line(error)}). "
-                "Set data.image_size to the size that it was trained at."
+                f"{card.backbone.name} cannot take images of {card.backbone.size} px "
+                f"({reason(error)}). Set data.image_size to the size that it was trained at."
             ) from None
+        reads_all = card.features == "all"
+        self.width = sum(self.widths) if reads_all else self.widths[-1]
+        self.standardise = Standardise(self.width).to(device) if reads_all else nn.Identity()
         self.replace_head(card.head_width, card.head_dropout)
 
     @classmethod
     def create(cls, params: ModelParams, info: DatasetInfo, seed: int) -> Self:
-        torch.manual_seed(seed)
+        """On the CPU, with a random head on the last stage."""
         size = info.preprocessing.size
-        backbone = create_backbone(params.backbone, params.weights, size)
+        with seeded(seed):
+            backbone = create_backbone(params.backbone, params.weights, size)
+            pretrained = params.weights != "random"
+            card = Card(backbone=backbone.spec, pretrained=pretrained, classes=info.classes)
+            model = cls(backbone, card)
         if (rounded := backbone.spec.size) != size:
-            print(
-                f"Images go from {size} to {rounded} px, a whole number of patches.",
-                file=sys.stderr,
-            )
-        return cls(backbone, Card(backbone.spec, params.weights != "random", info.classes))
+            progress.say(f"Images go from {size} to {rounded} px, a whole number of patches.")
+        return model.rebuilt(taps=model.find_taps())
 
-    def features(self, pictures: Tensor) -> Tensor:
+    def rebuilt(self, **changes: object) -> Self:
+        """A classifier with a changed card and a new head. It shares this one's backbone."""
+        with seeded(0):
+            return type(self)(self.backbone, self.card.replace(**changes))
+
+    def stage_features(self, pictures: Tensor) -> list[Tensor]:
+        """The pooled output of each tap, and last the backbone's own features."""
+        with listening(self.backbone, self.card.taps) as outputs:
+            final = self.backbone(self.normalised(pictures))
+        return [*(pooled(outputs[tap]) for tap in self.card.taps), final]
+
+    def embed(self, pictures: Tensor) -> Tensor:
+        """(N, sum of `widths`): every stage's features side by side, whichever the head reads."""
+        return torch.cat(self.stage_features(pictures), dim=1)
+
+    def head_input(self, embedded: Tensor) -> Tensor:
+        return self.standardise(embedded[:, -self.width :])
+
+    def classify(self, embedded: Tensor) -> Tensor:
+        return self.head(self.head_input(embedded))
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        if self.card.features == "last":
+            return self.head(self.backbone(self.normalised(pictures)))
+        return self.classify(self.embed(pictures))
+
+    def normalised(self, pictures: Tensor) -> Tensor:
+        """(N, 3, size, size), as the backbone takes them."""
         x = ((pictures.float() - self.mean) / self.std).permute(0, 3, 1, 2)
         if x.shape[-1] != self.card.backbone.size:
             x = nn.functional.interpolate(x, self.card.backbone.size, mode="bilinear")
-        return self.backbone(x)
+        return x
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        return self.head(self.features(pictures))
+    def _blank(self) -> Tensor:
+        # Two, so that a module's output shows whether it has a row an image.
+        size = self.card.backbone.size
+        return torch.zeros(2, size, size, 3, device=self.device)
 
     def train(self, mode: bool = True) -> Self:
         """As for any module, but the BatchNorm policy holds, and frozen layers stay frozen."""
@@ -89,12 +127,21 @@ class Classifier(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
-    def describe(self, **changes: Any) -> None:
-        self.card = replace(self.card, **changes)
+    def place(self) -> Self:
+        """Move to the device, in the layout and with the kernels that are fastest there."""
+        self.to(choose_device())
+        for conv in self.modules():
+            if isinstance(conv, nn.Conv2d):
+                conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+        use_small_map_convolutions(self)
+        return self
+
+    def describe(self, **changes: object) -> None:
+        self.card = self.card.replace(**changes)
 
     def replace_head(self, width: int, dropout: float) -> None:
         head = new_head(self.width, len(self.card.classes), width, dropout)
-        self.head = head.to(self.device).train(self.training)
+        self.head: nn.Module = head.to(self.device).train(self.training)
         self.describe(head_width=width, head_dropout=dropout)
 
     def stages(self) -> list[Part]:
@@ -118,21 +165,33 @@ class Classifier(nn.Module):
         ]
         return [*parts, Part("head", dict(self.head.named_parameters("head")))]
 
+    def find_taps(self) -> list[str]:
+        """One for each stage below the top one, whose output is the backbone's own features."""
+        lower_stages = [stage.parameters.values() for stage in self.stages()[:-2]]
+        return find_taps(self.backbone, lower_stages, self.normalised(self._blank()))
+
     def save(self, folder: Path) -> None:
         with atomic(folder) as scratch:
-            self.card.save(scratch)
+            self.card.save(scratch / CARD)
             (scratch / WEIGHTS).write_bytes(serialise(self.state_dict()))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        card = Card.load(folder)
-        model = cls(rebuild_backbone(card.backbone), card)
+        """On the CPU. It needs no network."""
+        card = Card.load(folder / CARD)
+        try:
+            with seeded(0):  # building draws random numbers, which are the caller's to draw
+                model = cls(rebuild_backbone(card.backbone), card)
+        except (RuntimeError, AttributeError, KeyError, TypeError) as error:
+            raise CalituneError(f"{folder / CARD} is damaged: {reason(error)}") from None
         if card.groupnorm:
             swap_in_groupnorm(model)
         try:
             model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
         except (safetensors.SafetensorError, RuntimeError) as error:
-            raise CalituneError(f"{folder / WEIGHTS} is damaged: {first_line(error)}") from None
+            raise CalituneError(
+                f"{folder / WEIGHTS} is damaged, or does not fit {CARD}: {reason(error)}"
+            ) from None
         return model.eval()
 
 

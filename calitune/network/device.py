@@ -1,18 +1,14 @@
-"""Where a model runs, and the settings that make it fast there."""
+"""Where a model runs, and settings that last only while it does: the process may be a caller's."""
 
-import ctypes
 import os
-import platform
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from calitune.core.errors import CalituneError
-from calitune.network.small_maps import use_small_map_convolutions
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def choose_device() -> torch.device:
@@ -31,38 +27,43 @@ def choose_device() -> torch.device:
     return torch.device(name)
 
 
-def tune_process(deterministic: bool = True) -> None:
-    """Settings for the whole process: for stages and commands, never for a caller's program."""
-    if platform.libc_ver()[0] == "glibc":
-        # By default each large tensor is mapped and unmapped, at 30,000 page faults a step.
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**30)
-    if (device := choose_device()).type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False  # logits must match the CPU's
-        torch.backends.cudnn.benchmark = not deterministic
-        if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True, warn_only=True)
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside the block torch draws from `seed`. After it, the caller's draws go on as before."""
+    device = choose_device()
+    accelerators = [] if device.type == "cpu" else [device.index or 0]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[None]:
+    """On CUDA: no TF32, so that logits match the CPU's, and if asked, kernels that repeat."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.are_deterministic_algorithms_enabled()
+    warned_before = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(deterministic, warn_only=True)
+    try:
+        with torch.backends.cudnn.flags(
+            enabled=True, benchmark=not deterministic, deterministic=deterministic, allow_tf32=False
+        ):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warned_before)
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def place(model: Model) -> Model:
-    """Move `model` to the device, in the layout and with the kernels that are fastest."""
-    model.to(choose_device())
-    for conv in model.modules():
-        if isinstance(conv, nn.Conv2d):
-            conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
-    use_small_map_convolutions(model)
-    return model
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:

@@ -1,9 +1,24 @@
 """Classification heads."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from calitune.core.errors import CalituneError
+
+
+class Standardise(nn.Module):
+    """Brings the features of several stages to one scale. It is fixed: training leaves it alone."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("spread", torch.ones(features))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.centre) / self.spread
 
 
 def new_head(features: int, classes: int, width: int = 0, dropout: float = 0.0) -> nn.Module:

@@ -1,19 +1,21 @@
 """Running a model over many pictures: no dropout, no batch statistics, no augmentation."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
-from tqdm import trange
 
-from calitune.network import winograd
+from calitune.core import progress
 from calitune.network.classifier import Classifier
-from calitune.network.device import send
+from calitune.network.device import exact_kernels, send
 from calitune.network.norms import activation_of
+from calitune.records.outputs import Outputs
+from calitune.records.split import Pictures, Split
 
 
 def batch_size(side: int, device: torch.device) -> int:
@@ -22,68 +24,96 @@ def batch_size(side: int, device: torch.device) -> int:
     return max(4, min(512, pixels // side**2))
 
 
-@torch.no_grad()
 def in_batches(
+    model: Classifier,
     function: Callable[[Tensor], Tensor],
-    images: np.ndarray,
-    device: torch.device,
+    images: Pictures,
     label: str | None = None,
 ) -> np.ndarray:
-    """`function` of all `images`, row by row. A `label` asks for a progress bar."""
-    step = batch_size(images.shape[1], device)
+    """`function`, which runs `model`, of all `images`. A `label` asks for a progress bar."""
+    step = batch_size(len(images[0]), model.device)
+    starts = range(0, len(images), step)
     result = np.empty(0)
-    for start in trange(0, len(images), step, desc=label, disable=not label, delay=5, leave=False):
-        values = function(send(images[start : start + step], device)).float().cpu().numpy()
-        if start == 0:
-            result = np.empty((len(images), *values.shape[1:]), np.float32)
-        result[start : start + step] = values
+    with _evaluating(model):
+        for start in progress.track(starts, label, len(starts)) if label else starts:
+            pictures = send(np.asarray(images[start : start + step]), model.device)
+            values = function(pictures).float().cpu().numpy()
+            if start == 0:
+                result = np.empty((len(images), *values.shape[1:]), np.float32)
+            result[start : start + step] = values
     return result
 
 
-def logits_of(model: Classifier, images: np.ndarray, label: str | None = None) -> np.ndarray:
-    return in_batches(model.eval(), images, model.device, label)
+def logits_of(model: Classifier, images: Pictures) -> np.ndarray:
+    return in_batches(model, model, images)
 
 
-@torch.no_grad()
-def accelerated(model: Classifier) -> Classifier:
-    """For inference alone: a copy with BatchNorm folded away, and with faster convolutions.
+def features_of(model: Classifier, images: Pictures, label: str | None = None) -> np.ndarray:
+    """Every stage's features, as `Classifier.embed` gives them."""
+    return in_batches(model, model.embed, images, label)
 
-    A norm folds into the convolution before it. Pairs are found by watching one forward pass, so
-    this needs no knowledge of the architecture. Folding is wrong where a convolution's output has
-    a second reader; the copy then disagrees with `model`, and `model` itself is returned.
+
+def logits_from(model: Classifier, features: np.ndarray) -> np.ndarray:
+    with _evaluating(model):
+        return model.classify(send(features, model.device)).cpu().numpy()
+
+
+def apply_model(model: Classifier, split: Split) -> tuple[Outputs, np.ndarray]:
+    """The model's outputs on `split`, and the features behind them, from one pass."""
+    features = features_of(folded(model), split.images, "logits")
+    logits = logits_from(model, features)
+    return Outputs(logits, split.targets, split.rows, model.card.task), features
+
+
+def folded(model: Classifier) -> Classifier:
+    """For inference alone: a faster copy, with each BatchNorm folded into its convolution.
+
+    Folding is wrong where a convolution's output has a second reader. The copy then disagrees
+    with `model`, and `model` itself is returned.
     """
     side = model.card.backbone.size
-    noise = torch.randint(256, (2, side, side, 3), generator=torch.Generator().manual_seed(0))
-    noise = noise.to(model.device)
-    outputs: list[tuple[Tensor, str]] = []
-    pairs: dict[str, str] = {}
-    sides: dict[str, int] = {}  # of the maps of convolutions that suit Winograd's method
+    noise = np.random.default_rng(0).integers(256, size=(2, side, side, 3), dtype=np.uint8)
+    with _finding_pairs(model) as norm_after:
+        expected = features_of(model, noise)
+    if not norm_after:
+        return model
+    fast = copy.deepcopy(model).eval()
+    layers: dict = dict(fast.named_modules())
+    for conv, norm in norm_after.items():
+        fast.set_submodule(conv, fuse_conv_bn_eval(layers[conv], layers[norm]))
+        fast.set_submodule(norm, activation_of(layers[norm]))
+    error = np.abs(features_of(fast, noise) - expected).max()
+    return fast if error <= 1e-4 * np.abs(expected).max() else model
 
-    def watch(name: str, layer: nn.Module, x: Tensor, y: Tensor) -> None:
+
+@contextmanager
+def _finding_pairs(model: nn.Module) -> Iterator[dict[str, str]]:
+    """Yield a dict that a forward pass fills: each convolution, and the BatchNorm that reads it.
+
+    Watching a pass needs no knowledge of the architecture.
+    """
+    convolved: list[tuple[Tensor, str]] = []
+    norm_after: dict[str, str] = {}
+
+    def watch(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if isinstance(layer, nn.Conv2d):
-            outputs.append((y, name))
-            if winograd.suits(layer, x):
-                sides[name] = x.shape[2]
+            convolved.append((output, name))
         else:
-            pairs.update({conv: name for output, conv in outputs if output is x})
+            norm_after.update({conv: name for tensor, conv in convolved if tensor is inputs[0]})
 
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
-                hooks.enter_context(
-                    layer.register_forward_hook(lambda m, x, y, name=name: watch(name, m, x[0], y))
-                )
-        expected = model.eval().features(noise)
-    if not pairs and not sides:
-        return model
-    fast = copy.deepcopy(model)
-    layers: dict = dict(fast.named_modules())
-    for conv, norm in pairs.items():
-        fast.set_submodule(conv, fuse_conv_bn_eval(layers[conv], layers[norm]))
-        fast.set_submodule(norm, activation_of(layers[norm]))
-    if not (fast.eval().features(noise) - expected).abs().max() <= 1e-4 * expected.abs().max():
-        return model
-    layers, count = dict(fast.named_modules()), batch_size(side, model.device)
-    for conv, map_side in sides.items():
-        fast.set_submodule(conv, winograd.WinogradConv2d(layers[conv], count, map_side))
-    return fast
+                hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
+        yield norm_after
+
+
+@contextmanager
+def _evaluating(model: Classifier) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), exact_kernels(model.device):
+            yield
+    finally:
+        model.train(was_training)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 GROUPS = 4
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 def batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
@@ -35,7 +36,9 @@ def activation_of(norm: nn.Module) -> nn.Module:
 
 class GroupNormAct(nn.GroupNorm):
     def __init__(self, old: BatchNorm) -> None:
-        super().__init__(math.gcd(GROUPS, old.num_features), old.num_features, old.eps)
+        groups = math.gcd(GROUPS, old.num_features)
+        device = None if old.running_mean is None else old.running_mean.device
+        super().__init__(groups, old.num_features, old.eps, device=device)
         if old.affine:
             self.weight, self.bias = old.weight, old.bias
         self.activation = activation_of(old)
@@ -68,7 +71,8 @@ def convert_to_groupnorm(model: nn.Module, images: Tensor) -> None:
 
     def fit(name: str, new: GroupNormAct, x: Tensor) -> None:
         y = torch.nn.functional.group_norm(x, new.num_groups, eps=new.eps)
-        (std, mean), (old_std, old_mean) = torch.std_mean(y, (0, 2, 3)), wanted[name]
+        std, mean = torch.std_mean(y, (0, 2, 3))
+        old_std, old_mean = wanted[name]
         new.weight.copy_(new.weight.sign() * old_std / std.clamp_min(1e-3))
         new.bias.copy_(old_mean - new.weight * mean)
 

@@ -1,5 +1,7 @@
 """The `model` section of params.yaml."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from calitune.params.section import Section
@@ -14,6 +16,7 @@ class ModelParams(Section):
     weights: str = Field(
         default="pretrained", min_length=1, description="pretrained, random or a path"
     )
+    features: Literal["auto", "last", "all"] = "auto"
 
     @property
     def is_local(self) -> bool:

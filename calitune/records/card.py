@@ -1,6 +1,6 @@
 """The description saved beside a model's weights: enough to rebuild it with no network."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -22,9 +22,13 @@ class BackboneSpec(Record):
 
 
 class Card(Versioned):
+    FORMAT = 2  # format 1 has no `taps` and no `features`
+
     backbone: BackboneSpec
     pretrained: bool
     classes: list[str] = Field(min_length=2)
+    taps: list[str] = Field(default=[])  # the modules that end the stages below the top one
+    features: Literal["last", "all"] = "last"  # the stages that the head reads
     head_width: NonNegativeInt = 0  # hidden units; 0 is a linear head
     head_dropout: float = Field(default=0.0, ge=0, lt=1)
     groupnorm: bool = False

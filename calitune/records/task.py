@@ -1,12 +1,14 @@
 """What a model is asked to do, and so what its logits mean."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, "Tensor")
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class SingleLabel:
         of_targets = self.log_probabilities(logits, temperature)[np.arange(len(targets)), targets]
         return 0.0 - of_targets  # not -0.0
 
-    def hits(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """(N,) whether each row is classified rightly. It takes tensors too."""
+    def hits(self, logits: Array, targets: Array) -> Array:
+        """(N,) whether each row is classified rightly."""
         return logits.argmax(1) == targets
 
     def training_loss(self, logits: "Tensor", targets: "Tensor", smoothing: float) -> "Tensor":

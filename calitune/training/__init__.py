@@ -1,1 +1,1 @@
-"""The probe, the one training loop, and the tools and diagnosis around it."""
+"""The probe, and the one training loop with its rates and checkpoints."""

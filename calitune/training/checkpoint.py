@@ -1,72 +1,96 @@
-"""The state after each epoch, so that a killed fine-tune goes on where it stopped."""
+"""What a fine-tune has done so far, so that a killed one goes on where it stopped."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from calitune.core.files import atomic, sha256
-from calitune.network.classifier import serialise
+from calitune.core import progress
+from calitune.core.files import atomic
+from calitune.network.classifier import Classifier, serialise
+from calitune.records.base import Record
+from calitune.records.pool import Pool
+from calitune.records.training import Cost, Epoch
 from calitune.training import processes
-from calitune.training.trainer import Trainer
 
 PACKAGE = Path(__file__).parents[1]
 
+Tensors = dict[str, Tensor]
 
-def fingerprint(inputs: Iterable[Path], settings: Any) -> str:
-    """A name for everything that decides the result: files, settings and code."""
-    files = [file for path in inputs for file in (path, *sorted(path.glob("*"))) if file.is_file()]
+
+class Done(Record):
+    """How far one run of the loop has come."""
+
+    epochs: int = 0
+    history: list[Epoch] = Field(default=[])  # empty for a run without validation rows
+    cost: Cost = Cost()
+
+
+def fingerprint(probe: Classifier, pool: Pool, settings: object) -> str:
+    """A name for everything that decides the result: data, probe, settings and code."""
+    digest = hashlib.sha256()
+    digest.update(repr((settings, probe.card, torch.__version__, processes.count())).encode())
+    digest.update(serialise(probe.state_dict()))
+    for array in (*pool.split.images, pool.split.targets, *(f.validation for f in pool.folds)):
+        digest.update(np.ascontiguousarray(array).data)
     for package in ("network", "training"):
-        files += sorted((PACKAGE / package).rglob("*.py"))
-    everything = (settings, torch.__version__, processes.count(), [*map(sha256, files)])
-    return hashlib.sha256(repr(everything).encode()).hexdigest()[:24]
+        for source in sorted((PACKAGE / package).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
 
-    def save(self, trainer: Trainer, progress: dict[str, Any]) -> None:
+    def of_fold(self, number: int) -> "Checkpoint":
+        return Checkpoint(self.path.with_stem(f"{self.path.stem}-fold{number}"))
+
+    def save(self, tensors: Tensors, done: Done) -> None:
         if not processes.is_first():
             return
-        tensors = {f"model/{name}": value for name, value in trainer.model.state_dict().items()}
-        for name, parameter in trainer.model.named_parameters():
-            for key, value in trainer.optimizer.state.get(parameter, {}).items():
-                tensors[f"{key}/{name}"] = value
+        text = json.dumps(done.model_dump())
         with atomic(self.path) as scratch:
-            scratch.write_bytes(serialise(tensors, {"progress": json.dumps(progress)}))
+            metadata = {"done": text, "checksum": _checksum(tensors, text)}
+            scratch.write_bytes(serialise(tensors, metadata))
 
-    def restore(self, trainer: Trainer) -> dict[str, Any] | None:
-        """Load the model and the optimizer's state. Returns the progress saved with them."""
-        try:
-            file = safe_open(self.path, "pt")
-        except (FileNotFoundError, SafetensorError):
+    def load(self) -> tuple[Tensors, Done] | None:
+        """None where nothing was saved, or where what was saved is damaged."""
+        if not self.path.exists():
             return None
-        parameters = dict(trainer.model.named_parameters())
-        weights = {}
-        with file:
-            for entry in file.keys():  # noqa: SIM118
-                (key, name), value = entry.split("/"), file.get_tensor(entry)
-                if key == "model":
-                    weights[name] = value
-                    continue
-                # Fused optimizers need their state in the parameter's own memory layout.
-                like = parameters[name] if value.ndim else parameters[name].new_empty(())
-                trainer.optimizer.state[parameters[name]][key] = torch.empty_like(like).copy_(value)
-            trainer.model.load_state_dict(weights)
-            return json.loads(file.metadata()["progress"])
+        try:
+            with safe_open(self.path, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                metadata = file.metadata() or {}
+        except SafetensorError:
+            tensors, metadata = {}, {}
+        # safetensors checks only its header, so a block of zeros would pass for weights.
+        if metadata.get("checksum") != _checksum(tensors, metadata.get("done", "")):
+            progress.say(f"The checkpoint {self.path} is damaged, so that run starts again.")
+            return None
+        return tensors, Done(**json.loads(metadata["done"]))
+
+
+def _checksum(tensors: Tensors, text: str) -> str:
+    checksum = zlib.crc32(repr((text, sorted(tensors))).encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].detach().cpu().contiguous().numpy().data, checksum)
+    return str(checksum)
 
 
 @contextmanager
 def checkpoint_in(folder: Path, name: str) -> Iterator[Checkpoint]:
-    """A checkpoint that is deleted once the block has succeeded.
+    """A checkpoint that is deleted, with its folds', once the block has succeeded.
 
     Queued experiments with the same inputs have the same name, so they take turns.
     """
@@ -74,10 +98,13 @@ def checkpoint_in(folder: Path, name: str) -> Iterator[Checkpoint]:
     if not processes.is_first():
         processes.wait_for_all()
         yield checkpoint
+        processes.wait_for_all()
         return
     folder.mkdir(parents=True, exist_ok=True)
     (folder / ".gitignore").write_text("*\n")
     with FileLock(folder / f"{name}.lock"):
         processes.wait_for_all()
         yield checkpoint
-        checkpoint.path.unlink(missing_ok=True)
+        processes.wait_for_all()
+        for path in folder.glob(f"{name}*.safetensors"):
+            path.unlink()

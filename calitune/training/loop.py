@@ -1,107 +1,89 @@
-"""The one training loop: for fine-tuning, training from scratch and learning curves."""
+"""The one training loop: for a fine-tune and its folds, for scratch and for learning curves."""
 
 import math
-import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from tqdm import tqdm
+from torch import Tensor
 
+from calitune.core import progress
 from calitune.core.errors import CalituneError
-from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
+from calitune.network.device import exact_kernels, seeded
 from calitune.network.inference import logits_of
+from calitune.records.pool import Pool
+from calitune.records.split import Split
+from calitune.records.training import Cost, Epoch
 from calitune.training import processes
 from calitune.training.augment import DRAWS
-from calitune.training.checkpoint import Checkpoint
-from calitune.training.cost import Cost
+from calitune.training.checkpoint import Checkpoint, Done
 from calitune.training.rates import schedule
 from calitune.training.recipe import Recipe
 from calitune.training.start import starting_model
+from calitune.training.stopwatch import Stopwatch
 from calitune.training.trainer import Trainer
 
-BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
 
 
 @dataclass(frozen=True)
 class Run:
     model: Classifier
-    history: list[dict[str, float]]
-    cost: Cost
-    val_logits: np.ndarray  # after the last epoch
+    done: Done
+    val_logits: np.ndarray | None  # after the last epoch
 
 
-def finetune(
+def train(
     probe: Classifier,
     recipe: Recipe,
-    train: Store,
-    val: Store,
+    pool: Pool,
     seed: int,
     checkpoint: Checkpoint | None = None,
-    label: str = "training",
+    label: str = "",
 ) -> Run:
-    """Train a copy of `probe`. The result is the last epoch, not the best, so a failure shows."""
-    cost = Cost(device=probe.device.type)
-    if recipe.epochs == 0:
-        return Run(probe, [], cost, logits_of(probe, val.images))
-    steps_per_epoch = recipe.steps_per_epoch(len(train))
-    if len(train) // steps_per_epoch < processes.count():
-        raise CalituneError("finetune.batch_size must give every process an image.")
-    with cost.timed():
-        torch.manual_seed(seed)
-        model = starting_model(probe, recipe, train, val)
-    trainer = Trainer(model, recipe)
-    history: list[dict[str, float]] = []
-    loud = processes.is_first()
-    if checkpoint and (saved := checkpoint.restore(trainer)):
-        history, cost = saved["history"], Cost(**saved["cost"])
-        if loud:
-            print(f"Resuming after epoch {len(history)} of {recipe.epochs}.")
-        if len(history) == recipe.epochs:
-            trainer.open_stages(range(recipe.freeze_stages, len(trainer.stages)))  # as it ended
-            return Run(model, history, cost, logits_of(model, val.images))
+    """Train a copy of `probe`. The result is the last epoch, not the best, so a failure shows.
 
-    done, steps = len(history) * steps_per_epoch, recipe.epochs * steps_per_epoch
-    with tqdm(
-        desc=label,
-        initial=done,
-        total=steps,
-        bar_format=BAR,
-        disable=not loud,
-        mininterval=1,
-        smoothing=0,  # or the time left would jump after each validation
-    ) as bar:
-        for epoch in range(len(history), recipe.epochs):
-            with cost.timed():
-                train_loss, train_accuracy = train_one_epoch(trainer, train, seed, epoch, bar)
-            val_logits = logits_of(model, val.images)
-            val_loss, val_accuracy = evaluate(val_logits, val.labels)
-            _require_finite(val_loss, recipe)
-            history.append(
-                {
-                    "epoch": epoch + 1,
-                    "train_loss": train_loss,
-                    "train_accuracy": train_accuracy,
-                    "val_loss": val_loss,
-                    "val_accuracy": val_accuracy,
-                }
-            )
-            cost.images_seen += len(train)
-            cost.trainable_parameters = sum(
-                p.numel() for p in model.parameters() if p.requires_grad
-            )
+    A cross-validated pool trains on every row, which leaves none to validate on.
+    """
+    training = pool.split.take(pool.training)
+    val = None if pool.is_cross_validated else pool.split.take(pool.validation)
+    steps_per_epoch = recipe.steps_per_epoch(len(training))
+    if len(training) // steps_per_epoch < processes.count():
+        raise CalituneError("finetune.batch_size must give every process an image.")
+    stopwatch = Stopwatch()
+    with stopwatch.running(), seeded(seed), exact_kernels(probe.device):
+        model = starting_model(probe, recipe, pool)
+    trainer, done, val_logits = Trainer(model, recipe), Done(), None
+    if checkpoint and (saved := checkpoint.load()):
+        tensors, done = saved
+        trainer.restore(tensors)
+        stopwatch = Stopwatch(done.cost.seconds)
+        progress.say(f"Resuming after epoch {done.epochs} of {recipe.epochs}.")
+
+    steps, steps_done = recipe.epochs * steps_per_epoch, done.epochs * steps_per_epoch
+    with progress.steps(f"{label}training", steps, steps_done) as advance:
+        for epoch in range(done.epochs + 1, recipe.epochs + 1):
+            with stopwatch.running():
+                loss, accuracy = train_one_epoch(trainer, training, seed, epoch - 1, advance)
+            line = f"epoch {epoch}/{recipe.epochs}: train loss {loss:.3f}, accuracy {accuracy:.1%}"
+            history = list(done.history)
+            if val is not None:
+                val_logits = logits_of(model, val.images)
+                val_loss, val_accuracy = _scores(model, val_logits, val, recipe)
+                figures = {"train_loss": loss, "train_accuracy": accuracy}
+                figures |= {"val_loss": val_loss, "val_accuracy": val_accuracy}
+                history.append(Epoch(epoch=epoch, **figures))
+                line += f"; validation loss {val_loss:.3f}, accuracy {val_accuracy:.1%}"
+            cost = _cost(model, stopwatch, images_seen=epoch * len(training))
+            done = Done(epochs=epoch, history=history, cost=cost)
             if checkpoint:
-                checkpoint.save(trainer, {"history": history, "cost": asdict(cost)})
-            if loud:
-                bar.write(
-                    f"epoch {epoch + 1}/{recipe.epochs}: "
-                    f"train loss {train_loss:.3f}, accuracy {train_accuracy:.1%}; "
-                    f"validation loss {val_loss:.3f}, accuracy {val_accuracy:.1%}",
-                    file=sys.stderr,
-                )
-    return Run(model, history, cost, val_logits)
+                checkpoint.save(trainer.state(), done)
+            progress.say(label + line)
+    if val is not None and val_logits is None:  # no epoch was left to run
+        val_logits = logits_of(model, val.images)
+    return Run(model.eval(), done, val_logits)
 
 
 def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.ndarray, Tensor]]:
@@ -114,36 +96,49 @@ def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.nda
 
 
 def train_one_epoch(
-    trainer: Trainer, train: Store, seed: int, epoch: int, bar: tqdm
+    trainer: Trainer, training: Split, seed: int, epoch: int, advance: Callable[[], object]
 ) -> tuple[float, float]:
     """Returns the mean loss, with label smoothing, and the accuracy on the augmented batches."""
-    recipe = trainer.recipe
-    count = recipe.steps_per_epoch(len(train))
+    recipe, device = trainer.recipe, trainer.model.device
+    count = recipe.steps_per_epoch(len(training))
     # Seeded afresh each epoch, so that dropout in a resumed run repeats an unbroken run's.
-    torch.manual_seed(np.random.SeedSequence([seed, epoch, processes.rank()]).generate_state(1)[0])
-    sums = torch.zeros(2, device=trainer.model.device)
-    for step, (rows, draws) in enumerate(batches(len(train), count, seed, epoch), epoch * count):
-        trainer.open_stages(recipe.stages_at(step, len(train), len(trainer.stages)))
-        sums += trainer.step(
-            train, rows, draws, schedule(step, recipe.epochs * count, recipe.warmup)
-        )
-        if step % 50 == 49:  # reading a value makes the host wait for a GPU, so seldom
-            _require_finite(processes.total(sums)[0].item(), recipe)
-        bar.update()
-    loss, accuracy = (processes.total(sums) / len(train)).tolist()
-    _require_finite(loss, recipe)
+    [epoch_seed] = np.random.SeedSequence([seed, epoch, processes.rank()]).generate_state(1)
+    sums = torch.zeros(2, device=device)
+    epoch_batches = batches(len(training), count, seed, epoch)
+    with seeded(int(epoch_seed)), exact_kernels(device, recipe.deterministic):
+        for step, (rows, draws) in enumerate(epoch_batches, start=epoch * count):
+            trainer.open_stages(recipe.stages_at(step, len(training), len(trainer.stages)))
+            rate_factor = schedule(step, recipe.epochs * count, recipe.warmup)
+            sums += trainer.step(training, rows, draws, rate_factor)
+            if (step + 1) % STEPS_BETWEEN_CHECKS == 0:
+                require_finite(processes.total(sums)[0].item(), recipe)
+            advance()
+    loss, accuracy = (processes.total(sums) / len(training)).tolist()
+    require_finite(loss, recipe)
     return loss, accuracy
 
 
-def evaluate(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    """The loss, without label smoothing, and the accuracy."""
-    loss = nn.functional.cross_entropy(torch.from_numpy(logits).double(), torch.from_numpy(labels))
-    return loss.item(), float((logits.argmax(1) == labels).mean())
-
-
-def _require_finite(loss: float, recipe: Recipe) -> None:
-    if not math.isfinite(loss):
+def require_finite(value: float, recipe: Recipe) -> None:
+    if not math.isfinite(value):
         raise CalituneError(
-            f"the loss became {loss}, so training stopped. finetune.base_lr ({recipe.base_lr:g}) "
+            f"the loss became {value}, so training stopped. finetune.base_lr ({recipe.base_lr:g}) "
             "is probably too high: try -S finetune.base_lr=auto, or a tenth of this one."
         )
+
+
+def _scores(
+    model: Classifier, logits: np.ndarray, val: Split, recipe: Recipe
+) -> tuple[float, float]:
+    """The loss, without label smoothing, and the accuracy."""
+    require_finite(float(np.abs(logits).max()), recipe)
+    task = model.card.task
+    return float(task.nll(logits, val.targets).mean()), float(task.hits(logits, val.targets).mean())
+
+
+def _cost(model: Classifier, stopwatch: Stopwatch, images_seen: int) -> Cost:
+    return Cost(
+        seconds=stopwatch.seconds,
+        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        images_seen=images_seen,
+        device=model.device.type,
+    )

@@ -1,112 +1,115 @@
-"""The linear probe, and what its accuracy says about flips."""
+"""The linear probe: one pass over the images, then a head solved on their features."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
-from torch import nn
 
+from calitune.core import progress
 from calitune.core.errors import CalituneError
-from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
-from calitune.network.inference import accelerated, in_batches
-from calitune.training.augment import FLIPS
-from calitune.training.cost import Cost
+from calitune.network.inference import features_of, folded
+from calitune.records.outputs import Outputs
+from calitune.records.pool import Pool
+from calitune.records.training import Cost, FlipTest
+from calitune.training.flips import try_flips
+from calitune.training.logistic import Head, Solver, Validated, best_penalty, standardisation
+from calitune.training.stopwatch import Stopwatch
 
-INVERSE_PENALTIES = np.logspace(-4, 3, 15)  # scikit-learn's C, for standardised features
-FLIP_TEST_IMAGES = 300
-
-
-def fit_probe(model: Classifier, train: Store, val: Store) -> tuple[np.ndarray, Cost]:
-    """Give `model` the best linear head for its backbone, which stays as it is.
-
-    Returns its validation logits, and the cost.
-    """
-    cost = Cost(images_seen=len(train), device=model.device.type)
-    with cost.timed():
-        extract = accelerated(model).features
-        features = in_batches(extract, train.images, model.device, "features")
-        val_features = in_batches(extract, val.images, model.device, "features")
-        if not (np.isfinite(features).all() and np.isfinite(val_features).all()):
-            raise CalituneError("the backbone's features are not finite: check model.weights.")
-        head, strength = solve_head(features, train.labels, val_features, val.labels)
-    val_logits = head(torch.from_numpy(val_features)).detach().numpy()
-    model.head = head.to(model.device)
-    model.describe(head_width=0, head_dropout=0.0, training={"inverse_penalty": strength})
-    cost.trainable_parameters = sum(p.numel() for p in head.parameters())
-    return val_logits, cost
-
-
-def quick_sample(train: Store) -> Store:
-    """Enough images for a rough probe, with every class among them."""
-    return train.sample(max(1000, 2 * len(np.unique(train.labels))))
-
-
-def solve_head(
-    features: np.ndarray, labels: np.ndarray, val_features: np.ndarray, val_labels: np.ndarray
-) -> tuple[nn.Linear, float]:
-    """Logistic regression with the L2 penalty that gives the lowest validation NLL.
-
-    Returns the head, for features as given, and its C. `features` are overwritten.
-    """
-    mean = features.mean(0, dtype=np.float64).astype(np.float32)
-    features -= mean
-    # One scale for all: a scale each would give nearly dead features huge weights.
-    scale = float(torch.from_numpy(features).std(0).mean()) or 1.0
-    features /= scale
-    solver = LogisticRegression(max_iter=5000, warm_start=True)
-    tried: list[tuple[float, float, nn.Linear]] = []
-    for strength in INVERSE_PENALTIES:
-        with threadpool_limits(1):  # on products this small, idle threads only get in the way
-            solver.set_params(C=strength).fit(features, labels)
-        head = _as_layer(solver.coef_ / scale, solver.intercept_, mean)
-        with torch.no_grad():
-            logits = head(torch.from_numpy(val_features))
-        loss = nn.functional.cross_entropy(logits, torch.from_numpy(val_labels)).item()
-        tried.append((loss, float(strength), head))
-        if len(tried) > 1 and loss > tried[-2][0]:
-            break  # past the minimum; weaker penalties only take longer to solve
-    _, strength, head = min(tried, key=lambda trial: trial[0])
-    return head, strength
-
-
-def _as_layer(weight: np.ndarray, bias: np.ndarray, mean: np.ndarray) -> nn.Linear:
-    if len(weight) == 1:  # scikit-learn gives two classes one logit
-        weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
-    head = nn.Linear(weight.shape[1], len(weight))
-    head.load_state_dict(
-        {"weight": torch.tensor(weight), "bias": torch.tensor(bias - weight @ mean)}
-    )
-    return head
+# The deviation at which the head sees each standardised feature. Adam moves every weight by about
+# the rate, so at a deviation of 1 a rate that suits the backbone would throw the head about.
+DEVIATION = 0.1
 
 
 @dataclass(frozen=True)
-class FlipTest:
-    accuracy: dict[str, float]  # on validation: "unflipped", and under each flip
-    safe: list[str]
-
-    def __str__(self) -> str:
-        figures = ", ".join(f"{name} {value:.0%}" for name, value in self.accuracy.items())
-        return f"Validation accuracy: {figures}. Safe flips: {', '.join(self.safe) or 'none'}."
-
-
-def try_flips(probe: Classifier, val: Store) -> FlipTest:
-    """Which flips the probe's validation accuracy survives, and so leave labels as they are."""
-    val, fast = val.sample(FLIP_TEST_IMAGES), accelerated(probe)
-    right = {}
-    for name, flip in {"unflipped": lambda pictures: pictures, **FLIPS}.items():
-        logits = in_batches(lambda x, flip=flip: fast(flip(x)), val.images, probe.device)  # type: ignore[misc]
-        right[name] = logits.argmax(1) == val.labels
-    safe = [name for name in FLIPS if survives(right["unflipped"], right[name], val.labels)]
-    if "transpose" in safe and not {"mirror", "upside_down"} <= set(safe):
-        safe.remove("transpose")  # with it, either of the other two yields both
-    return FlipTest({name: float(hits.mean()) for name, hits in right.items()}, safe)
+class Probe:
+    model: Classifier
+    features: np.ndarray  # of every row of the pool
+    val: Outputs
+    flips: FlipTest
+    cost: Cost
 
 
-def survives(right: np.ndarray, right_flipped: np.ndarray, labels: np.ndarray) -> bool:
-    """Accuracy keeps 94% of itself, and no class is ruined, as b is by d among many letters."""
-    before, after = (np.bincount(labels, hits) for hits in (right, right_flipped))
-    ruined = (before >= 8) & (after < before / 3)
-    return bool(after.sum() >= 0.94 * before.sum() and not ruined.any())
+def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
+    """The best linear head for the backbone of `blank`. `stages` is `model.features`."""
+    stopwatch = Stopwatch()
+    with stopwatch.running():
+        features = pool_features(blank, pool)
+        model, validated = solve_probe(blank, features, pool, stages)
+    fast = folded(model)
+
+    def logits_out_of_fold(rows: np.ndarray, embedded: np.ndarray) -> np.ndarray:
+        """Each row is classified by the head of the fold that it validates."""
+        inputs = head_inputs(model, embedded)
+        logits = np.empty((len(rows), len(model.card.classes)))
+        for fold, head in zip(pool.folds, validated.heads, strict=True):
+            own = np.isin(rows, fold.validation)
+            logits[own] = head.logits(inputs[own])
+        return logits
+
+    flips = try_flips(fast, pool, features, logits_out_of_fold)
+    cost = Cost(
+        seconds=stopwatch.seconds,
+        trainable_parameters=sum(p.numel() for p in model.head.parameters()),
+        images_seen=len(pool.training),
+        device=model.device.type,
+    )
+    return Probe(model, features, validated.outputs, flips, cost)
+
+
+def pool_features(model: Classifier, pool: Pool) -> np.ndarray:
+    features = features_of(folded(model), pool.split.images, "features")
+    if not np.isfinite(features).all():
+        raise CalituneError("the backbone's features are not finite: check model.weights.")
+    return features
+
+
+def solve_probe(
+    blank: Classifier, features: np.ndarray, pool: Pool, stages: str
+) -> tuple[Classifier, Validated]:
+    """Validation chooses the penalty and, for `auto`, the stages that the head reads."""
+    task, training = blank.card.task, pool.training
+    choices = ["last", "all"] if stages == "auto" else [stages]
+    models = {choice: _reading(blank, choice, features[training]) for choice in choices}
+    tried = {
+        choice: best_penalty(head_inputs(model, features), pool, task)
+        for choice, model in models.items()
+    }
+    choice = min(tried, key=lambda choice: tried[choice].nll)
+    model, best = models[choice], tried[choice]
+    if stages == "auto":
+        losses = ", ".join(f"{name} {trial.nll:.3f}" for name, trial in tried.items())
+        progress.say(f"auto: features={choice} (validation NLL: {losses})")
+    model.describe(training={"inverse_penalty": best.inverse_penalty})
+    if pool.is_cross_validated:
+        return with_head_for(model, features, pool), best
+    return _with_head(model, best.heads[0]), best
+
+
+def with_head_for(probe: Classifier, features: np.ndarray, pool: Pool) -> Classifier:
+    """`probe` with its head solved again, at its own penalty, on the pool's training rows alone."""
+    inverse_penalty = probe.card.training["inverse_penalty"]
+    assert isinstance(inverse_penalty, float)
+    inputs, targets = head_inputs(probe, features[pool.training]), pool.split.targets[pool.training]
+    return _with_head(probe, Solver(inputs, targets, probe.card.task).solve(inverse_penalty))
+
+
+def head_inputs(model: Classifier, features: np.ndarray) -> np.ndarray:
+    return model.head_input(torch.from_numpy(features).to(model.device)).cpu().numpy()
+
+
+def _reading(blank: Classifier, stages: str, training_features: np.ndarray) -> Classifier:
+    """A classifier whose head reads these stages."""
+    model = blank.rebuilt(features=stages, head_width=0, head_dropout=0.0)
+    if stages == "all":
+        centre, spread = map(torch.from_numpy, standardisation(training_features, model.widths))
+        model.standardise.load_state_dict({"centre": centre, "spread": spread / DEVIATION})
+    return model
+
+
+def _with_head(model: Classifier, head: Head) -> Classifier:
+    model = copy.deepcopy(model)
+    weight, bias = torch.from_numpy(head.weight), torch.from_numpy(head.bias)
+    model.head.load_state_dict({"weight": weight, "bias": bias})
+    return model

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+import torch
 from torch import Tensor, distributed
 
+from calitune.core import progress
 from calitune.network.device import choose_device
 
 
@@ -14,9 +16,13 @@ def joined() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
-    distributed.init_process_group("nccl" if choose_device().type == "cuda" else "gloo")
+    device = choose_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield
+        with nullcontext() if is_first() else progress.shown(None):
+            yield
     finally:
         distributed.destroy_process_group()
 

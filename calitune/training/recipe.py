@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
@@ -16,6 +16,7 @@ from calitune.training.augment import FLIPS
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
 ENOUGH_FOR_STATISTICS = 10_000  # and from here on, BatchNorm's own statistics
+CROSS_VALIDATED_EPOCHS = 6
 ENOUGH_FOR_BFLOAT16 = 2**18  # pixels a batch; with fewer, converting weights eats a CPU's gain
 
 
@@ -30,6 +31,10 @@ class Recipe(FinetuneParams):
     shift: float
     precision: Literal["float32", "bfloat16"]
     flips: list[str]  # type: ignore[assignment]
+    fold_epochs: int = 0  # of each fold's run, under cross-validation
+
+    def for_folds(self) -> "Recipe":
+        return self.model_copy(update={"epochs": self.fold_epochs})
 
     def steps_per_epoch(self, images: int) -> int:
         """Batches are of even size, so no image is dropped and none is left alone in a batch."""
@@ -41,35 +46,42 @@ class Recipe(FinetuneParams):
         lowest, head = self.freeze_stages, stages - 1
         if self.unfreeze == "progressive" and lowest < head:
             # One more stage an epoch, or sooner if the run would end before the last.
-            epoch = self.steps_per_epoch(images)
-            waves, steps = head - lowest, max(1, self.epochs) * epoch
-            opened = max(step // epoch, ((step + 1) * waves - 1) // steps)
-            lowest = max(lowest, head - 1 - opened)
+            steps_per_epoch = self.steps_per_epoch(images)
+            steps, stages_to_open = max(1, self.epochs) * steps_per_epoch, head - lowest
+            opened_by_epochs = step // steps_per_epoch
+            opened_evenly = ((step + 1) * stages_to_open - 1) // steps
+            top_stage = head - 1
+            lowest = max(lowest, top_stage - max(opened_by_epochs, opened_evenly))
         return range(lowest, stages)
 
 
 def resolve(
-    params: FinetuneParams, model: Classifier, images: int, safe_flips: Sequence[str]
+    params: FinetuneParams,
+    model: Classifier,
+    images: int,
+    safe_flips: Sequence[str],
+    cross_validated: bool = False,
 ) -> Recipe:
     """Numbers stay exactly as given. docs/training.md gives the reason for each `auto`."""
-    values: dict[str, Any] = params.model_dump()
+    values = params.model_dump()
 
-    def choose(key: str, value: Any) -> None:
+    def choose(key: str, value: object) -> None:
         if values[key] == "auto":
             values[key] = value
 
-    pretrained = model.card.pretrained
-    few, too_few_for_statistics = images < MANY_IMAGES, images < ENOUGH_FOR_STATISTICS
-    choose("bn_policy", "frozen_stats" if pretrained and too_few_for_statistics else "train")
-    choose("batch_size", 32 if few else 64)
-    epochs = min(20, max(8 if few else 6, round(200 * values["batch_size"] / images)))
-    choose("epochs", epochs if pretrained else 2 * epochs)
+    pretrained, few_images = model.card.pretrained, images < MANY_IMAGES
+    keeps_statistics = pretrained and images < ENOUGH_FOR_STATISTICS
+    choose("bn_policy", "frozen_stats" if keeps_statistics else "train")
+    choose("batch_size", 32 if few_images else 64)
+    epochs = _epochs(model, images, values["batch_size"], cross_validated)
+    choose("epochs", epochs)
+    values["fold_epochs"] = min(epochs, values["epochs"]) if cross_validated else 0
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
     choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
-    choose("shift", 0.0 if pretrained and few else 0.1)
+    choose("shift", 0.0 if pretrained and few_images else 0.1)
     choose("precision", _precision(values["batch_size"] * model.card.backbone.size**2))
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
@@ -86,6 +98,8 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     values = recipe.model_dump() | {"flips": "+".join(recipe.flips) or "none"}
     chosen = [f"{key}={values[key]}" for key, value in params if value == "auto"]
     lines = ["auto: " + ", ".join(chosen)] if chosen else []
+    if recipe.fold_epochs:
+        lines.append(f"Each fold trains for {recipe.fold_epochs} epochs, then a last run on all.")
     if not batch_norms(model):
         lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
     if recipe.head_init != params.head_init:
@@ -99,6 +113,15 @@ def _is_transformer(model: Classifier) -> bool:
     return not batch_norms(model) and any(
         "attention" in type(module).__name__.lower() for module in model.modules()
     )
+
+
+def _epochs(model: Classifier, images: int, batch_size: int, cross_validated: bool) -> int:
+    epochs_for_200_steps = round(200 * batch_size / images)
+    fewest = 8 if images < MANY_IMAGES else 6
+    epochs = min(20, max(fewest, epochs_for_200_steps))
+    if cross_validated:
+        epochs = CROSS_VALIDATED_EPOCHS
+    return epochs if model.card.pretrained else 2 * epochs
 
 
 def _precision(pixels: int) -> str:
@@ -124,11 +147,11 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float) ->
     share = 0.016 if normalised else 0.002
     rate = float(f"{share * _typical_weight(model):.1g}")
     if normalised:
-        # Nearer the size that they were learnt at, the features have less to gain and more to lose.
+        # Larger images are more like those of pretraining, so the features need less change.
         rate *= max(0.5, min(1, 64 / model.card.backbone.size))
     if normalised and bn_policy == "train":
-        # Batch statistics cost the features more than a short run wins back at that rate. But
-        # weights wander with the root of the steps, so a long run must not keep the boost.
+        # New statistics disturb the features, and a short run needs a higher rate to recover.
+        # A long run must not keep it: weights wander with the square root of the steps.
         rate *= min(4, max(1, math.sqrt(5000 / max(1, steps))))
     return float(f"{rate:.2g}")
 

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.store import Store
 from calitune.network.classifier import Classifier
 from calitune.network.device import send
 from calitune.network.norms import batch_norms
+from calitune.records.split import Split
 from calitune.training import processes
 from calitune.training.augment import augment
 from calitune.training.rates import peak_rates
@@ -46,7 +46,8 @@ class Trainer:
             for name, parameter in self.stages[index].parameters.items():
                 if id(parameter) not in held_still:
                     is_matrix = parameter.ndim > 1 and name.endswith("weight")
-                    settings = self.peaks[name], self.recipe.weight_decay * is_matrix
+                    weight_decay = self.recipe.weight_decay if is_matrix else 0.0
+                    settings = self.peaks[name], weight_decay
                     groups.setdefault(settings, []).append(parameter.requires_grad_())
             for (peak, weight_decay), parameters in groups.items():
                 self.optimizer.add_param_group(
@@ -58,19 +59,16 @@ class Trainer:
             self.runner = self.model  # lets go of the old wrapper, which knows fewer parameters
             self.runner = DistributedDataParallel(self.model, find_unused_parameters=True)
 
-    def step(self, train: Store, rows: np.ndarray, draws: Tensor, rate_factor: float) -> Tensor:
+    def step(self, train: Split, rows: np.ndarray, draws: Tensor, rate_factor: float) -> Tensor:
         """Train on one batch. Returns this process's summed loss and hits, still on the device."""
-        recipe, device = self.recipe, self.model.device
+        recipe, device, task = self.recipe, self.model.device, self.model.card.task
         mine = slice(processes.rank(), None, processes.count())
-        pictures, labels = (
-            send(values[rows[mine]], device) for values in (train.images, train.labels)
-        )
+        pictures = send(train.batch(rows[mine]), device)
+        targets = send(train.targets[rows[mine]], device)
         pictures = augment(pictures, send(draws[mine], device), recipe.flips, recipe.shift)
         with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
             logits = self.runner(pictures)
-        loss = nn.functional.cross_entropy(
-            logits.float(), labels, reduction="sum", label_smoothing=recipe.label_smoothing
-        )
+        loss = task.training_loss(logits.float(), targets, recipe.label_smoothing)
         # DistributedDataParallel averages over processes, whose shares may differ in size.
         (loss * processes.count() / len(rows)).backward()
         if recipe.clip_gradients:
@@ -79,7 +77,28 @@ class Trainer:
             group["lr"] = group["peak"] * rate_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return torch.stack([loss.detach(), (logits.argmax(1) == labels).sum().float()])
+        return torch.stack([loss.detach(), task.hits(logits, targets).sum().float()])
+
+    def state(self) -> dict[str, Tensor]:
+        """The model's and the optimizer's tensors, for a checkpoint."""
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                tensors[f"{key}/{name}"] = value
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        parameters = dict(self.model.named_parameters())
+        weights = {}
+        for entry, value in tensors.items():
+            key, name = entry.split("/")
+            if key == "model":
+                weights[name] = value
+                continue
+            # Fused optimizers need their state in the parameter's own memory layout.
+            like = parameters[name] if value.ndim else parameters[name].new_empty(())
+            self.optimizer.state[parameters[name]][key] = torch.empty_like(like).copy_(value)
+        self.model.load_state_dict(weights)
 
 
 def _optimizer(recipe: Recipe) -> torch.optim.Optimizer:

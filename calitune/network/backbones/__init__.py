@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from calitune.network.backbones.base import Backbone
-from calitune.network.card import BackboneSpec
+from calitune.records.card import BackboneSpec
 
 _MODULES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_transformers"}
 

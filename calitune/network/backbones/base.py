@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from calitune.core.errors import CalituneError
-from calitune.network.card import BackboneSpec
+from calitune.core.errors import CalituneError, reason
+from calitune.records.card import BackboneSpec
 
 Groups = list[list[str]]  # names of parameters, from the stem up
 
@@ -85,14 +85,10 @@ def fetching(name: str, similar: Iterable[str] = ()) -> Iterator[None]:
         yield
     except Exception as error:  # each hub client has errors of its own
         raise CalituneError(
-            f"model.backbone: {name} could not be fetched ({first_line(error)})."
+            f"model.backbone: {name} could not be fetched ({reason(error)})."
             f"{_close(name, similar)} To use local weights, copy them into weights/ and set "
             "model.weights to their path."
         ) from None
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -109,7 +105,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         return {k.removeprefix("module."): v for k, v in saved.get("state_dict", saved).items()}
     except Exception as error:  # a damaged file fails in many ways
         raise CalituneError(
-            f"model.weights: {path} is no safetensors file or state dict ({first_line(error)})."
+            f"model.weights: {path} is no safetensors file or state dict ({reason(error)})."
         ) from None
 
 

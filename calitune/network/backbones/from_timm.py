@@ -10,7 +10,7 @@ import torch
 from timm.models import get_pretrained_cfg, group_parameters
 
 from calitune.network.backbones import base
-from calitune.network.card import BackboneSpec
+from calitune.records.card import BackboneSpec
 
 
 class LibraryBackbone(base.Backbone):
@@ -19,7 +19,8 @@ class LibraryBackbone(base.Backbone):
     def __init__(self, spec: BackboneSpec, download: bool = False) -> None:
         super().__init__(spec)
         model = spec.name.partition(":")[2]
-        self.net = timm.create_model(model, pretrained=download, num_classes=0, **spec.config)
+        options: Any = spec.config
+        self.net = timm.create_model(model, pretrained=download, num_classes=0, **options)
 
     @classmethod
     def create(cls, name: str, weights: str, size: int) -> base.Backbone:
@@ -54,14 +55,14 @@ def _spec(name: str, size: int) -> BackboneSpec:
         known = None
     if known is None:
         raise base.unknown_name(name, timm.list_pretrained() + timm.list_models())
-    config = {}
+    config: Any = {}
     if known.fixed_input_size:  # built for one size, which must be whole patches
         with torch.device("meta"):
             embedding = getattr(timm.create_model(model), "patch_embed", None)
         patch = getattr(embedding, "patch_size", None)
         size = base.whole_patches(size, patch[0] if isinstance(patch, tuple) else patch)
         config["img_size"] = size
-    return BackboneSpec(name, size, list(known.mean), list(known.std), config)
+    return BackboneSpec(name=name, size=size, mean=known.mean, std=known.std, config=config)
 
 
 def _adapted(state: dict[str, torch.Tensor], net: torch.nn.Module) -> dict[str, torch.Tensor]:

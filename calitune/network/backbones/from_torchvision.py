@@ -10,7 +10,7 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import base
-from calitune.network.card import BackboneSpec
+from calitune.records.card import BackboneSpec
 
 
 class LibraryBackbone(base.Backbone):
@@ -39,8 +39,9 @@ class LibraryBackbone(base.Backbone):
                 patch = models.get_model(model).patch_size
         size = base.whole_patches(size, patch)
         transform = published.transforms()
-        config = {"image_size": size} if patch else {}
-        backbone = cls(BackboneSpec(name, size, transform.mean, transform.std, config))
+        config: Any = {"image_size": size} if patch else {}
+        mean, std = transform.mean, transform.std
+        backbone = cls(BackboneSpec(name=name, size=size, mean=mean, std=std, config=config))
         if weights == "random":
             return backbone
         if weights == "pretrained":

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,13 @@ from torch import Tensor
 
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import base
-from calitune.network.card import BackboneSpec
+from calitune.records.card import BackboneSpec
 
 try:
     import transformers
     from transformers.models.auto.image_processing_auto import get_image_processor_config
 except ModuleNotFoundError:
     raise CalituneError("hf: backbones need transformers: install calitune's `hf` extra.") from None
-
-transformers.logging.set_verbosity_error()  # the unused ImageNet head is expected
-transformers.logging.disable_progress_bar()
 
 # For close matches, since the hub's names cannot be listed offline. Any other name works too.
 _SUGGESTIONS = [
@@ -30,6 +29,21 @@ _SUGGESTIONS = [
     "microsoft/resnet-18",
     "microsoft/resnet-50",
 ]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would warn of the unused ImageNet head, which is expected."""
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 class LibraryBackbone(base.Backbone):
@@ -68,10 +82,11 @@ class LibraryBackbone(base.Backbone):
         saved = json.loads(config.to_json_string(use_diff=False))
         for key in ("id2label", "label2id", "_name_or_path"):
             saved.pop(key, None)
-        spec = BackboneSpec(name, size, processor["image_mean"], processor["image_std"], saved)
+        mean, std = processor["image_mean"], processor["image_std"]
+        spec = BackboneSpec(name=name, size=size, mean=mean, std=std, config=saved)
         if weights == "random":
             return cls(spec)
-        with base.fetching(name):
+        with base.fetching(name), _quietly():
             net, loaded = transformers.AutoModel.from_pretrained(
                 source, config=config, dtype=torch.float32, output_loading_info=True
             )

@@ -1,0 +1,102 @@
+"""The fine-tune: one run of the loop or, under cross-validation, one a fold and a last on all."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from calitune.core import progress
+from calitune.network.classifier import Classifier
+from calitune.network.inference import features_of, folded
+from calitune.params.finetune import FinetuneParams
+from calitune.records.outputs import Outputs
+from calitune.records.pool import Pool
+from calitune.records.training import Cost, Epoch, FlipTest
+from calitune.training.checkpoint import Checkpoint, Done, checkpoint_in, fingerprint
+from calitune.training.loop import require_finite, train
+from calitune.training.probe import with_head_for
+from calitune.training.recipe import Recipe, describe, resolve
+
+
+@dataclass(frozen=True)
+class Finetuned:
+    model: Classifier
+    features: np.ndarray  # the model's own, of every row of the pool
+    val: Outputs
+    history: list[Epoch]  # under cross-validation, the mean of the folds'
+    cost: Cost
+
+
+def finetune(
+    probe: Classifier,
+    probe_features: np.ndarray,
+    flips: FlipTest,
+    pool: Pool,
+    params: FinetuneParams,
+    seed: int,
+    checkpoints: Path | None = None,
+) -> Finetuned:
+    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
+    recipe = resolve(params, probe, len(pool.training), flips.safe, pool.is_cross_validated)
+    progress.say(describe(params, recipe, probe))
+    with (
+        checkpoint_in(checkpoints, fingerprint(probe, pool, (recipe, seed)))
+        if checkpoints
+        else nullcontext()
+    ) as checkpoint:
+        folds = []
+        if pool.is_cross_validated:
+            for number in range(len(pool.folds)):
+                folds.append(_fold(probe, probe_features, recipe, pool, number, seed, checkpoint))
+        final = train(probe, recipe, pool, seed, checkpoint)
+        features = features_of(folded(final.model), pool.split.images, "features")
+        require_finite(float(np.abs(features).max()), recipe)
+
+    validated = folds if final.val_logits is None else [(final.val_logits, final.done)]
+    val = pool.outputs([logits for logits, _ in validated], probe.card.task)
+    history = _mean_history([done for _, done in validated], pool)
+    costs = [final.done.cost, *(done.cost for _, done in folds)]
+    cost = final.done.cost.replace(
+        seconds=sum(cost.seconds for cost in costs),
+        images_seen=sum(cost.images_seen for cost in costs),
+    )
+    return Finetuned(final.model, features, val, history, cost)
+
+
+def _fold(
+    probe: Classifier,
+    probe_features: np.ndarray,
+    recipe: Recipe,
+    pool: Pool,
+    number: int,
+    seed: int,
+    checkpoint: Checkpoint | None,
+) -> tuple[np.ndarray, Done]:
+    """A fold's validation logits. Only those are kept, so its model is never written to disk."""
+    name = f"fold {number + 1} of {len(pool.folds)}"
+    kept = checkpoint.of_fold(number) if checkpoint else None
+    if kept and (saved := kept.load()):
+        tensors, done = saved
+        progress.say(f"Resuming after {name}.")
+        return tensors["logits"].numpy(), done
+    own = pool.only(pool.folds[number])
+    # The probe's head has seen this fold's labels, so the fold starts from one that has not.
+    start = with_head_for(probe, probe_features, own)
+    run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ")
+    assert run.val_logits is not None
+    if kept:
+        kept.save({"logits": torch.from_numpy(run.val_logits)}, run.done)
+    return run.val_logits, run.done
+
+
+def _mean_history(runs: list[Done], pool: Pool) -> list[Epoch]:
+    """Folds count by their validation rows, so the last figures are those of all the logits."""
+    rows = [len(fold.validation) for fold in pool.folds]
+    names = [name for name in Epoch.model_fields if name != "epoch"]
+    history = []
+    for epochs in zip(*(run.history for run in runs), strict=True):
+        means = {n: np.average([getattr(e, n) for e in epochs], weights=rows) for n in names}
+        history.append(Epoch(epoch=epochs[0].epoch, **means))
+    return history
