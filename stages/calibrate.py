@@ -1,19 +1,19 @@
 """Fit one regime's temperature and decision thresholds, on validation alone."""
 
-from calitune.core.logits import Logits
-
-from calitune.calibration.fitted import Calibration
-from calitune.core import paths
-from calitune.core.files import write_json
-from calitune.core.stage import run_stage
+from calitune.calibration.fitting import fit_calibration
+from calitune.core import paths, progress
 from calitune.params.schema import Params
+from calitune.project.stage import reuse_probe, run_stage
+from calitune.records.outputs import Outputs
 
 
 def main(params: Params, regime: str) -> None:
-    val = Logits.load(paths.logits(regime, "val"))
-    calibration = Calibration.fit(val, params.decision, regime)
-    write_json(paths.calibration(regime), calibration.to_dict(), exact=True)
-    print(f"{regime}: temperature {calibration.temperature:.3f}")
+    if reuse_probe(regime, lambda name: paths.logits(name, "val"), paths.calibration):
+        return
+    val = Outputs.load(paths.logits(regime, "val"))
+    calibration = fit_calibration(val, params.decision, regime)
+    calibration.save(paths.calibration(regime))
+    progress.say(f"{regime}: temperature {calibration.temperature:.3f}")
 
 
 if __name__ == "__main__":

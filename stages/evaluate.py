@@ -1,32 +1,35 @@
-"""Score both regimes before and after calibration, and say what can be believed."""
+"""Score the regimes before and after calibration, and say what can be believed."""
 
-from calitune.core.logits import Logits
-
-from calitune.calibration.fitted import Calibration
-from calitune.core import paths
-from calitune.core.files import read_json, write_json, write_text
-from calitune.core.stage import run_stage
+from calitune.core import paths, progress
+from calitune.core.files import write_json, write_text
+from calitune.evaluation.run import evaluate_run
 from calitune.params.schema import Params
-from calitune.reporting import results
-from calitune.reporting.terminal import print_run
+from calitune.project.stage import run_stage
+from calitune.records.base import read, write
+from calitune.records.calibration import Calibration
+from calitune.records.dataset import Census
+from calitune.records.diagnosis import Diagnosis
+from calitune.records.outputs import Outputs
+from calitune.records.training import Epoch
+from calitune.reporting import metrics
+from calitune.reporting.terminal import run_text
 
 
 def main(params: Params) -> None:
-    calibrations = {
-        r: Calibration.from_dict(read_json(paths.calibration(r))) for r in paths.REGIMES
-    }
-    val = {regime: Logits.load(paths.logits(regime, "val")) for regime in paths.REGIMES}
-    test = {regime: Logits.load(paths.logits(regime, "test")) for regime in paths.REGIMES}
-    details, found = results.evaluate(calibrations, val, test, params.calibration)
-    earlier = read_json(paths.CENSUS)["findings"] + read_json(paths.DIAGNOSIS)["findings"]
-    findings = results.merged(earlier, found)
+    calibrations = {name: Calibration.load(paths.calibration(name)) for name in paths.REGIMES}
+    val = {name: Outputs.load(paths.logits(name, "val")) for name in paths.REGIMES}
+    test = {name: Outputs.load(paths.logits(name, "test")) for name in paths.REGIMES}
+    history = read(list[Epoch], paths.HISTORY)
+    earlier = [*Census.load(paths.CENSUS).findings, *Diagnosis.load(paths.DIAGNOSIS).findings]
 
-    write_json(paths.SUMMARY, results.summary(details))
-    write_json(paths.FINDINGS, findings)
-    write_text(paths.DETAILS, results.compact_json(details))
-    write_text(paths.TRAINING_PLOT, results.training_csv(read_json(paths.HISTORY)))
-    write_text(paths.RELIABILITY_PLOT, results.reliability_csv(details))
-    print_run(details, findings)
+    evaluation, findings = evaluate_run(calibrations, val, test, params.calibration, earlier)
+
+    write_json(paths.SUMMARY, metrics.summary(evaluation))
+    write(paths.FINDINGS, findings)
+    write_text(paths.DETAILS, metrics.details_json(evaluation))
+    write_text(paths.TRAINING_PLOT, metrics.training_csv(history))
+    write_text(paths.RELIABILITY_PLOT, metrics.reliability_csv(evaluation))
+    progress.say(run_text(evaluation, findings))
 
 
 if __name__ == "__main__":

@@ -1,26 +1,32 @@
 """Write the offline report."""
 
-from calitune.dataset.store import Store
-
-from calitune.core import paths
-from calitune.core.files import read_json, write_text
-from calitune.core.stage import run_stage
+from calitune.core import paths, progress
+from calitune.core.files import write_text
 from calitune.params.schema import Params
+from calitune.project.stage import run_stage
+from calitune.records.base import read
+from calitune.records.dataset import Census
+from calitune.records.diagnosis import Diagnosis
+from calitune.records.evaluation import Evaluation
+from calitune.records.findings import Finding
+from calitune.records.split import Split
+from calitune.records.training import Cost, Epoch
 from calitune.reporting.page import Run, render
 
 
 def main(params: Params) -> None:
     run = Run(
-        details=read_json(paths.DETAILS),
-        findings=read_json(paths.FINDINGS),
-        census=read_json(paths.CENSUS),
-        history=read_json(paths.HISTORY),
-        diagnosis=read_json(paths.DIAGNOSIS),
-        costs={regime: read_json(paths.cost(regime)) for regime in paths.REGIMES},
-        params=params.model_dump(),
+        evaluation=Evaluation.load(paths.DETAILS),
+        findings=read(list[Finding], paths.FINDINGS),
+        held_out=Split.load(paths.store("test")),
+        params=params,
+        census=Census.load(paths.CENSUS),
+        history=read(list[Epoch], paths.HISTORY),
+        diagnosis=Diagnosis.load(paths.DIAGNOSIS),
+        costs={regime: Cost.load(paths.cost(regime)) for regime in paths.REGIMES},
     )
-    write_text(paths.REPORT, render(run, Store.open(paths.store("test"))))
-    print(f"The report is {paths.REPORT}: open it in a browser.")
+    write_text(paths.REPORT, render(run))
+    progress.say(f"The report is {paths.REPORT}: open it in a browser.")
 
 
 if __name__ == "__main__":

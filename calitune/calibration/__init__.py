@@ -1,1 +1,1 @@
-"""Temperature, scores, intervals and decisions, on arrays. No torch and no files."""
+"""What validation fits: the temperature and the thresholds. No torch, and no files."""

@@ -1,131 +1,183 @@
-"""Findings about what the data can and cannot support."""
+"""Findings about what validation can and cannot support."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from calitune.calibration.decisions import Thresholds
-from calitune.calibration.intervals import Z, accuracy_interval, independent_units
-from calitune.calibration.scores import Predictions
-from calitune.calibration.temperature import TemperatureFit
-from calitune.core.logits import Logits
-from calitune.params.decision import DecisionParams
+from calitune.calibration import shares
+from calitune.calibration.decisions import decide
+from calitune.calibration.thresholds import FEWEST_POSITIVE_GROUPS, own_set_thresholds, rows_for
+from calitune.core.text import some
+from calitune.records.calibration import Calibration, Outcome
 from calitune.records.findings import Finding
+from calitune.records.outputs import Outputs
 
 SMALL = 200  # independent rows; below this, an accuracy near 85% is uncertain by over 5 points
 CHANCE_Z = 3.0
-NAMES_SHOWN = 10
 
 
-def size_in_words(split: Logits) -> str:
-    rows = len(split.labels)
-    groups = independent_units(rows, split.groups)
-    return f"{rows:,} rows" + ("" if split.groups is None else f" in {groups:,} groups")
+def cautions(calibration: Calibration, val: Outputs, regime: str | None) -> list[Finding]:
+    """`regime` is None for a model from outside the pipeline."""
+    probabilities = decide(calibration, val.task, val.logits).probabilities
+    return [
+        *_about_data(val, in_pipeline=regime is not None),
+        *_about_fit(calibration.outcome, probabilities, val, regime),
+        *_about_referral(calibration, val, regime),
+        *_about_sets(calibration, probabilities, val),
+        *_about_sensitivity(calibration, val),
+    ]
 
 
-def about_data(val: Logits) -> Iterator[Finding]:
-    if independent_units(len(val.labels), val.groups) < SMALL:
+def is_small(split: Outputs) -> bool:
+    return shares.independent_units(split.groups, len(split)) < SMALL
+
+
+def size_in_words(split: Outputs) -> str:
+    groups = shares.independent_units(split.groups, len(split))
+    return f"{len(split):,} rows" + ("" if split.groups is None else f" in {groups:,} groups")
+
+
+def _name(val: Outputs) -> str:
+    return "Cross-validation" if "fold" in val.rows else "Validation"
+
+
+def _more(val: Outputs) -> str:
+    return "label more images" if "fold" in val.rows else "add validation data"
+
+
+def _about_data(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
+    if is_small(val):
+        advice = ""
+        if "fold" in val.rows:
+            advice = " Every image that is not held out is in use already: label more."
+        elif in_pipeline:
+            advice = " To choose them from the training images too, run with `-S data.folds=5`."
         yield Finding(
             "small_validation",
             None,
-            f"Validation has only {size_in_words(val)}, so the temperature and the thresholds "
-            f"are rough. {SMALL} independent rows or more would steady them.",
+            f"{_name(val)} has only {size_in_words(val)}, so the temperature and the thresholds "
+            f"are rough. {SMALL} independent rows or more would steady them.{advice}",
         )
-    absent = np.delete(val.classes, np.unique(val.labels)).tolist()
+    absent = np.delete(val.classes, np.unique(val.targets)).tolist()
     if absent:
-        more = f" and {len(absent) - NAMES_SHOWN} more" if len(absent) > NAMES_SHOWN else ""
         yield Finding(
             "class_absent",
             None,
-            f"Validation has no example of {', '.join(map(repr, absent[:NAMES_SHOWN]))}{more}, "
-            "so the temperature and the thresholds were chosen without seeing any.",
+            f"{_name(val)} has no example of {some(map(repr, absent))}, so the temperature and "
+            "the thresholds were chosen without seeing any.",
         )
 
 
-def about_held_out(test: Logits) -> Iterator[Finding]:
-    if independent_units(len(test.labels), test.groups) < SMALL:
-        yield Finding(
-            "small_held_out",
-            None,
-            f"The held-out set has only {size_in_words(test)}, so only large differences can "
-            "show, and the intervals themselves are rough.",
-        )
-
-
-def about_fit(fit: TemperatureFit, val: Predictions, regime: str | None) -> Iterator[Finding]:
-    rows = len(val.labels)
-    if fit.outcome == "no_mistakes":
+def _about_fit(
+    outcome: Outcome, probabilities: np.ndarray, val: Outputs, regime: str | None
+) -> Iterator[Finding]:
+    rows = f"{len(val):,} {_name(val).lower()} rows"
+    if outcome == "no_mistakes":
         yield Finding(
             "temperature_unidentified",
             regime,
-            f"The model makes no mistake on the {rows:,} validation rows, so they cannot say how "
-            f"sure it should be. The temperature was set for a mean confidence of {rows + 1}/"
-            f"{rows + 2}, the most that they support. Add harder or more validation data.",
+            f"The model makes no mistake on the {rows}, so they cannot say how sure it should be. "
+            f"The temperature was set for a mean confidence of {len(val) + 1}/{len(val) + 2}, the "
+            f"most that they support. To learn more, {_more(val)}, with hard cases among them.",
         )
-    if fit.outcome == "no_signal" or not _beats_chance(val):
+    if outcome == "no_signal" or not _beats_chance(probabilities, val.targets):
         yield Finding(
             "no_better_than_chance",
             regime,
-            f"As far as {rows:,} validation rows can tell, the model is no better than chance. "
+            f"As far as {rows} can tell, the model is no better than chance. "
             "No temperature mends that. Check that labels and classes line up.",
         )
 
 
-def _beats_chance(val: Predictions) -> bool:
+def _beats_chance(probabilities: np.ndarray, labels: np.ndarray) -> bool:
     """Whether the true classes get clearly more probability than shuffled labels would."""
-    rows, classes = val.probabilities.shape
-    frequencies = np.bincount(val.labels, minlength=classes) / rows
+    rows, classes = probabilities.shape
+    frequencies = np.bincount(labels, minlength=classes) / rows
     # Centred both ways, so that leaning towards the common class earns nothing.
-    centred = val.probabilities - val.probabilities.mean(axis=0)
+    centred = probabilities - probabilities.mean(axis=0)
     centred -= (centred @ frequencies)[:, None]
     deviation = math.sqrt((centred**2 @ frequencies).sum())
-    return bool(centred[np.arange(rows), val.labels].sum() > CHANCE_Z * deviation + 1e-12)
+    return bool(centred[np.arange(rows), labels].sum() > CHANCE_Z * deviation + 1e-12)
 
 
-def about_thresholds(
-    chosen: Thresholds,
-    val: Logits,
-    targets: DecisionParams,
-    positive: int | None,
-    regime: str | None,
+def _about_referral(
+    calibration: Calibration, val: Outputs, regime: str | None
 ) -> Iterator[Finding]:
-    if chosen.referral is None:
-        yield _referral_unsupported(val, targets.target_accuracy, regime)
-    if chosen.conformal is None:
-        yield Finding(
-            "coverage_unsupported",
-            None,
-            f"Validation is too small for {100 * targets.coverage:g}% coverage, which takes "
-            f"{_rows_for(targets.coverage):,} rows, so every prediction set holds every class.",
-        )
-    if positive is not None and chosen.sensitivity is None:
-        yield Finding(
-            "sensitivity_unsupported",
-            None,
-            f"Validation is too small for {100 * targets.target_sensitivity:g}% sensitivity: it "
-            f"has {(val.labels == positive).sum():,} rows of {str(val.classes[positive])!r}, and "
-            f"that takes {_rows_for(targets.target_sensitivity):,}. No threshold was set.",
-        )
-
-
-def _referral_unsupported(val: Logits, target: float, regime: str | None) -> Finding:
-    best_possible, _ = accuracy_interval(np.ones(len(val.labels), bool), val.groups)
+    if calibration.thresholds.referral is not None:
+        return
+    if calibration.targets.rule == "sensitivity" and calibration.thresholds.sensitivity is None:
+        return  # that finding has the cause
+    target = calibration.targets.target_accuracy
+    best_possible, _ = shares.share_interval(np.ones(len(val), bool), val.groups)
     if best_possible < target:
         regime = None
         cause = (
-            f"Validation is too small to support {100 * target:g}% accuracy: it has "
-            f"{size_in_words(val)}, and that takes {math.ceil(Z**2 * target / (1 - target)):,} "
+            f"{_name(val)} is too small to support {100 * target:g}% accuracy: it has "
+            f"{size_in_words(val)}, and that takes {shares.rows_without_a_mistake(target):,} "
             "independent rows without a mistake."
         )
     else:
         cause = (
-            f"No confidence threshold is shown to give {100 * target:g}% accuracy: validation "
-            "is too small for that, or the confident predictions are wrong too often."
+            f"No confidence threshold is shown to give {100 * target:g}% accuracy: "
+            f"{_name(val).lower()} is too small for that, or the confident predictions are wrong "
+            "too often."
         )
-    advice = "So everything is referred. Lower the target accuracy, or add validation data."
-    return Finding("referral_unsupported", regime, f"{cause} {advice}")
+    advice = f"So everything is referred. Lower the target accuracy, or {_more(val)}."
+    yield Finding("referral_unsupported", regime, f"{cause} {advice}")
 
 
-def _rows_for(share: float) -> int:
-    return math.ceil(share / (1 - share) - 1e-9)
+def _about_sets(
+    calibration: Calibration, probabilities: np.ndarray, val: Outputs
+) -> Iterator[Finding]:
+    coverage = calibration.targets.coverage
+    too_small = f"{_name(val)} is too small for {100 * coverage:g}% coverage"
+    by_class = calibration.thresholds.conformal_by_class
+    if by_class is None:
+        message = (
+            f"{too_small}, which takes {rows_for(coverage):,} rows that are independent, so "
+            "every prediction set holds every class."
+        )
+        yield Finding("coverage_unsupported", None, message)
+        return
+    own = own_set_thresholds(probabilities[np.arange(len(val)), val.targets], val, coverage)
+    rare = [label for label, threshold in enumerate(own) if threshold is None]
+    if rare:
+        result = "The coverage holds for those classes together, not for each."
+        if by_class[rare[0]] == 0:
+            result = "Every prediction set holds what is named here."
+        message = (
+            f"{too_small} of {some(repr(val.classes[label]) for label in rare)}: that takes "
+            f"{rows_for(coverage):,} independent rows of a class. {result}"
+        )
+        yield Finding("coverage_unsupported", None, message)
+
+
+def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Finding]:
+    if calibration.positive is None:
+        return
+    name = val.classes[calibration.positive]
+    positives = val.take(np.flatnonzero(val.targets == calibration.positive))
+    target = calibration.targets.target_sensitivity
+    needed = rows_for(target)
+    if calibration.thresholds.sensitivity is None:
+        in_groups = "" if val.groups is None else f" in {FEWEST_POSITIVE_GROUPS} groups or more"
+        message = (
+            f"{_name(val)} is too small for {100 * target:g}% sensitivity: it has "
+            f"{size_in_words(positives)} of {name!r}, and that takes {needed:,}{in_groups}. "
+            "No threshold was set."
+        )
+        if calibration.targets.rule == "sensitivity":
+            message += (
+                f" So the rule labels every image {name!r}, and every image is referred. Lower "
+                f"the target sensitivity, choose another rule, or {_more(val)}."
+            )
+        yield Finding("sensitivity_unsupported", None, message)
+    elif shares.independent_units(positives.groups, len(positives)) < needed:
+        yield Finding(
+            "sensitivity_assumed",
+            None,
+            f"{_name(val)} has {size_in_words(positives)} of {name!r}, and {100 * target:g}% "
+            f"sensitivity takes {needed:,} groups to show. The threshold assumes that their log "
+            "odds are normally distributed. Check the sensitivity on held-out images.",
+        )

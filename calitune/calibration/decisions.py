@@ -1,116 +1,60 @@
-"""Rules that threshold a probability: chosen on validation, measured on held-out data."""
+"""From logits to what a user is told. Prediction and evaluation both call `decide`.
 
-import math
+It serves in a small install, so it needs NumPy alone.
+"""
+
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from calitune.calibration.intervals import accuracy_interval
-from calitune.calibration.scores import ClassCounts, Predictions, candidate_thresholds
-from calitune.params.decision import DecisionParams
-
-REFERRAL_CANDIDATES = 100
+from calitune.core.errors import CalituneError
+from calitune.params.decision import Rule
+from calitune.records.calibration import Calibration, Thresholds
+from calitune.records.task import Task
 
 
 @dataclass(frozen=True)
-class Thresholds:
-    """Each is None when validation cannot support its target."""
+class Decisions:
+    probabilities: np.ndarray  # (N, K)
+    labels: np.ndarray  # (N,) by the rule
+    confidence: np.ndarray  # (N,) the probability of that label, which need not be the largest
+    unsure: np.ndarray  # (N,) whether the confidence is too low to go without a person
+    sets: np.ndarray  # (N, K) whether each class is in the row's prediction set
 
-    referral: float | None  # the least confidence that is not referred
-    conformal: float | None  # the least probability that puts a class in the prediction set
-    sensitivity: float | None  # the least probability that counts as positive; two classes only
 
-
-def choose_thresholds(
-    val: Predictions, groups: np.ndarray | None, targets: DecisionParams, positive: int | None
-) -> Thresholds:
-    of_truth = val.probabilities[np.arange(len(val.labels)), val.labels]
-    sensitivity = None
-    if positive is not None:
-        sensitivity = conformal_threshold(
-            of_truth[val.labels == positive], targets.target_sensitivity
+def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decisions:
+    """Apply the calibration, its rule and its thresholds to (N, K) uncalibrated logits."""
+    if len(calibration.frequencies) != len(task.classes):
+        raise CalituneError(
+            f"the calibration is damaged: it has {len(calibration.frequencies)} frequencies, and "
+            f"the model has {len(task.classes)} classes."
         )
-    return Thresholds(
-        referral=referral_threshold(val, groups, targets.target_accuracy),
-        conformal=conformal_threshold(of_truth, targets.coverage),
-        sensitivity=sensitivity,
-    )
+    logits = calibration.shifted(logits)
+    probabilities = task.probabilities(logits, calibration.temperature)
+    labels = _labels(calibration.targets.rule, calibration, logits, probabilities)
+    confidence = probabilities[np.arange(len(labels)), labels]
+    # Without a threshold no confidence is known to be enough, so every row is unsure.
+    least = calibration.thresholds.referral
+    unsure = confidence < (np.inf if least is None else least)
+    sets = probabilities >= _least_in_set(calibration.thresholds)
+    return Decisions(probabilities, labels, confidence, unsure, sets)
 
 
-def referral_threshold(val: Predictions, groups: np.ndarray | None, target: float) -> float | None:
-    """The lowest confidence above which accuracy's interval lies wholly at or over `target`."""
-    for threshold in candidate_thresholds(val.confidence, REFERRAL_CANDIDATES):
-        kept = val.confidence >= threshold
-        low, _ = accuracy_interval(val.correct[kept], None if groups is None else groups[kept])
-        if low >= target:
-            return float(threshold)
-    return None
+def _labels(
+    rule: Rule, calibration: Calibration, logits: np.ndarray, probabilities: np.ndarray
+) -> np.ndarray:
+    if rule == "most_probable":
+        # From the logits, so that rounding at an extreme temperature cannot change a label.
+        return logits.argmax(axis=1)
+    if rule == "balanced":
+        return (probabilities / calibration.frequencies).argmax(axis=1)
+    positive = calibration.positive
+    assert positive is not None
+    # Without a threshold no probability is known to be low enough to rule the positive class out.
+    least = calibration.thresholds.sensitivity or 0.0
+    return np.where(probabilities[:, positive] >= least, positive, 1 - positive)
 
 
-def conformal_threshold(values: np.ndarray, share: float) -> float | None:
-    """The highest threshold that a new value reaches with a probability of at least `share`."""
-    # A new value is equally likely to fall in each of the n + 1 gaps between the sorted ones.
-    rank = math.floor((len(values) + 1) * (1 - share) + 1e-9)
-    return float(np.sort(values)[min(rank, len(values)) - 1]) if rank >= 1 else None
-
-
-def is_referred(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
-    """Without a threshold no confidence is known to be enough, so every row is referred."""
-    return probabilities.max(axis=1) < (math.inf if threshold is None else threshold)
-
-
-def measure_referral(
-    test: Predictions, groups: np.ndarray | None, threshold: float | None
-) -> dict[str, Any]:
-    kept = ~is_referred(test.probabilities, threshold)
-    accuracy = interval = None
-    if kept.any():
-        accuracy = float(test.correct[kept].mean())
-        interval = accuracy_interval(test.correct[kept], None if groups is None else groups[kept])
-    return {
-        "threshold": threshold,
-        "kept": float(kept.mean()),
-        "accuracy": accuracy,
-        "interval": interval,
-    }
-
-
-def measure_sets(test: Predictions, threshold: float | None) -> dict[str, Any]:
+def _least_in_set(thresholds: Thresholds) -> np.ndarray:
     """Without a threshold every set holds every class."""
-    members = test.probabilities >= (threshold or 0.0)
-    sizes = members.sum(axis=1)
-    return {
-        "threshold": threshold,
-        "coverage": float(members[np.arange(len(sizes)), test.labels].mean()),
-        "size": float(sizes.mean()),
-        "empty": float((sizes == 0).mean()),
-    }
-
-
-def measure_rules(
-    test: Predictions, frequencies: list[float], positive: int | None, threshold: float | None
-) -> dict[str, dict[str, float | None]]:
-    """The rules for rare classes, beside the plain one."""
-    rules = {
-        "most_probable": test.predicted,
-        "balanced": (test.probabilities / frequencies).argmax(axis=1),
-    }
-    if positive is not None and threshold is not None:
-        flagged = test.probabilities[:, positive] >= threshold
-        rules["target_sensitivity"] = np.where(flagged, positive, 1 - positive)
-    return {name: _measure_rule(test, called, positive) for name, called in rules.items()}
-
-
-def _measure_rule(
-    test: Predictions, called: np.ndarray, positive: int | None
-) -> dict[str, float | None]:
-    counts = ClassCounts.of(test.labels, called, test.probabilities.shape[1], np.ones(len(called)))
-    figures: dict[str, float | None] = {
-        "accuracy": float((called == test.labels).mean()),
-        "balanced_accuracy": counts.balanced_accuracy(),
-    }
-    if positive is not None:
-        for name, label in (("sensitivity", positive), ("specificity", 1 - positive)):
-            figures[name] = float(counts.recall()[label]) if counts.support[label] else None
-    return figures
+    return np.array(thresholds.conformal_by_class or thresholds.conformal or 0.0)

@@ -8,11 +8,11 @@ probabilities expect, and the curvature is the gaps' variance under those probab
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from calitune.records.calibration import Outcome
 from calitune.records.checks import checked
 
 CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's cache
@@ -22,7 +22,6 @@ FLAT = 1000  # a temperature this many times the logits' spread gives near-unifo
 TOLERANCE = 1e-4  # Newton's error after a step is about the square of that step
 LARGE_TOLERANCE = 2e-3
 
-Outcome = Literal["minimum", "no_mistakes", "no_signal"]
 Equation = Callable[[float], tuple[float, float]]  # β to a rising value and its derivative
 
 

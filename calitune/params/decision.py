@@ -1,9 +1,12 @@
 """The `decision` section of params.yaml."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from calitune.core.errors import CalituneError
-from calitune.params.section import OptionalText, Section, Share
+from calitune.params.section import OptionalText, Section, Share, ShareOrZero
+
+Rule = Literal["most_probable", "balanced", "sensitivity"]
 
 
 class DecisionParams(Section):
@@ -11,10 +14,17 @@ class DecisionParams(Section):
     coverage: Share = 0.9
     target_sensitivity: Share = 0.95
     positive_class: OptionalText = None
+    rule: Rule = "most_probable"
+    unfamiliar_share: ShareOrZero = 0.02
 
     def check_classes(self, classes: Sequence[str]) -> None:
         """Refuse settings that do not suit these classes."""
         name = self.positive_class
+        if self.rule == "sensitivity" and len(classes) != 2:
+            raise CalituneError(
+                f"decision.rule is 'sensitivity', but that is for two classes and there are "
+                f"{len(classes)}. Use most_probable, or balanced to favour rare classes."
+            )
         if name is not None and len(classes) != 2:
             raise CalituneError(
                 f"decision.positive_class is {name!r}, but it is for two classes and there are "

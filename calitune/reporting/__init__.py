@@ -1,1 +1,1 @@
-"""The summary, the terminal's tables, charts and the HTML page. No torch."""
+"""Words, charts, the terminal and the HTML page. No statistics, and no torch."""

@@ -1,6 +1,8 @@
 """The report's charts, as SVG. Users' text never reaches a chart, so none is read as mathtext."""
 
 import io
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,50 +11,84 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from calitune.calibration.assessment import Assessment
-from calitune.reporting.words import NAMES
+from calitune.records.evaluation import Assessment, HeldOut, Reliability, TwoClasses
+from calitune.records.training import Epoch
+from calitune.reporting import words
 
 BLUE, ORANGE, GREY = "#0b62a4", "#c75b00", "#8a9099"
+LINES = (BLUE, "-"), (ORANGE, "--")  # they differ on paper too
 # Text stays text, and ids are salted, so the file is small and the same on every run.
 SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "calitune"}
 
 
-def reliability(assessment: Assessment) -> bytes:
-    axes = _axes("Confidence", "Accuracy")
+def reliability(test: HeldOut) -> bytes:
+    axes = _square("Confidence", "Accuracy")
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="perfect")
-    for side, colour, line in (("before", ORANGE, "--"), ("after", BLUE, "-")):
-        curve = assessment["test"][side]["reliability"]
-        points = curve["confidence"], curve["accuracy"]
-        axes.plot(*points, color=colour, linestyle=line, linewidth=1.2, label=side)
-        area = 6 + 200 * np.array(curve["rows"]) / assessment["test"]["rows"]
-        axes.scatter(*points, s=area, color=colour, linewidths=0, clip_on=False, zorder=3)
-    axes.set(xlim=(0, 1), ylim=(0, 1))
+    _bins(axes, test.before.reliability, ORANGE, "--", "before")
+    _bins(axes, test.after.reliability, BLUE, "-", "after")
     return _svg(axes)
 
 
-def training(history: list[dict[str, float]], measure: str) -> bytes:
+def positive_calibration(figures: TwoClasses) -> bytes:
+    axes = _square("Probability of the positive class", "Share that is positive")
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="perfect")
+    _bins(axes, figures.calibration, BLUE, "-", "calibrated")
+    return _svg(axes)
+
+
+def _bins(axes: Axes, curve: Reliability, colour: str, line: str, label: str) -> None:
+    points = curve.confidence, curve.accuracy
+    axes.plot(*points, color=colour, linestyle=line, linewidth=1.2, label=label)
+    area = 6 + 200 * np.array(curve.rows) / sum(curve.rows)
+    axes.scatter(*points, s=area, color=colour, linewidths=0, clip_on=False, zorder=3)
+
+
+def roc(figures: TwoClasses) -> bytes:
+    assert figures.roc is not None and figures.specificity.value is not None
+    axes = _square("1 − specificity", "Sensitivity")
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="chance")
+    axes.plot(figures.roc.x, figures.roc.y, color=BLUE, clip_on=False)
+    _shipped_point(axes, 1 - figures.specificity.value, figures.sensitivity.value)
+    return _svg(axes)
+
+
+def precision_recall(figures: TwoClasses) -> bytes:
+    curve = figures.precision_recall
+    assert curve is not None
+    axes = _square("Sensitivity (recall)", "PPV (precision)")
+    # At the last threshold every row is called positive, which is what chance gives.
+    axes.axhline(curve.y[-1], color=GREY, linestyle=":", label="chance")
+    axes.step([0, *curve.x], [curve.y[0], *curve.y], where="pre", color=BLUE, clip_on=False)
+    _shipped_point(axes, figures.sensitivity.value, figures.ppv.value)
+    return _svg(axes)
+
+
+def _shipped_point(axes: Axes, x: float | None, y: float | None) -> None:
+    if x is not None and y is not None:
+        axes.plot(x, y, "o", color=ORANGE, clip_on=False, zorder=4, label="threshold in use")
+
+
+def training(history: Sequence[Epoch], measure: str) -> bytes:
     axes = _axes("Epoch", measure.capitalize())
-    epochs = [epoch["epoch"] for epoch in history]
-    for split, name, colour, line in (
-        ("train", "training", ORANGE, "--"),
-        ("val", "validation", BLUE, "-"),
-    ):
-        values = [epoch[f"{split}_{measure}"] for epoch in history]
-        axes.plot(epochs, values, color=colour, linestyle=line, marker=".", label=name)
+    epochs = [epoch.epoch for epoch in history]
+    splits = {"val": "validation", "train": "training"}
+    for (split, name), (colour, line) in zip(splits.items(), LINES, strict=True):
+        values = [getattr(epoch, f"{split}_{measure}") for epoch in history]
+        if None not in values:
+            axes.plot(epochs, values, color=colour, linestyle=line, marker=".", label=name)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     return _svg(axes)
 
 
-def risk_coverage(regimes: dict[str, Assessment]) -> bytes:
+def risk_coverage(models: Mapping[str, Assessment]) -> bytes:
     axes = _axes("Share of images kept", "Error rate among them")
-    for regime, colour, line in (("probe", ORANGE, "--"), ("finetune", BLUE, "-")):
-        test = regimes[regime]["test"]["after"]
-        curve, chosen = test["risk_coverage"], test["referral"]
-        axes.plot(curve["coverage"], curve["risk"], line, color=colour, label=NAMES[regime])
-        if chosen["accuracy"] is not None:
-            axes.plot(chosen["kept"], 1 - chosen["accuracy"], "o", color=colour, clip_on=False)
-    target = regimes["finetune"]["targets"]["target_accuracy"]
-    axes.axhline(1 - target, color=GREY, linestyle=":", label="target")
+    for (regime, model), (colour, line) in zip(reversed(list(models.items())), cycle(LINES)):
+        assert model.test is not None
+        curve, chosen = model.test.after.risk_coverage, model.test.after.referral
+        axes.plot(curve.coverage, curve.risk, line, color=colour, label=words.name(regime))
+        if chosen.accuracy is not None:
+            axes.plot(chosen.kept, 1 - chosen.accuracy, "o", color=colour, clip_on=False)
+    axes.axhline(1 - model.targets.target_accuracy, color=GREY, linestyle=":", label="target")
     axes.set(xlim=(0, 1), ylim=(0, None))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
@@ -66,6 +102,12 @@ def confusion(shares: np.ndarray) -> bytes:
     axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none")
     axes.grid(False)
     return _svg(axes)
+
+
+def _square(across: str, up: str) -> Axes:
+    axes = _axes(across, up)
+    axes.set(xlim=(0, 1), ylim=(0, 1))
+    return axes
 
 
 def _axes(across: str, up: str) -> Axes:

@@ -3,19 +3,26 @@
 import io
 import platform
 from base64 import b64encode
-from dataclasses import dataclass
-from importlib.metadata import version
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from calitune.dataset.store import Store
-from calitune.reporting import charts, words
-from calitune.reporting.results import Details
+from calitune.core.version import VERSION
+from calitune.params.schema import Params
+from calitune.records.dataset import Census
+from calitune.records.diagnosis import Diagnosis
+from calitune.records.evaluation import Confusion, Evaluation
+from calitune.records.findings import Finding
+from calitune.records.split import Split
+from calitune.records.training import Cost, Epoch
+from calitune.reporting import charts, tables, words
 
-PACKAGES = ("calitune", "torch", "torchvision", "timm", "numpy", "dvc")
+PACKAGES = ("torch", "torchvision", "timm", "numpy", "dvc")
 TABLE_CLASSES = 12  # with more, the confusion matrix is a picture
 CONFUSIONS_LISTED = 10
 THUMBNAIL = 224
@@ -23,18 +30,29 @@ THUMBNAIL = 224
 
 @dataclass(frozen=True)
 class Run:
-    """What the pipeline's stages wrote, as read from their files."""
+    """What the page shows. It leaves out the sections whose optional parts are missing."""
 
-    details: Details
-    findings: list[dict[str, Any]]
-    census: dict[str, Any]
-    history: list[dict[str, float]]
-    diagnosis: dict[str, Any]
-    costs: dict[str, dict[str, Any]]  # by regime
-    params: dict[str, Any]
+    evaluation: Evaluation  # with held-out figures
+    findings: Sequence[Finding]
+    held_out: Split  # the pictures, in the order of the evaluated rows
+    subject: str = ""  # a line on what was judged; without one, the backbone in `params`
+    params: Params | None = None
+    census: Census | None = None
+    history: Sequence[Epoch] = ()
+    diagnosis: Diagnosis | None = None
+    costs: Mapping[str, Cost] = field(default_factory=dict)  # by regime
+    heatmaps: Mapping[int, np.ndarray] = field(default_factory=dict)  # uint8 pictures, by row
+    contact_sheet: bytes | None = None  # a JPEG
 
 
-def render(run: Run, held_out: Store) -> str:
+@dataclass(frozen=True)
+class Matrix:
+    counts: np.ndarray  # (K, K), true by predicted
+    shares: np.ndarray  # of each row
+    commonest: list[tuple[int, int, int]]  # mistakes, as true, predicted and count
+
+
+def render(run: Run) -> str:
     environment = Environment(
         loader=PackageLoader("calitune.reporting"),
         autoescape=True,  # class and file names are users' text
@@ -42,46 +60,40 @@ def render(run: Run, held_out: Store) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    classes = run.evaluation.classes
     environment.filters |= {
         "percent": words.percent,
         "number": words.number,
         "count": "{:,}".format,
         "svg": lambda content: _data_url("image/svg+xml", content),
+        "jpeg": lambda content: _data_url("image/jpeg", content),
+        "picture": _picture,
+        "matrix": lambda confusion: _matrix(confusion, len(classes)),
     }
-    regimes = run.details["regimes"]
-    classes = run.details["classes"]
-    return environment.get_template("report.html").render(
-        **vars(run),
-        words=words,
-        charts=charts,
-        regimes=regimes,
-        classes=classes,
-        confusions={r: _confusion(a["test"], len(classes)) for r, a in regimes.items()},
-        mistakes={r: _mistakes(a["test"]["mistakes"], held_out) for r, a in regimes.items()},
-        settings=_flattened(run.params),
-        versions={"Python": platform.python_version()} | {name: version(name) for name in PACKAGES},
-    )
+    environment.globals |= {
+        "run": run,
+        "evaluation": run.evaluation,
+        "classes": classes,
+        "few_classes": len(classes) <= TABLE_CLASSES,
+        "words": words,
+        "tables": tables,
+        "charts": charts,
+        "zip": zip,
+    }
+    settings = {} if run.params is None else _flattened(run.params.model_dump())
+    return environment.get_template("report.html").render(settings=settings, versions=_versions())
 
 
-def _confusion(test: dict[str, Any], classes: int) -> dict[str, Any]:
-    true, predicted, count = (test["confusion"][key] for key in ("true", "predicted", "count"))
+def _matrix(confusion: Confusion, classes: int) -> Matrix:
     counts = np.zeros((classes, classes), int)
-    counts[true, predicted] = count
-    wrong = [cell for cell in zip(true, predicted, count, strict=True) if cell[0] != cell[1]]
-    return {
-        "as_table": classes <= TABLE_CLASSES,
-        "counts": counts,
-        "shares": counts / np.maximum(counts.sum(axis=1, keepdims=True), 1),
-        "commonest": sorted(wrong, key=lambda cell: -cell[2])[:CONFUSIONS_LISTED],
-    }
-
-
-def _mistakes(columns: dict[str, list[Any]], held_out: Store) -> list[dict[str, Any]]:
-    return [
-        {name: values[place] for name, values in columns.items()}
-        | {"id": str(held_out.ids[row]), "picture": _picture(held_out.images[row])}
-        for place, row in enumerate(columns["row"])
-    ]
+    counts[confusion.true, confusion.predicted] = confusion.count
+    cells = zip(confusion.true, confusion.predicted, confusion.count, strict=True)
+    wrong = [(true, predicted, count) for true, predicted, count in cells if true != predicted]
+    return Matrix(
+        counts=counts,
+        shares=counts / np.maximum(counts.sum(axis=1, keepdims=True), 1),
+        commonest=sorted(wrong, key=lambda cell: -cell[2])[:CONFUSIONS_LISTED],
+    )
 
 
 def _picture(pixels: np.ndarray) -> str:
@@ -96,7 +108,15 @@ def _data_url(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{b64encode(content).decode()}"
 
 
-def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def _versions() -> dict[str, str]:
+    found = {"Python": platform.python_version(), "calitune": VERSION}
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):  # an install for serving has few of them
+            found[name] = version(name)
+    return found
+
+
+def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:
     """Dotted keys and YAML's words, as `dvc exp run -S` takes them."""
     flat: dict[str, str] = {}
     for key, value in values.items():
@@ -104,6 +124,8 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
             flat |= _flattened(value, f"{prefix}{key}.")
         elif value is None:
             flat[prefix + key] = "null"
+        elif isinstance(value, list | tuple):
+            flat[prefix + key] = f"[{', '.join(map(str, value))}]"
         else:
             flat[prefix + key] = str(value).lower() if isinstance(value, bool) else str(value)
     return flat

@@ -1,64 +1,102 @@
-"""Results in the terminal. Text that came from users is printed as it is, never as markup."""
+"""Results as text for a terminal. What came from users stays as it is, and is never markup."""
 
+import io
 from collections.abc import Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from calitune.calibration.assessment import Assessment
-from calitune.reporting import words
-from calitune.reporting.results import Details
-from calitune.reporting.words import Row, Verdict
+from calitune.records.evaluation import Evaluation
+from calitune.records.findings import Finding
+from calitune.reporting import tables, words
+from calitune.reporting.tables import Row
 
-COLOURS = {"better": "green", "worse": "red", "cannot tell": "yellow"}
-SHOWN = ("accuracy", "balanced_accuracy", "nll", "ece", "ece_floor")
+SHOWN = ("accuracy", "balanced_accuracy", "auroc", "nll", "ece", "ece_floor")
 
 
-def print_run(details: Details, findings: list[dict[str, Any]]) -> None:
-    regimes = details["regimes"]
-    assessments = list(regimes.values())
-    rows = words.score_rows([assessment["test"] for assessment in assessments], SHOWN)
-    _print_table(
-        f"Held out: {assessments[0]['test']['rows']:,} images",
-        [words.NAMES[regime] for regime in regimes],
-        [*rows, words.temperature_row(assessments)],
+def run_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """A pipeline's models, or one bundle, on held-out images."""
+    models = evaluation.models
+    held_out = [each.test for each in models.values() if each.test]
+    scores = _table(
+        f"Held out: {held_out[0].rows:,} images",
+        [f"{words.name(regime)}\nbefore -> after" for regime in models],
+        [*tables.score_rows(held_out, SHOWN), tables.temperature_row(list(models.values()))],
     )
-    _print_conclusions(words.verdicts(details), findings)
-
-
-def print_model(assessment: Assessment, findings: list[dict[str, Any]]) -> None:
-    """One model, as `calitune calibrate` shows it."""
-    names = {"val": "validation", "test": "held out"}
-    splits = [split for split in names if split in assessment]
-    ((temperature, interval),) = words.temperature_row([assessment]).cells
-    _say(f"Temperature: {temperature}" + (f" (95% interval {interval})" if interval else ""))
-    _print_table(
-        "Scores",
-        [f"{names[split]}, {assessment[split]['rows']:,} rows" for split in splits],
-        words.score_rows([assessment[split] for split in splits]),
+    return _paragraphs(
+        scores,
+        tables.withheld(held_out),
+        _verdicts(evaluation),
+        *_shipped(evaluation),
+        _findings(findings),
     )
-    if "test" not in assessment:
-        _say("Validation chose the temperature, so these flatter it. Add --test for a verdict.")
-        _print_conclusions([], findings)
-        return
+
+
+def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """One model's logits, as `calitune calibrate` shows them."""
+    assessment = evaluation.regimes[evaluation.chosen]
+    named = {"validation": assessment.val, "held out": assessment.test}
+    splits = {name: split for name, split in named.items() if split}
+    ((temperature, interval),) = tables.temperature_row([assessment]).cells
+    if assessment.temperature_interval:
+        interval = f"95% interval {interval}"
+    parts = [
+        f"Temperature: {temperature} ({interval})",
+        _table(
+            "Scores",
+            [f"{name}, {split.rows:,} rows\nbefore -> after" for name, split in splits.items()],
+            tables.score_rows(list(splits.values())),
+        ),
+        tables.withheld(list(splits.values())),
+    ]
+    if assessment.test is None:
+        flattered = "Validation chose the temperature, so these flatter it."
+        return _paragraphs(*parts, f"{flattered} Add --test for a verdict.", _findings(findings))
+
     rows = []
-    for title, members in words.decision_rows([assessment]).items():
+    for title, members in tables.decision_rows([assessment]).items():
         rows += [Row(title, []), *(Row(f"  {row.name}", row.cells) for row in members)]
-    positive = assessment["targets"]["positive_class"]
-    _print_table("Decisions", ["held out"], rows)
-    if positive is not None:
-        _say(f"The positive class is {positive!r}.")
-    _print_conclusions([words.calibration_verdict(assessment, "model")], findings)
+    positive = assessment.targets.positive_class
+    return _paragraphs(
+        *parts,
+        _table("Decisions", ["held out\nbefore -> after"], rows),
+        "" if positive is None else f"The positive class is {positive!r}.",
+        _verdicts(evaluation),
+        _findings(findings),
+    )
 
 
-def _print_table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column(title, overflow="fold")
+def _shipped(evaluation: Evaluation) -> list[str]:
+    shipped = evaluation.shipped
+    if shipped is None:
+        return [words.which_model(evaluation)]
+    sentences = [words.which_model(evaluation), words.RULES[shipped.rule], words.how_good(shipped)]
+    if two := shipped.two_classes:
+        sentences.append(
+            f"For {evaluation.classes[two.positive]!r}, sensitivity is "
+            f"{words.with_interval(two.sensitivity)} and specificity "
+            f"{words.with_interval(two.specificity)}."
+        )
+    targets = _table("Targets", ["wanted", "held out", ""], tables.target_rows(shipped))
+    return ["\n".join(filter(None, sentences)), targets]
+
+
+def _verdicts(evaluation: Evaluation) -> str:
+    return "\n".join(f"{each.answer} {each.evidence}" for each in words.verdicts(evaluation))
+
+
+def _findings(findings: Sequence[Finding]) -> str:
+    lines = [f"- {words.finding_title(finding)}: {finding.message}" for finding in findings]
+    return "\n".join(["Findings:" if findings else "No findings.", *lines])
+
+
+def _table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> str:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column(Text(title), overflow="fold")
     for column in columns:
-        table.add_column(f"{column}\nbefore -> after", justify="right", overflow="fold")
+        table.add_column(Text(column), justify="right", overflow="fold")
     for row in rows:
         if len(row.cells) > len(columns):
             values = [value for value, _ in row.cells]
@@ -66,17 +104,11 @@ def _print_table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> Non
         else:
             cells = [f"{value} ({span})" if span else value for value, span in row.cells]
         table.add_row(Text(row.name), *map(Text, cells))
-    Console().print(table)
+    drawn = io.StringIO()
+    Console(file=drawn, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
 
 
-def _print_conclusions(verdicts: Sequence[Verdict], findings: list[dict[str, Any]]) -> None:
-    for verdict in verdicts:
-        _say((verdict.answer, f"bold {COLOURS[verdict.verdict]}"), " ", verdict.evidence)
-    _say("\nFindings:" if findings else "\nNo findings.")
-    for finding in findings:
-        _say("- ", (words.finding_title(finding), "bold"), ": ", finding["message"])
-
-
-def _say(*parts: str | tuple[str, str]) -> None:
-    # The terminal does the wrapping, so that a sentence stays whole in a log.
-    Console(soft_wrap=True).print(Text.assemble(*parts))
+def _paragraphs(*parts: str) -> str:
+    # Sentences are not wrapped: the terminal does that, and they stay whole in a log.
+    return "\n\n".join(filter(None, parts))

@@ -1,22 +1,38 @@
-"""Figures as plain words and tables of text, the same in the terminal and in the report."""
+"""Figures as plain words, the same in the terminal and in the report."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from calitune.calibration.assessment import Assessment
-from calitune.reporting.results import Details
+from calitune.records.evaluation import OUTSIDE, Evaluation, HeldOut, Share, Shipped
+from calitune.records.findings import Finding
 
-NAMES = {"probe": "probe", "finetune": "fine-tune"}
 MISSING = "–"
-SIDES = ("before", "after")
 RULES = {
-    "most_probable": "Most probable (the default)",
-    "balanced": "Balanced",
-    "target_sensitivity": "Target sensitivity",
+    "most_probable": "The label is the most probable class.",
+    "balanced": "The label is the most probable class once each class is given equal weight.",
+    "sensitivity": "The label is the positive class from a threshold chosen for sensitivity.",
 }
 
+# What most needs a person comes first. Codes that are in neither list come after these.
+URGENT = (
+    "no_better_than_chance",
+    "target_missed",
+    "class_never_predicted",
+    "errors_escape_referral",
+    "duplicates",
+    "near_duplicates",
+    "unfamiliar_images",
+    "subgroup_gap",
+    "referral_unsupported",
+)
+FOR_INFORMATION = ("small_held_out", "coverage_unsupported", "temperature_unidentified")
+MOST_ACTIONS = 4
+
 Style = Callable[[float | None], str]
+
+
+def name(regime: str) -> str:
+    return "fine-tune" if regime == "finetune" else regime
 
 
 def percent(share: float | None) -> str:
@@ -27,11 +43,48 @@ def number(value: float | None) -> str:
     return MISSING if value is None else f"{value:.3f}"
 
 
-def span(interval: Sequence[float | None] | None, style: Style) -> str:
+def span(interval: Sequence[float | None] | None, style: Style = percent) -> str:
     if interval is None:
         return ""
     low, high = interval
     return f"{style(low)} or more" if high is None else f"{style(low)} to {style(high)}"
+
+
+def with_interval(share: Share) -> str:
+    return percent(share.value) + (f" ({span(share.interval)})" if share.interval else "")
+
+
+def validation(evaluation: Evaluation) -> str:
+    return f"{evaluation.folds}-fold cross-validation" if evaluation.folds else "validation"
+
+
+def which_model(evaluation: Evaluation) -> str:
+    """Which regime was bundled, and why. Empty for a model from outside a pipeline."""
+    chosen = evaluation.chosen
+    if chosen == OUTSIDE:
+        return ""
+    holds = f"The bundle holds the {name(chosen)}"
+    if len(evaluation.models) == 1:
+        return f"{holds}. Nothing was fine-tuned." if evaluation.same_as else f"{holds}."
+    losses = {r: each.val.nll_after for r, each in evaluation.models.items() if each.val}
+    others = ", ".join(f"the {name(r)}'s {nll:.3f}" for r, nll in losses.items() if r != chosen)
+    return (
+        f"{holds}, chosen by its calibrated NLL on {validation(evaluation)}: "
+        f"{number(losses.get(chosen))} against {others}."
+    )
+
+
+def how_good(shipped: Shipped) -> str:
+    """What `predict` would do with the held-out images."""
+    right = f"It labels {with_interval(shipped.accuracy)} of {shipped.accuracy.rows:,} held-out"
+    if shipped.decided_accuracy.rows == 0:
+        return f"{right} images rightly, and refers every one to a person."
+    if shipped.referred.count == 0:
+        return f"{right} images rightly, and refers none to a person."
+    return (
+        f"{right} images rightly. It refers {percent(shipped.referred.value)} to a person, and is "
+        f"right on {with_interval(shipped.decided_accuracy)} of the rest."
+    )
 
 
 @dataclass(frozen=True)
@@ -41,135 +94,75 @@ class Verdict:
     evidence: str
 
 
-def finetune_verdict(details: Details) -> Verdict:
-    comparison = details["finetune_verdict"]
-    probe, finetune = details["regimes"]["probe"], details["regimes"]["finetune"]
+def verdicts(evaluation: Evaluation) -> list[Verdict]:
+    """Whether fine-tuning helped, if there was any, and whether calibration helped each model."""
+    held_out = {regime: each.test for regime, each in evaluation.models.items() if each.test}
+    calibration = [_calibration_verdict(held_out[r], name(r)) for r in reversed(held_out)]
+    return [*_finetune_verdict(evaluation), *calibration]
+
+
+def _finetune_verdict(evaluation: Evaluation) -> list[Verdict]:
+    comparison = evaluation.finetune_verdict
+    if comparison is None or len(evaluation.models) == 1:
+        return []
+    (old_regime, old), *_, (new_regime, new) = evaluation.regimes.items()
+    assert old.test is not None and new.test is not None
+    the_old = f"the {name(old_regime)}"
+    below = f"{name(new_regime)} is below {the_old}"
+    method = "fine-tuning" if new_regime == "finetune" else f"the {new_regime}"
     answer = {
-        "better": "Fine-tuning beat the probe.",
-        "worse": "The fine-tune is below the probe.",
-        "cannot tell": "Cannot tell whether fine-tuning beat the probe.",
-    }[comparison["verdict"]]
-    low, high = (100 * end for end in comparison["interval"])
+        "better": f"{method.capitalize()} beat {the_old}.",
+        "worse": f"The {below}.",
+        "cannot tell": f"Cannot tell whether {method} beat {the_old}.",
+    }[comparison.verdict]
     evidence = (
-        f"Held-out accuracy went from {percent(probe['test']['accuracy'])} to "
-        f"{percent(finetune['test']['accuracy'])}: {100 * comparison['difference']:+.1f} points "
-        f"(95% interval {low:+.1f} to {high:+.1f})."
+        f"Held-out accuracy went from {percent(old.test.accuracy)} to "
+        f"{percent(new.test.accuracy)}: {100 * comparison.difference:+.1f} points"
+        f"{_bracket(comparison.interval, 100, 1)}."
     )
-    if comparison["difference"] < 0 and comparison["verdict"] != "worse":
-        evidence += " The fine-tune is below the probe there, but within noise."
-    if finetune["val"]["accuracy"] < probe["val"]["accuracy"]:
+    if comparison.difference < 0 and comparison.verdict != "worse":
+        evidence += f" The {below} there, but within noise."
+    if old.val and new.val and new.val.accuracy < old.val.accuracy:
         evidence += (
-            f" On validation the fine-tune is below the probe: "
-            f"{percent(finetune['val']['accuracy'])} against {percent(probe['val']['accuracy'])}."
+            f" On {validation(evaluation)} the {below}: "
+            f"{percent(new.val.accuracy)} against {percent(old.val.accuracy)}."
         )
-    return Verdict(comparison["verdict"], answer, evidence)
+    return [Verdict(comparison.verdict, answer, evidence)]
 
 
-def calibration_verdict(assessment: Assessment, model: str) -> Verdict:
-    test = assessment["test"]
-    comparison = test["calibration_verdict"]
+def _calibration_verdict(test: HeldOut, model: str) -> Verdict:
+    comparison = test.calibration_verdict
     answer = {
         "better": f"Calibration helped the {model}.",
         "worse": f"Calibration hurt the {model}.",
         "cannot tell": f"Cannot tell whether calibration helped the {model}.",
-    }[comparison["verdict"]]
-    low, high = comparison["interval"]
+    }[comparison.verdict]
     evidence = (
-        f"Held-out NLL went from {test['nll_before']:.4f} to {test['nll_after']:.4f}: "
-        f"{comparison['difference']:+.4f} (95% interval {low:+.4f} to {high:+.4f})."
+        f"Held-out NLL went from {test.nll_before:.4f} to {test.nll_after:.4f}: "
+        f"{comparison.difference:+.4f}{_bracket(comparison.interval, 1, 4)}."
     )
-    return Verdict(comparison["verdict"], answer, evidence)
+    return Verdict(comparison.verdict, answer, evidence)
 
 
-def verdicts(details: Details) -> list[Verdict]:
-    regimes = details["regimes"]
-    return [
-        finetune_verdict(details),
-        *(calibration_verdict(regimes[regime], NAMES[regime]) for regime in ("finetune", "probe")),
-    ]
+def _bracket(interval: tuple[float, float] | None, scale: int, decimals: int) -> str:
+    if interval is None:
+        return ""
+    low, high = (f"{scale * end:+.{decimals}f}" for end in interval)
+    return f" (95% interval {low} to {high})"
 
 
-@dataclass(frozen=True)
-class Row:
-    """A table's row: a (value, 95% interval) a column, where the interval may be empty."""
-
-    name: str
-    cells: list[tuple[str, str]]
+def finding_title(finding: Finding) -> str:
+    return finding.code + (f" ({name(finding.regime)})" if finding.regime else "")
 
 
-SCORES: dict[str, tuple[str, Style]] = {
-    "accuracy": ("Accuracy", percent),
-    "balanced_accuracy": ("Balanced accuracy", percent),
-    "macro_f1": ("Macro F1", number),
-    "nll": ("NLL", number),
-    "brier": ("Brier score", number),
-    "ece": ("ECE", number),
-    "ece_floor": ("ECE of a perfect model", number),
-    "ece_equal_mass": ("ECE, equal-mass bins", number),
-    "auroc": ("AUROC", number),
-}
-
-
-def score_rows(splits: Sequence[dict[str, Any]], names: Sequence[str] = tuple(SCORES)) -> list[Row]:
-    """Two columns a split, before and after calibration; one where calibration changes nothing."""
-    rows = []
-    for name in names:
-        title, style = SCORES[name]
-        keys = [name] if name in splits[0] else [f"{name}_{side}" for side in SIDES]
-        cells = [
-            (style(split[key]), span(split["intervals"].get(key), style))
-            for split in splits
-            for key in keys
-        ]
-        rows.append(Row(title, cells))
-    return rows
-
-
-def temperature_row(assessments: Sequence[Assessment]) -> Row:
-    cells = [
-        (number(a["temperature"]), span(a["temperature_interval"], number)) for a in assessments
-    ]
-    return Row("Temperature", cells)
-
-
-def decision_rows(assessments: Sequence[Assessment]) -> dict[str, list[Row]]:
-    """Tables by title, on held-out data, with two columns a model: before and after."""
-    sides = [assessment["test"][side] for assessment in assessments for side in SIDES]
-    targets = assessments[0]["targets"]
-
-    def row(name: str, style: Style, *path: str) -> Row:
-        return Row(name, [(style(_follow(side, path)), "") for side in sides])
-
-    referral = [side["referral"] for side in sides]
-    kept_accuracy = [(percent(r["accuracy"]), span(r["interval"], percent)) for r in referral]
-    tables = {
-        f"Referral, for {100 * targets['target_accuracy']:g}% accuracy": [
-            row("Least confidence kept", number, "referral", "threshold"),
-            row("Share kept", percent, "referral", "kept"),
-            Row("Their accuracy", kept_accuracy),
-        ],
-        f"Prediction sets, for about {100 * targets['coverage']:g}% coverage": [
-            row("Coverage", percent, "sets", "coverage"),
-            row("Classes in a set", number, "sets", "size"),
-            row("Empty sets", percent, "sets", "empty"),
-        ],
-    }
-    for rule, figures in sides[-1]["rules"].items():
-        title = f"Rule: {RULES[rule].lower()}"
-        rows = [row(n.replace("_", " ").capitalize(), percent, "rules", rule, n) for n in figures]
-        if rule == "target_sensitivity":
-            title += f" of {100 * targets[rule]:g}%"
-            rows.insert(0, row("Least probability", number, "sensitivity_threshold"))
-        tables[title] = rows
-    return tables
-
-
-def _follow(values: Any, path: Sequence[str]) -> Any:
-    for key in path:
-        values = values[key]
-    return values
-
-
-def finding_title(finding: dict[str, Any]) -> str:
-    regime = finding["regime"]
-    return finding["code"] + (f" ({NAMES[regime]})" if regime else "")
+def needing_action(evaluation: Evaluation, findings: Sequence[Finding]) -> list[Finding]:
+    """The findings that bear on the bundled model and that a person can act on, worst first."""
+    assessment = evaluation.regimes[evaluation.chosen]
+    idle = set(FOR_INFORMATION)
+    if not (assessment.test and assessment.test.calibration_verdict.verdict == "worse"):
+        idle.add("calibration_hurt")
+    if assessment.targets.rule != "sensitivity":
+        idle |= {"sensitivity_unsupported", "sensitivity_assumed"}
+    unused = set(evaluation.regimes) - {evaluation.chosen}
+    bearing = [f for f in findings if f.code not in idle and f.regime not in unused]
+    return sorted(bearing, key=lambda f: URGENT.index(f.code) if f.code in URGENT else len(URGENT))

@@ -1,0 +1,100 @@
+"""The interval of a share. Rows of one group are not independent, so groups count."""
+
+import math
+
+import numpy as np
+from scipy.special import gammaincinv, ndtri, stdtrit
+
+ALPHA = 0.05  # intervals are 95%
+FEW = 3  # so few events that Wilson's interval needs mending
+
+Interval = tuple[float, float]
+
+
+def share_interval(
+    hits: np.ndarray, groups: np.ndarray | None = None, alpha: float = ALPHA
+) -> Interval:
+    """The interval of the share of (N,) booleans that are true."""
+    return wilson(float(hits.mean()), _effective_rows(hits, groups, alpha), alpha)
+
+
+def wilson(share: float, rows: float, alpha: float = ALPHA) -> Interval:
+    """Wilson's interval, with the mend of Brown, Cai and DasGupta (2001) near 0 and 1."""
+    return _lower_end(share, rows, alpha), 1 - _lower_end(1 - share, rows, alpha)
+
+
+def _lower_end(share: float, rows: float, alpha: float) -> float:
+    if share == 0:
+        return 0.0
+    z = ndtri(1 - alpha / 2)
+    centre = share + z**2 / (2 * rows)
+    half = z * math.sqrt(share * (1 - share) / rows + z**2 / (4 * rows**2))
+    end = (centre - half) / (1 + z**2 / rows)
+    events = share * rows
+    if events <= FEW + 1e-9:  # Wilson's end is too high there; Poisson's is not
+        end = min(end, gammaincinv(events, alpha) / rows)
+    return max(float(end), 0.0)
+
+
+def rows_without_a_mistake(target: float) -> int:
+    """How many it takes for the interval of their accuracy to reach `target`."""
+    return math.ceil(ndtri(1 - ALPHA / 2) ** 2 * target / (1 - target))
+
+
+def _effective_rows(hits: np.ndarray, groups: np.ndarray | None, alpha: float) -> float:
+    """How many independent rows would measure this share as precisely as the groups do."""
+    rows = len(hits)
+    group = numbered(groups, rows)
+    units = int(group.max()) + 1
+    if units == rows:
+        return rows
+    share = float(hits.mean())
+    if_copies = rows / typical_size(group)
+    if share in (0, 1) or units == 1:  # nothing shows how alike a group's rows are
+        return if_copies
+    deviations = np.bincount(group, hits - share)
+    variance = deviations @ deviations / rows**2 * units / (units - 1)
+    if_independent = share * (1 - share) / rows
+    # Few groups give that variance only roughly (Korn and Graubard, 1998).
+    roughness = (student(max(if_copies, 2), alpha) / student(rows, alpha)) ** 2
+    return float(rows * if_independent / max(variance, if_independent) / roughness)
+
+
+def student(units: float, alpha: float = ALPHA) -> float:
+    """The standard errors that an interval reaches either way, when `units` values gave them."""
+    return float(stdtrit(units - 1, 1 - alpha / 2))
+
+
+def numbered(groups: np.ndarray | None, rows: int) -> np.ndarray:
+    """(N,) each row's group, from 0 with no gaps. Without groups, each row is its own."""
+    return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+
+
+def among(groups: np.ndarray | None, chosen: np.ndarray) -> np.ndarray | None:
+    return None if groups is None else groups[chosen]
+
+
+def independent_units(groups: np.ndarray | None, rows: int) -> int:
+    return rows if groups is None else len(np.unique(groups))
+
+
+def typical_size(group: np.ndarray) -> float:
+    """The mean, over rows, of the size of a row's group."""
+    sizes = np.bincount(group)
+    return float(sizes @ sizes / len(group))
+
+
+def likeness(values: np.ndarray, group: np.ndarray) -> float:
+    """The correlation between two rows of one group, from 0 to 1; 1 where nothing shows it."""
+    centred = values - values.mean()
+    pairs = len(group) * (typical_size(group) - 1)
+    if pairs == 0 or not centred.any():
+        return 1.0
+    totals = np.bincount(group, centred)
+    covariance = (totals @ totals - centred @ centred) / pairs
+    return float(np.clip(covariance / centred.var(), 0, 1))
+
+
+def design_effect(group: np.ndarray, correlation: float) -> float:
+    """How many rows are worth one independent row (Kish)."""
+    return 1 + (typical_size(group) - 1) * correlation

@@ -1,0 +1,168 @@
+"""Findings from held-out data. They only tell: nothing is chosen again because of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from calitune.calibration import shares
+from calitune.calibration.cautions import SMALL, is_small, size_in_words
+from calitune.core.text import some
+from calitune.records.evaluation import Assessment, Comparison, HeldOut, Share, Shipped
+from calitune.records.findings import Finding
+from calitune.records.outputs import Outputs
+
+USELESS_SPECIFICITY = 0.2  # below this, a rule reaches its sensitivity by flagging nearly all
+ESCAPE_MARGIN = 2  # a class may escape this many times the errors that the target allows overall
+TARGETS = {
+    "accuracy": "accuracy on images that are not referred",
+    "coverage": "coverage of the prediction sets",
+    "sensitivity": "sensitivity under the sensitivity rule",
+}
+
+
+def merged(earlier: Iterable[Finding], new: Iterable[Finding]) -> list[Finding]:
+    """Earlier stages' findings, then the new ones whose code and regime are not there yet."""
+    findings = list(earlier)
+    for finding in new:
+        if not any((f.code, f.regime) == (finding.code, finding.regime) for f in findings):
+            findings.append(finding)
+    return findings
+
+
+def about_size(test: Outputs) -> Iterator[Finding]:
+    if is_small(test):
+        yield Finding(
+            "small_held_out",
+            None,
+            f"The held-out set has only {size_in_words(test)}, so the intervals are wide and only "
+            "large differences can show.",
+        )
+
+
+def about_calibration(figures: HeldOut, regime: str | None) -> Iterator[Finding]:
+    comparison = figures.calibration_verdict
+    if comparison.difference > 1e-9:
+        noise = "beyond" if comparison.verdict == "worse" else "within"
+        yield Finding(
+            "calibration_hurt",
+            regime,
+            f"Calibration raised held-out NLL from {figures.nll_before:.4f} to "
+            f"{figures.nll_after:.4f}, which is {noise} noise. The temperature stays: held-out "
+            "data only judges. The images that chose it may be too few, or unlike these.",
+        )
+
+
+def about_comparison(comparison: Comparison, regime: str) -> Iterator[Finding]:
+    if comparison.verdict == "worse":
+        yield Finding(
+            "below_probe",
+            regime,
+            f"On held-out data the fine-tune is {-100 * comparison.difference:.1f} points below "
+            "the probe, which is beyond noise. Suspect the learning rate or the BatchNorm policy.",
+        )
+
+
+def about_shipped(
+    shipped: Shipped, assessment: Assessment, test: Outputs, regime: str | None
+) -> Iterator[Finding]:
+    val_rows = assessment.val.rows if assessment.val else SMALL
+    messages = {
+        "target_missed": _missed_targets(shipped, assessment),
+        "class_never_predicted": _never_predicted(shipped, test.classes),
+        "errors_escape_referral": _escapes(shipped, test),
+        "subgroup_gap": _gaps(shipped),
+        "unfamiliar_images": _unfamiliar(shipped, assessment.targets.unfamiliar_share, val_rows),
+    }
+    return (Finding(code, regime, message) for code, message in messages.items() if message)
+
+
+def _in_words(share: Share) -> str:
+    assert share.value is not None and share.interval is not None
+    low, high = share.interval
+    return f"{share.value:.1%} ({share.count:,} of {share.rows:,}; {low:.1%} to {high:.1%})"
+
+
+def _missed_targets(shipped: Shipped, assessment: Assessment) -> str:
+    sentences = [
+        f"Held-out {TARGETS[name]} is {_in_words(check.measured)}, below its "
+        f"target of {100 * check.target:g}% beyond noise."
+        for name, check in shipped.targets.items()
+        if check.verdict == "missed"
+    ]
+    if sentences:
+        sentences.append("The images that chose the thresholds are too few, or unlike these.")
+    assert assessment.test is not None
+    rule = assessment.test.after.rules.get("target_sensitivity")
+    if rule and rule.specificity is not None and rule.specificity < USELESS_SPECIFICITY:
+        sentences.append(
+            f"The rule for {100 * assessment.targets.target_sensitivity:g}% sensitivity has a "
+            f"specificity of {rule.specificity:.1%}: it calls nearly every image positive. That "
+            "target needs a better model, or more positive images."
+        )
+    return " ".join(sentences)
+
+
+def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
+    predicted = set(shipped.confusion.predicted)
+    never = [
+        f"{classes[label]!r} ({rows:,} held out)"
+        for label, rows in enumerate(shipped.per_class.rows)
+        if rows and label not in predicted
+    ]
+    if not never:
+        return ""
+    other_rule = ", or try `decision.rule: balanced`" if shipped.rule == "most_probable" else ""
+    return f"No held-out image is labelled {some(never)}. Add images of such a class{other_rule}."
+
+
+def _escapes(shipped: Shipped, test: Outputs) -> str:
+    """Classes whose unreferred errors exceed what the target allows, beyond noise."""
+    allowed = 1 - shipped.targets["accuracy"].target
+    alpha = 2 * shares.ALPHA / np.count_nonzero(shipped.per_class.rows)  # one side of each class
+    groups, named = test.groups, []
+    counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
+    for label, (escaped, rows) in enumerate(counts):
+        if escaped <= ESCAPE_MARGIN * allowed * rows:
+            continue
+        units = shares.independent_units(shares.among(groups, test.targets == label), rows)
+        if shares.wilson(escaped / rows, units, alpha)[0] > allowed:
+            named.append(f"{test.classes[label]!r} ({escaped:,} of {rows:,}, {escaped / rows:.0%})")
+    if not named:
+        return ""
+    other_rule = " `decision.rule: balanced` favours rare classes."
+    return (
+        f"Many held-out images of {some(named)} get a wrong label and are not referred. The "
+        "accuracy target is an average over all images, and does not protect each class."
+        + (other_rule if shipped.rule == "most_probable" else "")
+    )
+
+
+def _gaps(shipped: Shipped) -> str:
+    gaps = []
+    for column in shipped.subgroups:
+        for subgroup in filter(lambda each: each.gaps, column.subgroups):
+            value = "a rare value" if subgroup.value is None else repr(subgroup.value)
+            figures = (f"{name} is {_in_words(subgroup.figures[name])}" for name in subgroup.gaps)
+            gaps.append(f"Where {column.name!r} is {value}, {' and '.join(figures)}.")
+    if not gaps:
+        return ""
+    return (
+        f"Some subgroups do worse than other held-out images, beyond noise. {some(gaps, 5, ' ')}"
+        " Another mix of classes can cause this too."
+    )
+
+
+def _unfamiliar(shipped: Shipped, expected: float, val_rows: int) -> str:
+    found = shipped.unfamiliar
+    if found is None or found.value is None or found.interval is None:
+        return ""
+    # The threshold came from a sample too, so both have noise (Newcombe, 1998).
+    threshold_noise = shares.wilson(expected, val_rows)[1] - expected
+    if found.value - expected <= math.hypot(found.value - found.interval[0], threshold_noise):
+        return ""
+    return (
+        f"Of the held-out images, {_in_words(found)} are unlike the training images, where about "
+        f"{100 * expected:g}% would be. They are referred. Look for another source, device or "
+        "way of saving the files."
+    )

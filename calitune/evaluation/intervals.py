@@ -1,0 +1,78 @@
+"""95% intervals of what is no mean over rows: a share, the ECE and the temperature."""
+
+import math
+
+import numpy as np
+from scipy.optimize import brentq
+
+from calitune.calibration import shares
+from calitune.calibration.shares import Interval
+from calitune.calibration.temperature import nll_derivatives
+from calitune.evaluation import scores
+from calitune.evaluation.bootstrap import Bootstrap
+from calitune.evaluation.scores import Predictions
+from calitune.records.evaluation import Share
+from calitune.records.outputs import Outputs
+
+REACH = math.log(1000)  # a temperature's interval that passes this many times the fit is open
+
+
+def share(hits: np.ndarray, groups: np.ndarray | None, of: np.ndarray | None = None) -> Share:
+    """How many of the (N,) `hits` are true, among the rows `of` or among all."""
+    if of is not None:
+        hits, groups = hits[of], shares.among(groups, of)
+    if len(hits) == 0:
+        return Share(count=0, rows=0, value=None, interval=None)
+    interval = shares.share_interval(hits, groups)
+    return Share(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
+
+
+def ece_interval(
+    predictions: Predictions, bin_: np.ndarray, perfect: np.ndarray, bootstrap: Bootstrap
+) -> Interval:
+    """For the ECE that endless rows would show in these bins. `perfect` is `scores.perfect_eces`.
+
+    Noise in the bins adds to a measured ECE, by at most the sum of its sizes, so the lower end
+    takes that off. Noise can lower it only about as far as it can move the accuracy.
+    """
+    confidence, correct = predictions.confidence, predictions.correct
+    measured = scores.ece(confidence, correct, bin_)
+    used = np.unique(bin_, return_inverse=True)[1]
+    gaps = confidence - correct
+    noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
+    by_unit = np.zeros((bootstrap.units, used.max() + 1))
+    np.add.at(by_unit, (bootstrap.group, used), noise)
+    resampled = np.abs(bootstrap.sums(by_unit)[0]).sum(axis=1) / len(gaps)
+    # Resamples know the groups, and a perfect model's draws know what nearly empty bins hide.
+    inflation = max(np.quantile(draws, 1 - bootstrap.tail()) for draws in (resampled, perfect))
+
+    low, high = shares.share_interval(correct, bootstrap.group)
+    deflation = max(correct.mean() - low, high - correct.mean())
+    return max(float(measured - inflation), 0.0), min(float(measured + deflation), 1.0)
+
+
+def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float | None]:
+    """The temperatures that a likelihood-ratio test keeps; 0 or None for an open end.
+
+    `temperature` must be the minimum of NLL. The cut is raised by as much as the groups' slopes
+    vary more than the model expects (the sandwich estimate), and for few groups.
+    """
+    slopes, curvatures = nll_derivatives(val.logits, val.targets, 1 / temperature)
+    group = shares.numbered(val.groups, len(val))
+    units = max(len(val) / shares.typical_size(group), 2)
+    by_group = np.bincount(group, slopes)
+    dispersion = by_group @ by_group * units / (units - 1) / max(curvatures.sum(), 1e-300)
+    cut = val.nll(temperature).sum() + max(dispersion, 1) * shares.student(units) ** 2 / 2
+
+    def excess(log_ratio: float) -> float:
+        return float(val.nll(temperature * math.exp(log_ratio)).sum() - cut)
+
+    def end(direction: int) -> float | None:
+        near, far = 0.0, direction * REACH / 64
+        while excess(far) < 0:
+            if abs(far) >= REACH:
+                return None
+            near, far = far, 4 * far
+        return temperature * math.exp(brentq(excess, near, far, xtol=1e-6))
+
+    return end(-1) or 0.0, end(1)

@@ -1,0 +1,121 @@
+"""Evaluate a pipeline's models, or one model from anywhere."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from calitune.calibration.fitting import better_regime
+from calitune.evaluation import findings as found
+from calitune.evaluation.assessment import assess
+from calitune.evaluation.shipped import measure_shipped
+from calitune.evaluation.significance import compare
+from calitune.params.calibration import CalibrationParams
+from calitune.records.calibration import Calibration
+from calitune.records.evaluation import OUTSIDE, Comparison, Evaluation
+from calitune.records.findings import Finding
+from calitune.records.outputs import Outputs
+
+NO_DIFFERENCE = Comparison(verdict="cannot tell", difference=0, interval=(0, 0), p_value=1)
+
+
+def evaluate_run(
+    calibrations: Mapping[str, Calibration],
+    val: Mapping[str, Outputs],
+    test: Mapping[str, Outputs],
+    settings: CalibrationParams,
+    earlier: Sequence[Finding] = (),
+    unfamiliar: np.ndarray | None = None,
+) -> tuple[Evaluation, list[Finding]]:
+    """Assess each regime, and compare the last with the first. The mappings are by regime.
+
+    `earlier` findings come first in the result. `unfamiliar`, (N,) booleans, marks the held-out
+    rows that the bundled model refers as unlike its training images.
+    """
+    same_as = _repeats(calibrations, val, test)
+    models = {name: each for name, each in calibrations.items() if name not in same_as}
+    bundled = better_regime(models)
+    assessed = {
+        name: assess(calibration, val.get(name), test.get(name), settings)
+        for name, calibration in models.items()
+    }
+
+    findings: list[Finding] = []
+    # The bundled model's first, since a finding about the data is listed only once.
+    for name in sorted(models, key=lambda name: name != bundled):
+        findings += _of_calibration(models[name], fitted_here=name in val)
+        if figures := assessed[name].test:
+            findings += found.about_size(test[name])
+            findings += found.about_calibration(figures, _regime(name))
+
+    shipped = verdict = None
+    if test:
+        shipped = measure_shipped(models[bundled], test[bundled], settings, unfamiliar)
+        findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
+    if test and len(calibrations) > 1:
+        first, *_, last = calibrations
+        verdict = NO_DIFFERENCE
+        if same_as.get(last) != first:
+            new, old = test[last], test[first]
+            verdict = compare(
+                new.hits(),
+                old.hits(),
+                old.groups,
+                higher_is_better=True,
+                resamples=settings.resamples,
+            )
+        findings += found.about_comparison(verdict, last)
+
+    judged = (test or val)[bundled]
+    out_of_fold = bundled in val and "fold" in val[bundled].rows
+    evaluation = Evaluation(
+        classes=list(judged.classes),
+        grouped=judged.groups is not None,
+        folds=val[bundled].rows["fold"].nunique() if out_of_fold else 0,
+        settings=settings,
+        bundled=bundled,
+        shipped=shipped,
+        finetune_verdict=verdict,
+        same_as=same_as,
+        regimes={name: assessed[same_as.get(name, name)] for name in calibrations},
+    )
+    return evaluation, found.merged(earlier, findings)
+
+
+def evaluate_model(
+    calibration: Calibration,
+    val: Outputs | None,
+    test: Outputs | None,
+    settings: CalibrationParams,
+    earlier: Sequence[Finding] = (),
+    unfamiliar: np.ndarray | None = None,
+) -> tuple[Evaluation, list[Finding]]:
+    """One model outside a pipeline, on the rows that calibrated it, on others, or on both."""
+    splits = ({} if split is None else {OUTSIDE: split} for split in (val, test))
+    val_by_name, test_by_name = splits
+    calibrations = {OUTSIDE: calibration}
+    return evaluate_run(calibrations, val_by_name, test_by_name, settings, earlier, unfamiliar)
+
+
+def _repeats(
+    calibrations: Mapping[str, Calibration], *splits: Mapping[str, Outputs]
+) -> dict[str, str]:
+    """Regimes whose logits are an earlier one's, as a fine-tune of no epochs has the probe's."""
+    names, same_as = list(calibrations), {}
+    for place, name in enumerate(names):
+        for earlier in names[:place]:
+            pairs = ((split[name].logits, split[earlier].logits) for split in splits if split)
+            if all(np.array_equal(*pair) for pair in pairs):
+                same_as[name] = earlier
+                break
+    return same_as
+
+
+def _of_calibration(calibration: Calibration, fitted_here: bool) -> list[Finding]:
+    """Away from its validation rows, only a missing threshold still needs explaining."""
+    if fitted_here:
+        return calibration.findings
+    return [finding for finding in calibration.findings if finding.code.endswith("_unsupported")]
+
+
+def _regime(name: str) -> str | None:
+    return None if name == OUTSIDE else name

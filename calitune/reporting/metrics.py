@@ -1,0 +1,81 @@
+"""The contents of the files under metrics/, and of `calitune calibrate --json`."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from pydantic import JsonValue
+from pydantic_core import to_jsonable_python
+
+from calitune.core.files import DECIMALS, to_json
+from calitune.records.evaluation import Assessment, Evaluation, Scores
+from calitune.records.findings import Finding
+from calitune.records.training import Epoch
+
+EPOCH_COLUMNS = ("epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy")
+
+
+def summary(evaluation: Evaluation) -> dict[str, JsonValue]:
+    """The few figures that `dvc exp show` and a review list, as summary.json has them."""
+    regimes = {name: _headline(assessment) for name, assessment in evaluation.regimes.items()}
+    for name, assessment in evaluation.regimes.items():
+        if assessment.test:
+            regimes[name]["calibration_verdict"] = assessment.test.calibration_verdict.verdict
+    if evaluation.finetune_verdict:
+        *_, last = regimes.values()
+        last["verdict"] = evaluation.finetune_verdict.verdict
+    return {**regimes, "bundled": evaluation.chosen}
+
+
+def _headline(assessment: Assessment) -> dict[str, JsonValue]:
+    splits = {"val": assessment.val, "test": assessment.test}
+    figures = {name: _main_scores(split) for name, split in splits.items() if split}
+    return {"temperature": round(assessment.temperature, DECIMALS), **figures}
+
+
+def _main_scores(split: Scores) -> JsonValue:
+    figures = {
+        "accuracy": split.accuracy,
+        "nll_before": split.nll_before,
+        "nll_after": split.nll_after,
+        "ece_before": split.ece_before,
+        "ece_after": split.ece_after,
+        "auroc": split.auroc_after,
+        "balanced_accuracy": split.balanced_accuracy,
+    }
+    return {name: value and round(value, DECIMALS) for name, value in figures.items()}
+
+
+def details_json(evaluation: Evaluation) -> str:
+    """Each list of numbers is on one line, so that a diff stays readable."""
+    text = to_json(evaluation.model_dump(mode="json"))
+    return re.sub(r'\[\n[^\[\]{}"]*\]', lambda found: "".join(found[0].split()), text)
+
+
+def model_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """One model's results, as `calitune calibrate --json` prints them."""
+    assessment = evaluation.regimes[evaluation.chosen]
+    rest = {
+        "findings": findings,
+        "classes": evaluation.classes,
+        "details": assessment,
+        "shipped": evaluation.shipped,
+    }
+    return to_json(_headline(assessment) | to_jsonable_python(rest))
+
+
+def training_csv(history: Sequence[Epoch]) -> str:
+    rows = ([getattr(epoch, name) for name in EPOCH_COLUMNS] for epoch in history)
+    return _csv(EPOCH_COLUMNS, rows)
+
+
+def reliability_csv(evaluation: Evaluation) -> str:
+    """The last regime, which is the fine-tune, calibrated and on held-out data."""
+    *_, last = evaluation.regimes.values()
+    assert last.test is not None
+    curve = dict(last.test.after.reliability)
+    return _csv(list(curve), zip(*curve.values(), strict=True))
+
+
+def _csv(header: Sequence[str], rows: Iterable[Sequence[float | None]]) -> str:
+    cells = (["" if x is None else str(round(x, DECIMALS)) for x in row] for row in rows)
+    return "".join(",".join(line) + "\n" for line in [header, *cells])

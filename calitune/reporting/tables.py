@@ -1,0 +1,148 @@
+"""Figures as tables of text, the same in the terminal and in the report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from calitune.records.evaluation import Assessment, Scores, Share, Shipped, Side, TwoClasses
+from calitune.reporting.words import MISSING, Style, number, percent, span
+
+SIDES = ("before", "after")
+SCORES: dict[str, tuple[str, Style]] = {
+    "accuracy": ("Accuracy", percent),
+    "balanced_accuracy": ("Balanced accuracy", percent),
+    "macro_f1": ("Macro F1", number),
+    "nll": ("NLL", number),
+    "brier": ("Brier score", number),
+    "ece": ("ECE", number),
+    "ece_floor": ("ECE of a perfect model", number),
+    "ece_equal_mass": ("ECE, equal-mass bins", number),
+    "auroc": ("AUROC", number),
+}
+RULES = {
+    "most_probable": "most probable",
+    "balanced": "balanced",
+    "target_sensitivity": "target sensitivity",
+}
+TARGETS = {
+    "accuracy": "Accuracy where not referred",
+    "coverage": "Coverage of prediction sets",
+    "sensitivity": "Sensitivity",
+}
+TARGET_VERDICTS = {
+    "met": "met",
+    "within noise": "below, within noise",
+    "missed": "missed",
+    "no threshold": "no threshold",
+    "no rows": "no images to judge by",
+}
+
+Cell = tuple[str, str]  # a value, and its 95% interval or nothing
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cells: list[Cell]
+
+
+def share_cell(share: Share) -> Cell:
+    return percent(share.value), span(share.interval)
+
+
+def score_rows(splits: Sequence[Scores], names: Sequence[str] = tuple(SCORES)) -> list[Row]:
+    """Two cells a split, before and after calibration; one for the scores of labels."""
+    rows = []
+    for name in names:
+        title, style = SCORES[name]
+        keys = [name] if name in Scores.model_fields else [f"{name}_{side}" for side in SIDES]
+        cells = [
+            (style(getattr(split, key)), span(split.intervals.get(key), style))
+            for split in splits
+            for key in keys
+        ]
+        rows.append(Row(title, cells))
+    return rows
+
+
+def withheld(splits: Sequence[Scores]) -> str:
+    """Why some scores have no interval, if any has none."""
+    reasons = dict.fromkeys(reason for split in splits for reason in split.withheld.values())
+    return f"Some scores have no interval: {'; '.join(reasons)}." if reasons else ""
+
+
+def temperature_row(assessments: Sequence[Assessment]) -> Row:
+    cells = []
+    for each in assessments:
+        reason = f"no interval: {each.temperature_withheld}" if each.temperature_withheld else ""
+        cells.append((number(each.temperature), span(each.temperature_interval, number) or reason))
+    return Row("Temperature", cells)
+
+
+def target_rows(shipped: Shipped) -> list[Row]:
+    """Cells: the target, what held-out images show, and whether it holds."""
+    rows = []
+    for name, check in shipped.targets.items():
+        title = TARGETS[name]
+        if name == "sensitivity" and shipped.rule != "sensitivity":
+            title += ", had that rule been chosen"
+        measured = (MISSING, "") if check.verdict == "no threshold" else share_cell(check.measured)
+        target, verdict = f"{100 * check.target:g}%", TARGET_VERDICTS[check.verdict]
+        rows.append(Row(title, [(target, ""), measured, (verdict, "")]))
+    return rows
+
+
+def two_class_rows(figures: TwoClasses) -> list[Row]:
+    """Cells: the share with its interval, and the counts behind it."""
+    shares = {
+        "Sensitivity": figures.sensitivity,
+        "Specificity": figures.specificity,
+        "Positive predictive value (PPV)": figures.ppv,
+        "Negative predictive value (NPV)": figures.npv,
+    }
+    return [
+        Row(name, [share_cell(share), (f"{share.count:,} of {share.rows:,}", "")])
+        for name, share in shares.items()
+    ]
+
+
+def decision_rows(assessments: Sequence[Assessment]) -> dict[str, list[Row]]:
+    """Tables by title, on held-out data, with two cells a model: before and after."""
+    held_out = [each.test for each in assessments if each.test]
+    sides = [side for test in held_out for side in (test.before, test.after)]
+    referrals, sets = [side.referral for side in sides], [side.sets for side in sides]
+    targets = assessments[0].targets
+    tables = {
+        f"Referral by confidence, for {100 * targets.target_accuracy:g}% accuracy": [
+            _row("Least confidence kept", number, [each.threshold for each in referrals]),
+            _row("Share kept", percent, [each.kept for each in referrals]),
+            Row("Their accuracy", [(percent(r.accuracy), span(r.interval)) for r in referrals]),
+        ],
+        f"Prediction sets, for about {100 * targets.coverage:g}% coverage": [
+            _row("Coverage", percent, [each.coverage for each in sets]),
+            _row("Classes in a set", number, [each.size for each in sets]),
+            _row("Empty sets", percent, [each.empty for each in sets]),
+        ],
+    }
+    figures = ["accuracy", "balanced_accuracy"]
+    if targets.positive_class is not None:
+        figures += ["sensitivity", "specificity"]
+    for rule in sides[-1].rules:
+        title = f"Rule: {RULES[rule]}"
+        rows = [_rule_row(rule, figure, sides) for figure in figures]
+        if rule == "target_sensitivity":
+            title += f" of {100 * targets.target_sensitivity:g}%"
+            thresholds = [side.sensitivity_threshold for side in sides]
+            rows.insert(0, _row("Least probability", number, thresholds))
+        in_use = rule.removeprefix("target_") == targets.rule
+        tables[title + (" (in use)" if in_use else "")] = rows
+    return tables
+
+
+def _row(name: str, style: Style, values: Sequence[float | None]) -> Row:
+    return Row(name, [(style(value), "") for value in values])
+
+
+def _rule_row(rule: str, figure: str, sides: Sequence[Side]) -> Row:
+    scores = [side.rules[rule] for side in sides]
+    cells = [(percent(getattr(each, figure)), span(each.intervals.get(figure))) for each in scores]
+    return Row(figure.replace("_", " ").capitalize(), cells)
