@@ -5,10 +5,12 @@ from calitune.core.files import write_json, write_text
 from calitune.evaluation.run import evaluate_run
 from calitune.params.schema import Params
 from calitune.project.stage import run_stage
+from calitune.records.audit import Audit
 from calitune.records.base import read, write
 from calitune.records.calibration import Calibration
 from calitune.records.dataset import Census
 from calitune.records.diagnosis import Diagnosis
+from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
 from calitune.records.training import Epoch
 from calitune.reporting import metrics
@@ -20,7 +22,12 @@ def main(params: Params) -> None:
     val = {name: Outputs.load(paths.logits(name, "val")) for name in paths.REGIMES}
     test = {name: Outputs.load(paths.logits(name, "test")) for name in paths.REGIMES}
     history = read(list[Epoch], paths.HISTORY)
-    earlier = [*Census.load(paths.CENSUS).findings, *Diagnosis.load(paths.DIAGNOSIS).findings]
+    earlier = [
+        *Census.load(paths.CENSUS).findings,
+        *read(list[Finding], paths.COPIES),
+        *Audit.load(paths.AUDIT).findings,
+        *Diagnosis.load(paths.DIAGNOSIS).findings,
+    ]
 
     evaluation, findings = evaluate_run(calibrations, val, test, params.calibration, earlier)
 

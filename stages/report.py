@@ -4,6 +4,7 @@ from calitune.core import paths, progress
 from calitune.core.files import write_text
 from calitune.params.schema import Params
 from calitune.project.stage import run_stage
+from calitune.records.audit import Audit
 from calitune.records.base import read
 from calitune.records.dataset import Census
 from calitune.records.diagnosis import Diagnosis
@@ -24,6 +25,9 @@ def main(params: Params) -> None:
         history=read(list[Epoch], paths.HISTORY),
         diagnosis=Diagnosis.load(paths.DIAGNOSIS),
         costs={regime: Cost.load(paths.cost(regime)) for regime in paths.REGIMES},
+        audit=Audit.load(paths.AUDIT),
+        pool=Split.join(Split.load(paths.store("train")), Split.load(paths.store("val"))),
+        contact_sheet=paths.CONTACT_SHEET.read_bytes() if paths.CONTACT_SHEET.exists() else None,
     )
     write_text(paths.REPORT, render(run))
     progress.say(f"The report is {paths.REPORT}: open it in a browser.")

@@ -14,6 +14,7 @@ from PIL import Image
 
 from calitune.core.version import VERSION
 from calitune.params.schema import Params
+from calitune.records.audit import Audit
 from calitune.records.dataset import Census
 from calitune.records.diagnosis import Diagnosis
 from calitune.records.evaluation import Confusion, Evaluation
@@ -41,6 +42,8 @@ class Run:
     history: Sequence[Epoch] = ()
     diagnosis: Diagnosis | None = None
     costs: Mapping[str, Cost] = field(default_factory=dict)  # by regime
+    audit: Audit | None = None
+    pool: Split | None = None  # the pictures that the audit's rows index
     heatmaps: Mapping[int, np.ndarray] = field(default_factory=dict)  # uint8 pictures, by row
     contact_sheet: bytes | None = None  # a JPEG
 
