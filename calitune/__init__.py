@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from calitune.advice.inspector import inspect_training
     from calitune.calibration.temperature import fit_temperature
     from calitune.core.errors import CalituneError
-    from calitune.network.inspector import inspect_training
     from calitune.serving.predictor import Predictor
 
 __all__ = ["CalituneError", "Predictor", "fit_temperature", "inspect_training"]
@@ -15,7 +15,7 @@ _HOMES = {
     "CalituneError": "core.errors",
     "Predictor": "serving.predictor",
     "fit_temperature": "calibration.temperature",
-    "inspect_training": "network.inspector",
+    "inspect_training": "advice.inspector",
 }
 
 

@@ -9,7 +9,6 @@ from calitune.params.schema import Params
 from calitune.project.stage import copy_probe, run_stage
 from calitune.records.base import write
 from calitune.records.dataset import DatasetInfo
-from calitune.records.features import load_features, save_features
 from calitune.records.pool import Pool
 from calitune.records.training import Cost, ProbeValidation
 
@@ -19,29 +18,26 @@ def main(params: Params) -> None:
         keep_probe()
         return
     # Only now, since torch takes seconds to import.
-    from calitune.network.classifier import Classifier
     from calitune.training import processes
     from calitune.training.finetune import finetune
+    from calitune.training.trained import Trained
 
     info = DatasetInfo.load(paths.DATASET)
     params.check_classes(info.classes)
     pool = Pool.load(paths.store("train"), paths.store("val"), info)
-    features = load_features(paths.features("probe", "pool"))
     flips = ProbeValidation.load(paths.PROBE_VALIDATION).flips
     # DVC deletes a stage's outputs before it runs, so the checkpoint is none of them. Under
     # DVC_ROOT it also outlives the folder of a temporary or queued experiment.
     checkpoints = Path(os.environ.get("DVC_ROOT", "")) / paths.CHECKPOINTS
 
     with processes.joined():
-        probe = Classifier.load(paths.model("probe")).place()
-        tuned = finetune(probe, features, flips, pool, params.finetune, params.seed, checkpoints)
+        probe = Trained.load("probe")
+        tuned = finetune(probe, flips, pool, params.finetune, params.seed, checkpoints)
         if not processes.is_first():
             return
 
-    tuned.model.save(paths.model("finetune"))
-    tuned.val.save(paths.logits("finetune", "val"))
+    tuned.save("finetune")
     tuned.cost.save(paths.cost("finetune"), exact=False)
-    save_features(paths.features("finetune", "pool"), tuned.features)
     write(paths.HISTORY, tuned.history, exact=False)
 
 

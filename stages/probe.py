@@ -7,7 +7,6 @@ from calitune.network.classifier import Classifier
 from calitune.params.schema import Params
 from calitune.project.stage import run_stage
 from calitune.records.dataset import DatasetInfo
-from calitune.records.features import save_features
 from calitune.records.pool import Pool
 from calitune.records.training import ProbeValidation
 from calitune.training.probe import train_probe
@@ -24,10 +23,9 @@ def main(params: Params) -> None:
 
     probe = train_probe(blank, pool, params.model.features)
 
-    probe.model.save(paths.model("probe"))
-    probe.val.save(paths.logits("probe", "val"))
+    probe.save("probe")
+    probe.out_of_fold.save(paths.OUT_OF_FOLD)
     probe.cost.save(paths.cost("probe"), exact=False)
-    save_features(paths.features("probe", "pool"), probe.features)
     ProbeValidation(flips=probe.flips).save(paths.PROBE_VALIDATION, exact=False)
 
 

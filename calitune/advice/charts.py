@@ -5,9 +5,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from calitune.advice.learning_curve import Point
+from calitune.advice.lr_range import StageRange
 from calitune.core.files import atomic
-from calitune.training.learning_curve import Point
-from calitune.training.lr_range import StageRange
 
 
 def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:

@@ -1,97 +1,86 @@
 """Naming the ways in which a fine-tune fails without an error, from validation data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
 
-from calitune.dataset.store import Store
+from calitune.advice import measures
+from calitune.evaluation.significance import compare
 from calitune.network.classifier import Classifier
+from calitune.network.inference import logits_from
 from calitune.network.norms import batch_norms
 from calitune.params.finetune import FinetuneParams
+from calitune.records.diagnosis import Diagnosis, StageDrift
 from calitune.records.findings import Finding
-from calitune.training import measures
-from calitune.training.loop import Run
+from calitune.records.outputs import Outputs
+from calitune.records.pool import Pool
+from calitune.records.split import Split
 from calitune.training.rates import peak_rates
 from calitune.training.recipe import Recipe, resolve
+from calitune.training.trained import Trained
 
-# Alarms lie between planted faults and healthy runs: docs/diagnosis.md has both.
+# Alarms lie between planted faults and healthy runs: docs/results.md has both.
 LOWEST_EARLY_SIMILARITY = 0.5
 LARGEST_WEIGHT_CHANGE = 0.5
-STANDARD_ERRORS = 2.0
 SMALLEST_LOSS_GAP = 0.2
+SAMPLE = 512  # validation images
 
 
-@dataclass(frozen=True)
-class StageDrift:
-    name: str
-    rate: float
-    similarity: float | None
-    weight_change: float | None
+def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
+    """Compare a fine-tune with the probe that it started from."""
+    recipe = Recipe.model_validate(tuned.model.card.training)
+    rows = pool.validation_sample(SAMPLE)
+    sample = pool.split.take(rows)
+    before, after = (measures.by_stage(t.model, t.features[rows]) for t in (probe, tuned))
+    stages = list(_drift(probe.model, tuned.model, recipe, before, after))
 
-
-@dataclass(frozen=True)
-class Diagnosis:
-    recipe: dict[str, Any]
-    stages: list[StageDrift]
-    findings: list[Finding]
-
-
-def diagnose(
-    probe: Classifier, probe_mistakes: list[int], run: Run, recipe: Recipe, val: Store
-) -> Diagnosis:
-    """Compare `run` with the probe that it started from, and the rows of `val` that it missed."""
-    if not run.history:
-        return Diagnosis(recipe.model_dump(), [], [])
-    # A pass costs a quarter of training on as many images, and there are at most three.
-    sample = val.sample(min(512, max(48, run.cost.images_seen // 20)))
-    before, after = (measures.activations(model, sample.images) for model in (probe, run.model))
-    stages = list(_drift(probe, run.model, recipe, before, after))
-    probe_hits = ~np.isin(np.arange(len(val)), probe_mistakes)
-    faults = {"below_probe": _below_probe(probe_hits, run.val_logits.argmax(1) == val.labels)}
-    if probe.card.pretrained:
+    faults = {"below_probe": _below_probe(probe.val, tuned.val)}
+    if probe.model.card.pretrained:
         faults["feature_drift"] = _feature_drift(stages)
-        faults["forgetting"] = _forgetting(before, after, sample.labels)
-    advice = dict.fromkeys(faults, _advice(recipe, probe, run.cost.images_seen // recipe.epochs))
-    if recipe.bn_policy == "train" and batch_norms(run.model) and len(sample) > 1:
-        faults["bn_collapse"] = _bn_collapse(run.model, sample, after.logits, recipe.batch_size)
-        policy = "frozen_stats" if probe.card.pretrained else "groupnorm"
+        faults["forgetting"] = _forgetting(before[-1], after[-1], sample)
+    advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
+    if recipe.bn_policy == "train" and batch_norms(tuned.model) and len(sample) > 1:
+        faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
+        policy = "frozen_stats" if probe.model.card.pretrained else "groupnorm"
         advice["bn_collapse"] = f"-S finetune.bn_policy={policy}"
     findings = [
         Finding(code, "finetune", f"{fault} Try: dvc exp run {advice[code]}")
         for code, fault in faults.items()
         if fault
     ]
-    return Diagnosis(recipe.model_dump(), stages, findings)
+    return Diagnosis(recipe=recipe.model_dump(), stages=stages, findings=findings)
 
 
 def _drift(
     probe: Classifier,
     model: Classifier,
     recipe: Recipe,
-    before: measures.Activations,
-    after: measures.Activations,
+    before: list[np.ndarray],
+    after: list[np.ndarray],
 ) -> Iterator[StageDrift]:
     rates = peak_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
-    similarities = [*map(measures.similarity, before.stages, after.stages), None]
+    similarities = iter(map(measures.similarity, before, after))  # the head has none
     for index, (old, new) in enumerate(zip(probe.stages(), model.stages(), strict=True)):
-        rate = max(rates[name] for name in new.parameters) * (index >= recipe.freeze_stages)
-        yield StageDrift(new.name, rate, similarities[index], measures.weight_change(old, new))
+        is_frozen = index < recipe.freeze_stages
+        yield StageDrift(
+            name=new.name,
+            rate=0.0 if is_frozen else max(rates[name] for name in new.parameters),
+            similarity=next(similarities, None),
+            weight_change=measures.weight_change(old, new),
+        )
 
 
-def _clearly_positive(differences: np.ndarray) -> bool:
-    """A paired test: the mean difference is more than noise."""
-    return bool(differences.mean() > STANDARD_ERRORS * differences.std() / len(differences) ** 0.5)
+def _is_worse(new: np.ndarray, old: np.ndarray, groups: np.ndarray | None) -> bool:
+    """Whether a score, of which more is better, fell by more than noise."""
+    return compare(new, old, groups, higher_is_better=True).verdict == "worse"
 
 
-def _below_probe(probe_hits: np.ndarray, hits: np.ndarray) -> str | None:
-    if not _clearly_positive(probe_hits.astype(float) - hits):
+def _below_probe(probe: Outputs, tuned: Outputs) -> str | None:
+    if not _is_worse(tuned.hits(), probe.hits(), tuned.groups):
         return None
     return (
-        f"The fine-tune's validation accuracy, {hits.mean():.1%}, is below the probe's "
-        f"{probe_hits.mean():.1%} by more than noise."
+        f"The fine-tune's validation accuracy, {tuned.hits().mean():.1%}, is below the probe's "
+        f"{probe.hits().mean():.1%} by more than noise."
     )
 
 
@@ -112,11 +101,9 @@ def _feature_drift(stages: list[StageDrift]) -> str | None:
     return None
 
 
-def _forgetting(
-    before: measures.Activations, after: measures.Activations, labels: np.ndarray
-) -> str | None:
-    old, new = (measures.fresh_probe_hits(a.features, labels) for a in (before, after))
-    if not _clearly_positive(old.astype(float) - new):
+def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split) -> str | None:
+    old, new = (measures.fresh_probe_hits(features, sample.targets) for features in (before, after))
+    if not _is_worse(new, old, sample.groups):
         return None
     return (
         f"The backbone has lost what it knew: a fresh linear classifier gets {new.mean():.0%} "
@@ -124,14 +111,14 @@ def _forgetting(
     )
 
 
-def _bn_collapse(model: Classifier, val: Store, logits: np.ndarray, batch: int) -> str | None:
-    running, batched = (
-        -log_softmax(values, axis=1)[np.arange(len(val)), val.labels]
-        for values in (logits, measures.logits_with_batch_statistics(model, val, batch))
-    )
-    if running.mean() - batched.mean() < SMALLEST_LOSS_GAP or not _clearly_positive(
-        running - batched
-    ):
+def _bn_collapse(
+    model: Classifier, sample: Split, features: np.ndarray, recipe: Recipe
+) -> str | None:
+    nll = model.card.task.nll
+    running = nll(logits_from(model, features), sample.targets)
+    batched = nll(measures.logits_with_batch_statistics(model, sample, recipe), sample.targets)
+    is_large = running.mean() - batched.mean() >= SMALLEST_LOSS_GAP
+    if not (is_large and _is_worse(-running, -batched, sample.groups)):
         return None
     return (
         f"BatchNorm's running statistics do not fit the data: validation loss is "
@@ -139,9 +126,10 @@ def _bn_collapse(model: Classifier, val: Store, logits: np.ndarray, batch: int) 
     )
 
 
-def _advice(recipe: Recipe, probe: Classifier, images: int) -> str:
+def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> str:
     """Overrides that undo the likeliest causes or, where all is as `auto` has it, a lower rate."""
-    sound = resolve(FinetuneParams(optimizer=recipe.optimizer), probe, images, [])
+    defaults = FinetuneParams(optimizer=recipe.optimizer)
+    sound = resolve(defaults, probe, len(pool.training), [], pool.is_cross_validated)
     changes: dict[str, object] = {}
     if not 1 / 2 < recipe.base_lr / sound.base_lr < 2:
         changes["base_lr"] = sound.base_lr

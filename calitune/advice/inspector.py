@@ -33,7 +33,7 @@ class Inspection:
                 stage.name,
                 f"{stage.trainable:,}",
                 f"{stage.frozen:,}",
-                " to ".join(f"{r:.3g}" for r in sorted({*stage.rates[:1], *stage.rates[-1:]})),
+                _span(stage.rates),
                 "; ".join(f"{n} × {mode}" for mode, n in Counter(stage.norms.values()).items()),
             ]
             for stage in self.stages
@@ -62,8 +62,9 @@ def inspect_training(model: nn.Module, optimizer: Optimizer) -> Inspection:
     times_held = Counter(id(p) for p, _ in held)
     named = dict(model.named_parameters())
     missing = [name for name, p in named.items() if p.requires_grad and id(p) not in rates]
-    extra = [name for name, p in named.items() if times_held[id(p)] > p.requires_grad]
-    if foreign := len(rates.keys() - {id(p) for p in named.values()}):
+    times_wanted = {id(p): 1 if p.requires_grad else 0 for p in named.values()}
+    extra = [name for name, p in named.items() if times_held[id(p)] > times_wanted[id(p)]]
+    if foreign := len(rates.keys() - times_wanted.keys()):
         extra.append(f"{foreign} tensors of another model")
 
     parts = model.stages() if isinstance(model, Classifier) else _children(model)
@@ -86,6 +87,11 @@ def inspect_training(model: nn.Module, optimizer: Optimizer) -> Inspection:
             )
         )
     return Inspection(stages, not missing and not extra, missing, extra)
+
+
+def _span(rates: list[float]) -> str:
+    ends = sorted({min(rates), max(rates)}) if rates else []
+    return " to ".join(f"{rate:.3g}" for rate in ends)
 
 
 def _children(model: nn.Module) -> list[Part]:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from calitune.calibration.scores import ClassCounts
 from calitune.core.errors import CalituneError
-from calitune.dataset.store import DatasetInfo, Store
+from calitune.evaluation.scores import balanced_accuracy
 from calitune.network.classifier import Classifier
-from calitune.network.device import place
 from calitune.params.finetune import FinetuneParams
 from calitune.params.schema import Params
-from calitune.training.cost import Cost
-from calitune.training.loop import finetune
-from calitune.training.probe import fit_probe, try_flips
+from calitune.records.dataset import DatasetInfo
+from calitune.records.outputs import Outputs
+from calitune.records.pool import Pool
+from calitune.records.split import Split
+from calitune.records.training import Cost
+from calitune.training import loop
+from calitune.training.probe import train_probe
 from calitune.training.recipe import resolve
 
 
@@ -32,7 +32,7 @@ def default_sizes(images: int, classes: int) -> list[int]:
 
 
 def trace(
-    params: Params, info: DatasetInfo, train: Store, val: Store, sizes: Sequence[int]
+    params: Params, info: DatasetInfo, train: Split, val: Split, sizes: Sequence[int]
 ) -> Iterator[Point]:
     """Each size's images include the smaller sizes'. Points come as they are measured."""
     if params.model.weights == "random":
@@ -42,27 +42,30 @@ def trace(
             f"--size accepts {len(info.classes)} (one image a class) to {len(train)}, "
             f"not {outside[0]}."
         )
-    probe = place(Classifier.create(params.model, info, params.seed))
+    pretrained = Classifier.create(params.model, info, params.seed).place()
     random = params.model.model_copy(update={"weights": "random"})
-    blank = place(Classifier.create(random, info, params.seed))
+    untrained = Classifier.create(random, info, params.seed).place()
     # Rates and frozen stages that suit pretrained weights would be unfair to scratch.
     shared = params.finetune.model_dump(include={"epochs", "batch_size", "flips", "shift"})
-    regimes = {"finetune": (probe, params.finetune), "scratch": (blank, FinetuneParams(**shared))}
-
-    def point(size: int, regime: str, logits: np.ndarray, cost: Cost) -> Point:
-        predicted = logits.argmax(1)
-        counts = ClassCounts.of(val.labels, predicted, len(info.classes), np.ones(len(val)))
-        accuracy = float((predicted == val.labels).mean())
-        return Point(size, regime, accuracy, counts.balanced_accuracy(), cost)
 
     for size in sorted(set(sizes)):
-        subset = train.sample(size)
-        yield point(size, "probe", *fit_probe(probe, subset, val))
-        flips = try_flips(probe, val).safe
-        for regime, (start, settings) in regimes.items():
-            recipe = resolve(settings, start, size, flips)
-            run = finetune(start, recipe, subset, val, params.seed, label=f"{regime} on {size}")
-            yield point(size, regime, run.val_logits, run.cost)
+        pool = Pool.of(train.sample(size), val)
+        probe = train_probe(pretrained, pool, params.model.features)
+        yield _point(size, "probe", probe.val, probe.cost)
+        starts = {
+            "finetune": (probe.model, params.finetune),
+            "scratch": (untrained, FinetuneParams(**shared)),
+        }
+        for regime, (start, settings) in starts.items():
+            recipe = resolve(settings, start, size, probe.flips.safe)
+            run = loop.train(start, recipe, pool, params.seed, label=f"{regime} on {size}, ")
+            assert run.val_logits is not None
+            outputs = pool.outputs([run.val_logits], start.card.task)
+            yield _point(size, regime, outputs, run.done.cost)
+
+
+def _point(size: int, regime: str, val: Outputs, cost: Cost) -> Point:
+    return Point(size, regime, float(val.hits().mean()), balanced_accuracy(val), cost)
 
 
 def catch_up_size(points: Sequence[Point]) -> int | None:

@@ -1,16 +1,17 @@
 """The rate at which each stage, trained alone, starts to make the model worse."""
 
-import math
+import copy
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from tqdm import tqdm
 
-from calitune.dataset.store import Store
+from calitune.core import progress
 from calitune.network.classifier import Classifier
+from calitune.network.device import seeded
 from calitune.network.inference import logits_of
-from calitune.training.loop import batches, evaluate
+from calitune.records.pool import Pool
+from calitune.records.split import Split
+from calitune.training.loop import batches
 from calitune.training.rates import peak_rates
 from calitune.training.recipe import Recipe
 from calitune.training.start import starting_model
@@ -29,35 +30,39 @@ class StageRange:
     losses: list[float]
 
 
-def find_ranges(
-    probe: Classifier, recipe: Recipe, train: Store, val: Store, seed: int
-) -> list[StageRange]:
+def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> list[StageRange]:
     """The loss is that of fixed validation images, so a noisy batch cannot pass for divergence."""
-    watched = val.sample(WATCHED_IMAGES)
-    torch.manual_seed(seed)
-    start = starting_model(probe, recipe, train, val)
-    planned = peak_rates(start, recipe.lr_scheme, recipe.base_lr, recipe.decay)
-    weights = {name: value.clone() for name, value in start.state_dict().items()}
+    training = pool.split.take(pool.training)
+    watched = pool.split.take(pool.validation).sample(WATCHED_IMAGES)
     flat = recipe.model_copy(update={"base_lr": 1.0, "decay": 1.0, "lr_scheme": "stage"})
-    steps = batches(len(train), recipe.steps_per_epoch(len(train)), seed, epoch=0)
     ranges = []
-    for index, stage in enumerate(tqdm(start.stages(), desc="stages", leave=False)):
-        start.load_state_dict(weights)
-        trainer = Trainer(start, flat)
-        trainer.open_stages(range(index, index + 1))
-        losses: list[float] = []
-        diverges_at = None
-        for step, rate in enumerate(RATES.tolist()):
-            start.train()
-            trainer.step(train, *steps[step % len(steps)], rate)
-            loss, _ = evaluate(logits_of(start, watched.images), watched.labels)
-            if math.isfinite(loss):
-                losses.append(loss)
-            if not math.isfinite(loss) or loss > 1.5 * min(losses) + 0.2:
-                diverges_at = rate
-                break
-        peak = max(planned[name] for name in stage.parameters)
-        ranges.append(
-            StageRange(stage.name, peak, diverges_at, RATES[: len(losses)].tolist(), losses)
-        )
+    with seeded(seed):
+        start = starting_model(probe, recipe, pool)
+        planned = peak_rates(start, recipe.lr_scheme, recipe.base_lr, recipe.decay)
+        stages = start.stages()
+        for index, stage in enumerate(progress.track(stages, "stages", len(stages))):
+            trainer = Trainer(copy.deepcopy(start), flat)
+            trainer.open_stages(range(index, index + 1))
+            losses, diverges_at = _raise_rate(trainer, training, watched, seed)
+            peak = max(planned[name] for name in stage.parameters)
+            rates = RATES[: len(losses)].tolist()
+            ranges.append(StageRange(stage.name, peak, diverges_at, rates, losses))
     return ranges
+
+
+def _raise_rate(
+    trainer: Trainer, training: Split, watched: Split, seed: int
+) -> tuple[list[float], float | None]:
+    """The loss after a step at each rate, and the rate at which it shot up."""
+    model = trainer.model
+    steps = batches(len(training), trainer.recipe.steps_per_epoch(len(training)), seed, epoch=0)
+    losses: list[float] = []
+    for step, rate in enumerate(RATES.tolist()):
+        trainer.step(training, *steps[step % len(steps)], rate)
+        logits = logits_of(model, watched.images)
+        if not np.isfinite(logits).all():
+            return losses, rate
+        losses.append(float(model.card.task.nll(logits, watched.targets).mean()))
+        if losses[-1] > 1.5 * min(losses) + 0.2:
+            return losses, rate
+    return losses, None

@@ -1,28 +1,23 @@
 """Which way to transfer, given the data and the time: rules of thumb, then measurement."""
 
-import copy
-import statistics
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from calitune.dataset.store import Store
+from calitune.advice.timing import Timing
 from calitune.network.classifier import Classifier
-from calitune.network.inference import accelerated, batch_size, logits_of
-from calitune.params.finetune import FinetuneParams
-from calitune.training.loop import batches
-from calitune.training.probe import FLIP_TEST_IMAGES, FlipTest, fit_probe, quick_sample, try_flips
-from calitune.training.recipe import Recipe, resolve
-from calitune.training.start import REFITTING
-from calitune.training.trainer import Trainer
+from calitune.params.schema import Params
+from calitune.records.pool import Pool
+from calitune.records.split import Split
+from calitune.records.training import FlipTest
+from calitune.training.flips import FLIP_TEST_IMAGES
+from calitune.training.probe import train_probe
+from calitune.training.recipe import resolve
 
-STRATEGIES: dict[str, dict[str, Any]] = {
+Overrides = dict[str, str | int]
+
+STRATEGIES: dict[str, Overrides] = {
     "probe": {"epochs": 0},
     "partial": {"freeze_stages": 2, "unfreeze": "all"},
     "progressive": {"freeze_stages": 0, "unfreeze": "progressive", "bn_policy": "frozen_stats"},
@@ -36,7 +31,7 @@ class Plan:
     strategy: str
     domain: str
     reasons: list[str]
-    overrides: dict[str, Any]
+    overrides: Overrides
     training_seconds: float  # as `seconds` in the fine-tune's cost.json
     total_seconds: float  # the whole run, from prepared data
 
@@ -56,9 +51,9 @@ def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:
     return "probe", f"Near photographs, {size} are too few to improve on pretrained features."
 
 
-def estimate_domain(sample: Store, flips: FlipTest) -> tuple[str, str]:
+def estimate_domain(sample: Split, flips: FlipTest) -> tuple[str, str]:
     """Photographs of objects are in colour, look as likely in a mirror, and have an up."""
-    if np.ptp(sample.images[:100], axis=3).mean() < 2:
+    if np.ptp(sample.sample(100).batch(), axis=3).mean() < 2:
         return "far", "the images are grey"
     if "mirror" not in flips.safe:
         return "far", "a mirror changes what the images mean"
@@ -67,11 +62,19 @@ def estimate_domain(sample: Store, flips: FlipTest) -> tuple[str, str]:
     return "near", "the images are in colour, survive a mirror and have an up"
 
 
+def quick_pool(pool: Pool) -> Pool:
+    """One fold, cut down to enough images for a rough probe, with every class among them."""
+    train, val = (
+        pool.split.take(rows) for rows in (pool.folds[0].training, pool.folds[0].validation)
+    )
+    classes = len(np.unique(train.targets))
+    return Pool.of(train.sample(max(1000, 2 * classes)), val.sample(FLIP_TEST_IMAGES))
+
+
 def make_plan(
-    model: Classifier,
-    params: FinetuneParams,
-    train: Store,
-    val: Store,
+    blank: Classifier,
+    params: Params,
+    pool: Pool,
     held_out: int,
     domain: str | None,
     budget: float | None,
@@ -81,47 +84,39 @@ def make_plan(
 
     Of held-out data only the number of images is used, for the time that its logits take.
     """
-    sample, val_sample = quick_sample(train), val.sample(FLIP_TEST_IMAGES)
-    fit_probe(model, sample, val_sample)
-    flips = try_flips(model, val_sample)
+    quick, images = quick_pool(pool), len(pool.training)
+    probe = train_probe(blank, quick, params.model.features)
     reasons = []
     if domain is None:
-        domain, why = estimate_domain(sample, flips)
+        domain, why = estimate_domain(quick.split, probe.flips)
         reasons.append(f"The domain looks {domain}: {why}. --domain overrules this estimate.")
-    strategy, why = choose_strategy(model, len(train), domain, flips, val_sample.labels)
+    strategy, why = choose_strategy(blank, images, domain, probe.flips, probe.val.targets)
     reasons.append(why)
-
-    pictures = sample.images[: batch_size(sample.images.shape[1], model.device)]
-    inference = _seconds(partial(logits_of, accelerated(model), pictures)) / len(pictures)
-    passes = len(train) + 4 * len(val_sample) + 3 * len(val) + 2 * held_out
-    # Four stages import torch; the five that do not, and DVC, take about as long as two more.
-    fixed = 6 * startup + inference * passes
     if strategy == "scratch":
-        model.describe(pretrained=False)
+        probe.model.describe(pretrained=False)
 
+    timing = Timing(probe.model, pool, held_out, startup)
     for candidate in [strategy, *_cheaper_than(strategy)]:
         changes = dict(STRATEGIES[candidate])
-        recipe = resolve(params.model_copy(update=changes), model, len(train), flips.safe)
-        epoch = _epoch_seconds(model, recipe, sample, len(train))
-        if recipe.epochs and recipe.head_init == "probe" and recipe.bn_policy in REFITTING:
-            epoch += inference * (len(train) + len(val)) / recipe.epochs
-        with_validation = epoch + inference * len(val)
-        epochs = recipe.epochs
-        if budget is not None and fixed + epochs * with_validation > budget and epochs:
-            epochs = changes["epochs"] = int((budget - fixed) / with_validation)
-            if epochs < (2 if candidate == "partial" else 3):
-                reasons.append(f"The budget leaves too few epochs for a {candidate} run.")
-                continue
+        settings = params.finetune.model_copy(update=changes)
+        recipe = resolve(settings, probe.model, images, probe.flips.safe, pool.is_cross_validated)
+        estimate, epochs = timing.estimate(recipe), recipe.epochs
+        while budget is not None and epochs and estimate.total(epochs) > budget:
+            epochs -= 1
+        if epochs == recipe.epochs:
+            break
+        if epochs >= (2 if candidate == "partial" else 3):
+            changes["epochs"] = epochs
             reasons.append(f"The budget allows {epochs} of {recipe.epochs} epochs.")
-        break
-    total = fixed + epochs * with_validation
-    if budget is not None and total > budget:
+            break
+        reasons.append(f"The budget leaves too few epochs for a {candidate} run.")
+    if budget is not None and estimate.total(epochs) > budget:
         reasons.append("Even the probe is over the budget. A smaller data.image_size is faster.")
     overrides = {f"finetune.{key}": value for key, value in changes.items()}
-    plan = Plan(candidate, domain, reasons, overrides, epochs * epoch, total)
     if candidate == "scratch":
-        return replace(plan, overrides=overrides | {"model.weights": "random"})
-    return plan
+        overrides["model.weights"] = "random"
+    seconds = estimate.training(epochs), estimate.total(epochs)
+    return Plan(candidate, domain, reasons, overrides, *seconds)
 
 
 def choose_strategy(
@@ -133,7 +128,8 @@ def choose_strategy(
         return "scratch", "model.weights is random, so there is nothing to transfer."
     if accuracy >= 0.99:
         return "probe", f"{measured}, which leaves fine-tuning nothing to gain."
-    if images > 100_000 and accuracy <= np.bincount(labels).max() / len(labels) + 0.02:
+    commonest_share = np.bincount(labels).max() / len(labels)
+    if images > 100_000 and accuracy <= commonest_share + 0.02:
         return "scratch", f"{measured}, no better than always naming the commonest class."
     strategy, why = rule_of_thumb(images, domain)
     return strategy, f"{measured}. {why}"
@@ -144,32 +140,3 @@ def _cheaper_than(strategy: str) -> Iterator[str]:
         yield "partial"
     if strategy != "probe":
         yield "probe"
-
-
-def _epoch_seconds(model: Classifier, recipe: Recipe, sample: Store, images: int) -> float:
-    """The mean over the run, from real steps with each set of stages that the run will train."""
-    if not recipe.epochs:
-        return 0.0
-    count = recipe.steps_per_epoch(images)
-    rows, draws = batches(images, count, seed=0, epoch=0)[0]
-    trainer = Trainer(copy.deepcopy(model), recipe)
-    phases = Counter(
-        recipe.stages_at(s, images, len(trainer.stages)) for s in range(recipe.epochs * count)
-    )
-    seconds = 0.0
-    for stages, steps in phases.items():
-        trainer.open_stages(stages)
-        step = partial(trainer.step, sample, rows % len(sample), draws, rate_factor=0.0)
-        seconds += steps * _seconds(step, at_least=4 / len(phases))
-    return seconds / recipe.epochs
-
-
-def _seconds(work: Callable[[], object], at_least: float = 1.0) -> float:
-    work()  # the first call allocates, and picks kernels
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < at_least:
-        start = time.perf_counter()
-        if isinstance(result := work(), torch.Tensor):
-            result.cpu()  # waits for a GPU
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)

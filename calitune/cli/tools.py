@@ -15,8 +15,9 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import to_json
 
 if TYPE_CHECKING:
-    from calitune.dataset.store import DatasetInfo, Store
     from calitune.params.schema import Params
+    from calitune.records.dataset import DatasetInfo
+    from calitune.records.split import Split
 
 Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 
@@ -24,20 +25,12 @@ Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show what the fine-tune's first step trains, at which rates, and each norm layer's mode."""
     params, info, train, val = _open_project(overrides)
-    from calitune.network.classifier import Classifier
-    from calitune.network.inspector import inspect_training
-    from calitune.training.recipe import describe, resolve
-    from calitune.training.start import starting_model
-    from calitune.training.trainer import Trainer
+    from calitune.advice.first_step import first_step
+    from calitune.advice.inspector import inspect_training
 
-    model = Classifier.create(params.model, info, params.seed)
-    # Neither the head's values nor the flips change what trains, so no probe is solved.
-    settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
-    recipe = resolve(settings, model, len(train), [])
-    trainer = Trainer(starting_model(model, recipe, train.sample(16), val), recipe)
-    trainer.open_stages(recipe.stages_at(0, len(train), len(trainer.stages)))
+    trainer, notes = first_step(params, info, train, val)
     result = inspect_training(trainer.model, trainer.optimizer)
-    text = f"{describe(settings, recipe, model)}\n\n{result}".strip()
+    text = f"{notes}\n\n{result}".strip()
     print(to_json(asdict(result), exact=True) if as_json else text)
 
 
@@ -53,15 +46,17 @@ def plan(
     """Recommend a way to transfer, with reasons, a time estimate and the command."""
     started = time.perf_counter()
     params, info, train, val = _open_project(overrides)
-    from calitune.dataset.store import Store
+    from calitune.advice.plan import make_plan
     from calitune.network.classifier import Classifier
-    from calitune.network.device import place
-    from calitune.training.plan import make_plan
+    from calitune.records.pool import Pool
+    from calitune.records.split import Split
 
-    model = place(Classifier.create(params.model, info, params.seed))
-    startup, budget = time.perf_counter() - started, None if minutes is None else 60 * minutes
-    held_out = len(Store.open(paths.store("test")))
-    result = make_plan(model, params.finetune, train, val, held_out, domain, budget, startup)
+    blank = Classifier.create(params.model, info, params.seed).place()
+    startup = time.perf_counter() - started
+    budget = None if minutes is None else 60 * minutes
+    pool = Pool.of(train, val, cross_validate=info.folds > 0)
+    held_out = len(Split.load(paths.store("test")))
+    result = make_plan(blank, params, pool, held_out, domain, budget, startup)
     settings = dict(item.split("=", 1) for item in overrides or []) | result.overrides
     command = " ".join(
         ["dvc exp run", *(f"-S {shlex.quote(f'{k}={v}')}" for k, v in settings.items())]
@@ -81,17 +76,21 @@ def lr_range(
 ) -> None:
     """Find the rate at which each stage starts to diverge."""
     params, info, train, val = _open_project(overrides, chart)
+    from calitune.advice.charts import draw_ranges
+    from calitune.advice.lr_range import RATES, find_ranges
+    from calitune.advice.plan import quick_pool
     from calitune.network.classifier import Classifier
-    from calitune.network.device import place
-    from calitune.training.charts import draw_ranges
-    from calitune.training.lr_range import RATES, find_ranges
-    from calitune.training.probe import fit_probe, quick_sample, try_flips
+    from calitune.records.pool import Pool
+    from calitune.training.probe import train_probe
     from calitune.training.recipe import resolve
 
-    probe = place(Classifier.create(params.model, info, params.seed))
-    fit_probe(probe, sample := quick_sample(train), val)
-    recipe = resolve(params.finetune, probe, len(train), try_flips(probe, val).safe)
-    ranges = find_ranges(probe, recipe, sample, val, params.seed)
+    pool = Pool.of(train, val, cross_validate=info.folds > 0)
+    quick = quick_pool(pool)
+    blank = Classifier.create(params.model, info, params.seed).place()
+    probe = train_probe(blank, quick, params.model.features)
+    images, flips = len(pool.training), probe.flips.safe
+    recipe = resolve(params.finetune, probe.model, images, flips, pool.is_cross_validated)
+    ranges = find_ranges(probe.model, recipe, quick, params.seed)
     draw_ranges(ranges, chart)
     if as_json:
         print(to_json({"stages": [asdict(r) for r in ranges], "chart": str(chart)}, exact=True))
@@ -113,15 +112,16 @@ def learning_curve(
 ) -> None:
     """Compare probe, fine-tune and scratch on validation, against training-set size."""
     params, info, train, val = _open_project(overrides, chart)
-    from calitune.training.charts import draw_learning_curve
-    from calitune.training.learning_curve import catch_up_size, default_sizes, trace
+    from calitune.advice.charts import draw_learning_curve
+    from calitune.advice.learning_curve import catch_up_size, default_sizes, trace
 
     sizes = size or default_sizes(len(train), len(info.classes))
     points = list(trace(params, info, train, val, sizes))
     draw_learning_curve(points, chart)
     level = catch_up_size(points)
     if as_json:
-        result = {"points": [asdict(p) for p in points], "scratch_catches_up_at": level}
+        plain = [asdict(point) | {"cost": point.cost.model_dump()} for point in points]
+        result = {"points": plain, "scratch_catches_up_at": level}
         print(to_json(result | {"chart": str(chart)}))
         return
     rows = [[p.images, p.regime, p.accuracy, p.balanced_accuracy, p.cost.seconds] for p in points]
@@ -136,13 +136,14 @@ def learning_curve(
 
 def _open_project(
     overrides: list[str] | None, chart: Path | None = None
-) -> tuple["Params", "DatasetInfo", "Store", "Store"]:
+) -> tuple["Params", "DatasetInfo", "Split", "Split"]:
     """The parameters, and the prepared training and validation data. Checks come before torch."""
-    from calitune.core.stage import check_version_pin
-    from calitune.dataset.store import DatasetInfo, Store
     from calitune.params.file import load_params
+    from calitune.project.pin import check_pin
+    from calitune.records.dataset import DatasetInfo
+    from calitune.records.split import Split
 
-    check_version_pin()
+    check_pin()
     params = load_params(paths.PARAMS, overrides or [])
     if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CalituneError(f"--chart is {chart}; it accepts a .png, .svg or .pdf file.")
@@ -150,8 +151,5 @@ def _open_project(
         raise CalituneError("set data.* in params.yaml, and run `dvc repro prepare` first.")
     if not paths.DATASET.exists():
         raise CalituneError("there is no prepared data here. Run `dvc repro prepare` first.")
-    from calitune.network.device import tune_process
-
-    tune_process(params.finetune.deterministic)
-    train, val = Store.open(paths.store("train")), Store.open(paths.store("val"))
+    train, val = Split.load(paths.store("train")), Split.load(paths.store("val"))
     return params, DatasetInfo.load(paths.DATASET), train, val

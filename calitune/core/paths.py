@@ -20,6 +20,7 @@ CONTACT_SHEET = PREPARED / "contact_sheet.jpg"
 PROBE_VALIDATION = Path("models/probe/validation.json")
 HISTORY = Path("models/finetune/history.json")
 DIAGNOSIS = Path("models/finetune/diagnosis.json")
+OUT_OF_FOLD = Path("data/audit/logits.npz")
 SUSPECTS = Path("data/audit/suspects.csv")
 AUDIT = Path("data/audit/audit.json")
 COPIES = Path("data/audit/copies.json")

@@ -16,7 +16,7 @@ from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
 from calitune.network.device import choose_device, seeded
 from calitune.network.heads import Standardise, new_head
-from calitune.network.norms import batch_norms, swap_in_groupnorm
+from calitune.network.norms import BatchNorm, batch_norms, swap_in_groupnorm
 from calitune.network.small_maps import use_small_map_convolutions
 from calitune.network.taps import find_taps, listening, pooled
 from calitune.params.model import ModelParams
@@ -164,6 +164,10 @@ class Classifier(nn.Module):
             for name, keys in zip(names, members, strict=True)
         ]
         return [*parts, Part("head", dict(self.head.named_parameters("head")))]
+
+    def norms_of(self, parts: list[Part]) -> list[BatchNorm]:
+        owners = {name.rpartition(".")[0] for part in parts for name in part.parameters}
+        return [norm for name, norm in batch_norms(self).items() if name in owners]
 
     def find_taps(self) -> list[str]:
         """One for each stage below the top one, whose output is the backbone's own features."""

@@ -67,6 +67,9 @@ class Pool:
         """The rows that have validation logits, in the order of `outputs`."""
         return np.sort(np.concatenate([fold.validation for fold in self.folds]))
 
+    def validation_sample(self, count: int) -> np.ndarray:
+        return self.validation[self.split.take(self.validation).sample_indices(count)]
+
     def outputs(self, logits: Sequence[np.ndarray], task: Task) -> Outputs:
         """Each fold's logits on its own validation rows, put together in the pool's order."""
         order = np.argsort(np.concatenate([fold.validation for fold in self.folds]))

@@ -8,30 +8,25 @@ import numpy as np
 import torch
 
 from calitune.core import progress
-from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, folded
 from calitune.params.finetune import FinetuneParams
-from calitune.records.outputs import Outputs
 from calitune.records.pool import Pool
 from calitune.records.training import Cost, Epoch, FlipTest
 from calitune.training.checkpoint import Checkpoint, Done, checkpoint_in, fingerprint
 from calitune.training.loop import require_finite, train
 from calitune.training.probe import with_head_for
 from calitune.training.recipe import Recipe, describe, resolve
+from calitune.training.trained import Trained
 
 
 @dataclass(frozen=True)
-class Finetuned:
-    model: Classifier
-    features: np.ndarray  # the model's own, of every row of the pool
-    val: Outputs
+class Finetuned(Trained):
     history: list[Epoch]  # under cross-validation, the mean of the folds'
     cost: Cost
 
 
 def finetune(
-    probe: Classifier,
-    probe_features: np.ndarray,
+    probe: Trained,
     flips: FlipTest,
     pool: Pool,
     params: FinetuneParams,
@@ -39,23 +34,23 @@ def finetune(
     checkpoints: Path | None = None,
 ) -> Finetuned:
     """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
-    recipe = resolve(params, probe, len(pool.training), flips.safe, pool.is_cross_validated)
-    progress.say(describe(params, recipe, probe))
+    recipe = resolve(params, probe.model, len(pool.training), flips.safe, pool.is_cross_validated)
+    progress.say(describe(params, recipe, probe.model))
     with (
-        checkpoint_in(checkpoints, fingerprint(probe, pool, (recipe, seed)))
+        checkpoint_in(checkpoints, fingerprint(probe.model, pool, (recipe, seed)))
         if checkpoints
         else nullcontext()
     ) as checkpoint:
         folds = []
         if pool.is_cross_validated:
             for number in range(len(pool.folds)):
-                folds.append(_fold(probe, probe_features, recipe, pool, number, seed, checkpoint))
-        final = train(probe, recipe, pool, seed, checkpoint)
+                folds.append(_fold(probe, recipe, pool, number, seed, checkpoint))
+        final = train(probe.model, recipe, pool, seed, checkpoint)
         features = features_of(folded(final.model), pool.split.images, "features")
         require_finite(float(np.abs(features).max()), recipe)
 
     validated = folds if final.val_logits is None else [(final.val_logits, final.done)]
-    val = pool.outputs([logits for logits, _ in validated], probe.card.task)
+    val = pool.outputs([logits for logits, _ in validated], probe.val.task)
     history = _mean_history([done for _, done in validated], pool)
     costs = [final.done.cost, *(done.cost for _, done in folds)]
     cost = final.done.cost.replace(
@@ -66,8 +61,7 @@ def finetune(
 
 
 def _fold(
-    probe: Classifier,
-    probe_features: np.ndarray,
+    probe: Trained,
     recipe: Recipe,
     pool: Pool,
     number: int,
@@ -83,7 +77,7 @@ def _fold(
         return tensors["logits"].numpy(), done
     own = pool.only(pool.folds[number])
     # The probe's head has seen this fold's labels, so the fold starts from one that has not.
-    start = with_head_for(probe, probe_features, own)
+    start = with_head_for(probe.model, probe.features, own)
     run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ")
     assert run.val_logits is not None
     if kept:

@@ -19,7 +19,7 @@ Classify = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def try_flips(model: Classifier, pool: Pool, features: np.ndarray, classify: Classify) -> FlipTest:
     """`features` are those of the pool's pictures as they are."""
-    rows = pool.validation[pool.split.take(pool.validation).sample_indices(FLIP_TEST_IMAGES)]
+    rows = pool.validation_sample(FLIP_TEST_IMAGES)
     sample = pool.split.take(rows)
 
     def hits_under(name: str) -> np.ndarray:

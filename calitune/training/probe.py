@@ -16,6 +16,7 @@ from calitune.records.training import Cost, FlipTest
 from calitune.training.flips import try_flips
 from calitune.training.logistic import Head, Solver, Validated, best_penalty, standardisation
 from calitune.training.stopwatch import Stopwatch
+from calitune.training.trained import Trained
 
 # The deviation at which the head sees each standardised feature. Adam moves every weight by about
 # the rate, so at a deviation of 1 a rate that suits the backbone would throw the head about.
@@ -23,10 +24,8 @@ DEVIATION = 0.1
 
 
 @dataclass(frozen=True)
-class Probe:
-    model: Classifier
-    features: np.ndarray  # of every row of the pool
-    val: Outputs
+class Probe(Trained):
+    out_of_fold: Outputs  # of every row of the pool, for the audit of the labels
     flips: FlipTest
     cost: Cost
 
@@ -55,7 +54,11 @@ def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
         images_seen=len(pool.training),
         device=model.device.type,
     )
-    return Probe(model, features, validated.outputs, flips, cost)
+    out_of_fold = validated.outputs
+    if not pool.is_cross_validated:
+        inputs, penalty = head_inputs(model, features), [validated.inverse_penalty]
+        out_of_fold = best_penalty(inputs, pool.cross_validated(), model.card.task, penalty).outputs
+    return Probe(model, features, validated.outputs, out_of_fold, flips, cost)
 
 
 def pool_features(model: Classifier, pool: Pool) -> np.ndarray:

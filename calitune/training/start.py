@@ -48,6 +48,4 @@ def _adapt_norms(model: Classifier, recipe: Recipe, train: Split) -> None:
     elif recipe.head_init == "probe":
         stages = model.stages()
         first_to_train = [stages[i] for i in recipe.stages_at(0, len(train), len(stages))]
-        owners = {name.rpartition(".")[0] for stage in first_to_train for name in stage.parameters}
-        updated = [norm for name, norm in norms.batch_norms(model).items() if name in owners]
-        norms.estimate_statistics(model, updated, images)
+        norms.estimate_statistics(model, model.norms_of(first_to_train), images)
