@@ -1,6 +1,6 @@
 """Print, as Markdown, how the workspace differs from a revision: python .github/review.py main
 
-It needs only git and DVC, and runs no stage.
+It needs only git, DVC and PyYAML, and runs no stage.
 """
 
 import json
@@ -9,8 +9,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ruamel.yaml import YAML
+import yaml
 
 LOCK = Path("dvc.lock")
 ABSENT = ("deleted", "not in cache")  # as every cached output is, in a fresh clone
@@ -23,12 +24,44 @@ def output(*command: str) -> str:
     return done.stdout.strip()
 
 
-def as_text(text: str) -> str:
-    """Names and values come from the pull request: keep them from being HTML, links or mentions."""
-    return re.sub(r"[][\\`*<&~$]", r"\\\g<0>", text).replace("@", "@&#8203;")
+def as_text(value: object) -> str:
+    """Names and values come from the pull request. In a code span, none is a link or a mention."""
+    text = " ".join((value if isinstance(value, str) else json.dumps(value)).split())
+    if re.fullmatch(r"[A-Za-z ]+|-?[0-9.]+(e-?[0-9]+)?|", text):
+        return text
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
+    return f"{fence} {text} {fence}" if longest_run else f"`{text}`"
 
 
-def changed_since_run() -> Iterator[tuple[str, str]]:
+def locked_stages(revision: str | None = None) -> dict[str, Any]:
+    """The stages in dvc.lock: the workspace's, or a revision's."""
+    if revision is None:
+        text = LOCK.read_text(encoding="utf-8") if LOCK.exists() else ""
+    else:
+        exists = output("git", "ls-tree", revision, "--", str(LOCK))
+        text = output("git", "show", f"{revision}:./{LOCK}") if exists else ""
+    return yaml.safe_load(text)["stages"] if text else {}
+
+
+def lacks_added_files(folder: str) -> bool:
+    """Whether files that `dvc add` tracks are absent from it, as weights are in a fresh clone."""
+    pointers = Path(folder).rglob("*.dvc")
+    return any(not pointer.with_suffix("").exists() for pointer in pointers)
+
+
+def changed_without_a_run(stage: str, folder: str, base: str) -> bool:
+    """For a folder that cannot be hashed here: git shows a change in it, and dvc.lock none."""
+
+    def recorded(stages: dict[str, Any]) -> list[str]:
+        dependencies = stages.get(stage, {}).get("deps", [])
+        return [entry.get("md5") for entry in dependencies if entry["path"] == folder]
+
+    changed = bool(output("git", "diff", "--name-only", base, "--", folder))
+    return changed and recorded(locked_stages()) == recorded(locked_stages(base))
+
+
+def changed_since_run(base: str) -> Iterator[tuple[str, str]]:
     """Each stage with something that differs from dvc.lock, not counting files that are absent.
 
     `dvc repro --dry --allow-missing` would stop at the first stale stage that lacks an input.
@@ -42,13 +75,16 @@ def changed_since_run() -> Iterator[tuple[str, str]]:
                 for path, state in states.items():
                     if isinstance(state, dict):  # a file of parameters, key by key
                         yield from ((stage, key) for key in state)
+                    elif state == "modified" and lacks_added_files(path):
+                        if changed_without_a_run(stage, path, base):
+                            yield stage, path
                     elif state not in ABSENT:
                         yield stage, path
 
 
 def left_behind() -> Iterator[tuple[str, str]]:
     """Each stage with an input that was rebuilt after it ran, which only dvc.lock can show."""
-    stages = YAML(typ="safe").load(LOCK)["stages"] if LOCK.exists() else {}
+    stages = locked_stages()
     built = {out["path"]: out.get("md5") for s in stages.values() for out in s.get("outs", [])}
     for name, stage in stages.items():
         for dependency in stage.get("deps", []):
@@ -57,13 +93,16 @@ def left_behind() -> Iterator[tuple[str, str]]:
                 yield name, path
 
 
-def staleness() -> str:
+def staleness(base: str) -> str:
     causes: dict[str, set[str]] = {}
-    for stage, cause in (*changed_since_run(), *left_behind()):
+    for stage, cause in (*changed_since_run(base), *left_behind()):
         causes.setdefault(stage, set()).add(cause)
     if not causes:
         return "The committed metrics are up to date."
-    lines = [as_text(f"- {stage}: {', '.join(sorted(what))}") for stage, what in causes.items()]
+    lines = [
+        f"- {as_text(stage)}: {', '.join(map(as_text, sorted(what)))}"
+        for stage, what in causes.items()
+    ]
     return (
         "**The committed metrics are stale.** These changed after their stage last ran:\n\n"
         + "\n".join(lines)
@@ -72,13 +111,20 @@ def staleness() -> str:
 
 
 def diff(kind: str, base: str) -> str:
-    table = output("dvc", kind, "diff", "--md", base)
-    return as_text(table) if len(table.splitlines()) > 2 else "No change."
+    """Built here, because DVC's own --md table lets a | in a value start a new column."""
+    rows = []
+    for file, changes in json.loads(output("dvc", kind, "diff", "--json", base)).items():
+        for name, change in sorted(changes.items()):
+            step = round(change["diff"], 6) if "diff" in change else ""
+            cells = [file, name, change["old"], change["new"], step]
+            rows.append("| " + " | ".join(as_text(c).replace("|", "\\|") for c in cells) + " |")
+    heading = ["| File | Name | Before | After | Change |", "|---|---|---|---|---|"]
+    return "\n".join([*heading, *rows]) if rows else "No change."
 
 
 def main(revision: str = "main") -> None:
     base = output("git", "rev-parse", "--short", "--verify", revision)
-    print(staleness())
+    print(staleness(base))
     print(f"\n### Metrics\n\n{diff('metrics', base)}")
     print(f"\n### Parameters\n\n{diff('params', base)}")
 

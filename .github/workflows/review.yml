@@ -25,7 +25,7 @@ jobs:
         with:
           python-version: "3.11"
       - name: Install DVC
-        run: pip install dvc==3.67.1
+        run: pip install dvc==3.67.1 pyyaml
       - name: Compare with the base branch
         run: |
           python .github/review.py HEAD^1 > "$RUNNER_TEMP/review.md"
@@ -36,4 +36,16 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$NUMBER" --edit-last --create-if-none --body-file "$RUNNER_TEMP/review.md"
+          MARK: <!-- calitune review -->
+        # Every workflow comments under one name, so ours is known by its first line.
+        run: |
+          body="$RUNNER_TEMP/comment.md"
+          { echo "$MARK"; cat "$RUNNER_TEMP/review.md"; } > "$body"
+          issues="repos/$GITHUB_REPOSITORY/issues"
+          ours='.[] | select(.user.login == "github-actions[bot]" and (.body | startswith(env.MARK))) | .id'
+          ids=$(gh api --paginate "$issues/$NUMBER/comments" --jq "$ours")
+          if [ -n "$ids" ]; then
+            gh api --silent --method PATCH "$issues/comments/${ids%%[!0-9]*}" --field "body=@$body"
+          else
+            gh api --silent --method POST "$issues/$NUMBER/comments" --field "body=@$body"
+          fi

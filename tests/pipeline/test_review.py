@@ -7,15 +7,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from ruamel.yaml import YAML
+import yaml
+from markdown_it import MarkdownIt
 
 GITHUB = Path(__file__).parents[2] / ".github"
 WORKFLOW = GITHUB / "workflows/review.yml"
-STEPS = YAML(typ="safe").load(WORKFLOW)["jobs"]["metrics"]["steps"]
+STEPS = yaml.safe_load(WORKFLOW.read_text())["jobs"]["metrics"]["steps"]
+NOTE = "<img src=x> [a](b) @all $(touch ran) a|b _c_ #12 https://example.com ``d`"
 PIPELINE = """
 stages:
   train:
     cmd: grep rate params.yaml > model.txt
+    deps: [weights]
     params: [rate, note]
     outs: [model.txt]
   score:
@@ -49,11 +52,12 @@ def origin(tmp_path_factory):
         folder,
         r"""
         git init -qb main; dvc init -q; dvc config core.check_update false
+        mkdir weights; echo one > weights/mine.bin; dvc add -q weights/mine.bin
         dvc repro -q; git add .; git commit -qm base
 
         git checkout -qb edited main
         echo '# edited' >> score.sh
-        printf 'rate: 0.25\nnote: <img src=x> [a](b) @all $(touch ran)\n' > params.yaml
+        printf 'rate: 0.25\nnote: "%s"\n' "$NOTE" > params.yaml
         git commit -qam edits
 
         git checkout -qb half-run main
@@ -61,8 +65,15 @@ def origin(tmp_path_factory):
 
         git checkout -qb rerun
         dvc repro -q; git commit -qam rerun
+
+        git checkout -qb new-weights main; dvc checkout -q
+        echo two > weights/mine.bin; dvc add -q weights/mine.bin; git commit -qam weights
+
+        git checkout -qb new-weights-rerun
+        dvc repro -q; git commit -qam rerun
         git checkout -q main
         """,
+        NOTE=NOTE,
     )
     return folder
 
@@ -75,7 +86,7 @@ def review(origin, branch, tmp_path):
     shell(clone, step["run"], RUNNER_TEMP=str(tmp_path), GITHUB_STEP_SUMMARY=str(summary))
     assert not (clone / "model.txt").exists() and not (clone / "ran").exists()
     assert summary.read_text() == (tmp_path / "review.md").read_text()
-    return " ".join(summary.read_text().split())
+    return summary.read_text()
 
 
 def test_a_branch_that_reran_shows_both_diffs(origin, tmp_path):
@@ -87,14 +98,26 @@ def test_a_branch_that_reran_shows_both_diffs(origin, tmp_path):
 
 def test_changed_parameters_and_code_are_stale_and_stay_text(origin, tmp_path):
     text = review(origin, "edited", tmp_path)
-    assert "metrics are stale.**" in text and "- train: note - score: score.sh" in text
-    assert "### Metrics No change." in text
-    assert r"\<img src=x> \[a\](b) @&#8203;all \$(touch ran)" in text
+    assert "metrics are stale.**" in text and "- train: note\n- score: `score.sh`" in text
+    assert "### Metrics\n\nNo change." in text
+    # GitHub makes no link, mention or reference inside a code span.
+    tokens = MarkdownIt().enable("table").parse(text)
+    pieces = [piece for token in tokens for piece in token.children or []]
+    assert [piece.type for piece in pieces if piece.content == NOTE] == ["code_inline"]
+
+
+def test_absent_weights_are_stale_only_when_replaced_without_a_run(origin, tmp_path_factory):
+    replaced = review(origin, "new-weights", tmp_path_factory.mktemp("replaced"))
+    assert "- train: weights" in replaced
+    rerun = review(origin, "new-weights-rerun", tmp_path_factory.mktemp("rerun"))
+    assert rerun.startswith("The committed metrics are up to date.")
 
 
 def test_a_pipeline_that_ran_halfway_is_stale(origin, tmp_path):
     text = review(origin, "half-run", tmp_path)
-    assert "metrics are stale.**" in text and "- score: model.txt" in text and "- train" not in text
+    assert (
+        "metrics are stale.**" in text and "- score: `model.txt`" in text and "- train" not in text
+    )
 
 
 def test_no_expression_is_pasted_into_a_shell_command():
