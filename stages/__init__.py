@@ -1,7 +1,9 @@
-"""One script a stage of dvc.yaml: read parameters, call the library, write files."""
+"""One script a stage of dvc.yaml: load, one call, save."""
 
-from calitune.core.errors import shorten_interrupts
-from calitune.core.startup import start_lightly
+try:
+    from calitune.project.pin import begin_stage
+except ImportError as error:
+    raise SystemExit(f"error: {error}. Activate the environment that has calitune.") from None
 
-start_lightly()
-shorten_interrupts()
+# Python runs this before any script's imports, which another release may not have.
+begin_stage()

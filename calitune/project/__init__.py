@@ -1,3 +1,1 @@
 """A project of one's own: `init` makes it, the pin ties it to the code, and `upgrade` moves it."""
-
-from calitune.project.init import create_project  # noqa: F401

@@ -46,10 +46,14 @@ def has_identity(folder: Path) -> bool:
     return succeeds(folder, "git", "var", "GIT_AUTHOR_IDENT")
 
 
+def stage(folder: Path, names: list[str]) -> None:
+    # Forced, since a rule of the user's such as `*.txt` must not keep the pin out.
+    run(folder, "git", "add", "--force", "--", *names)
+
+
 def commit(folder: Path, names: list[str], message: str) -> None:
     """Only these files: what the user has staged stays staged."""
     stand_in = ["-c", "user.name=calitune", "-c", "user.email=calitune@localhost"]
     identity = [] if has_identity(folder) else stand_in
-    # Forced, since a rule of the user's such as `*.txt` must not keep the pin out.
-    run(folder, "git", "add", "--force", "--", *names)
+    stage(folder, names)
     run(folder, "git", *identity, "commit", "-m", message, "--", *names)

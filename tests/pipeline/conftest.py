@@ -18,7 +18,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 from sklearn.datasets import load_digits
 
-from calitune.params import apply_overrides
+from calitune.params.file import apply_overrides
 
 REPOSITORY = Path(__file__).parents[2]
 RELEASE = "d86056b"  # 0.1.0
@@ -130,7 +130,7 @@ def copy_source(target):
     for name in ("calitune", "stages", "weights", ".github"):
         ignore = shutil.ignore_patterns("__pycache__", "*.safetensors", "*.pth")
         shutil.copytree(REPOSITORY / name, target / name, ignore=ignore)
-    names = ["dvc.yaml", "params.yaml", "pyproject.toml", "README.md", "LICENSE"]
+    names = ["dvc.yaml", "params.yaml", "corrections.csv", "pyproject.toml", "README.md", "LICENSE"]
     for name in [*names, ".gitignore", ".gitattributes", ".dvcignore"]:
         shutil.copy(REPOSITORY / name, target)
     project = Project(target)

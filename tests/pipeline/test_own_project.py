@@ -6,10 +6,16 @@ import sys
 
 import pytest
 
+from calitune import CalituneError
+from calitune.project import installed
+from calitune.project.init import create_project
+
 
 def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     at, checkout, images, install, small, tmp_path
 ):
+    for name in ("calitune/core/errors.py", "dvc.yaml"):  # as git on Windows may check them out
+        (checkout.root / name).write_bytes(checkout.bytes(name).replace(b"\n", b"\r\n"))
     checkout.run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
     user = install(tmp_path / "environment", *tmp_path.glob("*.whl"))
     shutil.rmtree(checkout.root)
@@ -17,6 +23,7 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     shutil.copytree(images, project.root / "data/my images")
     user.run("calitune", "init", project.root, "--data", project.root / "data/my images", *small)
     assert project.run("git", "status", "--porcelain") == ""
+    assert project.bytes("calitune-version.txt").decode() == installed.identity() + "\n"
 
     ran, _ = project.dvc("repro")
     assert {"prepare", "report", "bundle"} < ran and "example" not in ran
@@ -38,7 +45,7 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
         assert len(list(csv.DictReader(file))) == 150
 
     (clone.root / "calitune-version.txt").write_text("0.0.1\n")
-    assert "To move the pin" in clone.dvc("repro", fails=True)[1]
+    assert "Run `calitune upgrade`" in clone.dvc("repro", fails=True)[1]
 
 
 def test_from_a_git_url_into_an_existing_repository(at, checkout, images, install, tmp_path):
@@ -53,6 +60,7 @@ def test_from_a_git_url_into_an_existing_repository(at, checkout, images, instal
     project = at(outer.root / "vision/a model", user.bin)
     assert project.dvc("repro", "prepare")[0] == {"prepare"}
     assert sum(project.json("data/prepared/census.json")["counts"]["train"]) == 90
+    assert project.bytes("calitune-version.txt").decode() == installed.identity() + "\n"
     assert b"# drives training" in project.bytes("params.yaml")
     assert project.bytes("stages/probe.py") == checkout.bytes("stages/probe.py")
 
@@ -76,3 +84,11 @@ def test_a_refusal_leaves_the_folder_as_it_was(at, images, tmp_path, existing, a
     )
     assert [p for p in tmp_path.rglob("*") if p.is_file()] == [tmp_path / existing]
     assert (tmp_path / existing).read_text() == "mine"
+
+
+def test_a_broken_link_is_named_before_dvc_meets_it(tmp_path):
+    (tmp_path / "images/cat").mkdir(parents=True)
+    (tmp_path / "images/cat/1.png").symlink_to("gone.png")
+    with pytest.raises(CalituneError, match=r"cat/1\.png -> gone\.png"):
+        create_project(tmp_path / "project", tmp_path / "images", None, [])
+    assert not (tmp_path / "project").exists()

@@ -53,7 +53,7 @@ def test_in_this_repository(run, tmp_path):
 
 @pytest.mark.parametrize("own_rules", [None, "!*.npy\r\ndata/\r\nweights\r\n*.txt\r\n*.log"])
 def test_in_a_project_where_dvc_add_still_works(run, write_pictures, tmp_path, own_rules):
-    folder = tmp_path / "vision/a model"
+    folder = tmp_path / "vision/a [model]"
     images = write_pictures(folder / "data/images")
     if own_rules:
         run(tmp_path, "git", "init")
@@ -74,3 +74,17 @@ def test_in_a_project_where_dvc_add_still_works(run, write_pictures, tmp_path, o
     leaked = ["data/prepared/train/images.npy", "model.onnx"]
     run(folder, "git", "add", "--force", *leaked)
     assert ignore.leaks(folder) == leaked
+
+
+def test_uncommitted_rules_of_the_user_stay_uncommitted(run, write_pictures, tmp_path):
+    folder = tmp_path / "project"
+    run(tmp_path, "git", "init", folder)
+    (folder / ".gitignore").write_text("*.log\n")
+    run(folder, "git", "add", ".")
+    run(folder, "git", "commit", "-m", "Ignore")
+    (folder / ".gitignore").write_text("*.log\n*.bak")
+    [note] = create_project(folder, write_pictures(tmp_path / "images"), None, [])
+    assert "uncommitted" in note and run(folder, "git", "show", "HEAD:.gitignore") == "*.log\n"
+    assert (folder / ".gitignore").read_text().startswith("*.log\n*.bak\n")
+    scatter(folder)
+    assert addable(run, folder) == [".gitignore"]

@@ -1,0 +1,40 @@
+"""`init` and `upgrade`: make a project, and move it to another release."""
+
+import sys
+from pathlib import Path
+from shlex import quote
+from typing import Annotated
+
+from typer import Argument, Option
+
+from calitune.cli.options import Overrides
+
+
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the project goes.")],
+    data: Annotated[Path, Option(help="Your images: a folder or an .npz file.")],
+    table: Annotated[str | None, Option(help="A label table inside that folder.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Make a git and DVC project for your own images."""
+    from calitune.project.init import create_project
+
+    for note in create_project(folder, data, table, overrides or []):
+        print(note)
+    print(f"The project is committed. Next:\n  cd {quote(str(folder))}\n  dvc repro")
+
+
+def upgrade() -> None:
+    """Move the project in this folder to the installed calitune, keeping your edits."""
+    from calitune.project.upgrade import upgrade_project
+
+    result = upgrade_project(Path.cwd())
+    for change in result.changes:
+        print(f"{change.name}: {change.what}")
+    if result.changes:
+        steps = ["git diff --staged", 'git commit -m "Upgrade calitune"', "dvc repro"]
+        print("\nThe changes are staged. Next:", *steps, sep="\n  ")
+    else:
+        print("The project is up to date.")
+    for warning in result.warnings:
+        print(f"\nwarning: {warning}", file=sys.stderr)

@@ -1,0 +1,85 @@
+"""Carry a user's edits of dvc.yaml over to a new release's: a three-way merge.
+
+`base` is what the old release wrote, `mine` what the user made of it, `new` what this one writes.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from calitune.core.errors import CalituneError
+from calitune.project.documents import END, Document, Place, Remark
+
+ABSENT: Any = object()
+
+
+def merge_pipelines(base: Document, mine: Document, new: Document) -> Document:
+    merged = Document(_merge(base.values, mine.values, new.values, ()), {})
+    return replace(merged, remarks=_merge_remarks(base, mine, new, merged.places()))
+
+
+def _merge(base: Any, mine: Any, new: Any, place: Place) -> Any:
+    if mine in (base, new):
+        return new
+    if new == base or mine is ABSENT or place[-1:] == ("desc",):
+        return mine
+    is_new_stage = base is ABSENT and len(place) == 2
+    if isinstance(mine, dict) and isinstance(new, dict) and not is_new_stage:
+        return _merge_mappings(base if isinstance(base, dict) else {}, mine, new, place)
+    if isinstance(mine, list) and isinstance(new, list):
+        return _merge_lists(base if isinstance(base, list) else [], mine, new, place)
+    if place[-1:] == ("cmd",) and all(isinstance(cmd, str) for cmd in (base, mine, new)):
+        # The user's launcher, such as torchrun, stays in front of the new module and arguments.
+        old_call, new_call = base.removeprefix("python"), new.removeprefix("python")
+        if old_call in mine:
+            return mine.replace(old_call, new_call)
+    fix = "Rename yours" if base is ABSENT else "Take your change out"
+    raise CalituneError(
+        f"you and this release both wrote {'.'.join(place)} in dvc.yaml, in different ways, so "
+        f"nothing was changed. {fix}, commit, and run `calitune upgrade` again."
+    )
+
+
+def _merge_mappings(base: dict, mine: dict, new: dict, place: Place) -> dict:
+    merged = {}
+    for key in dict.fromkeys([*new, *mine]):
+        versions = [mapping.get(key, ABSENT) for mapping in (base, mine, new)]
+        merged[key] = _merge(*versions, place=(*place, str(key)))  # type: ignore[misc]
+    return {key: value for key, value in merged.items() if value is not ABSENT}
+
+
+def _merge_lists(base: list, mine: list, new: list, place: Place) -> list:
+    """DVC's lists are sets of names, each with or without options."""
+    old_entries, my_entries, new_entries = ({_name(e): e for e in v} for v in (base, mine, new))
+    my_generated = {name: entry for name, entry in my_entries.items() if name in new_entries}
+    own = [entry for entry in mine if _name(entry) not in old_entries | new_entries]
+    return [*_merge_mappings(old_entries, my_generated, new_entries, place).values(), *own]
+
+
+def _name(entry: Any) -> str:
+    return str(next(iter(entry), "") if isinstance(entry, dict) else entry)
+
+
+def _merge_remarks(
+    base: Document, mine: Document, new: Document, places: set[Place]
+) -> dict[Place, Remark]:
+    """The new release's comments, and every comment that the user wrote."""
+    releases = (*base.remarks.values(), *new.remarks.values())
+    generated = {comment for remark in releases for comment in remark.comments()}
+    remarks = dict(new.remarks)
+    for place, remark in mine.remarks.items():
+        above = tuple(line for line in remark.above if line not in generated)
+        own = replace(
+            remark, above=above, beside="" if remark.beside in generated else remark.beside
+        )
+        home = place
+        while home != END and home not in places:  # its entry is gone, so its parent takes it
+            home = home[:-1]
+        if home not in remarks and home == place:
+            remarks[home] = own
+            continue
+        there = remarks.get(home, Remark())
+        if home == place and own.beside:
+            there = replace(there, beside=own.beside, column=own.column)
+            own = replace(own, beside="")
+        remarks[home] = replace(there, above=there.above + own.comments())
+    return remarks

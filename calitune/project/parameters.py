@@ -1,0 +1,53 @@
+"""The parameters that a release adds to an older project's params.yaml."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from calitune.project import template
+from calitune.project.documents import Document, Remark
+
+# Every parameter that came after 0.1.0 is in one of these two.
+OLD_BEHAVIOUR = {  # where the default would change a project's results
+    "data.folds": 0,
+    "data.held_out": "exact",
+    "data.window": "bits",
+    "decision.unfamiliar_share": 0,
+    "model.features": "last",
+}
+HARMLESS_DEFAULTS = {
+    "data.bands",
+    "data.class_names",
+    "data.exclude",
+    "data.label_columns",
+    "data.label_separator",
+    "data.subgroup_columns",
+    "data.task",
+    "decision.rule",
+}
+
+
+def complete(mine: Document, known_before: Collection[str]) -> tuple[Document, dict[str, object]]:
+    """`mine` with every parameter that it lacks, and the values of those.
+
+    One that the project's release knew, and that the user left out, was at its default.
+    """
+    source = template.parameters()
+    present = template.parameter_names(mine)
+    values, remarks = dict(mine.values), dict(mine.remarks)
+    added = {}
+    for name in template.parameter_names(source):
+        if name in present:
+            continue
+        section, _, key = name.rpartition(".")
+        if section and not isinstance(values.setdefault(section, {}), dict):
+            continue  # the schema has a better message for this
+        default = (source.values[section] if section else source.values)[key]
+        added[name] = default if name in known_before else OLD_BEHAVIOUR.get(name, default)
+        if section:
+            values[section] = {**values[section], key: added[name]}
+            remarks.setdefault((section,), source.remarks[section,])
+        else:
+            values[key] = added[name]
+        place = tuple(name.split("."))
+        remarks[place] = source.remarks.get(place, Remark())
+    return replace(mine, values=values, remarks=remarks), added

@@ -1,0 +1,148 @@
+"""`calitune upgrade` on a project that 0.1.0 made, and the pin that asks for it."""
+
+import shutil
+
+import pytest
+import yaml
+
+from calitune import CalituneError
+from calitune.project import installed, template
+from calitune.project.documents import Document
+from calitune.project.upgrade import upgrade_project
+
+TORCHRUN = "torchrun --standalone --nproc-per-node 1 -m stages.finetune"
+OWN_STAGE = """\
+  # For the lab's wiki
+  count:
+    cmd: wc -l data/prepared/manifest.csv > count.txt
+    deps: [data/prepared/manifest.csv]
+    outs: [count.txt]
+
+plots:
+"""
+
+
+@pytest.fixture
+def old(released, at, tmp_path):
+    """A copy of the released project, under today's calitune."""
+    return at(shutil.copytree(released.root, tmp_path / "old"))
+
+
+def edit(project, name, before, after):
+    text = (project.root / name).read_text()
+    assert before in text
+    (project.root / name).write_text(text.replace(before, after, 1))
+
+
+def assert_asks_for_an_upgrade(project, *command):
+    [line] = project.run(*command, fails=True).splitlines()
+    assert line.startswith("error: ") and "`calitune upgrade`" in line
+
+
+def test_the_package_knows_what_the_release_wrote(released):
+    record = template.Generated.in_project(released.root)
+    assert record.pipeline == released.bytes("dvc.yaml").decode().splitlines()
+    assert record.digests == {
+        name: installed.digest(released.bytes(name)) for name in record.digests
+    }
+    assert {f"stages/{p.name}" for p in released.root.glob("stages/*.py")} < set(record.digests)
+    document = Document.parse(released.bytes("params.yaml").decode(), "params.yaml")
+    assert record.parameters == template.parameter_names(document)
+
+
+def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, released):
+    edit(old, "dvc.yaml", "python -m stages.finetune", f"{TORCHRUN}  # our two GPUs")
+    edit(old, "dvc.yaml", "      - weights\n", "      - weights\n      - notes.txt\n")
+    edit(old, "dvc.yaml", "plots:\n", OWN_STAGE)
+    edit(old, "params.yaml", "  coverage: 0.9 ", "  # As the clinic asked\n  coverage: 0.8 ")
+    (old.root / "notes.txt").write_text("an input of ours")
+    old.commit()
+    before = old.bytes("params.yaml").decode().splitlines()
+
+    said = old.run("calitune", "upgrade")
+    assert "data.folds: 0" in said and "stages/probe.py: updated" in said and "warning" not in said
+    after = old.bytes("params.yaml").decode().splitlines()
+    assert [line for line in after if line in before] == before
+    pipeline = old.bytes("dvc.yaml").decode()
+    assert f"{TORCHRUN}  # our two GPUs" in pipeline and OWN_STAGE[:-7] in pipeline
+    assert "notes.txt" in yaml.safe_load(pipeline)["stages"]["probe"]["deps"]
+    assert old.run("calitune", "upgrade") == "The project is up to date.\n"
+
+    old.commit()
+    assert {"prepare", "finetune", "report", "count"} < old.dvc("repro")[0]
+    for name in ("manifest.csv", "train/images.npy"):
+        assert old.bytes(f"data/prepared/{name}") == released.bytes(f"data/prepared/{name}")
+    then, now = (project.json("metrics/summary.json")["probe"] for project in (released, old))
+    assert now["temperature"] == pytest.approx(then["temperature"], rel=0.02)
+    assert now["test"]["accuracy"] == then["test"]["accuracy"]
+
+
+def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
+    for name in ("dvc.yaml", "params.yaml", "stages/probe.py"):
+        (old.root / name).write_bytes(old.bytes(name).replace(b"\n", b"\r\n"))
+    (old.root / ".gitattributes").unlink()
+    old.commit()
+    upgrade_project(old.root)
+    expected = template.scripts() | template.extras() | {"dvc.yaml": template.pipeline().text()}
+    del expected[".gitattributes"]
+    assert {name: (old.root / name).read_text() for name in expected} == expected
+    assert not (old.root / ".gitattributes").exists()
+    assert old.run("git", "diff", "--name-only") == ""
+
+
+def test_old_scripts_ask_for_an_upgrade_even_with_the_pin_moved_by_hand(old):
+    for pin in ("0.1.0", "0.2.0", installed.identity()):
+        (old.root / "calitune-version.txt").write_text(pin)
+        assert_asks_for_an_upgrade(old, "python", "-m", "stages.probe")
+    assert_asks_for_an_upgrade(old, "calitune", "plan")
+    assert "stages/probe.py" in {change.name for change in upgrade_project(old.root).changes}
+
+
+def test_so_do_todays_scripts_under_later_code_with_the_same_version(old, checkout):
+    upgrade_project(old.root)
+    old.commit()
+    later = {"PYTHONPATH": str(checkout.root)}
+    (checkout.root / "calitune/core/files.py").rename(checkout.root / "calitune/core/moved.py")
+    code = "from calitune.project.installed import identity; print(identity())"
+    for pin in (installed.identity(), old.run("python", "-c", code, **later)):
+        (old.root / "calitune-version.txt").write_text(pin)
+        [line] = old.run("python", "-m", "stages.probe", fails=True, **later).splitlines()
+        assert "`calitune upgrade`" in line
+
+
+@pytest.mark.parametrize(
+    ("name", "committed", "message"),
+    [
+        ("stages/probe.py", True, "your edits in stages/probe.py"),
+        ("params.yaml", False, "uncommitted work in params.yaml"),
+        ("dvc.yaml", False, "uncommitted work in dvc.yaml"),
+    ],
+)
+def test_a_refusal_changes_nothing(old, name, committed, message):
+    (old.root / name).write_bytes(old.bytes(name) + b"# mine\n")
+    if committed:
+        old.commit()
+    before = old.run("git", "diff", "HEAD") + old.run("git", "status", "--porcelain")
+    with pytest.raises(CalituneError, match=message):
+        upgrade_project(old.root)
+    assert old.run("git", "diff", "HEAD") + old.run("git", "status", "--porcelain") == before
+
+
+def test_it_warns_of_leaks_and_of_what_it_leaves_alone(old):
+    edit(old, ".github/review.py", "import json", "import json  # mine")
+    old.run("git", "mv", "stages/probe.py", "stages/my_probe.py")
+    old.run("git", "add", "--force", "data/prepared/val/images.npy")
+    old.commit()
+    review, script, leak = upgrade_project(old.root).warnings
+    assert ".github/review.py was edited" in review and b"# mine" in old.bytes(".github/review.py")
+    assert "stages/my_probe.py imports" in script and (old.root / "stages/probe.py").exists()
+    assert "data/prepared/val/images.npy" in leak and "git rm" in leak
+
+
+def test_it_refuses_a_newer_project_and_a_folder_that_is_none(old, checkout):
+    upgrade_project(old.root)
+    edit(old, "stages/generated.json", installed.identity(), "10.0.0+0123")
+    with pytest.raises(CalituneError, match="newer than the installed"):
+        upgrade_project(old.root)
+    with pytest.raises(CalituneError, match="`calitune init` made"):
+        upgrade_project(checkout.root)

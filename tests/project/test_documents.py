@@ -1,0 +1,137 @@
+"""Comments and a user's edits survive a release's changes to dvc.yaml and params.yaml."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from calitune import CalituneError
+from calitune.params.file import read_yaml
+from calitune.project import installed, parameters, template
+from calitune.project.documents import Document
+from calitune.project.merge import merge_pipelines
+
+BASE = """\
+# Old heading
+stages:
+  fit:
+    cmd: python -m stages.fit
+    deps:
+      - old.txt
+      - kept.txt
+    outs:
+      - model
+      - gone.json
+
+  draw:
+    cmd: python -m stages.draw
+"""
+NEW = """\
+# New heading
+stages:
+  fit:
+    cmd: python -m stages.fit all
+    deps:
+      - kept.txt
+      - new.txt
+    outs:
+      - model
+
+  check:
+    cmd: python -m stages.check
+
+  draw:
+    cmd: python -m stages.draw twice
+
+artifacts:
+  model:
+    path: model
+"""
+OWN_STAGE = """
+  # Mine
+  publish:
+    cmd: |
+      echo '# no comment'
+
+      echo done
+    deps: [model, "a #1"]  # both
+"""
+
+
+def merged(mine, base=BASE, new=NEW):
+    return merge_pipelines(*(Document.parse(text, "dvc.yaml") for text in (base, mine, new))).text()
+
+
+@pytest.mark.parametrize("name", ["dvc.yaml", "params.yaml"])
+def test_the_template_is_put_together_as_it_was(name):
+    text = (installed.TEMPLATE / name).read_text(encoding="utf-8")
+    assert Document.parse(text, name).text().replace(": null\n", ":\n") == text
+
+
+def test_an_unedited_pipeline_becomes_the_new_one():
+    assert merged(BASE) == NEW
+
+
+def test_edits_are_carried_over():
+    def edited(text):
+        text = text.replace("python -m stages.fit", "torchrun --nproc-per-node 2 -m stages.fit")
+        text = text.replace("      - kept.txt\n", "      # why\n      - kept.txt  # because\n")
+        text = text.replace("    outs:\n", "      - extra.txt\n    outs:\n")
+        return text.replace("      - model\n", "      - model:\n          push: false\n")
+
+    expected = edited(NEW).replace("\nartifacts:", OWN_STAGE + "\nartifacts:") + "# The end\n"
+    assert merged(edited(BASE) + OWN_STAGE + "# The end\n") == expected
+    assert merged(expected, base=NEW) == expected
+
+
+def test_a_removed_stage_stays_removed_and_a_removed_entry_leaves_its_comment():
+    mine = BASE.partition("  draw:")[0].replace("old.txt", "old.txt  # mine")
+    assert "draw" not in merged(mine) and "    # mine\n    deps:" in merged(mine)
+
+
+@pytest.mark.parametrize(
+    ("mine", "message"),
+    [
+        (BASE + "  check:\n    cmd: mine\n", r"stages\.check .* Rename yours"),
+        (BASE.replace("python -m stages.fit", "sh fit.sh"), r"stages\.fit\.cmd .* Take your"),
+        (BASE + "\t- x", "not valid YAML"),
+    ],
+)
+def test_what_cannot_be_merged_is_named(mine, message):
+    with pytest.raises(CalituneError, match=message):
+        merged(mine)
+
+
+@settings(max_examples=25)
+@given(st.dictionaries(st.integers(0, 13), st.booleans()))
+def test_a_comment_on_any_line_is_kept_and_changes_no_value(is_beside):
+    lines = BASE.splitlines()
+    for number, beside in is_beside.items():
+        if 0 < number < len(lines):
+            note, line = f"# note {number}.", lines[number]
+            lines[number] = f"{line} {note}" if beside else f"{note}\n{line}"
+    mine = "\n".join(lines)
+    result = merged(mine)
+    assert read_yaml(result) == read_yaml(NEW)
+    assert [result.count(f"note {n}.") for n in is_beside] == [
+        mine.count(f"note {n}.") for n in is_beside
+    ]
+
+
+def test_new_parameters_keep_the_old_behaviour_and_old_values_keep_their_meaning():
+    text = (
+        "# Mine\ndata:\n    label_column: no # odd\n    table: '01'\nfinetune: {base_lr: 1e-05}\n"
+    )
+    completed, added = parameters.complete(Document.parse(text, "params.yaml"), ["data.held_out"])
+    values = read_yaml(completed.text())
+    assert (values["data"]["label_column"], values["data"]["table"]) == ("no", "01")
+    assert values["finetune"]["base_lr"] == 1e-5
+    assert (values["model"]["features"], values["data"]["folds"]) == ("last", 0)
+    assert added["data.held_out"] == "stable"  # left out by the user, so it was at its default
+    assert all(part in completed.text() for part in ("# Mine\n", "# odd\n", "# cross-validate"))
+
+
+def test_each_new_parameter_has_a_value_for_old_projects(tmp_path):
+    released = template.Generated.in_project(tmp_path).parameters
+    decided = {*released, *parameters.OLD_BEHAVIOUR, *parameters.HARMLESS_DEFAULTS}
+    undecided = set(template.parameter_names(template.parameters())) - decided
+    assert not undecided, "add these to a table in calitune/project/parameters.py"
