@@ -1,13 +1,20 @@
-# No stage that trains, fits or chooses depends on a held-out file.
+# Each stage lists its data, then exactly the code that it imports; tests/pipeline/test_graph.py
+# checks both. No stage that trains, fits or chooses depends on a held-out file.
 stages:
   example:
     desc: Write scikit-learn's handwritten digits as class folders
     cmd: python -m stages.example
     deps:
       - stages/example.py
-      - calitune/core
-      - calitune/params.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
       - calitune/dataset/public.py
+      - calitune/params/file.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
     outs:
       - data/example
 
@@ -16,10 +23,38 @@ stages:
     cmd: python -m stages.prepare
     deps:
       - ${data.source}
+      - corrections.csv
       - stages/prepare.py
-      - calitune/core
-      - calitune/params.py
-      - calitune/dataset
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/core/tables.py
+      - calitune/core/text.py
+      - calitune/dataset/arrays.py
+      - calitune/dataset/census.py
+      - calitune/dataset/corrections.py
+      - calitune/dataset/entries.py
+      - calitune/dataset/folders.py
+      - calitune/dataset/folds.py
+      - calitune/dataset/images.py
+      - calitune/dataset/label_table.py
+      - calitune/dataset/pack.py
+      - calitune/dataset/prepare.py
+      - calitune/dataset/sources.py
+      - calitune/dataset/splits.py
+      - calitune/dataset/threads.py
+      - calitune/dataset/walk.py
+      - calitune/params/data.py
+      - calitune/params/file.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/base.py
+      - calitune/records/dataset.py
+      - calitune/records/findings.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
     params:
       - data
     outs:
@@ -39,13 +74,33 @@ stages:
       - data/prepared/val
       - weights
       - stages/probe.py
-      - calitune/core
-      - calitune/params.py
-      - calitune/dataset/store.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
       - calitune/network
+      - calitune/params/file.py
+      - calitune/params/model.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/base.py
+      - calitune/records/card.py
+      - calitune/records/dataset.py
+      - calitune/records/features.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/pool.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
+      - calitune/records/task.py
+      - calitune/records/training.py
       - calitune/training/augment.py
-      - calitune/training/cost.py
+      - calitune/training/flips.py
+      - calitune/training/logistic.py
       - calitune/training/probe.py
+      - calitune/training/stopwatch.py
+      - calitune/training/trained.py
     params:
       - seed
       - model
@@ -53,20 +108,71 @@ stages:
       - models/probe/model
       - models/probe/validation.json
       - models/probe/cost.json
+      - data/features/probe/pool.npy
+      - data/logits/probe/val.npz
+      - data/audit/logits.npz
+
+  audit:
+    desc: Rank the training and validation labels by how wrong they look
+    cmd: python -m stages.audit
+    deps:
+      - data/audit/logits.npz
+      - stages/audit.py
+      - calitune/advice/audit.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/core/tables.py
+      - calitune/core/text.py
+      - calitune/params/file.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/audit.py
+      - calitune/records/base.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/rows.py
+      - calitune/records/task.py
+    outs:
+      - data/audit/suspects.csv
+      - data/audit/audit.json
 
   finetune:
-    desc: Train the backbone too (the ceiling), and diagnose the result
+    desc: Train the backbone too (the ceiling)
     cmd: python -m stages.finetune
     deps:
+      - data/prepared/dataset.json
       - data/prepared/train
       - data/prepared/val
+      - data/features/probe/pool.npy
+      - data/logits/probe/val.npz
       - models/probe/model
       - models/probe/validation.json
       - stages/finetune.py
-      - calitune/core
-      - calitune/params.py
-      - calitune/dataset/store.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
       - calitune/network
+      - calitune/params/file.py
+      - calitune/params/finetune.py
+      - calitune/params/model.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/base.py
+      - calitune/records/card.py
+      - calitune/records/dataset.py
+      - calitune/records/features.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/pool.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
+      - calitune/records/task.py
+      - calitune/records/training.py
       - calitune/training
     params:
       - seed
@@ -74,42 +180,162 @@ stages:
     outs:
       - models/finetune/model
       - models/finetune/history.json
-      - models/finetune/diagnosis.json
       - models/finetune/cost.json
+      - data/features/finetune/pool.npy
+      - data/logits/finetune/val.npz
 
+  diagnose:
+    desc: Look for the ways in which a fine-tune fails without an error
+    cmd: python -m stages.diagnose
+    deps:
+      - data/prepared/dataset.json
+      - data/prepared/train
+      - data/prepared/val
+      - data/features/probe/pool.npy
+      - data/features/finetune/pool.npy
+      - data/logits/probe/val.npz
+      - data/logits/finetune/val.npz
+      - models/probe/model
+      - models/finetune/model
+      - models/finetune/history.json
+      - stages/diagnose.py
+      - calitune/advice/diagnosis.py
+      - calitune/advice/measures.py
+      - calitune/calibration/shares.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/evaluation/bootstrap.py
+      - calitune/evaluation/significance.py
+      - calitune/network
+      - calitune/params/calibration.py
+      - calitune/params/decision.py
+      - calitune/params/file.py
+      - calitune/params/finetune.py
+      - calitune/params/model.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/base.py
+      - calitune/records/card.py
+      - calitune/records/dataset.py
+      - calitune/records/diagnosis.py
+      - calitune/records/evaluation.py
+      - calitune/records/features.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/pool.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
+      - calitune/records/task.py
+      - calitune/records/training.py
+      - calitune/training/augment.py
+      - calitune/training/rates.py
+      - calitune/training/recipe.py
+      - calitune/training/trained.py
+    outs:
+      - models/finetune/diagnosis.json
+
+  # A fine-tune of no epochs reuses the probe's results, so it runs after them.
   logits:
-    foreach: [probe, finetune]
+    foreach:
+      probe: {after: data/prepared/dataset.json}
+      finetune: {after: data/logits/probe/test.npz}
     do:
-      desc: Dump uncalibrated validation and held-out logits
-      cmd: python -m stages.logits ${item}
+      desc: Dump uncalibrated held-out logits
+      cmd: python -m stages.logits ${key}
       deps:
-        - data/prepared/val
+        - ${item.after}
         - data/prepared/test
-        - models/${item}/model
+        - models/${key}/model
         - stages/logits.py
-        - calitune/core
-        - calitune/params.py
-        - calitune/dataset/store.py
+        - calitune/core/errors.py
+        - calitune/core/files.py
+        - calitune/core/paths.py
+        - calitune/core/progress.py
         - calitune/network
+        - calitune/params/model.py
+        - calitune/params/schema.py
+        - calitune/params/section.py
+        - calitune/records/base.py
+        - calitune/records/card.py
+        - calitune/records/dataset.py
+        - calitune/records/findings.py
+        - calitune/records/outputs.py
+        - calitune/records/rows.py
+        - calitune/records/split.py
+        - calitune/records/task.py
       outs:
-        - data/logits/${item}/val.npz
-        - data/logits/${item}/test.npz
+        - data/logits/${key}/test.npz
+        - data/features/${key}/test.npy
+
+  copies:
+    desc: Find resized or recompressed copies of one picture in two splits
+    cmd: python -m stages.copies
+    deps:
+      - data/prepared/dataset.json
+      - data/prepared/train
+      - data/prepared/val
+      - data/prepared/test
+      - data/features/probe/pool.npy
+      - data/features/probe/test.npy
+      - stages/copies.py
+      - calitune/advice/copies.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/core/text.py
+      - calitune/params/file.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/base.py
+      - calitune/records/dataset.py
+      - calitune/records/features.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/pool.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
+      - calitune/records/task.py
+    outs:
+      - data/audit/copies.json
 
   calibrate:
-    foreach: [probe, finetune]
+    foreach:
+      probe: {after: data/prepared/dataset.json}
+      finetune: {after: models/probe/calibration.json}
     do:
       desc: Fit the temperature and the decision thresholds on validation alone
-      cmd: python -m stages.calibrate ${item}
+      cmd: python -m stages.calibrate ${key}
       deps:
-        - data/logits/${item}/val.npz
+        - ${item.after}
+        - data/logits/${key}/val.npz
         - stages/calibrate.py
-        - calitune/core
-        - calitune/params.py
         - calitune/calibration
+        - calitune/core/errors.py
+        - calitune/core/files.py
+        - calitune/core/paths.py
+        - calitune/core/progress.py
+        - calitune/core/text.py
+        - calitune/params/decision.py
+        - calitune/params/file.py
+        - calitune/params/schema.py
+        - calitune/params/section.py
+        - calitune/project/stage.py
+        - calitune/records/base.py
+        - calitune/records/calibration.py
+        - calitune/records/checks.py
+        - calitune/records/findings.py
+        - calitune/records/outputs.py
+        - calitune/records/rows.py
+        - calitune/records/task.py
       params:
         - decision
       outs:
-        - models/${item}/calibration.json
+        - models/${key}/calibration.json
 
   bundle:
     desc: Pack the regime with the lower calibrated validation NLL for prediction
@@ -121,11 +347,11 @@ stages:
       - models/finetune/model
       - models/finetune/calibration.json
       - stages/bundle.py
-      - calitune/core
-      - calitune/params.py
-      - calitune/calibration
-      - calitune/dataset/store.py
-      - calitune/network/card.py
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
       - calitune/serving/bundle.py
     outs:
       - models/bundle
@@ -135,6 +361,8 @@ stages:
     cmd: python -m stages.evaluate
     deps:
       - data/prepared/census.json
+      - data/audit/audit.json
+      - data/audit/copies.json
       - data/logits/probe/val.npz
       - data/logits/probe/test.npz
       - data/logits/finetune/val.npz
@@ -144,10 +372,35 @@ stages:
       - models/finetune/history.json
       - models/finetune/diagnosis.json
       - stages/evaluate.py
-      - calitune/core
-      - calitune/params.py
       - calitune/calibration
-      - calitune/reporting
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/core/text.py
+      - calitune/evaluation
+      - calitune/params/calibration.py
+      - calitune/params/decision.py
+      - calitune/params/file.py
+      - calitune/params/schema.py
+      - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/audit.py
+      - calitune/records/base.py
+      - calitune/records/calibration.py
+      - calitune/records/checks.py
+      - calitune/records/dataset.py
+      - calitune/records/diagnosis.py
+      - calitune/records/evaluation.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/rows.py
+      - calitune/records/task.py
+      - calitune/records/training.py
+      - calitune/reporting/metrics.py
+      - calitune/reporting/tables.py
+      - calitune/reporting/terminal.py
+      - calitune/reporting/words.py
     params:
       - calibration
     metrics:
@@ -168,7 +421,10 @@ stages:
     cmd: python -m stages.report
     deps:
       - data/prepared/census.json
+      - data/prepared/train
+      - data/prepared/val
       - data/prepared/test
+      - data/audit/audit.json
       - metrics/details.json
       - metrics/findings.json
       - models/probe/cost.json
@@ -176,16 +432,38 @@ stages:
       - models/finetune/history.json
       - models/finetune/diagnosis.json
       - stages/report.py
-      - calitune/core
-      - calitune/params.py
-      - calitune/calibration
-      - calitune/dataset/store.py
-      - calitune/reporting
+      - calitune/core/errors.py
+      - calitune/core/files.py
+      - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/core/version.py
+      - calitune/params
+      - calitune/project/stage.py
+      - calitune/records/audit.py
+      - calitune/records/base.py
+      - calitune/records/dataset.py
+      - calitune/records/diagnosis.py
+      - calitune/records/evaluation.py
+      - calitune/records/findings.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
+      - calitune/records/training.py
+      - calitune/reporting/charts.py
+      - calitune/reporting/page.py
+      - calitune/reporting/tables.py
+      - calitune/reporting/templates
+      - calitune/reporting/words.py
     params:
       # The whole file: the report shows it, and so a stray key always reaches the schema.
       - params.yaml:
     outs:
       - metrics/report.html
+
+artifacts:
+  classifier:
+    path: models/bundle
+    type: model
+    desc: The calibrated classifier, with all that prediction needs
 
 plots:
   - training loss:

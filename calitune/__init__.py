@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from calitune.advice.inspector import inspect_training
     from calitune.calibration.temperature import fit_temperature
     from calitune.core.errors import CalituneError
+    from calitune.fitting import fit
     from calitune.serving.predictor import Predictor
 
-__all__ = ["CalituneError", "Predictor", "fit_temperature", "inspect_training"]
+__all__ = ["CalituneError", "Predictor", "fit", "fit_temperature", "inspect_training"]
 
 _HOMES = {
     "CalituneError": "core.errors",
     "Predictor": "serving.predictor",
+    "fit": "fitting",
     "fit_temperature": "calibration.temperature",
     "inspect_training": "advice.inspector",
 }

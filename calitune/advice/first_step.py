@@ -16,7 +16,8 @@ def first_step(params: Params, info: DatasetInfo, train: Split, val: Split) -> t
     pool = Pool.of(train, val, cross_validate=info.folds > 0)
     model = Classifier.create(params.model, info, params.seed).place()
     if params.model.features == "auto":  # it sets the head's size, and only a probe can settle it
-        model, _ = solve_probe(model, pool_features(model, pool), pool, "auto")
+        quick = pool.cut_down()
+        model, _ = solve_probe(model, pool_features(model, quick), quick, "auto")
     else:
         model = model.rebuilt(features=params.model.features)
     # Neither the head's values nor the flips change what trains.

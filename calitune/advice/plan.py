@@ -11,7 +11,6 @@ from calitune.params.schema import Params
 from calitune.records.pool import Pool
 from calitune.records.split import Split
 from calitune.records.training import FlipTest
-from calitune.training.flips import FLIP_TEST_IMAGES
 from calitune.training.probe import train_probe
 from calitune.training.recipe import resolve
 
@@ -62,15 +61,6 @@ def estimate_domain(sample: Split, flips: FlipTest) -> tuple[str, str]:
     return "near", "the images are in colour, survive a mirror and have an up"
 
 
-def quick_pool(pool: Pool) -> Pool:
-    """One fold, cut down to enough images for a rough probe, with every class among them."""
-    train, val = (
-        pool.split.take(rows) for rows in (pool.folds[0].training, pool.folds[0].validation)
-    )
-    classes = len(np.unique(train.targets))
-    return Pool.of(train.sample(max(1000, 2 * classes)), val.sample(FLIP_TEST_IMAGES))
-
-
 def make_plan(
     blank: Classifier,
     params: Params,
@@ -84,7 +74,7 @@ def make_plan(
 
     Of held-out data only the number of images is used, for the time that its logits take.
     """
-    quick, images = quick_pool(pool), len(pool.training)
+    quick, images = pool.cut_down(), len(pool.training)
     probe = train_probe(blank, quick, params.model.features)
     reasons = []
     if domain is None:

@@ -1,15 +1,17 @@
 """The `calitune` program. Commands import what they need when they run, so help is instant."""
 
-from importlib.metadata import version
+import sys
 from typing import Annotated
 
 import typer
 
-from calitune.cli import models, tools
+from calitune.cli import models, projects, tools
 from calitune.cli.calibrate import calibrate
 from calitune.cli.fetch import fetch
+from calitune.core import progress
 from calitune.core.errors import plain_errors
-from calitune.core.startup import start_lightly
+from calitune.core.startup import spare_garbage_collection
+from calitune.core.version import VERSION
 
 app = typer.Typer(
     help="From a few labelled images to a classifier whose probabilities can be trusted.",
@@ -17,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (models.init, fetch):
+for command in (projects.init, fetch, projects.upgrade):
     app.command(rich_help_panel="Start")(command)
 for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
@@ -27,7 +29,7 @@ for use in (models.predict, models.export, calibrate):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(version("calitune"))
+        print(VERSION)
         raise typer.Exit
 
 
@@ -41,6 +43,7 @@ def _options(
 
 
 def main() -> None:
-    start_lightly()
-    with plain_errors():
+    spare_garbage_collection()
+    # Standard output is for results, which may be JSON.
+    with plain_errors(), progress.shown(sys.stderr):
         app()

@@ -78,14 +78,13 @@ def lr_range(
     params, info, train, val = _open_project(overrides, chart)
     from calitune.advice.charts import draw_ranges
     from calitune.advice.lr_range import RATES, find_ranges
-    from calitune.advice.plan import quick_pool
     from calitune.network.classifier import Classifier
     from calitune.records.pool import Pool
     from calitune.training.probe import train_probe
     from calitune.training.recipe import resolve
 
     pool = Pool.of(train, val, cross_validate=info.folds > 0)
-    quick = quick_pool(pool)
+    quick = pool.cut_down()
     blank = Classifier.create(params.model, info, params.seed).place()
     probe = train_probe(blank, quick, params.model.features)
     images, flips = len(pool.training), probe.flips.safe

@@ -55,5 +55,9 @@ def features(regime: str, split: str) -> Path:
     return Path("data/features", regime, f"{split}.npy")
 
 
+def heatmaps(regime: str) -> Path:
+    return Path("data/logits", regime, "heatmaps.npz")
+
+
 def logits(regime: str, split: str) -> Path:
     return Path("data/logits", regime, f"{split}.npz")

@@ -53,6 +53,13 @@ class Pool:
     def only(self, fold: Fold) -> "Pool":
         return Pool(self.split, [fold])
 
+    def cut_down(self) -> "Pool":
+        """The first fold, with just enough images for a rough probe, and every class among them."""
+        train = self.split.take(self.folds[0].training)
+        val = self.split.take(self.folds[0].validation)
+        classes = len(np.unique(train.targets))
+        return Pool.of(train.sample(max(1000, 2 * classes)), val.sample(300))
+
     @property
     def is_cross_validated(self) -> bool:
         return len(self.folds) > 1

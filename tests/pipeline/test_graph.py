@@ -1,51 +1,106 @@
-"""What dvc.yaml declares, against what the stages really use."""
+"""What dvc.yaml declares against what the stages really use, and the direction of imports."""
 
 import ast
 import re
 from pathlib import Path
 
 import pytest
-from ruamel.yaml import YAML
+import yaml
 
 from calitune.params.schema import Params
 
 ROOT = Path(__file__).parents[2]
-STAGES = {
-    name: entry.get("do", entry)
-    for name, entry in YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"].items()
+PIPELINE = yaml.safe_load((ROOT / "dvc.yaml").read_text())
+STAGES = {name: entry.get("do", entry) for name, entry in PIPELINE["stages"].items()}
+SOURCE = sorted(path.relative_to(ROOT) for path in ROOT.glob("calitune/**/*.py"))
+SCHEMA = Path("calitune/params/schema.py")
+# What a file loads by name, which no import statement shows.
+LOADED = {
+    Path("calitune/network/backbones/__init__.py"): "calitune/network/backbones/*.py",
+    Path("calitune/reporting/page.py"): "calitune/reporting/templates/*",
 }
+# A package imports only from the rows above its own.
+LAYERS = [
+    {"core"},
+    {"params"},
+    {"records"},
+    {"dataset", "calibration", "network"},
+    {"training", "evaluation"},
+    {"advice", "reporting"},
+    {"serving"},
+    {"project", "fitting"},
+    {"cli"},
+]
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(path, at_import_time=False):
+    tree = ast.parse((ROOT / path).read_text(encoding="utf-8"))
+    for node in tree.body if at_import_time else ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
-def reached(start):
-    """The project's files that `start` imports, directly or not, and the outside packages."""
-    files, packages, waiting = set(), set(), [start]
+def is_code(path):
+    """Not an __init__.py that holds only a docstring."""
+    return path.name != "__init__.py" or len(ast.parse((ROOT / path).read_bytes()).body) > 1
+
+
+def files_of(module):
+    stem = module.replace(".", "/")
+    candidates = [Path(f"{stem}.py"), Path(stem, "__init__.py")]
+    return [path for path in candidates if module != "calitune" and path in SOURCE]
+
+
+def code_used_by(stage):
+    """Every stage checks all sections of params.yaml, but only those that it reads can matter."""
+    declared = STAGES[stage].get("params", [])
+    sections = Params.model_fields if {"params.yaml": None} in declared else declared
+    waiting = [Path("stages", f"{stage}.py")]
+    waiting += [path for name in sections for path in files_of(f"calitune.params.{name}")]
+    used = set()
     while waiting:
-        files.add(path := waiting.pop())
-        for module in imports(ROOT / path):
-            packages.add(module.partition(".")[0])
-            found = Path(module.replace(".", "/") + ".py")
-            if (ROOT / found).is_file() and found not in files:
-                waiting.append(found)
-    return files, packages
+        if (path := waiting.pop()) in used:
+            continue
+        used.add(path)
+        if path in LOADED:
+            waiting += [found.relative_to(ROOT) for found in ROOT.glob(LOADED[path])]
+        if path == SCHEMA:
+            waiting.append(SCHEMA.with_name("section.py"))
+        elif path.suffix == ".py":
+            waiting += [found for module in imports(path) for found in files_of(module)]
+    return set(filter(is_code, used))
+
+
+def files_under(dependency):
+    below = (path for path in (ROOT / dependency).rglob("*") if path.is_file())
+    files = {path.relative_to(ROOT) for path in below if "__pycache__" not in path.parts}
+    return set(filter(is_code, files or {Path(dependency)}))
+
+
+def code_declared_by(stage):
+    code = [dep for dep in STAGES[stage]["deps"] if dep.startswith(("calitune/", "stages/"))]
+    return set().union(*map(files_under, code))
 
 
 @pytest.mark.parametrize("name", STAGES)
-def test_a_stage_declares_all_the_code_that_it_imports(name):
-    files, _ = reached(Path("stages", f"{name}.py"))
-    assert [f for f in files if not any(map(f.is_relative_to, STAGES[name]["deps"]))] == []
+def test_a_stage_declares_exactly_the_code_that_it_uses(name):
+    used, declared = code_used_by(name), code_declared_by(name)
+    faults = {"missing": sorted(used - declared), "excess": sorted(declared - used)}
+    assert faults == {"missing": [], "excess": []}
+
+
+@pytest.mark.parametrize("name", ["prepare", "probe", "finetune", "logits"])
+def test_the_report_the_advice_and_the_decisions_retrain_nothing(name):
+    later = re.compile(r"reporting|advice|evaluation|calibration|decision")
+    assert [path for path in code_declared_by(name) if later.search(str(path))] == []
 
 
 @pytest.mark.parametrize("name", sorted(STAGES.keys() - {"report"}))
 def test_a_stage_declares_exactly_the_parameters_that_it_reads(name):
     read = set(re.findall(r"params\.(\w+)", (ROOT / "stages" / f"{name}.py").read_text()))
+    read -= {"schema"}
     assert read & Params.model_fields.keys() == set(STAGES[name].get("params", []))
 
 
@@ -54,12 +109,53 @@ def test_every_parameter_reruns_a_stage_before_the_report():
     assert declared == Params.model_fields.keys()
 
 
-@pytest.mark.parametrize("name", ["probe", "finetune", "calibrate", "bundle"])
+@pytest.mark.parametrize("name", ["probe", "audit", "finetune", "diagnose", "calibrate", "bundle"])
 def test_no_stage_that_trains_fits_or_chooses_sees_held_out_files(name):
-    held_out = re.compile(r"test|manifest|census|metrics|^data(/prepared|/logits)?$|\$\{data")
-    assert [dep for dep in STAGES[name]["deps"] if held_out.search(dep)] == []
+    held_out = re.compile(
+        r"test|manifest|census|contact|copies|metrics|^data(/\w+(/(probe|finetune))?)?$|\$\{data"
+    )
+    items = PIPELINE["stages"][name].get("foreach", {}).values()
+    deps = [*STAGES[name]["deps"], *(path for item in items for path in item.values())]
+    assert [dep for dep in deps if held_out.search(dep)] == []
 
 
-@pytest.mark.parametrize("name", ["prepare", "calibrate", "bundle", "evaluate", "report"])
-def test_stages_without_a_network_do_not_import_torch(name):
-    assert not reached(Path("stages", f"{name}.py"))[1] & {"torch", "timm"}
+def test_the_bundle_is_registered_as_a_model():
+    [artifact] = PIPELINE["artifacts"].values()
+    assert (artifact["path"], artifact["type"]) == (*STAGES["bundle"]["outs"], "model")
+
+
+def package_of(parts):
+    return parts[1].removesuffix(".py")
+
+
+def test_imports_run_one_way():
+    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    upwards = []
+    for path in (path for path in SOURCE if package_of(path.parts) != "__init__"):
+        own = package_of(path.parts)
+        for parts in (module.split(".") for module in imports(path)):
+            other = package_of(parts) if parts[0] == "calitune" and parts[1:] else own
+            if parts[0] == "stages" or (other != own and depth[other] >= depth[own]):
+                upwards.append(f"{path} imports {'.'.join(parts)}")
+    assert upwards == []
+
+
+@pytest.mark.parametrize(
+    "package", ["core", "params", "records", "dataset", "calibration", "evaluation", "reporting"]
+)
+def test_packages_without_a_network_load_no_torch(package):
+    paths = [path for path in SOURCE if package_of(path.parts) == package]
+    loaded = {module for path in paths for module in imports(path, at_import_time=True)}
+    assert paths and not {m for m in loaded if m.startswith(("torch", "timm", "calitune.network"))}
+
+
+def test_only_commands_print_and_no_signature_has_an_untyped_dict():
+    faults = []
+    for path in SOURCE:
+        may_print = package_of(path.parts) == "cli" or path.name == "errors.py"
+        for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "print" and not may_print:
+                faults.append(f"{path}:{node.lineno} prints")
+            if isinstance(node, ast.Subscript) and ast.unparse(node).endswith("[str, Any]"):
+                faults.append(f"{path}:{node.lineno} has {ast.unparse(node)}")
+    assert faults == []

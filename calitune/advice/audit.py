@@ -1,0 +1,78 @@
+"""Which labels may be wrong, from the probe's out-of-fold logits. It changes no label.
+
+A model that never saw a row's label has no reason to agree with a wrong one. So the rows are
+ranked by how little probability their own label gets.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import minimize
+from scipy.stats import chi2
+
+from calitune.core import paths
+from calitune.records.audit import Audit, Suspect
+from calitune.records.findings import Finding
+from calitune.records.outputs import Outputs
+
+SUSPECTS_SHOWN = 12
+SMALLEST_SHARE = 0.02  # of wrong labels that raises a finding; a model's own blunders reach 1%
+
+
+def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.DataFrame]:
+    """The result, and `id,label,suggested,score` for every row, the most suspect first.
+
+    The finding sends its reader to `table_path`, where the caller saves that table.
+    """
+    temperature, wrong_share, is_beyond_noise = _fit_noise(out_of_fold)
+    nll = out_of_fold.nll(temperature)
+    classes = np.array(out_of_fold.classes)
+    columns = {
+        "id": out_of_fold.ids,
+        "label": classes[out_of_fold.targets],
+        "suggested": classes[out_of_fold.logits.argmax(axis=1)],
+        "score": 1 - np.exp(-nll),
+    }
+    # By NLL, which keeps its order where scores round to 1.
+    table = pd.DataFrame(columns).iloc[np.argsort(-nll, kind="stable")]
+    disputed = table[table["label"] != table["suggested"]].head(SUSPECTS_SHOWN)
+    suspects = [Suspect(row=row, **cells) for row, cells in disputed.iterrows()]
+
+    wrong, findings = round(wrong_share * len(table)), []
+    if is_beyond_noise and wrong_share >= SMALLEST_SHARE:
+        message = (
+            f"About {wrong:,} of the {len(table):,} training and validation labels "
+            f"({wrong_share:.0%}) look wrong; slips between similar classes would add to that. "
+            f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
+            f"out in {paths.CORRECTIONS}."
+        )
+        findings.append(Finding("suspect_labels", None, message))
+    return Audit(
+        rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings
+    ), table
+
+
+def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
+    """A temperature, the share of wrong labels, and whether that share is beyond noise.
+
+    Counting disagreements would blame the labels for a weak model's mistakes. So each label is
+    taken to follow the model's probabilities or else, at some rate, to be drawn at random, and
+    the likeliest rate is found. Only labels that a calibrated model would not give raise it.
+    """
+    frequencies = np.bincount(outputs.targets) / len(outputs)
+    at_random = frequencies[outputs.targets]
+
+    def loss(point: np.ndarray) -> float:
+        log_temperature, rate = point
+        by_model = np.exp(-outputs.nll(np.exp(log_temperature)))
+        return float(-np.log((1 - rate) * by_model + rate * at_random + 1e-300).mean())
+
+    temperatures = (-1.5, 3.0)  # in logarithms
+    clean = minimize(loss, [0, 0], bounds=[temperatures, (0, 0)])
+    noisy = minimize(loss, [0, 0.05], bounds=[temperatures, (1e-6, 0.8)])
+    log_temperature, rate = noisy.x
+    # A likelihood-ratio test at 5%. The rate cannot be negative, so the test has one side.
+    is_beyond_noise = 2 * len(outputs) * (clean.fun - noisy.fun) > chi2.isf(2 * 0.05, df=1)
+    misses_its_class = 1 - frequencies @ frequencies  # a random label is sometimes right
+    return float(np.exp(log_temperature)), float(rate * misses_its_class), bool(is_beyond_noise)
