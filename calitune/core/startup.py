@@ -2,6 +2,10 @@
 
 import atexit
 import gc
+import sys
+from typing import NoReturn
+
+from calitune.core.version import VERSION
 
 
 def spare_garbage_collection() -> None:
@@ -15,4 +19,12 @@ def spare_garbage_collection() -> None:
     atexit.register(gc.freeze)
 
 
-start_lightly = spare_garbage_collection
+def start_lightly() -> NoReturn:
+    """Only the scripts of a 0.1.0 project call this, before they import modules that have moved.
+
+    They also import `errors.shorten_interrupts`, so both names must stay.
+    """
+    sys.exit(
+        f"error: this project's scripts are from calitune 0.1.0, and {VERSION} is installed. "
+        "Run `calitune upgrade`."
+    )
