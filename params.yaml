@@ -11,6 +11,8 @@ data:
   class_names: null        # names for classes that are numbered from 0, such as [benign, malignant]
   image_size: auto         # pixels; auto is the training images' short side, within 64 to 224
   fit: squash              # how an image becomes square: squash, pad or crop
+  bands: null              # of files with many bands, the one or three to use, such as [4, 3, 2]
+  window: auto             # past 8 bits: [low, high] become black and white; auto takes percentiles
   val_fraction: 0.15       # share for validation, where calitune splits
   test_fraction: 0.2       # share held out, where calitune splits
   split_seed: 0            # drives the splits and the folds alone

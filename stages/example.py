@@ -1,11 +1,10 @@
 """Write the example images, so that a first run needs no data."""
 
-from calitune.project.stage import run_stage
-
 from calitune.core import paths
 from calitune.core.files import atomic
 from calitune.dataset.public import write_digits
 from calitune.params.schema import Params
+from calitune.project.stage import run_stage
 
 
 def main(params: Params) -> None:

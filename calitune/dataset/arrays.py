@@ -11,13 +11,11 @@ import numpy as np
 from calitune.core.errors import CalituneError
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, Listing, split_named
-from calitune.dataset.images import MAX_PIXELS
+from calitune.dataset.formats import COLOUR_BANDS, MAX_PIXELS
 from calitune.records.dataset import SPLITS
 
-_CHANNELS = (1, 3, 4)
 
-
-def list_arrays(source: Path, scratch: Path) -> Listing:
+def list_arrays(source: Path, scratch: Path, picks_bands: bool) -> Listing:
     """Ids count through the training, validation and held-out arrays, in that order."""
     listing = Listing()
     with _opened(source) as archive:
@@ -27,6 +25,12 @@ def list_arrays(source: Path, scratch: Path) -> Listing:
             if labels_name not in names:
                 raise CalituneError(f"{source} has {images_name} but no {labels_name}.")
             images = _as_images(_unpack(archive, images_name, scratch), images_name)
+            has_many_bands = images.ndim == 4 and set(images.shape[1::2]).isdisjoint(COLOUR_BANDS)
+            if has_many_bands and not picks_bands:
+                raise CalituneError(
+                    f"{images_name} has shape {images.shape}. Volumes are not supported. If these "
+                    "are bands, choose one or three with data.bands."
+                )
             labels = _as_labels(_unpack(archive, labels_name, scratch), labels_name)
             if len(images) != len(labels):
                 raise CalituneError(
@@ -93,21 +97,15 @@ def _unpack(archive: ZipFile, name: str, scratch: Path) -> np.ndarray:
 
 
 def _as_images(array: np.ndarray, name: str) -> np.ndarray:
-    """As (N, H, W) or (N, H, W, 3 or 4)."""
-    images = array
-    if images.ndim == 4 and images.shape[3] not in _CHANNELS and images.shape[1] in _CHANNELS:
-        images = images.transpose(0, 2, 3, 1)
-    if images.ndim == 4 and images.shape[3] == 1:
-        images = images[..., 0]
-    is_flat = images.ndim == 3 or (images.ndim == 4 and images.shape[3] in _CHANNELS)
-    if not is_flat or images.dtype.kind not in "buif" or 0 in images.shape[1:]:
+    if array.ndim not in (3, 4) or array.dtype.kind not in "buif" or 0 in array.shape[1:]:
         raise CalituneError(
             f"{name} is {array.dtype} of shape {array.shape}; it must hold numbers, as (N, H, W) "
-            "or with 1, 3 or 4 channels. Volumes are not supported."
+            "or with channels first or last. Volumes are not supported."
         )
-    if images.shape[1] * images.shape[2] > MAX_PIXELS:
+    width, height = sorted(array.shape[1:])[-2:]
+    if width * height > MAX_PIXELS:
         raise CalituneError(f"the images of {name} are past the limit of {MAX_PIXELS:,} pixels.")
-    return images
+    return array
 
 
 def _as_labels(array: np.ndarray, name: str) -> list[str]:

@@ -1,12 +1,11 @@
-"""What `prepare` found: counts, leaks between splits, and how they are shown."""
+"""What `prepare` found: its counts, and how they are shown."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from calitune.core.text import some
 from calitune.dataset.entries import Entry
 from calitune.records.dataset import SPLITS, Census
-from calitune.records.findings import Finding
 
 CLASSES_SHOWN = 30
 
@@ -14,37 +13,6 @@ CLASSES_SHOWN = 30
 def count_images(entries: Sequence[Entry], classes: Sequence[str]) -> dict[str, list[int]]:
     counts = Counter((entry.split, entry.label) for entry in entries)
     return {split: [counts[split, name] for name in classes] for split in SPLITS}
-
-
-def find_leaks(entries: Sequence[Entry], digests: Mapping[str, bytes]) -> list[Finding]:
-    """Copies and groups that the user's own splits tear apart, and copies that disagree."""
-    copies, groups = defaultdict(list), defaultdict(set)
-    for entry in entries:
-        copies[digests[entry.id]].append(entry)
-        if entry.group:
-            groups[entry.group].add(entry.split)
-    leaked = [same for same in copies.values() if len({entry.split for entry in same}) > 1]
-    disputed = [same for same in copies.values() if len({entry.label for entry in same}) > 1]
-    torn = [name for name, splits in groups.items() if len(splits) > 1]
-
-    findings = []
-    if leaked:
-        message = f"The same picture is in two splits, which flatters the scores: {_sets(leaked)}."
-        findings.append(Finding("duplicates", None, message))
-    if disputed:
-        message = f"The same picture has two labels, so one is wrong: {_sets(disputed)}."
-        findings.append(Finding("duplicates", None, message))
-    if torn:
-        message = (
-            f"Your splits put images of one group in two splits, which flatters the scores: "
-            f"{some(torn)}. Set data.split_column to null to split by group."
-        )
-        findings.append(Finding("group_overlap", None, message))
-    return findings
-
-
-def _sets(copies: Sequence[Sequence[Entry]]) -> str:
-    return some((some((entry.id for entry in same), 4, " = ") for same in copies), 20, "; ")
 
 
 def describe(census: Census) -> str:

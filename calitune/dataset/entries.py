@@ -11,6 +11,8 @@ import numpy as np
 from calitune.records.dataset import Skipped
 from calitune.records.findings import Finding
 
+PATIENT_ID = "PatientID"  # as data.group_column, where no table has such a column
+
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),

@@ -5,8 +5,7 @@ from pathlib import Path
 from calitune.core.errors import CalituneError
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, Listing, split_named
-from calitune.dataset.images import is_image, is_paperwork
-from calitune.dataset.walk import files_by_id
+from calitune.dataset.walk import files_by_id, is_image, is_paperwork
 from calitune.records.dataset import Skipped
 
 Places = dict[str, list[str]]  # an image's id -> the folders above it that are not yet explained
@@ -16,9 +15,9 @@ def list_folders(source: Path) -> Listing:
     files = files_by_id(source)
     listing = Listing()
     for id in files:
-        if not is_image(id) and not is_paperwork(id):
+        if not is_image(files[id]) and not is_paperwork(files[id]):
             listing.skipped.append(Skipped(id, "not a known image extension"))
-    places = _unwrap({id: id.split("/")[:-1] for id in files if is_image(id)})
+    places = _unwrap({id: id.split("/")[:-1] for id in files if is_image(files[id])})
     if not places:
         others = f" It holds {some(files, 3)}." if files else ""
         raise CalituneError(f"{source} holds no images in a format that calitune reads.{others}")

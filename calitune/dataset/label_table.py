@@ -14,8 +14,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.tables import as_table, column, read_table, title_of
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, Listing, split_named
-from calitune.dataset.images import is_image
-from calitune.dataset.walk import files_by_id, id_of
+from calitune.dataset.walk import files_by_id, id_of, is_image
 from calitune.params.data import DataParams
 from calitune.records.dataset import Skipped
 
@@ -122,7 +121,7 @@ class FileFinder:
     def by_ending(self) -> dict[str, list[str]]:
         """`/a/b.png`, `a/b.png` and `b.png` all lead to a/b.png, with or without the extension."""
         index = defaultdict(list)
-        for id in filter(is_image, self.files):
+        for id in (id for id, path in self.files.items() if is_image(path)):
             for name in (id, posixpath.splitext(id)[0]):
                 parts = ["", *_loose(name).split("/")]
                 for start in range(len(parts)):

@@ -1,9 +1,12 @@
-"""Decode every image once into a spool file, then deal the pictures out to the stores.
+"""Decode every image into a spool file, then deal the pictures out to the stores.
 
-The spool is there because the splits and the white level are known only after the last image.
+The spool is there because the splits and the window are known only after the last image. A file
+of more than 8 bits leaves only a sample of its values there, and is read again under the window.
 Both files get ordinary writes: under a writable memory map, a full disk kills the process.
 """
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,49 +18,87 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic
 from calitune.dataset.entries import Entry
-from calitune.dataset.images import Decoded, decode, to_uint8
+from calitune.dataset.images import Traits, finish, load_images, survey
+from calitune.dataset.levels import measure
+from calitune.dataset.splits import rank
 from calitune.dataset.threads import threaded_map
 from calitune.records.dataset import Preprocessing, Skipped
 from calitune.records.rows import SUBGROUP
 from calitune.records.split import IMAGES, ROWS, Split
 
+WINDOW_SAMPLE = 1000  # training images of each kind
+
 
 class Spool:
     """The decoded pictures of `entries` on disk, and what decoding found out about them, by id."""
 
-    def __init__(self, path: Path, entries: Sequence[Entry], size: int, fit: str) -> None:
-        self.path, self.size = path, size
-        self.digests: dict[str, bytes] = {}
-        self.peaks: dict[str, float] = {}
+    def __init__(self, path: Path, entries: Sequence[Entry], draft: Preprocessing) -> None:
+        self.path, self.draft = path, draft
+        self.traits: dict[str, Traits] = {}
         self.unreadable: list[Skipped] = []
-        self._places: dict[str, tuple[int, int, np.dtype]] = {}  # offset, bytes, type
+        self._places: dict[str, tuple[int, tuple[int, ...], np.dtype]] = {}  # offset, shape, type
+        # These three fill as `pictures` are taken.
+        self.faults: dict[str, str] = {}
+        self.unlike: dict[str, str] = {}
+        self.converted: dict[str, str] = {}
 
-        def attempt(entry: Entry) -> Decoded | Skipped:
+        def attempt(entry: Entry) -> tuple[Traits, np.ndarray] | Skipped:
             try:
-                return decode(entry.image, size, fit)
+                return survey(entry.image, draft)
             except CalituneError as error:
                 return Skipped(entry.id, str(error))
 
-        results = threaded_map(attempt, entries)
-        shown = progress.track(results, "decoding", len(entries))
+        results = progress.track(threaded_map(attempt, entries), "decoding", len(entries))
         with path.open("wb") as file:
-            for entry, result in zip(entries, shown, strict=True):
+            for entry, result in zip(entries, results, strict=True):
                 if isinstance(result, Skipped):
                     self.unreadable.append(result)
                     continue
-                self._places[entry.id] = (file.tell(), result.pixels.nbytes, result.pixels.dtype)
-                file.write(result.pixels.tobytes())
-                self.digests[entry.id] = result.digest
-                if result.peak is not None:
-                    self.peaks[entry.id] = result.peak
+                self.traits[entry.id], array = result
+                self._places[entry.id] = (file.tell(), array.shape, array.dtype)
+                file.write(array.tobytes())
+        self.digests = {id: traits.digest for id, traits in self.traits.items()}
+
+    def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:
+        """The draft, completed by what the training files are like."""
+        by_kind = defaultdict(list)
+        for entry in sorted(train, key=lambda entry: rank(entry.id, 0)):
+            if kind := self.traits[entry.id].kind:
+                by_kind[kind].append(entry.id)
+        deep = [id for ids in by_kind.values() for id in ids]
+        if self.draft.window == "bits":
+            # The top of the fewest bits that hold every peak: 4095 for 12 bits, 1 for floats.
+            peak = max((self.traits[id].peak for id in deep), default=65535)
+            return self.draft.replace(white=2 ** max(1, round(peak)).bit_length() - 1)
+        kinds = Counter({kind: len(ids) for kind, ids in by_kind.items()})
+        return self.draft.replace(
+            levels={
+                kind: measure([self._array(id) for id in by_kind[kind][:WINDOW_SAMPLE]])
+                for kind, _ in kinds.most_common()
+            },
+            has_8_bits=len(deep) < len(train),
+            band_counts=sorted({self.traits[entry.id].band_count for entry in train}),
+        )
 
     def pictures(self, entries: Sequence[Entry], how: Preprocessing) -> Iterator[np.ndarray]:
-        with self.path.open("rb") as spool:
-            for entry in entries:
-                offset, length, dtype = self._places[entry.id]
-                spool.seek(offset)
-                pixels = np.frombuffer(spool.read(length), dtype).reshape(self.size, self.size, -1)
-                yield to_uint8(pixels, how.white)
+        deep = [entry.image for entry in entries if self.traits[entry.id].kind]
+        windowed = progress.track(load_images(deep, how), "scaling", len(deep))
+        for entry in entries:
+            traits = self.traits[entry.id]
+            picture = next(windowed) if traits.kind else finish(traits, self._array(entry.id), how)
+            if isinstance(picture, CalituneError):
+                raise CalituneError(f"{entry.id} changed while it was being read: {picture}.")
+            if picture.fault:
+                self.faults[entry.id] = picture.fault
+            if picture.unlike:
+                self.unlike[entry.id] = picture.unlike
+            if picture.converted:
+                self.converted[entry.id] = picture.converted
+            yield picture.pixels
+
+    def _array(self, id: str) -> np.ndarray:
+        offset, shape, dtype = self._places[id]
+        return np.fromfile(self.path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
 
 def write_store(

@@ -1,6 +1,7 @@
 """From a source to split and decoded images: the steps of `prepare`, in order."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,9 @@ from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
 from calitune.core.tables import write_table
 from calitune.core.text import some
-from calitune.dataset.census import count_images, describe, find_leaks
+from calitune.dataset.census import count_images, describe
+from calitune.dataset.checks import check_images, check_pictures
+from calitune.dataset.contact_sheet import write_contact_sheet
 from calitune.dataset.corrections import Corrections, read_corrections
 from calitune.dataset.entries import Entry, of_split
 from calitune.dataset.folds import assign_folds
@@ -36,6 +39,7 @@ class Prepared:
     train: Split
     val: Split
     test: Split
+    contact_sheet: Path
 
 
 def prepare(
@@ -44,7 +48,7 @@ def prepare(
     frame: pd.DataFrame | None = None,
     corrections: Path | None = None,
 ) -> Prepared:
-    """Write the stores, the manifest and the two records into `folder`.
+    """Write the stores, the manifest, the two records and the contact sheet into `folder`.
 
     `frame` is a label table in memory, which takes the place of data.source.
     """
@@ -55,17 +59,20 @@ def prepare(
         )
     with _scratch_in(folder) as scratch:
         entries, spool, info, census = _decode_and_split(params, scratch, frame, corrections)
-        stores = [
+        train, val, test = [
             _write(folder / split, of_split(split, entries), spool, info, params)
             for split in SPLITS
         ]
+    census = _with_pictures(census, spool)
+    contact_sheet = folder / paths.CONTACT_SHEET.name
+    write_contact_sheet(contact_sheet, Split.join(train, val), info.classes)
     manifest = [(entry.id, entry.label, entry.split) for entry in entries]
     columns = ["id", "label", "split"]
     write_table(folder / paths.MANIFEST.name, [pd.DataFrame(manifest, columns=columns)])
     info.save(folder / paths.DATASET.name)
     census.save(folder / paths.CENSUS.name)
     progress.say(describe(census))
-    return Prepared(info, census, *stores)
+    return Prepared(info, census, train, val, test, contact_sheet)
 
 
 def read_labelled(
@@ -73,7 +80,8 @@ def read_labelled(
 ) -> tuple[Split, Census]:
     """Every labelled image of a source, whatever its split, as a trained model takes them.
 
-    The pictures are mapped from a file in `scratch`. The census counts them all as `test`.
+    The pictures are mapped from a file in `scratch`. The census counts them all as `test`, and
+    `rows["unlike"]` marks the files that prediction would refer as unlike the training files.
     """
     listing = list_source(params, scratch)
     spellings = {name.casefold(): name for name in classes}
@@ -83,8 +91,8 @@ def read_labelled(
             f"{params.source} has the class {some(map(repr, unknown))}, which the model does not "
             f"know. Its classes are {some(map(repr, classes), 30)}. Rename or leave out the others."
         )
-    spool = Spool(scratch / "pixels", listing.entries, preprocessing.size, preprocessing.fit)
-    _refuse_unreadable(spool.unreadable, params)
+    spool = Spool(scratch / "pixels", listing.entries, preprocessing)
+    _refuse_unreadable(spool.unreadable, len(listing.entries), params)
     entries = [
         replace(entry, label=spellings[entry.label.casefold()], split="test")
         for entry in listing.entries
@@ -100,9 +108,11 @@ def read_labelled(
         fit=preprocessing.fit,
         grouped=any(entry.group for entry in entries),
         skipped=listing.skipped + spool.unreadable,
-        findings=find_leaks(entries, spool.digests),
+        findings=check_images(entries, spool.traits),
     )
-    return _write(scratch / "labelled", entries, spool, info, params), census
+    split = _write(scratch / "labelled", entries, spool, info, params)
+    split.rows["unlike"] = [entry.id in spool.unlike for entry in entries]
+    return split, _with_pictures(census, spool)
 
 
 @contextmanager
@@ -130,21 +140,21 @@ def _decode_and_split(
     # The size needs the splits, which need the copies, which only decoding shows. So the size
     # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
     size = _image_size(corrections.apply(assign_splits(listed, {}, params)), params)
-    spool = Spool(scratch / "pixels", listed, size, params.fit)
+    draft = Preprocessing(size=size, fit=params.fit, bands=params.bands, window=params.window)
+    spool = Spool(scratch / "pixels", listed, draft)
     unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
-    _refuse_unreadable(unreadable, params)
+    _refuse_unreadable(unreadable, len(listed), params)
     readable = [entry for entry in listed if entry.id in spool.digests]
     uncorrected = assign_splits(readable, spool.digests, params)
     entries = corrections.apply(uncorrected)
     classes = training_classes(entries, source, listing.class_names)
     if empty := [split for split in SPLITS if not of_split(split, entries)]:
         raise CalituneError(f"no image is left in {' or '.join(empty)}. Leave fewer out.")
-    if (size := _image_size(entries, params)) != spool.size:
-        spool = Spool(scratch / "pixels", entries, size, params.fit)
+    if (size := _image_size(entries, params)) != draft.size:
+        spool = Spool(scratch / "pixels", entries, draft.replace(size=size))
 
     folds = assign_folds(entries, spool.digests, params, own_val="val" in given)
-    peaks = [spool.peaks[e.id] for e in of_split("train", entries) if e.id in spool.peaks]
-    preprocessing = Preprocessing(size=size, fit=params.fit, white=_white(peaks))
+    preprocessing = spool.preprocessing(of_split("train", entries))
     counts = count_images(entries, classes)
     auto = " (auto)" if params.image_size == "auto" else ""
     census = Census(
@@ -154,10 +164,11 @@ def _decode_and_split(
         fit=params.fit,
         grouped=any(entry.group for entry in entries),
         skipped=[*listing.skipped, *unreadable, *corrections.left_out.values()],
-        findings=listing.findings + find_leaks(entries, spool.digests),
+        findings=listing.findings + check_images(entries, spool.traits),
         relabelled=list(corrections.relabelled.values()),
         choices=[
             f"image_size: {size}{auto}, fit: {params.fit}",
+            *_window_choices(preprocessing, any(file.kind for file in spool.traits.values())),
             *_split_choices(params, given, dict(zip(classes, counts["test"], strict=True))),
             folds.choice,
             *corrections.remarks(uncorrected),
@@ -187,10 +198,30 @@ def _image_size(entries: Sequence[Entry], params: DataParams) -> int:
     return min(max(median_low(sides or [smallest]), smallest), largest)
 
 
-def _white(peaks: Sequence[float]) -> int:
-    """The top of the fewest bits that hold every peak: 4095 for a 12-bit sensor, 1 for floats."""
-    bits = max(1, round(max(peaks))).bit_length() if peaks else 16
-    return 2**bits - 1
+def _with_pictures(census: Census, spool: Spool) -> Census:
+    """Add what showed only once the pictures were made."""
+    by_conversion = defaultdict(list)
+    for id, conversion in spool.converted.items():
+        by_conversion[conversion].append(id)
+    said = [f"In {len(ids):,} files, {what}: {some(ids, 3)}" for what, ids in by_conversion.items()]
+    findings = census.findings + check_pictures(spool.faults, spool.unlike)
+    return census.replace(findings=findings, choices=census.choices + said)
+
+
+def _window_choices(how: Preprocessing, has_deep: bool) -> Iterator[str]:
+    if how.bands:
+        yield f"bands: {how.bands}"
+    if how.window == "auto":
+        for kind, levels in how.levels.items():
+            windows = [f"[{low:.6g}, {high:.6g}]" for low, high in levels.windows]
+            shown = windows[0] if len(set(windows)) == 1 else ", ".join(windows)
+            yield f"window: {shown} (auto, for {kind})"
+    elif how.window == "bits":
+        if has_deep:
+            yield f"Images of more than 8 bits are scaled so that {how.white} is white."
+    else:
+        unused = "" if has_deep else " is not used, as every image has 8 bits"
+        yield f"window: [{how.window[0]:g}, {how.window[1]:g}]{unused}"
 
 
 def _split_choices(
@@ -205,10 +236,17 @@ def _split_choices(
             yield f"No image of {some(absent)} is held out; data.held_out: exact would take one."
 
 
-def _refuse_unreadable(files: Sequence[Skipped], params: DataParams) -> None:
-    if files and not params.skip_unreadable:
-        listed = "".join(f"  {file.id}: {file.reason}\n" for file in files)
+def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:
+    by_reason = defaultdict(list)
+    for file in files:
+        by_reason[file.reason].append(file.id)
+    # Where every file fails, as under a wrong data.bands, skipping would only hide the cause.
+    if files and (not params.skip_unreadable or len(files) == listed):
+        lines = []
+        for why, ids in by_reason.items():
+            is_setting = "data." in why or "pip install" in why
+            lines += [f"  {names}: {why}\n" for names in ([some(ids, 5)] if is_setting else ids)]
         raise CalituneError(
-            f"{len(files):,} of the images cannot be read:\n{listed}"
+            f"{len(files):,} of the images cannot be read:\n{''.join(lines)}"
             "Mend or remove them, or set data.skip_unreadable to true to leave them out."
         )

@@ -40,7 +40,7 @@ def _list_path(params: DataParams, scratch: Path) -> Listing:
     if source.is_file() and source.suffix.lower() == ".npz":
         if params.table:
             raise CalituneError(f"{source} holds its own labels: set data.table to null.")
-        return list_arrays(source, scratch)
+        return list_arrays(source, scratch, picks_bands=params.bands is not None)
     if source.exists():
         raise CalituneError(
             f"data.source is {source}; it must be a folder or an .npz file. Unpack an archive "

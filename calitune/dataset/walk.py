@@ -4,7 +4,23 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from calitune.dataset.formats import SUFFIXES
+
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+# Nobody expects these to be read as images. Any other file that is left out is reported.
+_PAPERWORK = (
+    ".txt",
+    ".md",
+    ".rst",
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".dvc",
+)
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -21,6 +37,23 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield from walk(folder / child.name, _above | {real})
         else:
             yield folder / child.name
+
+
+def is_image(path: Path) -> bool:
+    """By its name. Scanners name their DICOM files IM0001 or 1.2.840.7, so those are opened."""
+    if path.name.lower().endswith(SUFFIXES):
+        return True
+    if is_paperwork(path) or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def is_paperwork(path: Path) -> bool:
+    name = path.name.lower()
+    return name.endswith(_PAPERWORK) or name.startswith(
+        ("readme", "license", "licence", "dicomdir")
+    )
 
 
 def files_by_id(folder: Path) -> dict[str, Path]:

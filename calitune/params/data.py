@@ -2,14 +2,30 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from calitune.params.section import Auto, OptionalText, Section, Seed, Share, Switch, Text, or_auto
 
 MAX_IMAGE_SIZE = 1024
 MAX_FOLDS = 20
 
+
+def _one_or_three(bands: list[int]) -> list[int]:
+    if len(bands) not in (1, 3):
+        raise ValueError
+    return bands
+
+
+def _low_then_high(window: list[float]) -> list[float]:
+    if len(window) != 2 or window[0] >= window[1]:
+        raise ValueError
+    return window
+
+
 Names = list[Text]
+Band = Annotated[int, Field(ge=1, strict=True)]
+Bands = Annotated[list[Band], AfterValidator(_one_or_three)]
+Window = Annotated[list[float], AfterValidator(_low_then_high)]
 
 
 class DataParams(Section):
@@ -25,6 +41,10 @@ class DataParams(Section):
         f"a whole number from 16 to {MAX_IMAGE_SIZE}"
     )
     fit: Literal["squash", "pad", "crop"] = "squash"
+    bands: Bands | None = Field(
+        default=None, description="null, or one or three band numbers from 1, such as [4, 3, 2]"
+    )
+    window: Literal["auto", "bits"] | Window = or_auto("[low, high] with low below high, bits")
     val_fraction: Share = 0.15
     test_fraction: Share = 0.2
     split_seed: Seed = 0

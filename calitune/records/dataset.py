@@ -1,9 +1,9 @@
 """What `prepare` says about the images."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from calitune.records.base import Record, Versioned
 from calitune.records.findings import Finding
@@ -11,12 +11,46 @@ from calitune.records.findings import Finding
 SPLITS = ("train", "val", "test")
 
 
+def _rising(window: tuple[float, float]) -> tuple[float, float]:
+    if window[0] >= window[1]:
+        raise ValueError("a window's low end must be below its high end")
+    return window
+
+
+Window = Annotated[tuple[float, float], AfterValidator(_rising)]
+
+
+class Levels(Record):
+    """The values of the training files of one kind that has more than 8 bits."""
+
+    windows: list[Window] = Field(min_length=3, max_length=3)  # the automatic one, band by band
+    darkest: float  # of any one image, outliers aside
+    brightest: float
+    least_contrast: float
+
+
 class Preprocessing(Record):
-    """How a file becomes a square uint8 picture, in training and in prediction alike."""
+    """How a file becomes a square uint8 picture, in training and in prediction alike.
+
+    Format 1 has the first three fields only, and the others' defaults keep its meaning.
+    """
 
     size: PositiveInt
     fit: Literal["squash", "pad", "crop"]
-    white: PositiveInt = 65535  # the value that becomes 255 in a file of more than 8 bits
+    white: PositiveInt = 65535  # under the window `bits`, the value that becomes 255
+    bands: list[PositiveInt] | None = None
+    window: Literal["bits", "auto"] | Window = "bits"
+    # What the training files were like.
+    levels: dict[str, Levels] = Field(default={})  # by kind of file, the commonest first
+    has_8_bits: bool = True
+    band_counts: list[PositiveInt] = Field(default=[])
+
+    @field_validator("bands")
+    @classmethod
+    def _one_or_three(cls, bands: list[int] | None) -> list[int] | None:
+        if bands is not None and len(bands) not in (1, 3):
+            raise ValueError("there must be one or three")
+        return bands
 
 
 class DatasetInfo(Versioned):

@@ -7,13 +7,13 @@ def test_junk_is_neither_class_nor_image_and_the_rest_is_reported(run, fill, put
     fill("cat", "dog", ".ipynb_checkpoints", "__MACOSX/cat", "cat/.ipynb_checkpoints")
     put("cat/._0.png")
     put("preview.png")
-    for name in [".DS_Store", "cat/Thumbs.db", "README", "dog/README.md", "dog/phone.heic"]:
+    for name in [".DS_Store", "cat/Thumbs.db", "README", "dog/README.md", "dog/clip.mov"]:
         (source / name).touch()
     result = run()
     assert result.info.classes == ["cat", "dog"]
     assert len(result.manifest) == 10
     assert result.census["skipped"] == [
-        {"id": "dog/phone.heic", "reason": "not a known image extension"},
+        {"id": "dog/clip.mov", "reason": "not a known image extension"},
         {"id": "preview.png", "reason": "not in a class folder"},
     ]
 

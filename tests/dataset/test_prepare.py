@@ -77,10 +77,10 @@ def test_auto_size_ignores_images_that_turn_out_unreadable(run, fill, put):
     assert result.stores["train"].images.shape == (2, 70, 70, 3)
 
 
-def test_one_white_level_serves_every_deep_image(run, put):
+def test_under_bits_one_white_level_serves_every_deep_image(run, put):
     for folder, level in zip(OWN_SPLITS, [4000, 1000, 2000, 500, 4095, 9000], strict=True):
         put(f"{folder}/scan.png", deep(level))
-    result = run()
+    result = run(window="bits")
     assert result.info.preprocessing.white == 4095
     greys = [store.images[:, 0, 0, 0].tolist() for store in result.stores.values()]
     assert greys == [[249, 62], [125, 31], [255, 255]]

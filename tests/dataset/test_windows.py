@@ -1,0 +1,215 @@
+"""Bands, windows, and files that are unlike the training files."""
+
+import imagecodecs
+import numpy as np
+import pytest
+from PIL import Image
+
+from calitune.core import paths
+from calitune.core.errors import CalituneError
+from calitune.dataset.images import find_images, load_image, other_files
+from calitune.records.dataset import Preprocessing
+from tests.dataset.writers import dicom, noise, tiff
+
+
+@pytest.fixture
+def train_on(run, source):
+    """Prepare twelve files, which `make` gives from their numbers."""
+
+    def train_on(make, suffix=".tif", **data):
+        for number in range(12):
+            path = source / "ab"[number % 2] / f"{number}{suffix}"
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(make(number))
+        result = run(**data)
+        result.how = result.info.preprocessing
+        result.codes = [finding["code"] for finding in result.census["findings"]]
+        return result
+
+    return train_on
+
+
+def likeness(pixels, values):
+    return np.corrcoef(pixels.ravel(), values.ravel())[0, 1]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "fill", "tagged"),
+    [
+        (0, 4096, "u2", 65535, False),
+        (0, 0.001, "f4", np.nan, False),
+        (29_500, 29_756, "u2", 0, False),
+        (-1000, 1500, "i2", -32768, False),
+        (0, 1000, "f4", -3.4028235e38, True),
+        (100, 200, "i2", 30, True),
+    ],
+)
+def test_contrast_survives_any_range_and_fill_value(
+    train_on, source, low, high, dtype, fill, tagged
+):
+    def tile(number):
+        values = noise(number, low, high, dtype=dtype)
+        values[0] = fill
+        return values
+
+    tags = [(42113, "s", 0, str(fill))] if tagged else []
+    result = train_on(lambda number: tiff(tile(number), extratags=tags))
+    assert result.codes == []
+    for store in result.stores.values():
+        for id, pixels in zip(store.ids, store.images, strict=True):
+            expected = (tile(int(id[2:-4]))[1:].astype(float) - low) / (high - low) * 255
+            assert np.abs(pixels[1:, :, 0] - expected).max() < 6
+            assert np.array_equal(pixels, load_image(source / id, result.how).pixels)
+
+
+def test_many_bands_need_a_choice_and_get_a_window_each(train_on, capsys):
+    def scene(number):
+        return noise(number, 0, 200, (16, 16, 13)) * np.arange(1, 14, dtype=np.uint16)
+
+    def make(number):
+        return tiff(scene(number), photometric="minisblack", planarconfig="contig")
+
+    with pytest.raises(CalituneError, match=r"and 7 more: has 13 bands.*data\.bands"):
+        train_on(make, skip_unreadable=True)
+    with pytest.raises(CalituneError, match="asks for band 14"):
+        train_on(make, bands=[14])
+    how = train_on(make, bands=[4, 3, 2]).how
+    assert "window: [" in capsys.readouterr().out
+    picture = load_image(make(0), how)
+    assert picture.unlike is None
+    assert np.abs(picture.pixels - scene(0)[..., [3, 2, 1]] / [4, 3, 2] * 255 / 199).max() < 5
+    assert "12 bands" in load_image(scene(0)[..., :12], how).unlike
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 250), ("u2", 4000)])
+def test_near_infrared_tagged_as_alpha_is_no_transparency(train_on, dtype, top):
+    def make(number):
+        values = noise(number, 0, top, (16, 16, 4), dtype)
+        return tiff(values, photometric="rgb", extrasamples=["unassalpha"])
+
+    with pytest.raises(CalituneError, match=r"4 bands.*unlike transparency.*\[1, 2, 3\]"):
+        train_on(make)
+    pixels = load_image(make(0), train_on(make, bands=[1, 2, 3]).how).pixels
+    assert likeness(pixels, noise(0, 0, top, (16, 16, 4), dtype)[..., :3]) > 0.999
+
+
+def test_real_transparency_is_white_at_any_depth():
+    values = np.full((16, 16, 4), [4095, 0, 2048, 65535], np.uint16)
+    values[:8, :, 3] = 0
+    how = Preprocessing(size=16, fit="squash", white=4095)
+    for content in (tiff(values, photometric="rgb"), bytes(imagecodecs.png_encode(values))):
+        pixels = load_image(content, how).pixels
+        assert (pixels[:8] == 255).all() and (pixels[8:] == [255, 0, 128]).all()
+
+
+@pytest.mark.parametrize(
+    ("plain", "inverted"),
+    [
+        (tiff, lambda values: tiff(65535 - values, photometric="miniswhite")),
+        (lambda v: dicom(v, bits=12), lambda v: dicom(4095 - v, "MONOCHROME1", bits=12)),
+    ],
+)
+def test_files_in_which_zero_is_white_match_the_others(train_on, plain, inverted):
+    how = train_on(lambda n: (inverted if n % 3 else plain)(noise(n, 100, 1500))).how
+    values = noise(99, 100, 1500)
+    pixels = load_image(inverted(values), how).pixels
+    assert np.array_equal(pixels, load_image(plain(values), how).pixels)
+    assert np.abs(pixels[..., 0] - (values - 100) / 1400 * 255).max() < 4
+
+
+def test_a_given_window_is_in_hounsfield_units(train_on):
+    def make(number, photometric="MONOCHROME2"):
+        stored = noise(number, 0, 1500)
+        return dicom(stored, photometric, Modality="CT", RescaleSlope=1, RescaleIntercept=-1024)
+
+    result = train_on(make, ".dcm", window=[-160, 240])
+    expected = ((noise(0, 0, 1500) - 1024.0 + 160) / 400 * 255).clip(0, 255)
+    assert np.abs(load_image(make(0), result.how).pixels[..., 0] - expected).max() <= 0.51
+    inverted = load_image(make(0, "MONOCHROME1"), result.how).pixels[..., 0]
+    assert np.abs(255 - inverted - expected).max() <= 0.51
+    assert result.codes == []
+
+
+def test_detectors_of_different_depths_get_a_window_each(train_on, source):
+    def make(number):
+        bits = 10 if number < 6 else 15
+        return dicom(noise(number, 0, 2**bits), bits=bits)
+
+    result = train_on(make, suffix="")  # scanners give no extension
+    assert set(result.how.levels) == {"10-bit DICOM", "15-bit DICOM"}
+    assert all(100 < pixels.mean() < 155 for pixels in result.stores["test"].images)
+    (source / "clip.mov").touch()
+    assert len(list(find_images(source))) == 12
+    assert list(other_files(source)) == [source / "clip.mov"]
+
+
+def test_a_model_of_8_bit_files_converts_or_names_deeper_ones(train_on):
+    how = train_on(lambda number: tiff(noise(number, 0, 256, dtype="u1")), window="auto").how
+    grey = noise(99, 0, 256, dtype="u1")
+    for values in (grey / 255, grey.astype(np.int64), grey.astype(np.uint16) * 257):
+        picture = load_image(values, how)
+        assert np.array_equal(picture.pixels[..., 0], grey)
+        assert picture.converted and not picture.unlike
+    for values in (grey.astype(np.uint16) * 16, grey / 255_000, grey - 100.0):
+        picture = load_image(values, how)
+        assert "the training files have 8 bits" in picture.unlike
+        assert likeness(picture.pixels[..., 0], grey) > 0.99
+    assert load_image(np.dstack([grey] * 3), how).unlike is None
+    assert "in colour" in load_image(noise(0, 0, 256, (16, 16, 3), "u1"), how).unlike
+
+
+def test_a_model_of_12_bit_files_names_other_scales(train_on):
+    how = train_on(lambda number: tiff(noise(number, 0, 4096))).how
+    values = noise(99, 0, 4096)
+    for alike in (values, values // 2, values.astype(np.float32)):
+        assert load_image(alike, how).unlike is None
+    for other in (values * 16, values // 16, values / 4095, values + 30_000, values.astype("u1")):
+        assert "training files" in load_image(other, how).unlike
+
+
+def test_format_1_keeps_its_scaling_and_names_what_comes_out_black():
+    old = Preprocessing.model_validate({"size": 16, "fit": "squash", "white": 4095})
+    values = noise(0, 0, 5000, (40, 30))
+    resized = Image.fromarray(values.astype(np.float32)).resize((16, 16), Image.Resampling.BICUBIC)
+    picture = load_image(tiff(values), old)
+    assert np.array_equal(
+        picture.pixels[..., 2], np.rint(np.asarray(resized) * (255 / 4095)).clip(0, 255)
+    )
+    assert picture.unlike is None
+    assert "4095 for white" in load_image(values / 5000, old).unlike
+
+
+def test_held_out_files_do_not_move_the_window_and_are_named(run, put):
+    for number, folder in enumerate(["train/a", "train/b", "val/a", "val/b", "test/a"]):
+        put(f"{folder}/0.png", noise(number, 0, 4096))
+    before = run().files
+    put("test/b/0.png", noise(9, 0, 65536))
+    after = run()
+    assert all(after.files[name] == before[name] for name in ["dataset.json", "contact_sheet.jpg"])
+    messages = {finding["code"]: finding["message"] for finding in after.census["findings"]}
+    assert "test/b/0.png (its values run" in messages["unlike_files"]
+
+
+@pytest.mark.parametrize(
+    ("window", "fault"), [([0, 900], "mostly clipped"), ([0, 1e6], "nearly constant")]
+)
+def test_a_window_that_loses_the_pictures_is_a_finding(train_on, window, fault):
+    (finding,) = train_on(lambda n: tiff(noise(n, 0, 4096)), window=window).census["findings"]
+    assert finding["code"] == "flat_pictures"
+    assert f"12 of the pictures came out {fault}" in finding["message"]
+
+
+def test_the_contact_sheet_has_a_row_for_each_class(run, put):
+    for number in range(5):
+        put(f"green/{number}.png", np.full((8, 8, 3), [0, 200 + number, 0], np.uint8))
+        put(f"قرمز/{number}.png", np.full((8, 8, 3), [200 + number, 0, 0], np.uint8))
+    run()
+    with Image.open(paths.PREPARED / "contact_sheet.jpg") as sheet:
+        rows = [sheet.getpixel((60, sheet.height * quarter // 4)) for quarter in (1, 3)]
+    assert np.abs(np.array(rows) - [[0, 202, 0], [202, 0, 0]]).max() < 10
+
+
+@pytest.mark.parametrize("data", [{"bands": [1, 2]}, {"bands": [0]}, {"window": [5, 5]}])
+def test_bad_settings_say_what_they_accept(run, data):
+    with pytest.raises(CalituneError, match=r"it accepts .*(one or three|low below high)"):
+        run(**data)
