@@ -1,22 +1,28 @@
 """Pack the regime with the lower calibrated validation NLL, for prediction."""
 
-from calitune.dataset.store import DatasetInfo
-
-from calitune.calibration.fitted import Calibration
-from calitune.core import paths
-from calitune.core.files import read_json
-from calitune.core.stage import run_stage
+from calitune.calibration.fitting import better_regime
+from calitune.core import paths, progress
 from calitune.params.schema import Params
+from calitune.project.stage import run_stage
+from calitune.records.calibration import Calibration
+from calitune.records.dataset import DatasetInfo
+from calitune.records.features import load_features
+from calitune.records.pool import Pool
 from calitune.serving.bundle import write_bundle
 
 
 def main(params: Params) -> None:
-    fits = {r: Calibration.from_dict(read_json(paths.calibration(r))) for r in paths.REGIMES}
-    regime = min(fits, key=lambda r: fits[r].val_nll)
-    preprocessing = DatasetInfo.load(paths.DATASET).preprocessing
-    write_bundle(paths.BUNDLE, paths.model(regime), regime, preprocessing, fits)
-    losses = ", ".join(f"{r} {fit.val_nll:.3f}" for r, fit in fits.items())
-    print(f"{paths.BUNDLE} holds the {regime} (calibrated validation NLL: {losses}).")
+    calibrations = {name: Calibration.load(paths.calibration(name)) for name in paths.REGIMES}
+    regime = better_regime(calibrations)
+    info = DatasetInfo.load(paths.DATASET)
+    pool = Pool.load(paths.store("train"), paths.store("val"), info)
+    features = load_features(paths.features(regime, "pool"))
+
+    write_bundle(
+        paths.BUNDLE, paths.model(regime), regime, calibrations, info.preprocessing, pool, features
+    )
+
+    progress.say(f"{paths.BUNDLE} holds the {regime}.")
 
 
 if __name__ == "__main__":

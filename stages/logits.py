@@ -1,26 +1,33 @@
-"""Dump a regime's uncalibrated logits on the validation and held-out images."""
+"""Run a regime's model on the held-out images: logits, features, and heatmaps of its mistakes."""
 
-import numpy as np
-from calitune.core.logits import Logits
-from calitune.dataset.store import Store
+from functools import partial
 
 from calitune.core import paths
-from calitune.core.stage import run_stage
-from calitune.network.classifier import Classifier
-from calitune.network.device import place, tune_process
-from calitune.network.inference import accelerated, logits_of
 from calitune.params.schema import Params
+from calitune.project.stage import reuse_probe, run_stage
+from calitune.records.features import save_features
+from calitune.records.split import Split
 
 
 def main(params: Params, regime: str) -> None:
-    tune_process()
-    model = accelerated(place(Classifier.load(paths.model(regime))))
-    classes = np.array(model.card.classes)
-    for split in ("val", "test"):
-        store = Store.open(paths.store(split))
-        logits = logits_of(model, store.images, split)
-        dump = Logits(logits, store.labels, classes, store.ids, store.groups)
-        dump.save(paths.logits(regime, split))
+    logits_of = partial(paths.logits, split="test")
+    features_of = partial(paths.features, split="test")
+    if reuse_probe(regime, paths.model, logits_of, features_of, paths.heatmaps):
+        return
+    # Only now, since torch takes seconds to import.
+    from calitune.network.classifier import Classifier
+    from calitune.network.inference import apply_model
+    from calitune.serving.heatmaps import of_worst_mistakes
+
+    model = Classifier.load(paths.model(regime)).place()
+    test = Split.load(paths.store("test"))
+
+    outputs, features = apply_model(model, test)
+    heatmaps = of_worst_mistakes(model, test, outputs)
+
+    outputs.save(logits_of(regime))
+    save_features(features_of(regime), features)
+    heatmaps.save(paths.heatmaps(regime))
 
 
 if __name__ == "__main__":

@@ -1,25 +1,18 @@
-"""Calibrated predictions from a bundle, on any number of files."""
+"""Calibrated predictions from a bundle or an exported file, on any number of images."""
 
-import csv
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice, tee
+from itertools import compress, islice, tee
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from calitune.core.errors import CalituneError
-from calitune.core.files import DECIMALS, atomic
-from calitune.core.tables import spreadsheet_text
-from calitune.dataset.images import find_images, load_images
-from calitune.network.classifier import Classifier
-from calitune.network.device import place
-from calitune.network.inference import accelerated, batch_size, logits_of
-from calitune.serving.bundle import Bundle
-
-AnyPath = str | os.PathLike[str]
-COLUMNS = ["path", "label", "confidence", "refer"]
+from calitune.dataset.images import Picture, load_images
+from calitune.records.overlay import overlay
+from calitune.serving.engine import Engine, load_engine
+from calitune.serving.inputs import AnyPath, Images, Named, gather
 
 
 @dataclass(frozen=True)
@@ -27,67 +20,74 @@ class Prediction:
     """For an unreadable image, `error` says why, there is no label, and `refer` is true."""
 
     path: str
-    label: str | None = None
-    confidence: float | None = None
+    label: str | None = None  # by the bundle's rule
+    confidence: float | None = None  # the probability of that label
     refer: bool = True  # whether a person should decide
     probabilities: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    reason: Literal["unsure", "unfamiliar"] | None = None  # why it is referred
+    set: list[str] = field(default_factory=list)  # the classes that cannot be ruled out
+    distance: float | None = None  # from the training images, if the bundle measures it
+    unlike: str | None = None  # how the file differs from the training files, which refers it
+    converted: str | None = None  # what was done to make it like them
+    heatmap: np.ndarray | None = field(default=None, compare=False, repr=False)  # uint8 RGB
 
 
 class Predictor:
-    """A bundle, loaded. It needs no network and no project."""
+    """A bundle's folder or an exported .onnx file, loaded. It needs no network and no project."""
 
     def __init__(self, bundle: AnyPath) -> None:
-        self._bundle = Bundle.open(Path(bundle))
-        self._model = accelerated(place(Classifier.load(Path(bundle))))
-        self.classes = self._bundle.classes
+        self._engine = load_engine(Path(bundle))
+        self.classes = list(self._engine.bundle.classes)
 
-    def predict(self, paths: AnyPath | Iterable[AnyPath]) -> Iterator[Prediction]:
-        """A prediction for each file, and each image below each folder, in order, as they come."""
-        names, files = tee(expand(paths))
-        pictures = load_images(map(Path, files), self._bundle.preprocessing)
-        loaded = zip(names, pictures, strict=True)
-        step = batch_size(self._bundle.preprocessing.size, self._model.device)
-        while batch := list(islice(loaded, step)):
-            results = self._results([p for _, p in batch if isinstance(p, np.ndarray)])
-            for name, picture in batch:
-                if isinstance(picture, CalituneError):
-                    yield Prediction(name, error=str(picture))
-                    continue
-                row, refer = next(results)
-                probabilities = dict(zip(self.classes, row.tolist(), strict=True))
-                label = self.classes[row.argmax()]
-                yield Prediction(name, label, probabilities[label], bool(refer), probabilities)
+    def predict(self, paths: Images, *, heatmaps: bool = False) -> Iterator[Prediction]:
+        """A prediction for each image, in order, as they come.
 
-    def _results(self, pictures: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.bool]]:
-        calibration = self._bundle.calibration
-        probabilities = calibration.probabilities(logits_of(self._model, np.stack(pictures)))
-        yield from zip(probabilities, calibration.refer(probabilities), strict=True)
+        It takes files, folders, .npz files, Pillow images, arrays and the bytes of image files.
+        """
+        return predictions_of(self._engine, gather(paths), heatmaps)
 
 
-def expand(paths: AnyPath | Iterable[AnyPath]) -> Iterator[str]:
-    """Files as they were given, and a folder's images behind the folder as it was given."""
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        given = os.fspath(path)
-        if Path(given).is_dir():
-            for image in find_images(Path(given)):
-                yield os.path.join(given, image.relative_to(given))  # noqa: PTH118
-        else:
-            yield given
+def predictions_of(
+    engine: Engine, images: Iterable[Named], heatmaps: bool = False
+) -> Iterator[Prediction]:
+    named, to_load = tee(images)
+    pictures = load_images((image.source for image in to_load), engine.bundle.preprocessing)
+    loaded = zip((image.name for image in named), pictures, strict=True)
+    while batch := list(islice(loaded, engine.batch_size)):
+        readable = [(name, picture) for name, picture in batch if isinstance(picture, Picture)]
+        predicted = _predicted(engine, readable, heatmaps)
+        for name, picture in batch:
+            failed = isinstance(picture, CalituneError)
+            yield Prediction(name, error=str(picture)) if failed else next(predicted)
 
 
-def write_csv(path: Path, classes: list[str], predictions: Iterable[Prediction]) -> None:
-    if {name.casefold() for name in classes} & set(COLUMNS):
-        classes = [f"p_{name}" for name in classes]  # or two columns would have one name
-    with (
-        atomic(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*COLUMNS, *map(spreadsheet_text, classes)])
-        for p in predictions:
-            confidence, *rest = (
-                f"{v:.{DECIMALS}f}" for v in (p.confidence, *p.probabilities.values())
-            )
-            text = [spreadsheet_text(p.path), spreadsheet_text(p.label or "")]
-            writer.writerow([*text, confidence, str(p.refer).lower(), *rest])
+def _predicted(
+    engine: Engine, batch: list[tuple[str, Picture]], heatmaps: bool
+) -> Iterator[Prediction]:
+    bundle = engine.bundle
+    pixels = np.stack([picture.pixels for _, picture in batch])
+    scored = engine.score(pixels)
+    decisions, far = scored.decisions(bundle), scored.far(bundle)
+    heat = engine.heat(pixels, decisions.labels) if heatmaps else None
+    for row, (name, picture) in enumerate(batch):
+        reason: Literal["unsure", "unfamiliar"] | None = None
+        # The confidence of an unfamiliar image means little, so that reason comes first.
+        if far[row] or picture.unlike:
+            reason = "unfamiliar"
+        elif decisions.unsure[row]:
+            reason = "unsure"
+        probabilities = decisions.probabilities[row].tolist()
+        yield Prediction(
+            path=name,
+            label=bundle.classes[decisions.labels[row]],
+            confidence=float(decisions.confidence[row]),
+            refer=reason is not None,
+            probabilities=dict(zip(bundle.classes, probabilities, strict=True)),
+            reason=reason,
+            set=list(compress(bundle.classes, decisions.sets[row])),
+            distance=float(scored.distances[row]) if bundle.familiarity else None,
+            unlike=picture.unlike,
+            converted=picture.converted,
+            heatmap=None if heat is None else overlay(picture.pixels, heat[row]),
+        )

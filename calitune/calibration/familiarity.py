@@ -1,0 +1,92 @@
+"""Learn what ordinary images are like, from the features of every stage (Lee et al., 2018)."""
+
+import math
+
+import numpy as np
+
+from calitune.records.familiarity import Familiarity, FeatureStatistics
+from calitune.records.pool import Pool
+
+MOST_ROWS = 10_000  # more would change the statistics little
+MOST_DIRECTIONS = 256
+# A whole covariance of fewer rows than dimensions spans exactly those rows, and a mean of one row
+# is that row. Either would hand the training images' features to whoever gets the bundle.
+ROWS_A_DIRECTION = 4
+ROWS_A_MEAN = 5
+ENOUGH_VALIDATION = 200
+
+
+def fit_familiarity(
+    pool: Pool, features: np.ndarray, share: float
+) -> tuple[Familiarity, FeatureStatistics[np.ndarray]] | None:
+    """`features` are the pool's. None if `share` is 0, or the rows are too few to support it."""
+    if share == 0:
+        return None
+    targets = pool.split.targets
+    # The rarest few of a small validation split would say little, so every row takes a turn.
+    judged = pool if len(pool.validation) >= ENOUGH_VALIDATION else pool.cross_validated()
+    if len(judged.validation) < rows_needed(share) or not all(
+        len(fold.training) >= ROWS_A_MEAN for fold in judged.folds
+    ):
+        return None
+    # A row lies nearer to statistics that it helped to make than a new image would.
+    distances = []
+    for fold in judged.folds:
+        statistics = fit_statistics(features[fold.training], targets[fold.training])
+        distances.append(statistics.distances(features[fold.validation]))
+    if judged.is_cross_validated:
+        statistics = fit_statistics(features[pool.training], targets[pool.training])
+    familiarity = choose_threshold(np.concatenate(distances), share)
+    return None if familiarity is None else (familiarity, statistics)
+
+
+def rows_needed(share: float) -> int:
+    """The fewest rows whose largest distance a new image exceeds with at most this chance."""
+    return math.ceil(1 / share - 1e-9) - 1
+
+
+def choose_threshold(distances: np.ndarray, share: float) -> Familiarity | None:
+    """On average, at most `share` of new images from the same source lie beyond it."""
+    rows = len(distances)
+    if rows < rows_needed(share):
+        return None
+    beyond = min(math.floor(share * (rows + 1) + 1e-9), rows)
+    threshold = float(np.sort(distances)[rows - beyond])
+    return Familiarity(threshold=threshold, rows=rows) if threshold > 0 else None
+
+
+def fit_statistics(features: np.ndarray, targets: np.ndarray) -> FeatureStatistics[np.ndarray]:
+    chosen = np.random.default_rng(0).permutation(len(features))[:MOST_ROWS]
+    features, targets = features[chosen].astype(np.float64), targets[chosen]
+    centre, deviation = features.mean(axis=0), features.std(axis=0)
+    # With the added part, a feature that hardly varied in training cannot outweigh the rest.
+    spread = deviation + 0.1 * (deviation.mean() or 1.0)
+    standard = (features - centre) / spread
+
+    # Classes that are too small for a mean of their own share the mean of all rows, which is 0.
+    owner = np.where(np.bincount(targets)[targets] >= ROWS_A_MEAN, targets, -1)
+    owners, mean_of_row = np.unique(owner, return_inverse=True)
+    means = np.stack([standard[owner == each].mean(axis=0) * (each >= 0) for each in owners])
+    residuals = standard - means[mean_of_row]
+
+    rows, width = residuals.shape
+    count = min((rows - len(means)) // ROWS_A_DIRECTION, width // 2, MOST_DIRECTIONS)
+    variances, directions = _widest_directions(residuals, count)
+    total = (residuals**2).sum() / rows
+    variance_elsewhere = max((total - variances.sum()) / (width - len(variances)), 1e-3)
+    lengths = np.sqrt((1 - variance_elsewhere / variances).clip(0))
+    unit = math.sqrt(variance_elsewhere)
+    parts = centre, 1 / (spread * unit), means / unit, directions * lengths
+    return FeatureStatistics(*(np.ascontiguousarray(part, np.float32) for part in parts))
+
+
+def _widest_directions(residuals: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `count` principal variances, and their (D, count) directions."""
+    rows, width = residuals.shape
+    # Both products have the same eigenvalues, and the smaller is quicker to decompose.
+    product = residuals @ residuals.T if rows < width else residuals.T @ residuals
+    values, vectors = np.linalg.eigh(product)
+    widest = np.flatnonzero(values > 1e-6)[::-1][:count]
+    values, vectors = values[widest], vectors[:, widest]
+    directions = residuals.T @ vectors / np.sqrt(values) if rows < width else vectors
+    return values / rows, directions

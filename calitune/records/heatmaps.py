@@ -1,0 +1,37 @@
+"""Where a model looked. They are kept with its logits, so that showing them takes no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from calitune.core.files import atomic
+from calitune.records.overlay import overlay
+from calitune.records.rows import reading
+from calitune.records.split import Pictures
+
+
+@dataclass(frozen=True)
+class Heatmaps:
+    rows: np.ndarray  # (n,) of a split
+    labels: np.ndarray  # (n,) the class whose evidence each map shows
+    heat: np.ndarray  # (n, side, side) uint8
+
+    def overlays(
+        self, images: Pictures, rows: list[int], labels: list[int]
+    ) -> dict[int, np.ndarray]:
+        """By row, pictures of the split `images`, for those rows and labels that have a map."""
+        wanted = set(zip(rows, labels, strict=True))
+        kept = zip(self.rows.tolist(), self.labels.tolist(), self.heat, strict=True)
+        return {
+            row: overlay(images[row], heat) for row, label, heat in kept if (row, label) in wanted
+        }
+
+    def save(self, path: Path) -> None:
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            np.savez_compressed(file, rows=self.rows, labels=self.labels, heat=self.heat)
+
+    @classmethod
+    def load(cls, path: Path) -> "Heatmaps":
+        with reading(path), np.load(path) as arrays:
+            return cls(arrays["rows"], arrays["labels"], arrays["heat"])

@@ -1,0 +1,51 @@
+"""A bundle's folder, run by torch."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from calitune.network.classifier import Classifier
+from calitune.network.inference import batch_size, folded, in_batches
+from calitune.records.familiarity import FeatureStatistics
+from calitune.serving.bundle import open_bundle, read_statistics
+from calitune.serving.engine import Scored
+from calitune.serving.heatmaps import heat_of
+
+
+class Scorer(nn.Module):
+    """Maps uint8 pictures to their logits and their distances, in one pass."""
+
+    def __init__(self, model: Classifier, statistics: FeatureStatistics[np.ndarray] | None) -> None:
+        super().__init__()
+        self.model = model
+        self.statistics: FeatureStatistics[Tensor] | None = None
+        if statistics is not None:
+            parts = {k: torch.tensor(v, device=model.device) for k, v in vars(statistics).items()}
+            self.statistics = FeatureStatistics(**parts)
+
+    def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
+        if self.statistics is None:
+            logits = self.model(pictures)
+            return logits, torch.zeros_like(logits[:, 0])
+        features = self.model.embed(pictures)
+        squared = self.statistics.squared_distances(features).amin(1)
+        return self.model.classify(features), squared.relu().sqrt()
+
+
+class TorchEngine:
+    def __init__(self, folder: Path) -> None:
+        self.bundle = open_bundle(folder)
+        self.model = folded(Classifier.load(folder).place())
+        self.scorer = Scorer(self.model, read_statistics(folder, self.bundle))
+        self.batch_size = batch_size(self.bundle.preprocessing.size, self.model.device)
+
+    def score(self, pictures: np.ndarray) -> Scored:
+        both = in_batches(
+            self.model, lambda batch: torch.column_stack(self.scorer(batch)), pictures
+        )
+        return Scored(logits=both[:, :-1], distances=both[:, -1])
+
+    def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return heat_of(self.model, pictures, labels)

@@ -1,0 +1,74 @@
+"""Bundles of a tiny, real model of the digits, made by the calls that the stages make."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from calitune.calibration.fitting import fit_calibration
+from calitune.cli.main import app
+from calitune.network.inference import apply_model
+from calitune.params.decision import DecisionParams
+from calitune.records.dataset import Preprocessing
+from calitune.serving.bundle import write_bundle
+from calitune.serving.export import export_onnx
+
+PREPROCESSING = Preprocessing(size=32, fit="squash")
+
+
+@pytest.fixture(scope="session")
+def calitune():
+    return lambda *arguments: CliRunner().invoke(
+        app, [*map(str, arguments)], catch_exceptions=False, env={"COLUMNS": "200"}
+    )
+
+
+@pytest.fixture(scope="session")
+def make_bundle(tmp_path_factory):
+    def make_bundle(model, pool, **decision):
+        folder = tmp_path_factory.mktemp("made")
+        model.save(folder / "model")
+        outputs, features = apply_model(model, pool.split)
+        calibration = fit_calibration(outputs.take(pool.validation), DecisionParams(**decision))
+        arguments = "probe", {"probe": calibration}, PREPROCESSING, pool, features
+        write_bundle(folder / "bundle", folder / "model", *arguments)
+        return folder / "bundle"
+
+    return make_bundle
+
+
+@pytest.fixture(scope="session")
+def made(make_bundle, _tiny, pool):
+    """Tests must not change it."""
+    return make_bundle(_tiny, pool, rule="balanced", target_accuracy=0.85, unfamiliar_share=0.05)
+
+
+@pytest.fixture
+def bundle(made, tmp_path):
+    return shutil.copytree(made, tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session")
+def graph(made):
+    export_onnx(made, made.parent / "model.onnx")
+    return made.parent / "model.onnx"
+
+
+@pytest.fixture(scope="session")
+def noise():
+    return np.random.default_rng(1).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """400 digits that the model has not seen, in class folders."""
+    from sklearn.datasets import load_digits
+
+    folder, loaded = tmp_path_factory.mktemp("site"), load_digits()
+    for row in np.random.default_rng(0).permutation(len(loaded.target))[-400:]:
+        (folder / str(loaded.target[row])).mkdir(exist_ok=True)
+        picture = Image.fromarray(np.uint8(loaded.images[row] * 15))
+        picture.save(folder / f"{loaded.target[row]}/{row}.png")
+    return folder
