@@ -40,11 +40,22 @@ def _merge(base: Any, mine: Any, new: Any, place: Place) -> Any:
 
 
 def _merge_mappings(base: dict, mine: dict, new: dict, place: Place) -> dict:
+    if isinstance(base.get("foreach"), list) and isinstance(new.get("foreach"), dict):
+        base, mine = _item_to_key(base), _item_to_key(mine)
     merged = {}
     for key in dict.fromkeys([*new, *mine]):
         versions = [mapping.get(key, ABSENT) for mapping in (base, mine, new)]
         merged[key] = _merge(*versions, place=(*place, str(key)))  # type: ignore[misc]
     return {key: value for key, value in merged.items() if value is not ABSENT}
+
+
+def _item_to_key(value: Any) -> Any:
+    """What DVC calls ${item} in a stage for each of a list, it calls ${key} for a mapping."""
+    if isinstance(value, dict):
+        return {_item_to_key(key): _item_to_key(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_item_to_key(entry) for entry in value]
+    return value.replace("${item}", "${key}") if isinstance(value, str) else value
 
 
 def _merge_lists(base: list, mine: list, new: list, place: Place) -> list:

@@ -1,5 +1,6 @@
 """What calitune writes into a project, derived from its own dvc.yaml, params.yaml and stages/."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -7,14 +8,18 @@ from pydantic import BaseModel, ValidationError
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.project import installed
-from calitune.project.documents import Document
+from calitune.project.documents import Document, Remark
 from calitune.project.pin import GENERATED
 
 PIPELINE = "dvc.yaml"
-CORRECTIONS = "corrections.csv"
+CORRECTIONS = paths.CORRECTIONS.as_posix()
 # These are only a start, so the user's own version of one wins.
 COURTESIES = (CORRECTIONS, ".gitattributes", "stages/.gitignore", "weights/README.md")
 REVIEW = (".github/review.py", ".github/workflows/review.yml")
+_HEADING = (
+    "# Each stage depends on calitune-version.txt, which stands for calitune's code.",
+    "# `calitune upgrade` keeps the stages, dependencies and comments that you add.",
+)
 _FIRST_RELEASE = Path(__file__).with_name("generated-0.1.0.json")
 
 
@@ -85,7 +90,7 @@ def pipeline() -> Document:
         stage = entry.get("do", entry)
         own = [dep for dep in stage["deps"] if not dep.startswith("calitune/")]
         stage["deps"] = [*own, paths.VERSION_PIN.as_posix()]
-    return document
+    return replace(document, remarks={**document.remarks, ("stages",): Remark(_HEADING)})
 
 
 def _read(name: str | Path) -> str:

@@ -1,6 +1,7 @@
 """The review workflow's own commands, on the fresh clone of a merge that GitHub would give them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -118,6 +119,28 @@ def test_a_pipeline_that_ran_halfway_is_stale(origin, tmp_path):
     assert (
         "metrics are stale.**" in text and "- score: `model.txt`" in text and "- train" not in text
     )
+
+
+def test_the_documented_ranking_fits_88_columns(tmp_path):
+    """On this repository's own parameters and metrics, of which it shows too many by default."""
+    docs = (GITHUB.parent / "docs/reviews.md").read_text()
+    [ranking] = re.findall(r"^dvc exp show (?:.*\\\n)*.*", docs, re.MULTILINE)
+    shutil.copy(GITHUB.parent / "params.yaml", tmp_path)
+    shutil.copy(GITHUB.parent / "metrics/summary.json", tmp_path)
+    stage = {"cmd": "true", "params": ["finetune"]}
+    pipeline = {"stages": {"train": stage}, "metrics": ["summary.json"]}
+    (tmp_path / "dvc.yaml").write_text(yaml.safe_dump(pipeline))
+    shell(
+        tmp_path,
+        f"""
+        git init -qb main; dvc init -q; git add .; git commit -qm base
+        dvc exp run -q -n longer-named -S finetune.base_lr=0.0003
+        {ranking} > table.txt
+        """,
+    )
+    table = (tmp_path / "table.txt").read_text()
+    assert "longer-named" in table and "0.0003" in table and "finetune.val.nll_after" in table
+    assert max(len(line.rstrip()) for line in table.splitlines()) <= 88 and "test." not in table
 
 
 def test_no_expression_is_pasted_into_a_shell_command():

@@ -88,6 +88,12 @@ def test_a_removed_stage_stays_removed_and_a_removed_entry_leaves_its_comment():
     assert "draw" not in merged(mine) and "    # mine\n    deps:" in merged(mine)
 
 
+def test_edits_follow_a_foreach_that_becomes_a_mapping():
+    base = "stages:\n  a:\n    foreach: [x]\n    do:\n      deps:\n        - in/${item}\n"
+    new = base.replace("[x]", "{x: {}}").replace("item", "key")
+    assert merged(base + "        - mine/${item}\n", base, new) == new + "        - mine/${key}\n"
+
+
 @pytest.mark.parametrize(
     ("mine", "message"),
     [
