@@ -90,7 +90,9 @@ def pipeline() -> Document:
         stage = entry.get("do", entry)
         own = [dep for dep in stage["deps"] if not dep.startswith("calitune/")]
         stage["deps"] = [*own, paths.VERSION_PIN.as_posix()]
-    return replace(document, remarks={**document.remarks, ("stages",): Remark(_HEADING)})
+    first_stage = next(iter(document.values["stages"]))
+    top = {("stages",): Remark(_HEADING), ("stages", first_stage): Remark()}
+    return replace(document, remarks={**document.remarks, **top})
 
 
 def _read(name: str | Path) -> str:

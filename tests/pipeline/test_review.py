@@ -1,5 +1,6 @@
 """The review workflow's own commands, on the fresh clone of a merge that GitHub would give them."""
 
+import json
 import os
 import re
 import shutil
@@ -119,6 +120,28 @@ def test_a_pipeline_that_ran_halfway_is_stale(origin, tmp_path):
     assert (
         "metrics are stale.**" in text and "- score: `model.txt`" in text and "- train" not in text
     )
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="the stand-in for gh needs jq")
+@pytest.mark.parametrize(
+    ("posted", "request_line"),
+    [(0, "POST repos/a/b/issues/7/comments"), (2, "PATCH repos/a/b/issues/comments/3")],
+)
+def test_only_our_own_comment_is_edited(tmp_path, posted, request_line):
+    (step,) = (step for step in STEPS if step.get("name") == "Post the comparison")
+    bot, mark = "github-actions[bot]", step["env"]["MARK"]
+    written = [(bot, "Coverage"), ("someone", mark), *[(bot, f"{mark}\nOld")] * posted, (bot, "")]
+    comments = [
+        {"id": number, "user": {"login": login}, "body": body}
+        for number, (login, body) in enumerate(written, start=1)
+    ]
+    (tmp_path / "comments.json").write_text(json.dumps(comments))
+    (tmp_path / "review.md").write_text("New\n")
+    gh = 'gh() { if [ "$4" = --jq ]; then jq "$5" comments.json; else echo "$4 $5" >> sent; fi; }'
+    variables = {"GITHUB_REPOSITORY": "a/b", "NUMBER": "7", "RUNNER_TEMP": str(tmp_path)}
+    shell(tmp_path, f"{gh}\n{step['run']}", MARK=mark, **variables)
+    assert (tmp_path / "sent").read_text() == f"{request_line}\n"
+    assert (tmp_path / "comment.md").read_text() == f"{mark}\nNew\n"
 
 
 def test_the_documented_ranking_fits_88_columns(tmp_path):
