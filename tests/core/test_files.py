@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from calitune.core.errors import plain_errors
+from calitune.core.errors import CalituneError, plain_errors, reason
 from calitune.core.files import atomic, write_json
 
 
@@ -38,6 +39,18 @@ def test_json_keeps_six_decimals_and_refuses_nan(tmp_path):
 def test_a_full_disk_gives_a_short_message():
     with pytest.raises(SystemExit, match="disk is full"), plain_errors():
         Path("/dev/full").write_bytes(b"weights")
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_memory_that_runs_out_is_said_and_blames_no_file(library):
+    allocate = import_module(library).empty
+    with pytest.raises(SystemExit, match="memory ran out"), plain_errors():
+        allocate(2**55)
+    with pytest.raises(SystemExit, match="memory ran out"), plain_errors():
+        try:
+            allocate(2**55)
+        except Exception as error:
+            raise CalituneError(f"a.png is damaged: {reason(error)}") from None
 
 
 def test_ctrl_c_gives_a_short_message(capsys):

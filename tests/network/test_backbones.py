@@ -1,4 +1,6 @@
+import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import timm
@@ -7,10 +9,10 @@ import torchvision
 import transformers
 from safetensors.torch import save_file
 
+from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.network.backbones.base import fetching
 from calitune.network.classifier import Classifier
-from calitune.training.measures import activations
 
 PICTURES = torch.randint(256, (3, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2, "image_size": 56}
@@ -38,7 +40,8 @@ def check_structure(model, tmp_path):
     for name in names:
         if any(word in name for word in ("token", "pos_embed", "position_embed")):
             assert name in model.layers()[0].parameters
-    assert [len(a) for a in activations(model, PICTURES.numpy()).stages] == [3] * 5
+    model = model.rebuilt(features="all")
+    assert len(model.widths) == 5 and model.embed(PICTURES).shape == (3, model.head.in_features)
     model.save(tmp_path / "model")
     assert torch.equal(Classifier.load(tmp_path / "model")(PICTURES), model(PICTURES))
 
@@ -84,19 +87,56 @@ def test_a_resnet_has_the_six_usual_stages(create, library):
     assert owners == [{"conv1", "bn1"}, {"layer1"}, {"layer2"}, {"layer3"}, {"layer4"}]
 
 
+def test_every_stages_features_are_timms_own_feature_maps_averaged(create):
+    model = create("timm:resnet18")
+    maps = model.backbone.net.forward_intermediates(
+        model.normalised(PICTURES), intermediates_only=True
+    )
+    expected = torch.cat([values.mean((2, 3)) for values in maps], dim=1)
+    assert expected.shape == (3, 1024)
+    torch.testing.assert_close(model.embed(PICTURES), expected)
+
+
+def test_threads_that_share_a_model_each_get_their_own_features(create):
+    model = create()
+    pictures = [picture[None] for picture in PICTURES] * 30
+    with ThreadPoolExecutor(3) as threads:
+        together = list(threads.map(model.embed, pictures))
+    torch.testing.assert_close(together, [model.embed(picture) for picture in pictures])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda card: {},
+        lambda card: card | {"classes": card["classes"][1:]},
+        lambda card: card | {"taps": ["net.nothing"]},
+        lambda card: card | {"backbone": card["backbone"] | {"std": [0, 0, 0]}},
+        lambda card: card | {"backbone": card["backbone"] | {"name": "timm:nothing"}},
+    ],
+)
+def test_a_damaged_card_is_named(create, tmp_path, change):
+    create().save(tmp_path / "model")
+    path = tmp_path / "model/model.json"
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+    with pytest.raises(CalituneError, match=r"model\.json is damaged|damaged, or .* model\.json"):
+        Classifier.load(tmp_path / "model")
+
+
 def test_a_backbone_gets_its_own_mean_and_deviation(create):
     model = create("timm:test_vit")
     assert model.card.backbone.mean == model.card.backbone.std == [0.5] * 3
     expected = model.backbone.net(PICTURES.permute(0, 3, 1, 2) / 127.5 - 1)
-    torch.testing.assert_close(model.features(PICTURES), expected)
+    torch.testing.assert_close(model.stage_features(PICTURES)[-1], expected)
 
 
-def test_a_vit_takes_local_weights_at_a_size_that_is_not_its_own(create, tmp_path, capsys):
+def test_a_vit_takes_local_weights_at_a_size_that_is_not_its_own(create, tmp_path):
     original = timm.create_model("test_vit")
     torch.nn.init.constant_(original.pos_embed, 0.25)
     save_file(original.state_dict(), tmp_path / "vit.safetensors")
-    model = create("timm:test_vit", str(tmp_path / "vit.safetensors"), size=45)
-    assert "from 45 to 48 px" in capsys.readouterr().err
+    with progress.shown(said := io.StringIO()):
+        model = create("timm:test_vit", str(tmp_path / "vit.safetensors"), size=45)
+    assert "from 45 to 48 px" in said.getvalue()
     torch.testing.assert_close(model.backbone.net.pos_embed, torch.full((1, 1 + 3 * 3, 64), 0.25))
     assert model(torch.zeros(2, 45, 45, 3)).shape == (2, 10)
 
@@ -108,7 +148,7 @@ def test_torchvision_weights_give_torchvisions_features(create, tmp_path):
     original.fc = torch.nn.Identity()
     normalise = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     expected = original(normalise(PICTURES.permute(0, 3, 1, 2) / 255))
-    torch.testing.assert_close(model.features(PICTURES), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.stage_features(PICTURES)[-1], expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from calitune.core.errors import CalituneError
-from calitune.network.device import place
 from calitune.network.heads import new_head, start_from
-from calitune.network.inference import accelerated, batch_size, logits_of
+from calitune.network.inference import batch_size, folded, logits_of
 from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
 from calitune.network.small_maps import SmallMapConv2d, use_small_map_convolutions
-from calitune.network.winograd import WinogradConv2d
 from calitune.training.start import starting_model
 
 
@@ -51,24 +49,14 @@ def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, str
     torch.testing.assert_close(*results)
 
 
-@given(side=st.integers(2, 16), count=st.integers(1, 3), bias=st.booleans())
-def test_the_winograd_convolution_matches_pytorchs(side, count, bias):
-    torch.manual_seed(0)
-    stock = nn.Conv2d(6, 5, 3, padding=1, bias=bias)
-    x = torch.randn(count, 6, side, side)
-    ours = WinogradConv2d(stock, count, side)
-    for batch in (x, x.repeat(2, 1, 1, 1)):
-        torch.testing.assert_close(ours(batch), stock(batch), atol=2e-5, rtol=0)
-
-
 @pytest.mark.parametrize("size", [64, 224])
-def test_accelerated_logits_are_the_eager_models(create, digits, size):
-    eager = create("timm:resnet18.a1_in1k", "pretrained", size)
+def test_folded_logits_are_the_eager_models(create, digits, size):
+    eager = create("timm:resnet18.a1_in1k", "pretrained", size).rebuilt(features="all")
     nn.init.normal_(eager.head.weight)  # logits as large as a confident model's
-    fast = accelerated(place(copy.deepcopy(eager)))
+    fast = folded(copy.deepcopy(eager).place())
     pictures = digits[1].images[: batch_size(size, fast.device) + 1]  # a whole batch and a rest
     images = pictures.repeat(size // 32, axis=1).repeat(size // 32, axis=2)
-    assert any(isinstance(layer, WinogradConv2d) for layer in fast.modules())
+    assert not batch_norms(fast)
     np.testing.assert_allclose(logits_of(fast, images), logits_of(eager, images), 0, 1e-3)
 
 
@@ -81,13 +69,15 @@ def test_groupnorm_keeps_an_activation_inside_a_norm_layer(create):
     torch.testing.assert_close(norm(x), nn.functional.silu(nn.functional.group_norm(x, 4)))
 
 
-def test_fitted_groupnorm_keeps_the_function_that_the_plain_swap_loses(probe, digits, recipe_for):
-    train, val = digits
+def test_fitted_groupnorm_keeps_the_function_that_the_plain_swap_loses(
+    probe, digits, pool, recipe_for
+):
+    probe, val = probe.model, digits[1]
     swap_in_groupnorm(swapped := copy.deepcopy(probe))
-    fitted = starting_model(probe, recipe_for(probe, bn_policy="groupnorm"), train, val)
+    fitted = starting_model(probe, recipe_for(probe, bn_policy="groupnorm"), pool)
 
     def accuracy(model):
-        return (logits_of(model, val.images).argmax(1) == val.labels).mean()
+        return (logits_of(model, val.images).argmax(1) == val.targets).mean()
 
     assert accuracy(fitted) > accuracy(probe) - 0.05
     fitted.head = probe.head  # even without the refitted head
@@ -95,14 +85,14 @@ def test_fitted_groupnorm_keeps_the_function_that_the_plain_swap_loses(probe, di
 
 
 def test_under_policy_train_the_head_fits_the_features_of_batch_statistics(
-    probe, digits, recipe_for
+    probe, digits, pool, recipe_for
 ):
-    train, val = digits
-    model = starting_model(probe, recipe_for(probe, bn_policy="train"), train, val)
+    probe, val = probe.model, digits[1]
+    model = starting_model(probe, recipe_for(probe, bn_policy="train"), pool)
     model.update_statistics = True
-    features = model.train().features(torch.from_numpy(val.images))
+    features = model.train().stage_features(torch.from_numpy(val.images))[-1]
     new, old = (
-        (h(features).argmax(1).numpy() == val.labels).mean() for h in (model.head, probe.head)
+        (h(features).argmax(1).numpy() == val.targets).mean() for h in (model.head, probe.head)
     )
     assert new > old + 0.2
 
@@ -113,7 +103,7 @@ def test_folding_removes_batchnorm_and_keeps_the_logits(create, digits, name):
     for norm in batch_norms(model).values():
         for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             nn.init.uniform_(values, 0.2, 1.0)
-    fast, images = accelerated(model), digits[1].images
+    fast, images = folded(model), digits[1].images
     assert batch_norms(model) and not batch_norms(fast)
     np.testing.assert_allclose(logits_of(fast, images), logits_of(model, images), 1e-4, 1e-4)
 
@@ -130,7 +120,8 @@ def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
             return (y + self.norm(y)).mean((2, 3))
 
     tiny.backbone.net = Skip()
-    assert accelerated(tiny) is tiny
+    tiny.describe(taps=[])
+    assert folded(tiny) is tiny
 
 
 def test_logits_do_not_depend_on_the_batch_or_on_the_mode_before(tiny, digits):

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ import torch
 from calitune import inspect_training
 from calitune.core.errors import CalituneError
 from calitune.network.classifier import Classifier
+from calitune.records.pool import Pool
+from calitune.training import loop
 from calitune.training.checkpoint import Checkpoint, fingerprint
-from calitune.training.loop import batches, finetune
+from calitune.training.loop import batches
 from calitune.training.trainer import Trainer
 
 
@@ -15,7 +18,8 @@ from calitune.training.trainer import Trainer
 def train(tiny, digits, recipe_for):
     def train(images=320, checkpoint=None, seed=0, **settings):
         recipe = recipe_for(tiny, **{"epochs": 2} | settings)
-        return finetune(tiny, recipe, digits[0].sample(images), digits[1], seed, checkpoint)
+        pool = Pool.of(digits[0].sample(images), digits[1])
+        return loop.train(tiny, recipe, pool, seed, checkpoint)
 
     return train
 
@@ -44,7 +48,7 @@ def test_frozen_stages_keep_their_weights_and_statistics(tiny, train):
     moved = {name.split(".")[2] for name in changed(tiny, run.model) if "backbone" in name}
     assert moved == {"layer2", "layer3", "layer4"}
     trainable = sum(p.numel() for stage in tiny.stages()[2:] for p in stage.parameters.values())
-    assert (run.cost.trainable_parameters, run.cost.images_seen) == (trainable, 640)
+    assert (run.done.cost.trainable_parameters, run.done.cost.images_seen) == (trainable, 640)
 
 
 def test_the_loop_matches_a_plain_pytorch_loop(tiny, digits, train):
@@ -54,7 +58,7 @@ def test_the_loop_matches_a_plain_pytorch_loop(tiny, digits, train):
     optimizer = torch.optim.SGD(plain.parameters(), 1e-4, momentum=0.9, nesterov=True)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
     for rows, _ in batches(320, 4, 0, epoch=0) + batches(320, 4, 0, epoch=1):
-        x, y = torch.from_numpy(digits[0].images[rows]), torch.from_numpy(digits[0].labels[rows])
+        x, y = torch.from_numpy(digits[0].images[rows]), torch.from_numpy(digits[0].targets[rows])
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(plain(x), y, label_smoothing=0.1).backward()
         optimizer.step()
@@ -82,12 +86,12 @@ def test_progressive_unfreezing_keeps_the_optimizer_right(tiny, digits, recipe_f
 
 @pytest.mark.parametrize("images", [33, 11])
 def test_an_odd_or_tiny_training_set_trains(train, images):
-    assert train(images, bn_policy="train", batch_size=32).cost.images_seen == 2 * images
+    assert train(images, bn_policy="train", batch_size=32).done.cost.images_seen == 2 * images
 
 
 def test_no_epochs_leave_the_probe_as_it_is(tiny, train):
-    run = train(epochs=0, head="mlp", bn_policy="groupnorm")
-    assert (changed(tiny, run.model), run.history) == (set(), [])
+    run = train(epochs=0)
+    assert (changed(tiny, run.model), run.done.history) == (set(), [])
 
 
 def test_the_seed_alone_decides_the_result(train):
@@ -97,15 +101,16 @@ def test_the_seed_alone_decides_the_result(train):
 
 
 def test_bfloat16_trains_like_float32_and_keeps_float32_weights(probe, digits, recipe_for):
+    pool = Pool.of(digits[0].sample(64), digits[1].sample(20))
     exact, rough = (
-        finetune(
-            probe, recipe_for(probe, epochs=1, precision=p), digits[0].sample(64), digits[1], 0
-        )
-        for p in ("float32", "bfloat16")
+        loop.train(probe.model, recipe_for(probe.model, epochs=1, precision=precision), pool, 0)
+        for precision in ("float32", "bfloat16")
     )
     assert changed(exact.model, rough.model)
     assert {p.dtype for p in rough.model.parameters()} == {torch.float32}
-    assert rough.history[0]["train_loss"] == pytest.approx(exact.history[0]["train_loss"], rel=0.05)
+    assert rough.done.history[0].train_loss == pytest.approx(
+        exact.done.history[0].train_loss, rel=0.05
+    )
 
 
 def test_a_loss_that_is_not_finite_names_the_rate(train):
@@ -113,10 +118,10 @@ def test_a_loss_that_is_not_finite_names_the_rate(train):
         train(optimizer="sgd", base_lr=1e6, clip_gradients=False)
 
 
-def test_training_from_scratch_learns(create, digits, recipe_for):
+def test_training_from_scratch_learns(create, pool, recipe_for):
     model = create()
-    run = finetune(model, recipe_for(model, epochs=15), *digits, seed=0)
-    assert run.history[-1]["val_accuracy"] > 0.8
+    run = loop.train(model, recipe_for(model, epochs=15), pool, seed=0)
+    assert run.done.history[-1].val_accuracy > 0.8
 
 
 def test_groupnorm_and_a_hidden_layer_survive_saving(train, digits, tmp_path):
@@ -136,9 +141,9 @@ def test_groupnorm_and_a_hidden_layer_survive_saving(train, digits, tmp_path):
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, settings, stop_after):
     class Interrupted(Checkpoint):
-        def save(self, trainer, progress):
-            super().save(trainer, progress)
-            if len(progress["history"]) == stop_after:
+        def save(self, tensors, done):
+            super().save(tensors, done)
+            if done.epochs == stop_after:
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -147,13 +152,29 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, settings, stop_a
     resumed = train(checkpoint=Interrupted(tmp_path / "state"), epochs=3, **settings)
     unbroken = train(epochs=3, **settings)
     assert not changed(unbroken.model, resumed.model)
-    assert resumed.history == unbroken.history
+    assert resumed.done.history == unbroken.done.history
 
 
-def test_other_inputs_have_another_fingerprint(tmp_path):
-    (tmp_path / "images.npy").write_bytes(b"a")
-    first = fingerprint([tmp_path], {"base_lr": 1})
-    assert fingerprint([tmp_path], {"base_lr": 1}) == first
-    assert fingerprint([tmp_path], {"base_lr": 2}) != first
-    (tmp_path / "images.npy").write_bytes(b"b")
-    assert fingerprint([tmp_path], {"base_lr": 1}) != first
+@pytest.mark.parametrize("share", [0.0, 0.001, 0.5, 0.99])
+def test_a_checkpoint_with_a_block_of_zeros_starts_again(train, tmp_path, share):
+    checkpoint = Checkpoint(tmp_path / "state")
+    whole = train(64, checkpoint, epochs=1)
+    content = bytearray(checkpoint.path.read_bytes())
+    start = int(share * len(content))
+    content[start : start + 4096] = bytes(4096)
+    checkpoint.path.write_bytes(content)
+    assert checkpoint.load() is None
+    assert not changed(whole.model, train(64, checkpoint, epochs=1).model)
+
+
+def test_other_inputs_have_another_fingerprint(tiny, pool, digits):
+    first = fingerprint(tiny, pool, {"base_lr": 1})
+    assert fingerprint(copy.deepcopy(tiny), Pool.of(*digits), {"base_lr": 1}) == first
+    darker = replace(digits[0], images=digits[0].images // 2)
+    others = {
+        fingerprint(tiny, pool, {"base_lr": 2}),
+        fingerprint(tiny, pool.cross_validated(), {"base_lr": 1}),
+        fingerprint(tiny, Pool.of(darker, digits[1]), {"base_lr": 1}),
+        fingerprint(tiny.rebuilt(), pool, {"base_lr": 1}),
+    }
+    assert len(others - {first}) == 4

@@ -2,10 +2,12 @@ import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from calitune.core.errors import CalituneError
-from calitune.params.file import load_params
+from calitune.params.file import load_params, read_yaml
 from calitune.params.schema import Params
 
 FILE = Path(__file__).parents[2] / "params.yaml"
@@ -27,6 +29,28 @@ def test_the_file_lists_every_parameter_at_its_default_with_a_comment():
 def test_a_rate_is_a_number_however_it_is_typed(tmp_path, typed):
     path = edited(tmp_path, "base_lr: auto", f"base_lr: {typed}")
     assert load_params(path).finetune.base_lr == 1e-5
+
+
+def as_dvc_reads(text):
+    return YAML(typ="safe", pure=True).load(text)
+
+
+WORDS = ["no", "off", "Yes", "NA", "None", "null", "~", "True", "'01'", "[4, 3, 2]"]
+NUMBERS = ["1e-05", "01", "010", "0o17", "0x1F", "1_000", "1:30", ".5", "-.inf", "1."]
+
+
+@pytest.mark.parametrize("typed", WORDS + NUMBERS)
+def test_a_value_means_what_it_means_to_dvc(typed):
+    assert repr(read_yaml(f"key: {typed}")) == repr(as_dvc_reads(f"key: {typed}"))
+
+
+@given(st.from_regex(r"[-+]?([0-9]{1,3}[._]?|\.)[0-9]{1,2}([eE][-+]?[0-9]|:30)?", fullmatch=True))
+def test_any_number_means_what_it_means_to_dvc(typed):
+    assert repr(read_yaml(f"key: {typed}")) == repr(as_dvc_reads(f"key: {typed}"))
+
+
+def test_anchors_are_followed():
+    assert read_yaml("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}")["b"] == {"x": 1, "y": 3}
 
 
 def test_keywords_ignore_case(tmp_path):

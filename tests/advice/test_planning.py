@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-from calitune.dataset.store import Store
 
-from calitune.training.cost import Cost
-from calitune.training.learning_curve import Point, catch_up_size
-from calitune.training.plan import estimate_domain, rule_of_thumb
-from calitune.training.probe import FlipTest
+from calitune.advice.learning_curve import Point, catch_up_size
+from calitune.advice.plan import estimate_domain, rule_of_thumb
+from calitune.advice.timing import Estimate
+from calitune.records.rows import numbered_rows
+from calitune.records.split import Split
+from calitune.records.training import Cost, FlipTest
 
 
 @pytest.mark.parametrize(
@@ -26,8 +27,8 @@ def test_rules_of_thumb(images, near, far):
     ],
 )
 def test_photographs_are_in_colour_and_have_an_up(colour, safe, domain):
-    sample = Store(np.full((2, 4, 4, 3), colour, np.uint8), np.arange(2), np.arange(2))
-    assert estimate_domain(sample, FlipTest({}, safe))[0] == domain
+    sample = Split(np.full((2, 4, 4, 3), colour, np.uint8), np.arange(2), numbered_rows(2))
+    assert estimate_domain(sample, FlipTest(accuracy={}, safe=safe))[0] == domain
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,9 @@ def test_scratch_has_caught_up_only_if_it_stays_level(scratch, size):
         for regime, accuracy in {"probe": 0.6, "finetune": 0.8, "scratch": own}.items()
     ]
     assert catch_up_size(points) == size
+
+
+@pytest.mark.parametrize(("folds", "epochs", "seconds"), [(0, 10, 10), (5, 6, 30), (5, 10, 34)])
+def test_an_estimate_counts_the_folds_runs(folds, epochs, seconds):
+    others = {"probe": 0, "overhead": 0, "refitting": 0, "validation": 0}
+    assert Estimate(epoch=1, folds=folds, most_fold_epochs=6, **others).training(epochs) == seconds

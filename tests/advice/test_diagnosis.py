@@ -4,24 +4,21 @@ import re
 
 import numpy as np
 import pytest
-from scipy.stats import ortho_group
-from sklearn.linear_model import Ridge
 
-from calitune.network.inference import logits_of
-from calitune.training.diagnosis import diagnose
-from calitune.training.loop import finetune
-from calitune.training.measures import fresh_probe_hits, similarity
+from calitune.advice.diagnosis import diagnose
+from calitune.advice.measures import fresh_probe_hits, similarity
+from calitune.params.finetune import FinetuneParams
+from calitune.records.pool import Fold
+from calitune.training.finetune import finetune
 
 
 @pytest.fixture(scope="module")
-def examine(probe, digits, recipe_for):
-    train, val = digits
-    mistakes = np.flatnonzero(logits_of(probe, val.images).argmax(1) != val.labels).tolist()
-
+def examine(probe, pool):
     def examine(images=320, **settings):
-        recipe = recipe_for(probe, **{"epochs": 3} | settings)
-        run = finetune(probe, recipe, train.sample(images), val, seed=0)
-        return run, diagnose(probe, mistakes, run, recipe, val)
+        fewer = pool.only(Fold(pool.training[:images], pool.validation))
+        params = FinetuneParams(**{"epochs": 3} | settings)
+        run = finetune(probe, probe.flips, fewer, params, seed=0)
+        return run, diagnose(probe, run, fewer)
 
     return examine
 
@@ -37,7 +34,7 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
     advice = dict(re.findall(r"-S finetune\.(\w+)=(\S+)", diagnosis.findings[0].message))
     run, diagnosis = examine(**planted | advice)
     assert codes(diagnosis) == set()
-    assert run.history[-1]["val_accuracy"] > 0.9
+    assert run.history[-1].val_accuracy > 0.9
 
 
 def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
