@@ -32,19 +32,25 @@ stages:
       - calitune/core/tables.py
       - calitune/core/text.py
       - calitune/dataset/arrays.py
+      - calitune/dataset/bands.py
       - calitune/dataset/census.py
+      - calitune/dataset/checks.py
+      - calitune/dataset/contact_sheet.py
       - calitune/dataset/corrections.py
       - calitune/dataset/entries.py
       - calitune/dataset/folders.py
       - calitune/dataset/folds.py
+      - calitune/dataset/formats
       - calitune/dataset/images.py
       - calitune/dataset/label_table.py
+      - calitune/dataset/levels.py
       - calitune/dataset/pack.py
       - calitune/dataset/prepare.py
       - calitune/dataset/sources.py
       - calitune/dataset/splits.py
       - calitune/dataset/threads.py
       - calitune/dataset/walk.py
+      - calitune/dataset/window.py
       - calitune/params/data.py
       - calitune/params/file.py
       - calitune/params/schema.py
@@ -61,6 +67,7 @@ stages:
       - data/prepared/manifest.csv
       - data/prepared/dataset.json
       - data/prepared/census.json
+      - data/prepared/contact_sheet.jpg
       - data/prepared/train
       - data/prepared/val
       - data/prepared/test
@@ -255,19 +262,26 @@ stages:
         - calitune/core/paths.py
         - calitune/core/progress.py
         - calitune/network
+        - calitune/params/file.py
         - calitune/params/model.py
         - calitune/params/schema.py
         - calitune/params/section.py
+        - calitune/project/stage.py
         - calitune/records/base.py
         - calitune/records/card.py
         - calitune/records/dataset.py
+        - calitune/records/features.py
         - calitune/records/findings.py
+        - calitune/records/heatmaps.py
         - calitune/records/outputs.py
+        - calitune/records/overlay.py
         - calitune/records/rows.py
         - calitune/records/split.py
         - calitune/records/task.py
+        - calitune/serving/heatmaps.py
       outs:
         - data/logits/${key}/test.npz
+        - data/logits/${key}/heatmaps.npz
         - data/features/${key}/test.npy
 
   copies:
@@ -314,7 +328,12 @@ stages:
         - ${item.after}
         - data/logits/${key}/val.npz
         - stages/calibrate.py
-        - calitune/calibration
+        - calitune/calibration/cautions.py
+        - calitune/calibration/decisions.py
+        - calitune/calibration/fitting.py
+        - calitune/calibration/shares.py
+        - calitune/calibration/temperature.py
+        - calitune/calibration/thresholds.py
         - calitune/core/errors.py
         - calitune/core/files.py
         - calitune/core/paths.py
@@ -342,16 +361,47 @@ stages:
     cmd: python -m stages.bundle
     deps:
       - data/prepared/dataset.json
+      - data/prepared/train
+      - data/prepared/val
+      - data/features/probe/pool.npy
+      - data/features/finetune/pool.npy
       - models/probe/model
       - models/probe/calibration.json
       - models/finetune/model
       - models/finetune/calibration.json
       - stages/bundle.py
+      - calitune/calibration/cautions.py
+      - calitune/calibration/decisions.py
+      - calitune/calibration/familiarity.py
+      - calitune/calibration/fitting.py
+      - calitune/calibration/shares.py
+      - calitune/calibration/temperature.py
+      - calitune/calibration/thresholds.py
       - calitune/core/errors.py
       - calitune/core/files.py
       - calitune/core/paths.py
+      - calitune/core/progress.py
+      - calitune/core/text.py
+      - calitune/core/version.py
+      - calitune/params/decision.py
+      - calitune/params/file.py
       - calitune/params/schema.py
       - calitune/params/section.py
+      - calitune/project/stage.py
+      - calitune/records/base.py
+      - calitune/records/bundle.py
+      - calitune/records/calibration.py
+      - calitune/records/card.py
+      - calitune/records/checks.py
+      - calitune/records/dataset.py
+      - calitune/records/familiarity.py
+      - calitune/records/features.py
+      - calitune/records/findings.py
+      - calitune/records/outputs.py
+      - calitune/records/pool.py
+      - calitune/records/rows.py
+      - calitune/records/split.py
+      - calitune/records/task.py
       - calitune/serving/bundle.py
     outs:
       - models/bundle
@@ -363,6 +413,8 @@ stages:
       - data/prepared/census.json
       - data/audit/audit.json
       - data/audit/copies.json
+      - data/features/probe/test.npy
+      - data/features/finetune/test.npy
       - data/logits/probe/val.npz
       - data/logits/probe/test.npz
       - data/logits/finetune/val.npz
@@ -371,8 +423,14 @@ stages:
       - models/finetune/calibration.json
       - models/finetune/history.json
       - models/finetune/diagnosis.json
+      - models/bundle
       - stages/evaluate.py
-      - calitune/calibration
+      - calitune/calibration/cautions.py
+      - calitune/calibration/decisions.py
+      - calitune/calibration/fitting.py
+      - calitune/calibration/shares.py
+      - calitune/calibration/temperature.py
+      - calitune/calibration/thresholds.py
       - calitune/core/errors.py
       - calitune/core/files.py
       - calitune/core/paths.py
@@ -421,10 +479,13 @@ stages:
     cmd: python -m stages.report
     deps:
       - data/prepared/census.json
+      - data/prepared/contact_sheet.jpg
       - data/prepared/train
       - data/prepared/val
       - data/prepared/test
       - data/audit/audit.json
+      - data/logits/probe/heatmaps.npz
+      - data/logits/finetune/heatmaps.npz
       - metrics/details.json
       - metrics/findings.json
       - models/probe/cost.json

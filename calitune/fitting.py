@@ -31,7 +31,8 @@ from calitune.records.pool import Pool
 from calitune.reporting import metrics
 from calitune.reporting.page import Run, render
 from calitune.reporting.terminal import run_text
-from calitune.serving.bundle import INDEX, write_bundle
+from calitune.serving.bundle import INDEX, unfamiliar_in, write_bundle
+from calitune.serving.heatmaps import of_worst_mistakes
 from calitune.serving.predictor import Predictor
 from calitune.training.finetune import Finetuned, finetune
 from calitune.training.probe import Probe, train_probe
@@ -138,14 +139,23 @@ def _run(params: Params, prepared: Prepared, out: Path, scratch: Path) -> Run:
             results["finetune"] = results["probe"]  # type: ignore[assignment]
 
     best = better_regime(calibrations)
-    trained[best].model.save(scratch / "model")
-    write_bundle(out / paths.BUNDLE.name, scratch / "model", best, calibrations, info.preprocessing)
+    bundle, saved, model = out / paths.BUNDLE.name, scratch / "model", trained[best].model
+    model.save(saved)
+    write_bundle(
+        bundle, saved, best, calibrations, info.preprocessing, pool, trained[best].features
+    )
 
     audit, suspects = audit_labels(probe.out_of_fold, Path(paths.SUSPECTS.name))
     write_table(out / paths.SUSPECTS.name, [suspects])
     copies = find_copies(pool, probe.features, held_out, test_features["probe"])
     earlier = [*prepared.census.findings, *copies, *audit.findings, *diagnosis.findings]
-    evaluation, findings = evaluate_run(calibrations, val, test, params.calibration, earlier)
+    unfamiliar = unfamiliar_in(bundle, test_features[best])
+    evaluation, findings = evaluate_run(
+        calibrations, val, test, params.calibration, earlier, unfamiliar
+    )
+    assert evaluation.shipped is not None
+    mistakes = evaluation.shipped.mistakes
+    heatmaps = of_worst_mistakes(model, held_out, test[best])
     return Run(
         evaluation=evaluation,
         findings=findings,
@@ -157,4 +167,6 @@ def _run(params: Params, prepared: Prepared, out: Path, scratch: Path) -> Run:
         costs={name: regime.cost for name, regime in trained.items()},
         audit=audit,
         pool=pool.split,
+        heatmaps=heatmaps.overlays(held_out.images, mistakes.row, mistakes.predicted),
+        contact_sheet=prepared.contact_sheet.read_bytes(),
     )

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pytest
+from scipy.stats import ortho_group
+from sklearn.linear_model import Ridge
 
 from calitune.advice.diagnosis import diagnose
 from calitune.advice.measures import fresh_probe_hits, similarity
