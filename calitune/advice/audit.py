@@ -17,7 +17,7 @@ from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
 
 SUSPECTS_SHOWN = 12
-SMALLEST_SHARE = 0.02  # of wrong labels that raises a finding; a model's own blunders reach 1%
+SMALLEST_SHARE = 0.01  # of wrong labels that raises a finding
 
 
 def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.DataFrame]:
@@ -41,9 +41,11 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
 
     wrong, findings = round(wrong_share * len(table)), []
     if is_beyond_noise and wrong_share >= SMALLEST_SHARE:
+        most = max(wrong, _firmly_disputed(out_of_fold, temperature))
         message = (
             f"About {wrong:,} of the {len(table):,} training and validation labels "
-            f"({wrong_share:.0%}) look wrong; slips between similar classes would add to that. "
+            f"({wrong_share:.0%}) look wrong, and up to {most:,} ({most / len(table):.0%}) if "
+            "the slips are between classes that look alike. "
             f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
             f"out in {paths.CORRECTIONS}."
         )
@@ -53,12 +55,28 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     ), table
 
 
+def _firmly_disputed(outputs: Outputs, temperature: float) -> int:
+    """Rows that suit another class as well as that class's own rows do, on average.
+
+    This is the count of confident learning (Northcutt et al., 2021). It includes some of the
+    model's own mistakes, so it errs on the high side.
+    """
+    probabilities = outputs.task.probabilities(outputs.logits, temperature)
+    of_label = np.exp(-outputs.nll(temperature))
+    classes = len(outputs.classes)
+    rows = np.bincount(outputs.targets, minlength=classes)
+    usual = np.bincount(outputs.targets, of_label, classes) / np.maximum(rows, 1)
+    firm = np.where(probabilities >= usual, probabilities, 0)
+    return int((firm.any(axis=1) & (firm.argmax(axis=1) != outputs.targets)).sum())
+
+
 def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
     """A temperature, the share of wrong labels, and whether that share is beyond noise.
 
     Counting disagreements would blame the labels for a weak model's mistakes. So each label is
     taken to follow the model's probabilities or else, at some rate, to be drawn at random, and
-    the likeliest rate is found. Only labels that a calibrated model would not give raise it.
+    the likeliest rate is found. Only labels that a calibrated model would not give raise it,
+    so it errs on the low side where people confuse the same classes as the model.
     """
     frequencies = np.bincount(outputs.targets) / len(outputs)
     at_random = frequencies[outputs.targets]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
+from scipy.ndimage import laplace
 
 from calitune.core.text import some
 from calitune.records.findings import Finding
@@ -69,11 +70,15 @@ def copies_across(
 def _thumbnail(image: np.ndarray) -> np.ndarray:
     """Grey, since compression spoils colour first."""
     grey = Image.fromarray(np.asarray(image)).convert("F")
-    return np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)).ravel()
+    return np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR))
 
 
 def _are_copies(own: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     """A copy is close in itself, and far closer than pictures of this set usually come."""
-    differences = (candidates - own).std(axis=1)
+    changes = (candidates - own).reshape(len(candidates), -1)
+    # Resizing a tiny picture blurs it, which adds a multiple of its Laplacian. Take that out.
+    blur = laplace(own, mode="nearest").ravel()
+    changes = changes - np.outer(changes @ blur / (blur @ blur or 1.0), blur)
+    differences = changes.std(axis=1)
     ordinary = np.sort(differences)[min(ORDINARY_NEIGHBOUR, len(differences) - 1)]
     return differences < min(LARGEST_DIFFERENCE * own.std(), LARGEST_RATIO * ordinary)
