@@ -71,7 +71,12 @@ class Classifier(nn.Module):
         with seeded(seed):
             backbone = create_backbone(params.backbone, params.weights, size)
             pretrained = params.weights != "random"
-            card = Card(backbone=backbone.spec, pretrained=pretrained, classes=info.classes)
+            card = Card(
+                backbone=backbone.spec,
+                pretrained=pretrained,
+                classes=info.classes,
+                task_name=info.task_name,
+            )
             model = cls(backbone, card)
         if (rounded := backbone.spec.size) != size:
             progress.say(f"Images go from {size} to {rounded} px, a whole number of patches.")

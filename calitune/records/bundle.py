@@ -8,7 +8,7 @@ from calitune.records.base import Record, Settings, Versioned
 from calitune.records.calibration import Calibration
 from calitune.records.dataset import Preprocessing
 from calitune.records.familiarity import Familiarity
-from calitune.records.task import SingleLabel, Task
+from calitune.records.task import Task, TaskName, task_named
 
 
 class Recalibration(Record):
@@ -37,6 +37,7 @@ class Bundle(Versioned):
     FORMAT: ClassVar[int] = 2  # format 1 has no familiarity and no recalibrations
 
     classes: list[str] = Field(min_length=2)
+    task_name: TaskName = "single"
     preprocessing: Preprocessing
     calibration: Calibration
     familiarity: Familiarity | None = None  # without it, no distance makes an image unfamiliar
@@ -44,7 +45,7 @@ class Bundle(Versioned):
 
     @property
     def task(self) -> Task:
-        return SingleLabel(tuple(self.classes))
+        return task_named(self.task_name, self.classes)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

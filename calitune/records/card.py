@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from calitune.records.base import Record, Settings, Versioned
-from calitune.records.task import SingleLabel, Task
+from calitune.records.task import Task, TaskName, task_named
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
@@ -22,11 +22,12 @@ class BackboneSpec(Record):
 
 
 class Card(Versioned):
-    FORMAT = 2  # format 1 has no `taps` and no `features`
+    FORMAT = 2  # format 1 has no `task_name`, `taps` or `features`
 
     backbone: BackboneSpec
     pretrained: bool
     classes: list[str] = Field(min_length=2)
+    task_name: TaskName = "single"
     taps: list[str] = Field(default=[])  # the modules that end the stages below the top one
     features: Literal["last", "all"] = "last"  # the stages that the head reads
     head_width: NonNegativeInt = 0  # hidden units; 0 is a linear head
@@ -36,4 +37,4 @@ class Card(Versioned):
 
     @property
     def task(self) -> Task:
-        return SingleLabel(tuple(self.classes))
+        return task_named(self.task_name, self.classes)

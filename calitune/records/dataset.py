@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_v
 
 from calitune.records.base import Record, Versioned
 from calitune.records.findings import Finding
+from calitune.records.task import Task, TaskName, task_named
 
 SPLITS = ("train", "val", "test")
 
@@ -61,6 +62,11 @@ class DatasetInfo(Versioned):
     classes: list[str] = Field(min_length=2)
     preprocessing: Preprocessing
     folds: NonNegativeInt = 0  # of the cross-validation; 0 where one validation split is used
+    task_name: TaskName = "single"
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.task_name, self.classes)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from calitune.core.files import atomic
 from calitune.records.rows import Labelled, join_rows, reading, rows_from
-from calitune.records.task import SingleLabel, Task
+from calitune.records.task import Task, task_named
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Outputs(Labelled):
     def load(cls, path: Path) -> "Outputs":
         with reading(path), np.load(path) as arrays:
             logits, targets = arrays["logits"], arrays["labels"]
-            task = SingleLabel(tuple(arrays["classes"].tolist()))
+            task = task_named("multi" if targets.ndim == 2 else "single", arrays["classes"].tolist())
             if logits.shape != (len(targets), len(task.classes)):
                 raise ValueError("its logits do not fit its labels and classes")
             if not np.isfinite(logits).all():

@@ -9,7 +9,7 @@ import numpy as np
 from calitune.records.dataset import DatasetInfo
 from calitune.records.outputs import Outputs
 from calitune.records.split import Split
-from calitune.records.task import Task
+from calitune.records.task import Task, strata
 
 FOLDS_OF_FORMAT_1 = 5
 
@@ -57,7 +57,7 @@ class Pool:
         """The first fold, with just enough images for a rough probe, and every class among them."""
         train = self.split.take(self.folds[0].training)
         val = self.split.take(self.folds[0].validation)
-        classes = len(np.unique(train.targets))
+        classes = len(np.unique(strata(train.targets)))
         return Pool.of(train.sample(max(1000, 2 * classes)), val.sample(300))
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from calitune.records.rows import Labelled, join_rows, reading, rows_from
+from calitune.records.task import strata
 
 IMAGES = "images.npy"
 ROWS = "rows.npz"
@@ -54,7 +55,8 @@ class Split(Labelled):
         order = np.random.default_rng(0).permutation(len(self))
         # Spread each class evenly over 0 to 1, so that any lowest part has the same proportions.
         position = np.empty(len(self))
-        for label in np.unique(self.targets):
-            members = order[self.targets[order] == label]
+        classes = strata(self.targets)
+        for label in np.unique(classes):
+            members = order[classes[order] == label]
             position[members] = np.arange(len(members)) / len(members)
         return np.sort(np.argsort(position, kind="stable")[:count])
