@@ -1,5 +1,6 @@
 """Score the regimes before and after calibration, and say what can be believed."""
 
+from calitune.calibration.fitting import better_regime
 from calitune.core import paths, progress
 from calitune.core.files import write_json, write_text
 from calitune.evaluation.run import evaluate_run
@@ -10,17 +11,21 @@ from calitune.records.base import read, write
 from calitune.records.calibration import Calibration
 from calitune.records.dataset import Census
 from calitune.records.diagnosis import Diagnosis
+from calitune.records.features import load_features
 from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
 from calitune.records.training import Epoch
 from calitune.reporting import metrics
 from calitune.reporting.terminal import run_text
+from calitune.serving.bundle import unfamiliar_in
 
 
 def main(params: Params) -> None:
     calibrations = {name: Calibration.load(paths.calibration(name)) for name in paths.REGIMES}
     val = {name: Outputs.load(paths.logits(name, "val")) for name in paths.REGIMES}
     test = {name: Outputs.load(paths.logits(name, "test")) for name in paths.REGIMES}
+    features = load_features(paths.features(better_regime(calibrations), "test"))
+    unfamiliar = unfamiliar_in(paths.BUNDLE, features)
     history = read(list[Epoch], paths.HISTORY)
     earlier = [
         *Census.load(paths.CENSUS).findings,
@@ -29,7 +34,9 @@ def main(params: Params) -> None:
         *Diagnosis.load(paths.DIAGNOSIS).findings,
     ]
 
-    evaluation, findings = evaluate_run(calibrations, val, test, params.calibration, earlier)
+    evaluation, findings = evaluate_run(
+        calibrations, val, test, params.calibration, earlier, unfamiliar
+    )
 
     write_json(paths.SUMMARY, metrics.summary(evaluation))
     write(paths.FINDINGS, findings)

@@ -10,16 +10,21 @@ from calitune.records.dataset import Census
 from calitune.records.diagnosis import Diagnosis
 from calitune.records.evaluation import Evaluation
 from calitune.records.findings import Finding
+from calitune.records.heatmaps import Heatmaps
 from calitune.records.split import Split
 from calitune.records.training import Cost, Epoch
 from calitune.reporting.page import Run, render
 
 
 def main(params: Params) -> None:
+    evaluation, held_out = Evaluation.load(paths.DETAILS), Split.load(paths.store("test"))
+    heatmaps = Heatmaps.load(paths.heatmaps(evaluation.chosen))
+    shown = evaluation.shipped.mistakes if evaluation.shipped else None
     run = Run(
-        evaluation=Evaluation.load(paths.DETAILS),
+        evaluation=evaluation,
         findings=read(list[Finding], paths.FINDINGS),
-        held_out=Split.load(paths.store("test")),
+        held_out=held_out,
+        heatmaps=heatmaps.overlays(held_out.images, shown.row, shown.predicted) if shown else {},
         params=params,
         census=Census.load(paths.CENSUS),
         history=read(list[Epoch], paths.HISTORY),

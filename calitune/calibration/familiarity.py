@@ -1,14 +1,15 @@
 """Learn what ordinary images are like, from the features of every stage (Lee et al., 2018)."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from calitune.records.familiarity import Familiarity, FeatureStatistics
+from calitune.records.familiarity import Familiarity, FeatureStatistics, patterns
 from calitune.records.pool import Pool
 
 MOST_ROWS = 10_000  # more would change the statistics little
-MOST_DIRECTIONS = 256
+MOST_DIRECTIONS = 128
 # A whole covariance of fewer rows than dimensions spans exactly those rows, and a mean of one row
 # is that row. Either would hand the training images' features to whoever gets the bundle.
 ROWS_A_DIRECTION = 4
@@ -17,9 +18,12 @@ ENOUGH_VALIDATION = 200
 
 
 def fit_familiarity(
-    pool: Pool, features: np.ndarray, share: float
+    pool: Pool, features: np.ndarray, widths: Sequence[int], share: float
 ) -> tuple[Familiarity, FeatureStatistics[np.ndarray]] | None:
-    """`features` are the pool's. None if `share` is 0, or the rows are too few to support it."""
+    """`features` are the pool's, and `widths` says how many each stage has.
+
+    None if `share` is 0, or the rows are too few to support it.
+    """
     if share == 0:
         return None
     targets = pool.split.targets
@@ -32,10 +36,10 @@ def fit_familiarity(
     # A row lies nearer to statistics that it helped to make than a new image would.
     distances = []
     for fold in judged.folds:
-        statistics = fit_statistics(features[fold.training], targets[fold.training])
+        statistics = fit_statistics(features[fold.training], targets[fold.training], widths)
         distances.append(statistics.distances(features[fold.validation]))
     if judged.is_cross_validated:
-        statistics = fit_statistics(features[pool.training], targets[pool.training])
+        statistics = fit_statistics(features[pool.training], targets[pool.training], widths)
     familiarity = choose_threshold(np.concatenate(distances), share)
     return None if familiarity is None else (familiarity, statistics)
 
@@ -55,9 +59,12 @@ def choose_threshold(distances: np.ndarray, share: float) -> Familiarity | None:
     return Familiarity(threshold=threshold, rows=rows) if threshold > 0 else None
 
 
-def fit_statistics(features: np.ndarray, targets: np.ndarray) -> FeatureStatistics[np.ndarray]:
+def fit_statistics(
+    features: np.ndarray, targets: np.ndarray, widths: Sequence[int]
+) -> FeatureStatistics[np.ndarray]:
     chosen = np.random.default_rng(0).permutation(len(features))[:MOST_ROWS]
-    features, targets = features[chosen].astype(np.float64), targets[chosen]
+    stages = np.eye(len(widths)).repeat(widths, axis=0)
+    features, targets = patterns(features[chosen].astype(np.float64), stages), targets[chosen]
     centre, deviation = features.mean(axis=0), features.std(axis=0)
     # With the added part, a feature that hardly varied in training cannot outweigh the rest.
     spread = deviation + 0.1 * (deviation.mean() or 1.0)
@@ -76,7 +83,7 @@ def fit_statistics(features: np.ndarray, targets: np.ndarray) -> FeatureStatisti
     variance_elsewhere = max((total - variances.sum()) / (width - len(variances)), 1e-3)
     lengths = np.sqrt((1 - variance_elsewhere / variances).clip(0))
     unit = math.sqrt(variance_elsewhere)
-    parts = centre, 1 / (spread * unit), means / unit, directions * lengths
+    parts = stages, centre, 1 / (spread * unit), means / unit, directions * lengths
     return FeatureStatistics(*(np.ascontiguousarray(part, np.float32) for part in parts))
 
 

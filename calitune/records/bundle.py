@@ -10,11 +10,13 @@ from calitune.records.dataset import Preprocessing
 from calitune.records.familiarity import Familiarity
 from calitune.records.task import Task, TaskName, task_named
 
+Method = Literal["labelled", "unlabelled", "prevalence"]
+
 
 class Recalibration(Record):
     """One use of `calitune recalibrate`."""
 
-    method: Literal["labelled", "unlabelled", "prevalence"]
+    method: Method
     parent_sha256: str  # of the bundle.json that it started from
     data: str | None  # the name of the images' folder or file
     images: NonNegativeInt

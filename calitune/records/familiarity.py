@@ -26,11 +26,12 @@ class Familiarity(Record):
 class FeatureStatistics(Generic[Array]):
     """A Gaussian around each class's mean, all with one covariance.
 
-    That covariance is wide along a few directions, and the same along every other. The features
+    That covariance is wide along a few directions, and the same along every other. The patterns
     are scaled so that their deviation along those others is 1.
     """
 
-    centre: Array  # (D,)
+    stages: Array  # (D, S), 1 where a feature is that stage's
+    centre: Array  # (D,) of the patterns
     scale: Array  # (D,)
     means: Array  # (C, D), centred and scaled
     directions: Array  # (D, R), each of length sqrt(1 - 1 / the variance along it)
@@ -40,7 +41,7 @@ class FeatureStatistics(Generic[Array]):
 
         It takes NumPy's arrays or torch's, so that a graph computes what the pipeline does.
         """
-        scaled = (features - self.centre) * self.scale
+        scaled = (patterns(features, self.stages) - self.centre) * self.scale
         in_all = _squared_gaps(scaled, self.means)
         expected = _squared_gaps(scaled @ self.directions, self.means @ self.directions)
         return (in_all - expected) / len(self.centre)
@@ -55,6 +56,17 @@ class FeatureStatistics(Generic[Array]):
     @staticmethod
     def from_bytes(content: bytes) -> "FeatureStatistics[np.ndarray]":
         return FeatureStatistics(**safetensors.numpy.load(content))
+
+
+def patterns(features: Array, stages: Array) -> Array:
+    """Which features respond, not how strongly: their signed roots, at length 1 in each stage.
+
+    Raw, a flat picture that stirs no feature lies near every mean, and a vivid ordinary one far
+    from all.
+    """
+    roots = features / (abs(features) + 1e-6) ** 0.5
+    lengths = (roots**2 @ stages + 1e-12) ** 0.5
+    return roots / (lengths @ stages.T)
 
 
 def _squared_gaps(points: Array, others: Array) -> Array:

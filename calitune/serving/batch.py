@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
+from calitune.calibration.adaptation import UNCHECKED
 from calitune.calibration.drift import drift_warning
 from calitune.core import progress
 from calitune.core.files import atomic
@@ -99,5 +100,7 @@ class Tally:
 
     def warnings(self) -> str:
         lines = [f"{note} ({len(names):,}): {some(names, 3)}" for note, names in self.notes.items()]
+        findings = self.bundle.calibration.findings
+        lines += [finding.message for finding in findings if finding.code == UNCHECKED]
         drift = drift_warning(self.bundle, self.distances)
         return "\n".join(filter(None, [some(lines, 20, "\n"), drift and f"warning: {drift}"]))

@@ -37,7 +37,9 @@ def write_bundle(
     """Pack the saved `model` of `regime`, whose `features` of the pool show what is ordinary."""
     card, calibration = Card.load(model / CARD), calibrations[regime]
     share = calibration.targets.unfamiliar_share
-    fitted = fit_familiarity(pool, features, share)
+    fitted = fit_familiarity(
+        pool, features, getattr(card, "widths", []) or [features.shape[1]], share
+    )
     if share and not fitted:
         progress.say(
             f"No image will be referred as unfamiliar: a decision.unfamiliar_share of {share:g} "

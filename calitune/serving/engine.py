@@ -1,5 +1,6 @@
 """What prediction needs from a model, whether torch or ONNX Runtime runs it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +19,11 @@ class Scored:
     logits: np.ndarray  # (N, K)
     distances: np.ndarray  # (N,) from the training images; 0 for a bundle without familiarity
 
+    @classmethod
+    def join(cls, parts: Iterable["Scored"]) -> "Scored":
+        logits, distances = zip(*((part.logits, part.distances) for part in parts), strict=True)
+        return cls(np.concatenate(logits), np.concatenate(distances))
+
     def decisions(self, bundle: Bundle) -> Decisions:
         return decide(bundle.calibration, bundle.task, self.logits)
 
@@ -29,6 +35,7 @@ class Scored:
 class Engine(Protocol):
     bundle: Bundle
     batch_size: int
+    has_gradients: bool  # and so heatmaps
 
     def score(self, pictures: np.ndarray) -> Scored: ...
 

@@ -20,6 +20,8 @@ PIXELS_A_BATCH = 2**17
 
 
 class OnnxEngine:
+    has_gradients = False
+
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise CalituneError(f"there is no file {path}.")

@@ -35,6 +35,8 @@ class Scorer(nn.Module):
 
 
 class TorchEngine:
+    has_gradients = True
+
     def __init__(self, folder: Path) -> None:
         self.bundle = open_bundle(folder)
         self.model = folded(Classifier.load(folder).place())
