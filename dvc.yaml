@@ -61,6 +61,7 @@ stages:
       - calitune/records/findings.py
       - calitune/records/rows.py
       - calitune/records/split.py
+      - calitune/records/task.py
     params:
       - data
     outs:
@@ -427,6 +428,7 @@ stages:
       - stages/evaluate.py
       - calitune/calibration/cautions.py
       - calitune/calibration/decisions.py
+      - calitune/calibration/familiarity.py
       - calitune/calibration/fitting.py
       - calitune/calibration/shares.py
       - calitune/calibration/temperature.py
@@ -436,6 +438,7 @@ stages:
       - calitune/core/paths.py
       - calitune/core/progress.py
       - calitune/core/text.py
+      - calitune/core/version.py
       - calitune/evaluation
       - calitune/params/calibration.py
       - calitune/params/decision.py
@@ -445,20 +448,27 @@ stages:
       - calitune/project/stage.py
       - calitune/records/audit.py
       - calitune/records/base.py
+      - calitune/records/bundle.py
       - calitune/records/calibration.py
+      - calitune/records/card.py
       - calitune/records/checks.py
       - calitune/records/dataset.py
       - calitune/records/diagnosis.py
       - calitune/records/evaluation.py
+      - calitune/records/familiarity.py
+      - calitune/records/features.py
       - calitune/records/findings.py
       - calitune/records/outputs.py
+      - calitune/records/pool.py
       - calitune/records/rows.py
+      - calitune/records/split.py
       - calitune/records/task.py
       - calitune/records/training.py
       - calitune/reporting/metrics.py
       - calitune/reporting/tables.py
       - calitune/reporting/terminal.py
       - calitune/reporting/words.py
+      - calitune/serving/bundle.py
     params:
       - calibration
     metrics:
@@ -506,8 +516,11 @@ stages:
       - calitune/records/diagnosis.py
       - calitune/records/evaluation.py
       - calitune/records/findings.py
+      - calitune/records/heatmaps.py
+      - calitune/records/overlay.py
       - calitune/records/rows.py
       - calitune/records/split.py
+      - calitune/records/task.py
       - calitune/records/training.py
       - calitune/reporting/charts.py
       - calitune/reporting/page.py

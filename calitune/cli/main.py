@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from calitune.cli import models, projects, tools
+from calitune.cli import models, projects, site, tools
 from calitune.cli.calibrate import calibrate
 from calitune.cli.fetch import fetch
 from calitune.core import progress
@@ -23,7 +23,7 @@ for command in (projects.init, fetch, projects.upgrade):
     app.command(rich_help_panel="Start")(command)
 for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
-for use in (models.predict, models.export, calibrate):
+for use in (models.predict, models.export, site.evaluate, site.recalibrate, calibrate):
     app.command(rich_help_panel="Use a model")(use)
 
 

@@ -84,6 +84,3 @@ def _check_target(path: Path, suffix: str) -> None:
     """A slip in the order of arguments must not cost an image or a folder."""
     if path.exists() and not (path.is_file() and path.suffix.lower() == suffix):
         raise CalituneError(f"{path} exists and is no {suffix} file, so it is not overwritten.")
-
-
-COMMANDS = (predict, export)

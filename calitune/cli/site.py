@@ -115,6 +115,3 @@ def _shares(pairs: list[str]) -> dict[str, float]:
             raise CalituneError(f"--prevalence names {name!r} twice.")
         shares[name] = share
     return shares
-
-
-COMMANDS = (evaluate, recalibrate)
