@@ -1,6 +1,7 @@
 """Fit a calibration. Validation chooses everything; held-out data never comes here."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -58,8 +59,11 @@ def better_regime(calibrations: Mapping[str, Calibration]) -> str:
     return min(calibrations, key=lambda regime: (calibrations[regime].val_nll, regime != "probe"))
 
 
-def _positive_class(classes: Sequence[str], counts: np.ndarray, name: str | None) -> int | None:
+def _positive_class(
+    classes: Sequence[str], counts: np.ndarray, name: str | None
+) -> Literal[0, 1] | None:
     if len(classes) != 2:
         return None
-    rarer = int(counts[1] <= counts[0])
-    return rarer if name is None else classes.index(name)
+    if name is None:  # the rarer one
+        return 1 if counts[1] <= counts[0] else 0
+    return 1 if name == classes[1] else 0

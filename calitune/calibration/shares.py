@@ -45,19 +45,33 @@ def _effective_rows(hits: np.ndarray, groups: np.ndarray | None, alpha: float) -
     """How many independent rows would measure this share as precisely as the groups do."""
     rows = len(hits)
     group = numbered(groups, rows)
-    units = int(group.max()) + 1
-    if units == rows:
-        return rows
-    share = float(hits.mean())
-    if_copies = rows / typical_size(group)
-    if share in (0, 1) or units == 1:  # nothing shows how alike a group's rows are
+    effective = rows / clumping(hits, group)
+    if hits.all() or not hits.any() or group.max() + 1 in (1, rows):
+        return effective
+    # Few groups give their variance only roughly (Korn and Graubard, 1998).
+    return effective * (student(rows, alpha) / student(even_units(group), alpha)) ** 2
+
+
+def clumping(hits: np.ndarray, group: np.ndarray) -> float:
+    """How many of these rows are worth one independent row: the design effect of their share.
+
+    Only groups that have the rarer outcome show how it clumps. One more is counted as if its rows
+    were copies, so that without a mistake to judge by, a whole group is worth one row.
+    """
+    rows, units, share = len(hits), int(group.max()) + 1, float(hits.mean())
+    if_copies = typical_size(group)
+    if share in (0, 1) or units in (1, rows):
         return if_copies
     deviations = np.bincount(group, hits - share)
-    variance = deviations @ deviations / rows**2 * units / (units - 1)
-    if_independent = share * (1 - share) / rows
-    # Few groups give that variance only roughly (Korn and Graubard, 1998).
-    roughness = (student(max(if_copies, 2), alpha) / student(rows, alpha)) ** 2
-    return float(rows * if_independent / max(variance, if_independent) / roughness)
+    variance = float(deviations @ deviations) * units / (units - 1)
+    measured = max(variance / (rows * share * (1 - share)), 1)
+    witnesses = len(np.unique(group[hits if share < 0.5 else ~hits]))
+    return (witnesses * measured + if_copies) / (witnesses + 1)
+
+
+def even_units(group: np.ndarray) -> float:
+    """How many groups of one size these groups are worth; at least the 2 that a variance needs."""
+    return max(len(group) / typical_size(group), 2)
 
 
 def student(units: float, alpha: float = ALPHA) -> float:

@@ -5,7 +5,7 @@ from typing import get_args
 import numpy as np
 
 from calitune.calibration.decisions import decide
-from calitune.calibration.shares import Interval, share_interval
+from calitune.calibration.shares import Interval, independent_units, share_interval
 from calitune.evaluation import curves, scores
 from calitune.evaluation.bootstrap import Bootstrap
 from calitune.evaluation.intervals import ece_interval, share, temperature_interval
@@ -27,6 +27,7 @@ from calitune.records.evaluation import (
 from calitune.records.outputs import Outputs
 
 MISTAKES_KEPT = 12
+FEWEST_GROUPS_FOR_TEMPERATURE = 30  # with fewer, its interval covers too seldom
 RULE_KEYS = {"sensitivity": "target_sensitivity"}  # as details.json names that rule
 NO_MINIMUM = {
     "no_mistakes": "validation has no mistake",
@@ -48,7 +49,7 @@ def assess(
             positive_class = split.classes[calibration.positive]
             targets = targets.model_copy(update={"positive_class": positive_class})
 
-    withheld = _no_temperature_interval(calibration, val)
+    withheld = no_temperature_interval(calibration, val)
     interval = None
     if val is not None and withheld is None:
         interval = temperature_interval(val, calibration.temperature)
@@ -60,18 +61,22 @@ def assess(
     return Assessment.model_validate(temperature | {"targets": targets} | splits)
 
 
-def _no_temperature_interval(calibration: Calibration, val: Outputs | None) -> str | None:
+def no_temperature_interval(calibration: Calibration, val: Outputs | None) -> str | None:
+    """Why the temperature gets no interval, if it gets none."""
     if val is None:
         return "it was fitted on other images"
     if calibration.offsets is not None:
         return "it was fitted together with offsets"
-    return NO_MINIMUM.get(calibration.outcome) or Bootstrap(val.groups, len(val), 0).too_few
+    units = independent_units(val.groups, len(val))
+    if units < min(FEWEST_GROUPS_FOR_TEMPERATURE, len(val)):
+        return f"there are fewer than {FEWEST_GROUPS_FOR_TEMPERATURE} groups"
+    return NO_MINIMUM.get(calibration.outcome) or Bootstrap(None, len(val), 0).too_few
 
 
 def split_scores(calibration: Calibration, split: Outputs, settings: CalibrationParams) -> Scores:
     sides = {"before": Predictions.of(split), "after": Predictions.of(split, calibration)}
     after, classes = sides["after"], len(split.classes)
-    bootstrap = Bootstrap(split.groups, len(split), settings.resamples)
+    bootstrap = Bootstrap(split.groups, len(split), settings.resamples, after.correct)
     means = {
         "balanced_accuracy": scores.mean_recall(after.labels, after.correct),
         "macro_f1": scores.macro_f1(after.labels, after.predicted, classes),

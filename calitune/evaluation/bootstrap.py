@@ -40,13 +40,19 @@ class Mean:
 
 
 class Bootstrap:
-    """Seeded resamples of one split: of its groups where it has them, else of its rows."""
+    """Seeded resamples of one split: of its groups where it has them, else of its rows.
 
-    def __init__(self, groups: np.ndarray | None, rows: int, resamples: int) -> None:
+    `hits`, (N,) booleans, show how many rows go wrong together. Without them, one is assumed.
+    """
+
+    def __init__(
+        self, groups: np.ndarray | None, rows: int, resamples: int, hits: np.ndarray | None = None
+    ) -> None:
         self.group = shares.numbered(groups, rows)
         self.units = int(self.group.max()) + 1
         self.grouped = self.units < rows
         self.resamples = resamples
+        self.clump = 1.0 if hits is None else shares.clumping(hits, self.group)
 
     @property
     def too_few(self) -> str | None:
@@ -70,11 +76,12 @@ class Bootstrap:
     def _ends(
         self, mean: Mean, by_unit: np.ndarray, sums: np.ndarray, unseen: np.ndarray
     ) -> Interval:
-        deviations, heaviest_row = by_unit[:, 0], mean.row_weights.max()
-        # The unseen unit is one extreme row, or the most extreme group if that weighs more.
-        lowest = min(heaviest_row * (mean.unseen[0] - mean.value), deviations.min())
-        highest = max(heaviest_row * (mean.unseen[1] - mean.value), deviations.max())
-        deviation, weight = sums[:, 0], sums[:, 1] + unseen * heaviest_row
+        deviations, sizes = by_unit.T
+        clump = min(self.clump * mean.row_weights.max(), sizes.max())
+        # The unseen unit is a clump of extreme rows, or the most extreme group if that pulls more.
+        lowest = min(clump * (mean.unseen[0] - mean.value), deviations.min())
+        highest = max(clump * (mean.unseen[1] - mean.value), deviations.max())
+        deviation, weight = sums[:, 0], sums[:, 1] + unseen * clump
         down = np.quantile((deviation + unseen * lowest) / weight, self.tail())
         up = np.quantile((deviation + unseen * highest) / weight, 1 - self.tail())
         low, high = np.clip([mean.value + min(down, 0), mean.value + max(up, 0)], *mean.limits)
@@ -90,7 +97,7 @@ class Bootstrap:
         """The share of resamples beyond each end; less for few groups (Hesterberg, 2015)."""
         if not self.grouped:
             return shares.ALPHA / 2
-        units = max(len(self.group) / shares.typical_size(self.group), 2)
+        units = shares.even_units(self.group)
         return float(ndtr(-shares.student(units) * math.sqrt(units / (units - 1))))
 
     def _weights(self) -> Iterator[np.ndarray]:

@@ -59,9 +59,14 @@ def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float
     """
     slopes, curvatures = nll_derivatives(val.logits, val.targets, 1 / temperature)
     group = shares.numbered(val.groups, len(val))
-    units = max(len(val) / shares.typical_size(group), 2)
+    units = shares.even_units(group)
     by_group = np.bincount(group, slopes)
-    dispersion = by_group @ by_group * units / (units - 1) / max(curvatures.sum(), 1e-300)
+    expected = max(float(curvatures.sum()), 1e-300)
+    # The fit leans towards a heavy group, and so hides a part of that group's slope.
+    leverage = np.minimum(np.bincount(group, curvatures) / expected, 0.5)
+    dispersion = float(((by_group / (1 - leverage)) ** 2).sum()) / expected
+    if val.groups is not None:
+        dispersion = max(dispersion, shares.clumping(val.hits(), group))
     cut = val.nll(temperature).sum() + max(dispersion, 1) * shares.student(units) ** 2 / 2
 
     def excess(log_ratio: float) -> float:

@@ -111,10 +111,11 @@ def _repeats(
 
 
 def _of_calibration(calibration: Calibration, fitted_here: bool) -> list[Finding]:
-    """Away from its validation rows, only a missing threshold still needs explaining."""
+    """Away from its validation rows, only a missing or unchecked threshold needs explaining."""
     if fitted_here:
         return calibration.findings
-    return [finding for finding in calibration.findings if finding.code.endswith("_unsupported")]
+    endings = "_unsupported", "_unchecked", "_assumed"
+    return [finding for finding in calibration.findings if finding.code.endswith(endings)]
 
 
 def _regime(name: str) -> str | None:

@@ -73,7 +73,7 @@ def macro_f1(labels: np.ndarray, predicted: np.ndarray, classes: int) -> Mean:
     slope = 1 / np.maximum(involved, 1) / np.count_nonzero(involved)
     hits = labels == predicted
     influence = (2 * hits - f1[labels]) * slope[labels] - f1[predicted] * slope[predicted]
-    return _as_mean(float(f1[involved > 0].mean()), influence, labels)
+    return _as_mean(float(f1[involved > 0].mean()), influence, labels, reach=2)
 
 
 def auroc(predictions: Predictions) -> Mean | None:
@@ -92,7 +92,8 @@ def auroc(predictions: Predictions) -> Mean | None:
         areas.append(above.mean())
         influence[members] += (above - above.mean()) / len(own)
         influence[~members] += (below - above.mean()) / len(others)
-    return _as_mean(float(np.mean(areas)), influence / len(present), labels)
+    reach = 1 + 1 / (len(present) - 1)
+    return _as_mean(float(np.mean(areas)), influence / len(present), labels, reach)
 
 
 def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
@@ -108,11 +109,13 @@ def _share_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
     return beaten / 2 / len(rivals)  # a tie counts half
 
 
-def _as_mean(score: float, influence: np.ndarray, labels: np.ndarray) -> Mean:
-    """A score from 0 to 1 as a mean that each row moves as much as it moves the score."""
+def _as_mean(score: float, influence: np.ndarray, labels: np.ndarray, reach: float) -> Mean:
+    """A score from 0 to 1 as a mean that each row moves as much as it moves the score.
+
+    A row counts in other classes' figures too, so it pulls `reach` times as far as a plain value.
+    """
     weights = _equal_classes(labels)
-    # A row counts in two classes' figures, so it can pull twice as far as a plain value could.
-    unseen = score - 2 * score, score + 2 * (1 - score)
+    unseen = score - reach * score, score + reach * (1 - score)
     return Mean(score + influence / weights, unseen, weights)
 
 

@@ -49,7 +49,7 @@ def measure_shipped(
         return list(np.bincount(truth[rows], minlength=classes).tolist())
 
     recall = scores.mean_recall(truth, hits)
-    bootstrap = Bootstrap(groups, len(test), settings.resamples)
+    bootstrap = Bootstrap(groups, len(test), settings.resamples, hits)
     return Shipped(
         rule=wanted.rule,
         accuracy=share(hits, groups),

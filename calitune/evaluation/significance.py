@@ -62,8 +62,8 @@ def swap_test(totals: np.ndarray) -> float:
         differences = 2 * np.arange(len(chances)) - sizes.sum()
         return min(float(chances[np.abs(differences) >= observed].sum()), 1.0)
     if len(sizes) <= ENUMERATED:
-        swapped = (np.arange(2 ** len(sizes))[:, None] >> np.arange(len(sizes))) & 1
-        return float((np.abs(2 * swapped @ sizes - sizes.sum()) >= observed).mean())
+        every_way = (np.arange(2 ** len(sizes))[:, None] >> np.arange(len(sizes))) & 1
+        return float((np.abs(2 * every_way @ sizes - sizes.sum()) >= observed).mean())
 
     rng = np.random.default_rng(SEED)
     step = max(CHUNK // len(sizes), 1)

@@ -24,6 +24,7 @@ URGENT = (
     "unfamiliar_images",
     "subgroup_gap",
     "referral_unsupported",
+    "thresholds_unchecked",
 )
 FOR_INFORMATION = ("small_held_out", "coverage_unsupported", "temperature_unidentified")
 MOST_ACTIONS = 4

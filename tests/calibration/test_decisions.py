@@ -1,139 +1,182 @@
+"""Fitting a calibration, its findings, its file, and the decisions that it gives."""
+
 import json
+import subprocess
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from calitune import CalituneError
-from calitune.calibration import decisions
-from calitune.calibration.assessment import assess, held_out_findings
-from calitune.calibration.fitted import Calibration
-from calitune.calibration.scores import Predictions
-from calitune.core.files import to_json
-from calitune.params.calibration import CalibrationParams
+from calitune.calibration.decisions import decide
+from calitune.calibration.fitting import better_regime, fit_thresholds
 from calitune.params.decision import DecisionParams
+from calitune.records.calibration import Calibration
+from tests.evaluation.simulated import (
+    evaluated,
+    fitted,
+    messages,
+    outputs,
+    softmax_model,
+    two_classes,
+)
 
-QUICK = CalibrationParams(resamples=200)
+FORMAT_1 = {
+    "format": 1,
+    "temperature": 2.0,
+    "outcome": "minimum",
+    "val_nll": 0.4,
+    "targets": {
+        "target_accuracy": 0.95,
+        "coverage": 0.9,
+        "target_sensitivity": 0.95,
+        "positive_class": None,
+    },
+    "thresholds": {"referral": 0.8, "conformal": 0.25, "sensitivity": 0.05},
+    "uncalibrated_thresholds": {"referral": 0.9, "conformal": 0.1, "sensitivity": 0.01},
+    "frequencies": [0.9, 0.1],
+    "positive": 1,
+    "findings": [{"code": "small_validation", "regime": None, "message": "Few rows."}],
+}
 
 
 @pytest.fixture
-def fit(as_split):
-    def run(logits, labels, groups=None, **targets):
-        return Calibration.fit(as_split(logits, labels, groups), DecisionParams(**targets))
+def load(tmp_path):
+    def load(values):
+        (tmp_path / "calibration.json").write_text(json.dumps(values))
+        return Calibration.load(tmp_path / "calibration.json")
 
-    return run
-
-
-def messages(calibration):
-    return {finding.code: finding.message for finding in calibration.findings}
+    return load
 
 
-def rare_positives(seed, rows):
-    """Calibrated logits for two classes, the first of which is a tenth of the rows."""
-    rng = np.random.default_rng(seed)
-    labels = (rng.random(rows) > 0.1).astype(int)
-    odds = 2 * (rng.normal(size=rows) + 2 * labels - 1) + np.log(9)
-    return np.stack([np.zeros(rows), odds], axis=1), labels
+def test_format_1_decides_as_it_did(load):
+    split = outputs([[0, -4], [0, -1], [0, 4]], [0, 0, 1])
+    decisions = decide(load(FORMAT_1), split.task, split.logits)
+    assert decisions.probabilities == pytest.approx(softmax(split.logits / 2, axis=1))
+    assert decisions.labels.tolist() == [0, 0, 1]
+    assert decisions.unsure.tolist() == [False, True, False]
+    assert decisions.sets.tolist() == [[True, False], [True, True], [False, True]]
 
 
-def test_thresholds_keep_their_promises_on_new_rows(simulate, fit):
-    new_logits, new_labels = simulate(10**6, 20_000)
-    coverage, accuracy = [], []
-    for seed in range(100):
-        logits, labels = simulate(seed, 1000)
-        calibration = fit(2 * logits, labels)
-        new = Predictions.of(2 * new_logits, new_labels, calibration.temperature)
-        coverage.append(decisions.measure_sets(new, calibration.thresholds.conformal)["coverage"])
-        kept = ~calibration.refer(calibration.probabilities(2 * new_logits))
-        accuracy.append(new.correct[kept].mean())
-        assert kept.mean() > 0.4
-    assert np.mean(coverage) == pytest.approx(0.9, abs=0.01)
-    assert np.mean(np.array(accuracy) >= 0.95) >= 0.92
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"temperature": 0},
+        {"temperature": float("nan")},
+        {"frequencies": [0.5, 0.3, 0.2]},
+        {"frequencies": [1.0, 0.0]},
+        {"positive": 2},
+        {"positive": None},
+        {"offsets": [0.1]},
+        {"thresholds": {"referral": 1.5, "conformal": None, "sensitivity": None}},
+        {"thresholds": {}},
+    ],
+    ids=str,
+)
+def test_a_damaged_file_is_named(load, change):
+    with pytest.raises(CalituneError, match=r"calibration\.json is damaged"):
+        load(FORMAT_1 | change)
 
 
-def test_the_conformal_rank():
-    assert decisions.conformal_threshold(np.arange(1, 20) / 20, 0.9) == 0.1
-    assert decisions.conformal_threshold(np.arange(1, 10) / 20, 0.9) == 0.05
-    assert decisions.conformal_threshold(np.arange(1, 9) / 20, 0.9) is None
+def test_a_calibration_for_other_classes_is_damaged(load):
+    split = softmax_model(0, 5)
+    with pytest.raises(CalituneError, match="damaged: it has 2 frequencies"):
+        decide(load(FORMAT_1), split.task, split.logits)
 
 
-@pytest.mark.parametrize(("rows", "group_size", "supported"), [(73, 1, 1), (72, 1, 0), (200, 4, 0)])
-def test_referral_needs_enough_independent_rows(simulate, fit, rows, group_size, supported):
-    logits, _ = simulate(0, rows)
-    calibration = fit(logits, logits.argmax(axis=1), np.arange(rows) // group_size)
-    referred = calibration.refer(calibration.probabilities(logits))
-    assert referred.tolist() == [not supported] * rows
-    if not supported:
-        assert "too small" in messages(calibration)["referral_unsupported"]
-        assert "takes 73" in messages(calibration)["referral_unsupported"]
+def test_a_calibration_survives_its_file_and_keeps_the_released_keys(tmp_path, load):
+    calibration = fitted(softmax_model(0, 50))
+    calibration.save(tmp_path / "saved.json")
+    saved = json.loads((tmp_path / "saved.json").read_text())
+    assert load(saved) == calibration
+    assert set(FORMAT_1) <= set(saved) and set(FORMAT_1["thresholds"]) <= set(saved["thresholds"])
+    with pytest.raises(CalituneError, match="Upgrade"):
+        load(saved | {"format": 3})
 
 
-def test_rules_for_a_rare_class(fit, as_split):
-    val, test = rare_positives(0, 5000), rare_positives(1, 5000)
-    calibration = fit(*val)
-    rules = assess(calibration, as_split(*val), as_split(*test), QUICK)["test"]["after"]["rules"]
+def test_rules_for_a_rare_class():
+    evaluation, _ = evaluated(*(two_classes(seed, 5000, positives=0.1) for seed in (0, 1)))
+    rules = evaluation.regimes["model"].test.after.rules
     plain, balanced = rules["most_probable"], rules["balanced"]
-    assert calibration.positive == 0
-    assert plain["sensitivity"] < 0.6 and plain["accuracy"] > balanced["accuracy"]
-    assert balanced["balanced_accuracy"] == pytest.approx(0.841, abs=0.02)  # Φ(1), the best
-    assert rules["target_sensitivity"]["sensitivity"] == pytest.approx(0.95, abs=0.025)
+    assert plain.sensitivity < 0.6 and plain.accuracy > balanced.accuracy
+    assert balanced.balanced_accuracy == pytest.approx(0.841, abs=0.02)  # Φ(1), the best
+    assert rules["target_sensitivity"].sensitivity == pytest.approx(0.95, abs=0.025)
 
 
-def test_the_positive_class_is_checked(fit, simulate):
-    assert fit(*rare_positives(0, 300), positive_class="class1").positive == 1
+def test_the_sensitivity_rule_without_a_threshold_rules_nothing_out():
+    val = two_classes(0, 400, positives=0.02, apart=4)
+    calibration = fitted(val, rule="sensitivity")
+    decisions = decide(calibration, val.task, val.logits)
+    assert (decisions.labels == 1).all() and decisions.unsure.all()
+    assert "every image is referred" in messages(calibration.findings)["sensitivity_unsupported"]
+
+
+def test_settings_for_two_classes_are_checked():
+    two = two_classes(0, 300, positives=0.1)
+    assert (fitted(two).positive, fitted(two, positive_class="class0").positive) == (1, 0)
     with pytest.raises(CalituneError, match="accepts 'class0' or 'class1'"):
-        fit(*rare_positives(0, 300), positive_class="cat")
-    with pytest.raises(CalituneError, match="for two classes"):
-        fit(*simulate(0, 300), positive_class="class1")
+        fitted(two, positive_class="cat")
+    for setting in ({"positive_class": "class1"}, {"rule": "sensitivity"}):
+        with pytest.raises(CalituneError, match="for two classes"):
+            fitted(softmax_model(0, 300), **setting)
 
 
-def test_a_healthy_model_has_no_findings(simulate, fit):
-    assert fit(*simulate(0, 500)).findings == []
+def test_offsets_are_added_after_the_temperature():
+    val, offsets = softmax_model(0, 500), [1.0, 0.0, -2.0, 0.5]
+    calibration = fit_thresholds(val, DecisionParams(), 2.0, offsets)
+    expected = softmax(val.logits / 2 + offsets, axis=1)
+    decisions = decide(calibration, val.task, val.logits)
+    assert decisions.probabilities == pytest.approx(expected)
+    assert (decisions.labels == expected.argmax(axis=1)).all()
+    assert calibration.val_nll == pytest.approx(-np.log(expected[range(500), val.targets]).mean())
 
 
-def test_a_tiny_perfect_validation_set(fit):
-    found = messages(fit([[0, 3], [2, 0], [0, 5]], [1, 0, 1]))
+def test_the_probe_wins_a_tie():
+    same = fitted(softmax_model(0, 100))
+    assert better_regime({"finetune": same, "probe": same}) == "probe"
+    assert better_regime({"probe": same, "finetune": same.replace(val_nll=0)}) == "finetune"
+
+
+def test_a_tiny_perfect_validation_set():
+    found = messages(fitted(outputs([[0, 3], [2, 0], [0, 5]], [1, 0, 1])).findings)
     assert "4/5" in found["temperature_unidentified"]
     assert "only 3 rows" in found["small_validation"]
     assert "takes 9 rows" in found["coverage_unsupported"]
     assert "takes 19" in found["sensitivity_unsupported"]
 
 
-def test_unrelated_opposed_and_constant_logits_are_no_better_than_chance(simulate, fit):
-    logits, labels = simulate(0, 500)
-    common = np.minimum(labels, 1)  # a model that only knows which class is common
-    cases = [(-logits, labels), (0 * logits, labels), (simulate(1, 500)[0] + [0, 9, 0, 0], common)]
-    for case in cases + [(simulate(seed, 500)[0], labels) for seed in range(1, 20)]:
-        calibration = fit(*case)
-        assert "no_better_than_chance" in messages(calibration)
-        assert 0 < calibration.temperature < np.inf
-        assert (calibration.probabilities(case[0]).argmax(1) == case[0].argmax(1)).all()
+def test_folds_are_suggested_only_where_they_can_help():
+    val = softmax_model(0, 60)
+    out_of_fold = replace(val, rows=val.rows.assign(fold=np.arange(60) % 5))
+    assert "-S data.folds=5" in messages(fitted(val, "probe").findings)["small_validation"]
+    assert "folds" not in messages(fitted(val).findings)["small_validation"]
+    pooled = messages(fitted(out_of_fold, "probe").findings)
+    assert "folds" not in pooled["small_validation"]
+    assert "label more images" in pooled["referral_unsupported"]
 
 
-def test_a_class_absent_from_validation_is_named(simulate, fit, as_split):
-    logits, labels = simulate(0, 500)
-    val = logits[labels != 2], labels[labels != 2]
-    calibration = fit(*val)
-    assert "'class2'" in messages(calibration)["class_absent"]
-    assessment = assess(calibration, as_split(*val), as_split(logits, labels), QUICK)
-    assert json.loads(to_json(assessment))["val"]["per_class"]["recall"][2] is None
+def test_unrelated_opposed_and_constant_logits_are_no_better_than_chance():
+    model = softmax_model(0, 500)
+    logits, labels = model.logits, model.targets
+    unrelated = [softmax_model(seed, 500).logits for seed in range(1, 20)]
+    common = np.minimum(labels, 1)  # for a model that only knows which class is common
+    cases = [(-logits, labels), (0 * logits, labels), (unrelated[0] + [0, 9, 0, 0], common)]
+    for case in cases + [(other, labels) for other in unrelated]:
+        calibration = fitted(outputs(*case))
+        assert "no_better_than_chance" in messages(calibration.findings)
+        assert (decide(calibration, model.task, case[0]).labels == case[0].argmax(1)).all()
 
 
-@pytest.mark.parametrize(("scale", "noise"), [(3, "beyond noise"), (1.05, "within noise")])
-def test_calibration_that_hurts_is_reported_and_kept(simulate, fit, as_split, scale, noise):
-    logits, labels = simulate(0, 500)
-    logits /= fit(logits, labels).temperature  # held-out rows that need no temperature
-    val, test = as_split(scale * logits, labels), as_split(logits, labels)
-    assessment = assess(fit(val.logits, labels), val, test, QUICK)
-    (finding,) = held_out_findings(assessment, test, "probe")
-    assert finding.code == "calibration_hurt" and noise in finding.message
-    assert assessment["temperature"] == pytest.approx(scale)
+def test_a_class_absent_from_validation_is_named():
+    test = softmax_model(0, 500)
+    evaluation, found = evaluated(test.take(np.flatnonzero(test.targets != 2)), test)
+    assert "'class2'" in found["class_absent"]
+    assert evaluation.regimes["model"].val.per_class.recall[2] is None
 
 
-def test_a_calibration_survives_its_file(simulate, fit):
-    calibration = fit(*simulate(0, 50))
-    saved = json.loads(to_json(calibration.to_dict(), exact=True))
-    assert Calibration.from_dict(saved) == calibration
-    with pytest.raises(CalituneError, match="Upgrade"):
-        Calibration.from_dict(saved | {"format": 2})
-    with pytest.raises(CalituneError, match="damaged"):
-        Calibration.from_dict({"format": 1})
+def test_deciding_needs_no_heavy_library():
+    heavy = "{'scipy', 'sklearn', 'torch'}"
+    code = f"import sys, calitune.calibration.decisions; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

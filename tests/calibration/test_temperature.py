@@ -8,20 +8,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax as scipy_log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
 from calitune import CalituneError, fit_temperature
-from calitune.records.checks import checked, logits_from_probabilities
-from calitune.calibration.scores import Predictions, log_softmax
 from calitune.calibration.temperature import nll_derivatives
+from calitune.records.checks import checked, logits_from_probabilities
+from tests.evaluation.simulated import outputs, softmax_model
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
 def nll(logits, labels, temperature=1.0):
-    return Predictions.of(*checked(logits, labels), temperature).nll.mean()
+    return outputs(*checked(logits, labels)).nll(temperature).mean()
+
+
+def log_softmax(logits, temperature=1.0):
+    return scipy_log_softmax(logits / temperature, axis=1)
+
+
+def simulate(*arguments, **options):
+    model = softmax_model(*arguments, **options)
+    return model.logits, model.targets
 
 
 def test_the_worked_example():
@@ -45,7 +55,7 @@ class GivenLogits(ClassifierMixin, BaseEstimator):
 
 
 @pytest.mark.parametrize(("classes", "scale"), [(3, 0.29), (10, 1.0), (30, 2.5)])
-def test_agrees_with_scikit_learn(simulate, classes, scale):
+def test_agrees_with_scikit_learn(classes, scale):
     logits, labels = simulate(classes, 1500, classes, spread=2)
     logits *= scale
     model = FrozenEstimator(GivenLogits().fit(logits, labels))
@@ -54,7 +64,7 @@ def test_agrees_with_scikit_learn(simulate, classes, scale):
     np.testing.assert_allclose(ours, theirs.predict_proba(logits), atol=1e-6)
 
 
-def test_derivatives_match_finite_differences(simulate):
+def test_derivatives_match_finite_differences():
     logits, labels = simulate(0, 200)
     beta, step = 0.7, 1e-4
     below, at, above = (nll(logits, labels, 1 / (beta + h)) for h in (-step, 0, step))
@@ -64,13 +74,13 @@ def test_derivatives_match_finite_differences(simulate):
 
 
 @pytest.mark.parametrize("scale", [3, 0.5])
-def test_recovers_over_and_under_confidence(simulate, scale):
+def test_recovers_over_and_under_confidence(scale):
     logits, labels = simulate(1, 20_000, 10, spread=2)
     assert fit_temperature(scale * logits, labels).temperature == pytest.approx(scale, rel=0.05)
 
 
 @pytest.mark.parametrize("scale", [1e-6, 500, 1e6])
-def test_temperature_scales_with_the_logits(simulate, scale):
+def test_temperature_scales_with_the_logits(scale):
     logits, labels = simulate(2, 500)  # at 500, the largest are around ±10,000
     plain = fit_temperature(logits, labels).temperature
     with np.errstate(over="raise", invalid="raise"):
@@ -78,28 +88,28 @@ def test_temperature_scales_with_the_logits(simulate, scale):
         assert np.isfinite(nll(scale * logits, labels))
 
 
-def test_float16_does_not_overflow(simulate):
+def test_float16_does_not_overflow():
     logits, labels = simulate(3, 500)
     half = (2500 * logits).clip(-60_000, 60_000).astype(np.float16)
     assert fit_temperature(half, labels) == fit_temperature(half.astype(float), labels)
 
 
-def test_a_masked_class_changes_nothing(simulate):
+def test_a_masked_class_changes_nothing():
     logits, labels = simulate(4, 500)
     masked = np.hstack([logits, np.full((500, 1), -1e9)])
     plain = fit_temperature(logits, labels).temperature
     assert fit_temperature(masked, labels).temperature == pytest.approx(plain)
 
 
-def test_without_a_mistake_confidence_follows_the_rule_of_succession(simulate):
+def test_without_a_mistake_confidence_follows_the_rule_of_succession():
     logits, _ = simulate(5, 98)
     labels = logits.argmax(axis=1)
     fit = fit_temperature(logits, labels)
     assert fit.outcome == "no_mistakes"
-    assert Predictions.of(logits, labels, fit.temperature).confidence.mean() == pytest.approx(0.99)
+    assert np.exp(log_softmax(logits, fit.temperature)).max(axis=1).mean() == pytest.approx(0.99)
 
 
-def test_opposed_logits_become_nearly_uniform_and_keep_their_labels(simulate):
+def test_opposed_logits_become_nearly_uniform_and_keep_their_labels():
     logits, labels = simulate(6, 500)
     fit = fit_temperature(-logits, labels)
     probabilities = np.exp(log_softmax(-logits, fit.temperature))
@@ -108,7 +118,7 @@ def test_opposed_logits_become_nearly_uniform_and_keep_their_labels(simulate):
     assert (probabilities.argmax(axis=1) == logits.argmin(axis=1)).all()
 
 
-def test_a_large_fit_is_as_good_and_copies_nothing(simulate):
+def test_a_large_fit_is_as_good_and_copies_nothing():
     logits, labels = simulate(7, 5000, 1000, spread=3)
     single = (1.5 * logits).astype(np.float32)
     tracemalloc.start()
@@ -182,7 +192,7 @@ def test_bad_input_names_its_cause(logits, labels, message):
         fit_temperature(logits, labels)
 
 
-def test_probabilities_can_be_passed_on_purpose(simulate):
+def test_probabilities_can_be_passed_on_purpose():
     logits, labels = simulate(8, 500)
     again = logits_from_probabilities(np.exp(log_softmax(logits)))
     expected = fit_temperature(logits, labels).temperature

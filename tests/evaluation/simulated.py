@@ -1,0 +1,64 @@
+"""Seeded models whose truth is known. Each returns `Outputs` with calibrated logits times `scale`."""
+
+import numpy as np
+from scipy.special import log_softmax
+
+from calitune.calibration.fitting import fit_calibration
+from calitune.evaluation.run import evaluate_model
+from calitune.params.calibration import CalibrationParams
+from calitune.params.decision import DecisionParams
+from calitune.records.outputs import Outputs
+from calitune.records.rows import numbered_rows
+from calitune.records.task import SingleLabel
+
+QUICK = CalibrationParams(resamples=200)
+
+
+def outputs(logits, labels, groups=None):
+    logits = np.asarray(logits, float)
+    rows = numbered_rows(len(labels))
+    if groups is not None:
+        rows["group"] = np.asarray(groups).astype(str)
+    task = SingleLabel(tuple(f"class{k}" for k in range(logits.shape[1])))
+    return Outputs(logits, np.asarray(labels), rows, task)
+
+
+def softmax_model(seed, rows, classes=4, spread=4.6, scale=1):
+    """Labels drawn from softmax(z). The default is about 85% accurate."""
+    rng = np.random.default_rng(seed)
+    logits = spread * rng.normal(size=(rows, classes))
+    labels = (log_softmax(logits, axis=1) + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    return outputs(scale * logits, labels)
+
+
+def two_classes(
+    seed, rows, positives=0.5, apart=2.0, group_size=1, alike=0.5, label_by_group=False, scale=1
+):
+    """Two unit normals `apart` from each other; class1 is the positive one.
+
+    A share `alike` of the noise is common to a group, and makes all its rows easier or harder.
+    """
+    rng = np.random.default_rng(seed)
+    groups = np.arange(rows) // group_size
+    labels = (rng.random(rows) < positives).astype(int)
+    if label_by_group:
+        labels = labels[groups]
+    shared, own = rng.normal(size=(2, rows))
+    noise = np.sqrt(alike) * shared[groups] + np.sqrt(1 - alike) * own
+    log_odds = apart * (2 * labels - 1) * (apart / 2 + noise) + np.log(positives / (1 - positives))
+    logits = np.column_stack([np.zeros(rows), scale * log_odds])
+    return outputs(logits, labels, groups if group_size > 1 else None)
+
+
+def fitted(val, regime=None, **targets):
+    return fit_calibration(val, DecisionParams(**targets), regime)
+
+
+def evaluated(val, test, unfamiliar=None, **targets):
+    """The evaluation, and its findings' messages by code."""
+    evaluation, found = evaluate_model(fitted(val, **targets), val, test, QUICK, (), unfamiliar)
+    return evaluation, messages(found)
+
+
+def messages(findings):
+    return {finding.code: finding.message for finding in findings}

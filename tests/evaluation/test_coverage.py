@@ -1,0 +1,94 @@
+"""How often each 95% interval holds the truth, in seeded simulations.
+
+For steadier figures, and to see them: SIMULATIONS=1000 pytest -s tests/evaluation/test_coverage.py
+"""
+
+import os
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pytest
+
+from calitune import fit_temperature
+from calitune.evaluation import scores
+from calitune.evaluation.assessment import no_temperature_interval, split_scores
+from calitune.evaluation.intervals import share, temperature_interval
+from calitune.evaluation.scores import Predictions
+from calitune.params.calibration import CalibrationParams
+from tests.evaluation.simulated import fitted, softmax_model, two_classes
+
+RUNS = int(os.environ.get("SIMULATIONS", 100))
+SETTINGS = CalibrationParams(resamples=1000 if RUNS > 500 else 300)
+POPULATION = 100_000
+
+# Every model is twice too sure before calibration, and perfect after it.
+CASES = {
+    "50 rows at 97%": (50, partial(two_classes, apart=3.76)),
+    "50 rows of 10 classes": (50, partial(softmax_model, classes=10, spread=6)),
+    "400 rows at 99:1": (400, partial(two_classes, positives=0.01, apart=3)),
+    "200 rows in 10 groups": (200, partial(two_classes, group_size=20)),
+    "30 groups, one class each": (150, partial(two_classes, group_size=5, label_by_group=True)),
+    "1000 rows at 85%": (1000, softmax_model),
+}
+
+
+def shares_of(split):
+    hits, positive = split.hits(), split.targets == 1
+    scopes = {
+        "sensitivity": positive,
+        "specificity": ~positive,
+        "ppv": split.logits.argmax(axis=1) == 1,
+        "npv": split.logits.argmax(axis=1) == 0,
+    }
+    if len(split.classes) > 2:
+        return {}
+    return {name: share(hits, split.groups, of) for name, of in scopes.items()}
+
+
+def truth_of(population, calibration):
+    truth = {name: found.value for name, found in shares_of(population).items()}
+    for when, side in (("before", None), ("after", calibration)):
+        p = Predictions.of(population, side)
+        bins = scores.equal_width_bins(p.confidence, SETTINGS.bins)
+        truth[f"ece_{when}"] = scores.ece(p.confidence, p.correct, bins)
+        for score in (scores.nll, scores.brier, scores.auroc):
+            truth[f"{score.__name__}_{when}"] = score(p).value
+    return truth | {
+        "accuracy": p.correct.mean(),
+        "balanced_accuracy": scores.balanced_accuracy(population),
+        "macro_f1": scores.macro_f1(p.labels, p.predicted, len(population.classes)).value,
+        "ece_after": 0.0,
+        "temperature": 2.0,
+    }
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_interval_covers(case):
+    rows, model = CASES[case]
+    calibration = fitted(model(0, rows)).replace(temperature=2.0, outcome="minimum")
+    truth = truth_of(model(10**6, POPULATION, scale=2), calibration)
+    covered, widths = defaultdict(list), defaultdict(list)
+    for seed in range(RUNS):
+        split = model(seed, rows, scale=2)
+        intervals = dict(split_scores(calibration, split, SETTINGS).intervals)
+        intervals |= {name: found.interval for name, found in shares_of(split).items()}
+        fit = fit_temperature(split.logits, split.targets)
+        if fit.outcome == "minimum" and not no_temperature_interval(calibration, split):
+            low, high = temperature_interval(split, fit.temperature)
+            intervals["temperature"] = low, high or np.inf
+        for name, interval in intervals.items():
+            if interval is not None:
+                covered[name].append(interval[0] <= truth[name] <= interval[1])
+                widths[name].append(interval[1] - interval[0])
+
+    print(f"\n{case}")
+    for name, hits in covered.items():
+        print(
+            f"  {name:18} {np.mean(hits):6.1%} of {len(hits)}, width {np.median(widths[name]):.3f}"
+        )
+    assert set(truth) - set(covered) == ({"temperature"} if "10 groups" in case else set())
+    assert {name: np.mean(hits) for name, hits in covered.items() if np.mean(hits) < 0.9} == {}
+    if rows == 1000:  # with enough rows, covering does not come from being wide
+        assert np.median(widths["nll_after"]) < 0.13 and np.median(widths["auroc_after"]) < 0.02
+        assert np.median(widths["balanced_accuracy"]) < 1.15 * np.median(widths["accuracy"])

@@ -1,0 +1,151 @@
+"""The bundled model under its rule: figures, subgroups and findings."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from calitune.calibration.decisions import decide
+from calitune.evaluation import run
+from calitune.evaluation.findings import merged
+from calitune.evaluation.subgroups import by_subgroup
+from calitune.records.findings import Finding
+from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
+
+
+def with_columns(split, **columns):
+    named = {f"subgroup:{name}": np.asarray(cells).astype(str) for name, cells in columns.items()}
+    return replace(split, rows=split.rows.assign(**named))
+
+
+@pytest.mark.parametrize("rule", ["most_probable", "balanced", "sensitivity"])
+def test_the_figures_are_those_of_the_labels_that_ship(rule):
+    val, test = (two_classes(seed, 1500, positives=0.15, scale=2) for seed in (0, 1))
+    unfamiliar = np.arange(1500) % 50 == 0
+    shipped = evaluated(val, test, unfamiliar, rule=rule)[0].shipped
+    decisions = decide(fitted(val, rule=rule), test.task, test.logits)
+    labels, truth, referred = decisions.labels, test.targets, decisions.unsure | unfamiliar
+
+    assert shipped.accuracy.value == metrics.accuracy_score(truth, labels)
+    assert shipped.referred.count == referred.sum() and shipped.unfamiliar.count == 30
+    assert shipped.decided_accuracy.value == (labels == truth)[~referred].mean()
+    assert sum(shipped.outcomes.escaped) == ((labels != truth) & ~referred).sum()
+    two = shipped.two_classes
+    precision, recall, *_ = metrics.precision_recall_fscore_support(truth, labels)
+    assert [two.specificity.value, two.sensitivity.value] == pytest.approx(recall)
+    assert [two.npv.value, two.ppv.value] == pytest.approx(precision)
+    assert ((decisions.probabilities[:, 1] >= two.threshold) == labels).all()
+    assert (labels[shipped.mistakes.row] != truth[shipped.mistakes.row]).all()
+
+
+def test_a_healthy_model_has_no_findings():
+    assert evaluated(softmax_model(0, 1000, scale=2), softmax_model(1, 1000, scale=2))[1] == {}
+
+
+def test_a_missed_sensitivity_is_named():
+    val, test = (two_classes(seed, 1000, positives=0.1) for seed in (0, 1))
+    fainter = test.logits - [0, 1.9] * (test.targets == 1)[:, None]
+    evaluation, found = evaluated(val, replace(test, logits=fainter))
+    check = evaluation.shipped.targets["sensitivity"]
+    assert check.measured.value == pytest.approx(0.76, abs=0.1) and check.verdict == "missed"
+    assert "sensitivity" in found["target_missed"] and "95%" in found["target_missed"]
+
+
+def test_a_rule_that_flags_nearly_everything_is_named():
+    _, found = evaluated(*(two_classes(seed, 1000, positives=0.1, apart=0.1) for seed in (0, 1)))
+    assert "calls nearly every image positive" in found["target_missed"]
+    assert "'class1'" in found["class_never_predicted"]
+
+
+def test_errors_that_escape_referral_are_counted_by_class_and_named():
+    val, test = (two_classes(seed, 2000, positives=0.01) for seed in (0, 1))
+    evaluation, found = evaluated(val, test)
+    shipped = evaluation.shipped
+    assert shipped.targets["accuracy"].verdict == "met"
+    assert shipped.outcomes.escaped[1] / shipped.per_class.rows[1] > 0.7
+    assert "'class1'" in found["errors_escape_referral"]
+    assert "'class0'" not in found["errors_escape_referral"]
+
+
+@pytest.mark.parametrize(("count", "named"), [(0, False), (35, False), (100, True)])
+def test_unfamiliar_images_are_named_beyond_noise(count, named):
+    _, found = evaluated(softmax_model(0, 300), softmax_model(1, 1000), np.arange(1000) < count)
+    assert ("unfamiliar_images" in found) == named
+
+
+@pytest.mark.parametrize(("scale", "noise"), [(3, "beyond noise"), (1.05, "within noise")])
+def test_calibration_that_hurts_is_reported_and_kept(scale, noise):
+    model = softmax_model(0, 500)
+    logits = model.logits / fitted(model).temperature  # held-out rows that need no temperature
+    evaluation, found = evaluated(
+        replace(model, logits=scale * logits), replace(model, logits=logits)
+    )
+    assert noise in found["calibration_hurt"]
+    assert evaluation.regimes["model"].temperature == pytest.approx(scale)
+
+
+def test_held_out_rows_of_one_class_are_scored():
+    test = outputs([[0, -2.0]] * 12, [0] * 12)
+    evaluation, _ = evaluated(two_classes(0, 300, positives=0.2), test)
+    two = evaluation.shipped.two_classes
+    assert (two.roc, two.sensitivity.value, two.ppv.value) == (None, None, None)
+    assert evaluation.shipped.targets["sensitivity"].verdict == "no rows"
+
+
+def test_a_planted_gap_is_found_and_no_other():
+    rng, test = np.random.default_rng(0), two_classes(1, 1500, positives=0.3)
+    site, sex = rng.choice(["a", "b", "c"], 1500), rng.choice(["f", "m", ""], 1500)
+    fainter = test.logits - [0, 2.5] * ((site == "b") & (test.targets == 1))[:, None]
+    test = with_columns(replace(test, logits=fainter), site=site, sex=sex)
+    evaluation, found = evaluated(two_classes(0, 500, positives=0.3), test)
+    columns = evaluation.shipped.subgroups
+    gaps = {(c.name, s.value): s.gaps for c in columns for s in c.subgroups if s.gaps}
+    assert gaps == {("site", "b"): ["accuracy", "sensitivity"]}
+    assert "Where 'site' is 'b'" in found["subgroup_gap"]
+    assert columns[0].subgroups[0].figures["accuracy"].value == test.hits()[site == "a"].mean()
+
+
+def test_gaps_are_rare_by_chance_with_many_subgroups_of_alike_rows():
+    rng, alarms = np.random.default_rng(0), []
+    for seed in range(60):
+        test = two_classes(seed, 600, group_size=10, alike=0.7)
+        columns = {name: rng.integers(6, size=60)[test.groups] for name in "abc"}
+        found = by_subgroup(with_columns(test, **columns), test.hits(), test.hits(), None)
+        alarms.append(any(s.gaps for column in found for s in column.subgroups))
+    assert np.mean(alarms) <= 0.05
+
+
+def test_a_column_of_many_values_is_summarised():
+    row = np.arange(600)
+    columns = {"lesion": row // 2, "site": np.where(row < 100, -1, row), "age": 5 * (row % 4)}
+    test = with_columns(softmax_model(0, 600), **columns)
+    lesion, site, age = by_subgroup(test, test.hits(), test.hits(), None)
+    assert (lesion.values, lesion.subgroups) == (300, [])
+    assert {s.value: s.figures["accuracy"].rows for s in site.subgroups} == {"-1": 100, None: 500}
+    assert [s.value for s in age.subgroups] == ["0", "5", "10", "15"]
+
+
+def test_a_repeated_regime_is_assessed_once(monkeypatch):
+    calls, assess = [], run.assess
+    monkeypatch.setattr(run, "assess", lambda *given: calls.append(given) or assess(*given))
+    val, test = softmax_model(0, 300), softmax_model(1, 300)
+    both = [dict.fromkeys(["probe", "finetune"], x) for x in (fitted(val, "probe"), val, test)]
+    evaluation, findings = run.evaluate_run(*both, QUICK)
+    assert len(calls) == 1 and evaluation.same_as == {"finetune": "probe"}
+    assert evaluation.bundled == "probe" and list(evaluation.regimes) == ["probe", "finetune"]
+    assert "finetune" not in [finding.regime for finding in findings]
+
+
+def test_any_number_of_models_of_any_name():
+    spreads = {"small": 1, "large": 6, "medium": 3}
+    val = {name: softmax_model(0, 300, spread=spread) for name, spread in spreads.items()}
+    calibrations = {name: fitted(split, name) for name, split in val.items()}
+    evaluation, _ = run.evaluate_run(calibrations, val, val, QUICK)
+    assert evaluation.bundled == "large" and list(evaluation.models) == list(spreads)
+
+
+def test_a_finding_is_listed_once():
+    earlier = [Finding("below_probe", "finetune", "first")]
+    new = [Finding("below_probe", "finetune", "again"), *[Finding("small", None, "second")] * 2]
+    assert [finding.message for finding in merged(earlier, new)] == ["first", "second"]
