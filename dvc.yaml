@@ -329,6 +329,7 @@ stages:
         - ${item.after}
         - data/logits/${key}/val.npz
         - stages/calibrate.py
+        - calitune/calibration/by_label.py
         - calitune/calibration/cautions.py
         - calitune/calibration/decisions.py
         - calitune/calibration/fitting.py
@@ -371,6 +372,7 @@ stages:
       - models/finetune/model
       - models/finetune/calibration.json
       - stages/bundle.py
+      - calitune/calibration/by_label.py
       - calitune/calibration/cautions.py
       - calitune/calibration/decisions.py
       - calitune/calibration/familiarity.py
@@ -426,6 +428,7 @@ stages:
       - models/finetune/diagnosis.json
       - models/bundle
       - stages/evaluate.py
+      - calitune/calibration/by_label.py
       - calitune/calibration/cautions.py
       - calitune/calibration/decisions.py
       - calitune/calibration/familiarity.py

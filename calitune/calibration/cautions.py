@@ -6,12 +6,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from calitune.calibration import shares
+from calitune.calibration.by_label import FEWEST_OF_EACH, can_be_fitted
 from calitune.calibration.decisions import decide
-from calitune.calibration.thresholds import FEWEST_POSITIVE_GROUPS, own_set_thresholds, rows_for
+from calitune.calibration.thresholds import (
+    FEWEST_POSITIVE_GROUPS,
+    label_referrals,
+    label_sensitivities,
+    own_set_thresholds,
+    rows_for,
+)
 from calitune.core.text import some
 from calitune.records.calibration import Calibration, Outcome
 from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN, MultiLabel
 
 SMALL = 200  # independent rows; below this, an accuracy near 85% is uncertain by over 5 points
 CHANCE_Z = 3.0
@@ -20,9 +28,20 @@ CHANCE_Z = 3.0
 def cautions(calibration: Calibration, val: Outputs, regime: str | None) -> list[Finding]:
     """`regime` is None for a model from outside the pipeline."""
     probabilities = decide(calibration, val.task, val.logits).probabilities
+    size = _about_size(val, in_pipeline=regime is not None)
+    if isinstance(val.task, MultiLabel):
+        informed = _labels_beat_chance(probabilities, val.targets)
+        return [
+            *size,
+            *_about_rare_labels(val),
+            *_about_fit(calibration.outcome, informed, val, regime),
+            *_about_referral(calibration, val, regime),
+            *_about_label_sensitivities(calibration, val),
+        ]
     return [
-        *_about_data(val, in_pipeline=regime is not None),
-        *_about_fit(calibration.outcome, probabilities, val, regime),
+        *size,
+        *_about_absent_classes(val),
+        *_about_fit(calibration.outcome, _beats_chance(probabilities, val.targets), val, regime),
         *_about_referral(calibration, val, regime),
         *_about_sets(calibration, probabilities, val),
         *_about_sensitivity(calibration, val),
@@ -46,7 +65,7 @@ def _more(val: Outputs) -> str:
     return "label more images" if "fold" in val.rows else "add validation data"
 
 
-def _about_data(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
+def _about_size(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
     if is_small(val):
         advice = ""
         if "fold" in val.rows:
@@ -59,6 +78,9 @@ def _about_data(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
             f"{_name(val)} has only {size_in_words(val)}, so the temperature and the thresholds "
             f"are rough. {SMALL} independent rows or more would steady them.{advice}",
         )
+
+
+def _about_absent_classes(val: Outputs) -> Iterator[Finding]:
     absent = np.delete(val.classes, np.unique(val.targets)).tolist()
     if absent:
         yield Finding(
@@ -69,19 +91,36 @@ def _about_data(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
         )
 
 
+def _about_rare_labels(val: Outputs) -> Iterator[Finding]:
+    positives, known = (val.targets == 1).sum(axis=0), (val.targets != UNKNOWN).sum(axis=0)
+    rare = [
+        f"{val.classes[label]!r} (on {positives[label]:,} of {known[label]:,})"
+        for label in np.flatnonzero(~can_be_fitted(val.targets))
+    ]
+    if rare:
+        yield Finding(
+            "label_too_rare",
+            None,
+            f"{_name(val)} has too few images to fit {some(rare)}: that takes {FEWEST_OF_EACH} "
+            f"with a label and {FEWEST_OF_EACH} without. Such a label keeps the shared temperature "
+            "and is given from a probability of 0.5, whatever the rule.",
+        )
+
+
 def _about_fit(
-    outcome: Outcome, probabilities: np.ndarray, val: Outputs, regime: str | None
+    outcome: Outcome, beats_chance: bool, val: Outputs, regime: str | None
 ) -> Iterator[Finding]:
+    answers = np.count_nonzero(val.targets != UNKNOWN)
     rows = f"{len(val):,} {_name(val).lower()} rows"
     if outcome == "no_mistakes":
         yield Finding(
             "temperature_unidentified",
             regime,
             f"The model makes no mistake on the {rows}, so they cannot say how sure it should be. "
-            f"The temperature was set for a mean confidence of {len(val) + 1}/{len(val) + 2}, the "
+            f"The temperature was set for a mean confidence of {answers + 1}/{answers + 2}, the "
             f"most that they support. To learn more, {_more(val)}, with hard cases among them.",
         )
-    if outcome == "no_signal" or not _beats_chance(probabilities, val.targets):
+    if outcome == "no_signal" or not beats_chance:
         yield Finding(
             "no_better_than_chance",
             regime,
@@ -101,12 +140,27 @@ def _beats_chance(probabilities: np.ndarray, labels: np.ndarray) -> bool:
     return bool(centred[np.arange(rows), labels].sum() > CHANCE_Z * deviation + 1e-12)
 
 
+def _labels_beat_chance(probabilities: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether images with a label get clearly more of its probability than shuffled ones would."""
+    known = targets != UNKNOWN
+    rows = np.maximum(known.sum(axis=0), 1)
+    sides = (probabilities, targets == 1)
+    predicted, actual = (known * (side - side.sum(axis=0, where=known) / rows) for side in sides)
+    agreement = (predicted * actual).sum(axis=1)  # by row, since a row's labels go together
+    return bool(agreement.sum() > CHANCE_Z * np.linalg.norm(agreement) + 1e-12)
+
+
+def _labels_named(chosen: np.ndarray, val: Outputs) -> str:
+    return some(repr(val.classes[label]) for label in np.flatnonzero(chosen))
+
+
 def _about_referral(
     calibration: Calibration, val: Outputs, regime: str | None
 ) -> Iterator[Finding]:
     if calibration.thresholds.referral is not None:
         return
-    if calibration.targets.rule == "sensitivity" and calibration.thresholds.sensitivity is None:
+    by_sensitivity = calibration.positive is not None and calibration.targets.rule == "sensitivity"
+    if by_sensitivity and calibration.thresholds.sensitivity is None:
         return  # that finding has the cause
     target = calibration.targets.target_accuracy
     best_possible, _ = shares.share_interval(np.ones(len(val), bool), val.groups)
@@ -118,8 +172,12 @@ def _about_referral(
             "independent rows without a mistake."
         )
     else:
+        which = ""
+        if isinstance(val.task, MultiLabel):
+            lacking = np.array([least is None for least in label_referrals(calibration, val)])
+            which = f" for {_labels_named(lacking, val)}"
         cause = (
-            f"No confidence threshold is shown to give {100 * target:g}% accuracy: "
+            f"No confidence threshold is shown to give {100 * target:g}% accuracy{which}: "
             f"{_name(val).lower()} is too small for that, or the confident predictions are wrong "
             "too often."
         )
@@ -151,6 +209,21 @@ def _about_sets(
             f"{rows_for(coverage):,} independent rows of a class. {result}"
         )
         yield Finding("coverage_unsupported", None, message)
+
+
+def _about_label_sensitivities(calibration: Calibration, val: Outputs) -> Iterator[Finding]:
+    if calibration.targets.rule != "sensitivity":
+        return
+    target = calibration.targets.target_sensitivity
+    lacking = np.array([least is None for least in label_sensitivities(calibration, val)])
+    if names := _labels_named(lacking & can_be_fitted(val.targets), val):
+        yield Finding(
+            "sensitivity_unsupported",
+            None,
+            f"{_name(val)} is too small for {100 * target:g}% sensitivity to {names}: that takes "
+            f"{rows_for(target):,} images with the label. Such a label follows the balanced rule. "
+            f"Lower the target sensitivity, or {_more(val)}.",
+        )
 
 
 def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Finding]:

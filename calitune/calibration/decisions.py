@@ -10,11 +10,15 @@ import numpy as np
 from calitune.core.errors import CalituneError
 from calitune.params.decision import Rule
 from calitune.records.calibration import Calibration, Thresholds
-from calitune.records.task import Task
+from calitune.records.task import MultiLabel, Task
 
 
 @dataclass(frozen=True)
 class Decisions:
+    """With several labels an image, `labels` is (N, K) of 0 and 1, `confidence` is that of the
+    least sure answer, and a set holds the labels that are given or too unsure to be ruled out.
+    """
+
     probabilities: np.ndarray  # (N, K)
     labels: np.ndarray  # (N,) by the rule
     confidence: np.ndarray  # (N,) the probability of that label, which need not be the largest
@@ -29,8 +33,15 @@ def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decision
             f"the calibration is damaged: it has {len(calibration.frequencies)} frequencies, and "
             f"the model has {len(task.classes)} classes."
         )
+    if calibration.task_name != task.name:
+        raise CalituneError(
+            f"the calibration is damaged: its task is {calibration.task_name!r}, and the model's "
+            f"is {task.name!r}."
+        )
     logits = calibration.shifted(logits)
     probabilities = task.probabilities(logits, calibration.temperature)
+    if isinstance(task, MultiLabel):
+        return _each_label(calibration.thresholds, probabilities)
     labels = _labels(calibration.targets.rule, calibration, logits, probabilities)
     confidence = probabilities[np.arange(len(labels)), labels]
     # Without a threshold no confidence is known to be enough, so every row is unsure.
@@ -38,6 +49,24 @@ def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decision
     unsure = confidence < (np.inf if least is None else least)
     sets = probabilities >= _least_in_set(calibration.thresholds)
     return Decisions(probabilities, labels, confidence, unsure, sets)
+
+
+def confidence_by_label(probabilities: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """(N, K) the probability that each label's answer, yes or no, is right."""
+    return np.where(given, probabilities, 1 - probabilities)
+
+
+def _each_label(thresholds: Thresholds, probabilities: np.ndarray) -> Decisions:
+    given = probabilities >= np.array(thresholds.present)
+    confidence = confidence_by_label(probabilities, given)
+    unsure = confidence < np.array(thresholds.referral_by_label or np.inf)
+    return Decisions(
+        probabilities=probabilities,
+        labels=given.astype(np.int8),
+        confidence=confidence.min(axis=1),
+        unsure=unsure.any(axis=1),
+        sets=given | unsure,
+    )
 
 
 def _labels(

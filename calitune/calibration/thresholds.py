@@ -6,10 +6,12 @@ import numpy as np
 from scipy.special import expit, stdtrit
 
 from calitune.calibration import shares
-from calitune.calibration.decisions import decide
+from calitune.calibration.by_label import can_be_fitted
+from calitune.calibration.decisions import confidence_by_label, decide
 from calitune.calibration.shares import among
 from calitune.records.calibration import NO_THRESHOLDS, Calibration, Thresholds
 from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN, MultiLabel
 
 REFERRAL_CANDIDATES = 100
 FEWEST_POSITIVE_GROUPS = 3
@@ -17,6 +19,8 @@ FEWEST_POSITIVE_GROUPS = 3
 
 def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     """Thresholds for the calibration's temperature, offsets, rule and targets."""
+    if isinstance(val.task, MultiLabel):
+        return _for_each_label(calibration, val)
     targets, groups = calibration.targets, val.groups
     sensitivity = None if calibration.positive is None else _sensitivity(calibration, val)
     # Referral judges the labels that the rule gives, and the rule may need that threshold.
@@ -35,10 +39,52 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     )
 
 
+def _for_each_label(calibration: Calibration, val: Outputs) -> Thresholds:
+    present = np.full(len(val.classes), 0.5)
+    fitted, rule = can_be_fitted(val.targets), calibration.targets.rule
+    if rule != "most_probable":  # also where a label has too few rows for a sensitivity
+        present[fitted] = np.array(calibration.frequencies)[fitted]
+    if rule == "sensitivity":
+        for label, least in enumerate(label_sensitivities(calibration, val)):
+            if least is not None:
+                present[label] = least
+    thresholds = NO_THRESHOLDS.replace(present=present.tolist())
+    by_label = label_referrals(calibration.replace(thresholds=thresholds), val)
+    supported = [least for least in by_label if least is not None]
+    if len(supported) < len(by_label):
+        return thresholds
+    return thresholds.replace(referral=max(supported), referral_by_label=supported)
+
+
+def label_sensitivities(calibration: Calibration, val: Outputs) -> list[float | None]:
+    """Each label's least probability for the target sensitivity, where its rows support one."""
+    log_odds = calibration.shifted(val.logits.astype(np.float64)) / calibration.temperature
+    target, groups = calibration.targets.target_sensitivity, val.groups
+    columns = zip(log_odds.T, val.targets.T == 1, can_be_fitted(val.targets), strict=True)
+    return [
+        sensitivity_threshold(values[rows], among(groups, rows), target) if fitted else None
+        for values, rows, fitted in columns
+    ]
+
+
+def label_referrals(calibration: Calibration, val: Outputs) -> list[float | None]:
+    """Each label's least confidence for the target accuracy, where its rows support one."""
+    decisions = decide(calibration, val.task, val.logits)
+    confidence = confidence_by_label(decisions.probabilities, decisions.labels == 1)
+    target, groups = calibration.targets.target_accuracy, val.groups
+    hits, known = decisions.labels == val.targets, val.targets != UNKNOWN
+    return [
+        referral_threshold(sure[rows], right[rows], among(groups, rows), target)
+        for sure, right, rows in zip(confidence.T, hits.T, known.T, strict=True)
+    ]
+
+
 def referral_threshold(
     confidence: np.ndarray, hits: np.ndarray, groups: np.ndarray | None, target: float
 ) -> float | None:
     """The lowest confidence above which accuracy's interval lies wholly at or over `target`."""
+    if len(hits) == 0:
+        return None
     for threshold in candidate_thresholds(confidence, REFERRAL_CANDIDATES):
         kept = confidence >= threshold
         low, _ = shares.share_interval(hits[kept], among(groups, kept))
@@ -91,20 +137,26 @@ def _by_class(of_truth: np.ndarray, val: Outputs, share: float) -> list[float]:
 def _sensitivity(calibration: Calibration, val: Outputs) -> float | None:
     positive, target = calibration.positive, calibration.targets.target_sensitivity
     assert positive is not None
-    positives = val.take(np.flatnonzero(val.targets == positive))
-    if len(positives) < rows_for(target):
+    rows = val.targets == positive
+    logits = calibration.shifted(val.logits[rows].astype(np.float64)) / calibration.temperature
+    log_odds = logits[:, positive] - logits[:, 1 - positive]
+    return sensitivity_threshold(log_odds, among(val.groups, rows), target)
+
+
+def sensitivity_threshold(
+    log_odds: np.ndarray, groups: np.ndarray | None, target: float
+) -> float | None:
+    """The probability that a share `target` of new positive rows reach, from those at hand."""
+    units = shares.independent_units(groups, len(log_odds))
+    if len(log_odds) < rows_for(target) or units < min(FEWEST_POSITIVE_GROUPS, rows_for(target)):
         return None
-    logits = calibration.shifted(positives.logits)
-    logs = val.task.log_probabilities(logits, calibration.temperature)
-    units = shares.independent_units(positives.groups, len(positives))
-    if units >= rows_for(target):
-        probabilities = np.exp(logs[:, positive])
-        ranked = conformal_threshold(probabilities, positives.groups, target)
-        return float(probabilities.min()) if ranked is None else ranked
-    if units < FEWEST_POSITIVE_GROUPS:
-        return None
-    log_odds = logs[:, positive] - logs[:, 1 - positive]
-    return float(expit(_normal_bound(log_odds, shares.numbered(positives.groups, 0), target)))
+    if units < rows_for(target):
+        least = _normal_bound(log_odds, shares.numbered(groups, len(log_odds)), target)
+    else:
+        ranked = conformal_threshold(log_odds, groups, target)
+        least = log_odds.min() if ranked is None else ranked
+    # A hair lower, so that rounding cannot drop the rows that lie on the threshold.
+    return float(expit(least)) * (1 - 1e-12)
 
 
 def _normal_bound(values: np.ndarray, group: np.ndarray, share: float) -> float:

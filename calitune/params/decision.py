@@ -17,9 +17,16 @@ class DecisionParams(Section):
     rule: Rule = "most_probable"
     unfamiliar_share: ShareOrZero = 0.02
 
-    def check_classes(self, classes: Sequence[str]) -> None:
+    def check_classes(self, classes: Sequence[str], task_name: str = "single") -> None:
         """Refuse settings that do not suit these classes."""
         name = self.positive_class
+        if task_name == "multi":
+            if name is not None:
+                raise CalituneError(
+                    f"decision.positive_class is {name!r}, but with several labels an image every "
+                    "label is a positive class of its own. Leave it unset."
+                )
+            return
         if self.rule == "sensitivity" and len(classes) != 2:
             raise CalituneError(
                 f"decision.rule is 'sensitivity', but that is for two classes and there are "

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from calitune.params.decision import DecisionParams
 from calitune.records.base import Record, Versioned
 from calitune.records.findings import Finding
+from calitune.records.task import TaskName
 
 Outcome = Literal["minimum", "no_mistakes", "no_signal"]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -20,6 +21,9 @@ class Thresholds(Record):
     conformal: Probability | None  # the least probability that puts a class in the prediction set
     sensitivity: Probability | None  # the least probability that counts as positive; two classes
     conformal_by_class: list[Probability] | None = None  # where given, it replaces `conformal`
+    # With several labels an image there are no sets, and each label has its own thresholds.
+    present: list[Probability] | None = None  # the least probability from which it is given
+    referral_by_label: list[Probability] | None = None  # `referral` is then the highest of these
 
 
 NO_THRESHOLDS = Thresholds(referral=None, conformal=None, sensitivity=None)
@@ -27,6 +31,8 @@ NO_THRESHOLDS = Thresholds(referral=None, conformal=None, sensitivity=None)
 
 class Calibration(Versioned):
     """Probabilities are softmax(logits / temperature + offsets).
+
+    With several labels an image they are sigmoid(scales · logits / temperature + offsets).
 
     Format 1 has no offsets, one threshold for the sets of all classes, and the most probable
     class as its rule. Those are the defaults.
@@ -41,19 +47,26 @@ class Calibration(Versioned):
     thresholds: Thresholds
     uncalibrated_thresholds: Thresholds  # chosen the same way at T = 1, only for comparison
     frequencies: list[PositiveFloat] = Field(min_length=2)  # of the classes, for the balanced rule
-    positive: Literal[0, 1] | None  # the positive class's index; None unless there are two classes
+    positive: Literal[0, 1] | None  # the positive class's index; only for one label of two classes
     findings: list[Finding]
     offsets: list[float] | None = None  # one a class
+    scales: list[PositiveFloat] | None = None  # one a label
+    task_name: TaskName = "single"
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         classes = len(self.frequencies)
-        if (self.positive is not None) != (classes == 2):
+        single = self.task_name == "single"
+        if (self.positive is not None) != (single and classes == 2):
             raise ValueError(f"it has {classes} frequencies, and `positive` is {self.positive}")
-        if self.targets.rule == "sensitivity" and classes != 2:
+        if self.targets.rule == "sensitivity" and single and classes != 2:
             raise ValueError(f"its rule is for two classes, and it has {classes} frequencies")
-        both = self.thresholds, self.uncalibrated_thresholds
-        for by_class in (self.offsets, *(chosen.conformal_by_class for chosen in both)):
+        lists = [self.offsets, self.scales]
+        for chosen in (self.thresholds, self.uncalibrated_thresholds):
+            if (chosen.present is None) != single:
+                raise ValueError(f"its thresholds are not those of the task {self.task_name!r}")
+            lists += [chosen.conformal_by_class, chosen.present, chosen.referral_by_label]
+        for by_class in lists:
             if by_class is not None and len(by_class) != classes:
                 raise ValueError(f"it has {classes} frequencies, and a list of {len(by_class)}")
         return self
@@ -63,11 +76,14 @@ class Calibration(Versioned):
         return super().replace(**{"format": self.FORMAT} | changes)
 
     def shifted(self, logits: np.ndarray) -> np.ndarray:
-        """(N, K) logits with the offsets folded in, so that only the temperature is left."""
+        """(N, K) logits with scales and offsets folded in, so that only the temperature is left."""
+        if self.scales is not None:
+            logits = logits * np.array(self.scales)
         if self.offsets is None:
             return logits
         return logits + self.temperature * np.array(self.offsets)
 
     def uncalibrated(self) -> Self:
         """The same rule and targets on the model's raw probabilities."""
-        return self.replace(temperature=1.0, offsets=None, thresholds=self.uncalibrated_thresholds)
+        thresholds = self.uncalibrated_thresholds
+        return self.replace(temperature=1.0, offsets=None, scales=None, thresholds=thresholds)

@@ -27,11 +27,11 @@ def test_copies_count_once_in_the_conformal_rank():
 
 
 def test_referral_is_usable_from_240_rows():
-    new = softmax_model(10**6, 10_000, classes=10, spread=8.6)
+    new = softmax_model(10**6, 10_000, classes=10, spread=10)
     assert new.hits().mean() == pytest.approx(0.89, abs=0.01)
     decided, met = [], []
     for seed in range(RUNS):
-        calibration = fitted(softmax_model(seed, 240, 10, 8.6), target_accuracy=0.9)
+        calibration = fitted(softmax_model(seed, 240, 10, 10), target_accuracy=0.9)
         kept = ~decide(calibration, new.task, new.logits).unsure
         decided.append(kept.mean())
         met += [new.hits()[kept].mean() >= 0.9] if kept.any() else []
@@ -42,10 +42,13 @@ def test_referral_is_usable_from_240_rows():
 @pytest.mark.parametrize("rule", ["balanced", "sensitivity"])
 def test_referral_meets_its_target_for_the_labels_of_the_rule(rule):
     new = two_classes(10**6, 20_000, positives=0.15)
-    decisions = decide(fitted(two_classes(0, 3000, 0.15), rule=rule), new.task, new.logits)
-    hits = decisions.labels == new.targets
-    assert hits.mean() < 0.87 and hits[~decisions.unsure].mean() >= 0.95
-    assert 0.5 < (~decisions.unsure).mean() < 0.9
+    met = []
+    for seed in range(20):
+        decisions = decide(fitted(two_classes(seed, 3000, 0.15), rule=rule), new.task, new.logits)
+        hits = decisions.labels == new.targets
+        assert hits.mean() < 0.87 and 0.5 < (~decisions.unsure).mean() < 0.9
+        met.append(hits[~decisions.unsure].mean() >= 0.95)
+    assert np.mean(met) >= 0.9
     assert (decisions.confidence == decisions.probabilities[range(20_000), decisions.labels]).all()
 
 
@@ -79,11 +82,11 @@ def test_classes_too_rare_for_their_own_set_threshold_are_named():
     assert "of 'class1'" in messages(lopsided.findings)["coverage_unsupported"]
 
     new = softmax_model(1, 3000, classes=100)
-    many = fitted(softmax_model(0, 400, classes=100))
-    sets = decide(many, new.task, new.logits).sets
-    assert sets[range(3000), new.targets].mean() == pytest.approx(0.9, abs=0.03)
-    assert sets.sum(axis=1).mean() < 10
-    assert "those classes together" in messages(many.findings)["coverage_unsupported"]
+    many = [fitted(softmax_model(seed, 400, classes=100)) for seed in range(10)]
+    sets = np.array([decide(each, new.task, new.logits).sets for each in many])
+    assert sets[:, range(3000), new.targets].mean() == pytest.approx(0.9, abs=0.015)
+    assert sets.sum(axis=2).mean() < 10
+    assert "those classes together" in messages(many[0].findings)["coverage_unsupported"]
 
 
 @pytest.mark.parametrize(
