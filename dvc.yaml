@@ -35,19 +35,25 @@ stages:
       - calitune/dataset/bands.py
       - calitune/dataset/census.py
       - calitune/dataset/checks.py
+      - calitune/dataset/classes.py
       - calitune/dataset/contact_sheet.py
       - calitune/dataset/corrections.py
       - calitune/dataset/entries.py
+      - calitune/dataset/exports.py
+      - calitune/dataset/finder.py
       - calitune/dataset/folders.py
       - calitune/dataset/folds.py
       - calitune/dataset/formats
       - calitune/dataset/images.py
       - calitune/dataset/label_table.py
+      - calitune/dataset/labels.py
+      - calitune/dataset/layouts.py
       - calitune/dataset/levels.py
       - calitune/dataset/pack.py
       - calitune/dataset/prepare.py
       - calitune/dataset/sources.py
       - calitune/dataset/splits.py
+      - calitune/dataset/suggest.py
       - calitune/dataset/threads.py
       - calitune/dataset/walk.py
       - calitune/dataset/window.py
@@ -57,6 +63,7 @@ stages:
       - calitune/params/section.py
       - calitune/project/stage.py
       - calitune/records/base.py
+      - calitune/records/checks.py
       - calitune/records/dataset.py
       - calitune/records/findings.py
       - calitune/records/rows.py

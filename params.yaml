@@ -3,8 +3,14 @@ seed: 0                    # drives training; never changes the splits
 data:
   source: data/example     # a folder of images, or an .npz file
   table: null              # null for class folders, or a label table inside the source
+  layout: auto             # what the levels of folders are, such as split/class or any/class
+  exclude: []              # folders or files to leave out, such as [masks, '*_old.png']
   path_column: path        # the table's column of file names or ids
   label_column: label      # its column of classes
+  label_columns: null      # or its columns of 0 and 1, one a class, such as [MEL, NV]
+  label_separator: null    # the text between several labels in one cell, such as '|'
+  unknown_labels: left_out # what -1 or a blank means in a label's column: left_out, absent or present
+  task: auto               # single or multi; auto is multi where some image has several labels
   split_column: split      # its column of train, val or test; without one, calitune splits
   group_column: null       # its column of patients or scenes, which never span two splits
   subgroup_columns: []     # its columns to report results by, such as [site, sex]

@@ -1,5 +1,6 @@
 """`calitune calibrate`: temperature, scores and decisions for logits from any model."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,16 @@ def calibrate(
     probabilities: Annotated[
         bool, Option("--probabilities", help="The files hold probabilities, not logits.")
     ] = False,
+    logits: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="The classes' columns in a CSV, or the array of logits."),
+    ] = None,
+    labels: Annotated[
+        str | None, Option(metavar="NAME", help="The column or array of true labels.")
+    ] = None,
+    groups: Annotated[
+        str | None, Option(metavar="NAME", help="The column or array of patients or scenes.")
+    ] = None,
     bins: Annotated[int, Option(help="Bins of the ECE.")] = 15,
     resamples: Annotated[int, Option(help="Bootstrap resamples behind each interval.")] = 1000,
     target_accuracy: Annotated[
@@ -33,7 +44,9 @@ def calibrate(
     A file is an .npz with `logits` and `labels`, or a CSV with `label` and a column a class.
     """
     from calitune.calibration.fitting import fit_calibration
+    from calitune.core import progress
     from calitune.dataset.logit_files import read_splits
+    from calitune.dataset.logit_table import Names
     from calitune.evaluation.run import evaluate_model
     from calitune.params.schema import parse_params
     from calitune.reporting.metrics import model_json
@@ -48,7 +61,9 @@ def calibrate(
     params = parse_params(
         {"calibration": {"bins": bins, "resamples": resamples}, "decision": decision}
     )
-    val_outputs, test_outputs = read_splits(val, test, probabilities=probabilities)
+    names = Names(logits, labels, groups)
+    with progress.shown(sys.stderr if json else sys.stdout):
+        val_outputs, test_outputs = read_splits(val, test, probabilities=probabilities, names=names)
     calibration = fit_calibration(val_outputs, params.decision)
     evaluation, findings = evaluate_model(
         calibration, val_outputs, test_outputs, params.calibration

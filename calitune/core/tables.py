@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them: any common separator or encoding, with every cell as text.
+"""Tables as spreadsheets save them: .xlsx, or CSV in any common form, with every cell as text.
 
 A table is a DataFrame of text, indexed by the line on which each row starts. Cells have no outer
 spaces, and `table.attrs["name"]` says where it came from, for messages.
@@ -6,6 +6,7 @@ spaces, and `table.attrs["name"]` says where it came from, for messages.
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -15,7 +16,7 @@ from typing import Any
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, reason
 from calitune.core.files import DECIMALS, atomic
 from calitune.core.text import some
 
@@ -25,20 +26,19 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # Only characters of the row's ending get a cell quoted, and a lone carriage return must be.
 _ROW_END = "\0\r\n"
 
+Records = Iterable[tuple[int, list[str]]]  # each row's line and cells
+
 
 def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     """Read the rows below the header, which is the row that names the `required` columns."""
-    text = _read_text(path)
-    separator, header_line, header = _find_header(path, text, required)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        header, records = _read_sheet(path, required)
+    else:
+        header, records = _read_csv(path, required)
     _require(path, required, header)
 
     rows = {}
-    for line, cells in _records(path, text, separator, after=header_line):
-        if any(cells[len(header) :]):
-            raise CalituneError(
-                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
-                f"Put quotes around a cell that holds {separator!r}."
-            )
+    for line, cells in records:
         if cells != header:  # files that were joined end to end repeat it
             rows[line] = (cells + [""] * len(header))[: len(header)]
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=header, dtype=object)
@@ -50,13 +50,13 @@ def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     return table
 
 
-def as_table(frame: pd.DataFrame, required: Sequence[str]) -> pd.DataFrame:
+def as_table(frame: pd.DataFrame, required: Sequence[str], name: str) -> pd.DataFrame:
     """A DataFrame of any types as a table, whose lines count its rows from 0."""
     header = [_as_text(title) for title in frame.columns]
-    _require("the DataFrame", required, header)
+    _require(name, required, header)
     rows = [[_as_text(cell) for cell in row] for row in frame.itertuples(index=False)]
     table = pd.DataFrame(rows, columns=header, dtype=object)
-    table.attrs["name"] = "the DataFrame"
+    table.attrs["name"] = name
     return table
 
 
@@ -109,6 +109,8 @@ def _as_cell(value: object) -> object:
 
 
 def _as_text(value: Any) -> str:
+    if pd.api.types.is_list_like(value) and not isinstance(value, dict):  # several labels
+        return json.dumps(sorted(map(_as_text, value)), ensure_ascii=False)
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if pd.api.types.is_float(value) and float(value).is_integer():
@@ -134,31 +136,62 @@ def _read_text(path: Path) -> str:
     encodings = ["utf_8", "utf_16", "cp1252"]
     match = from_bytes(content, cp_isolation=encodings, steps=1, chunk_size=1, threshold=1).best()
     if match is None or "\0" in str(match):
-        raise CalituneError(f"{path} is not a text table. Save it as CSV in UTF-8.")
+        raise CalituneError(f"{path} is not a text table. Save it as CSV in UTF-8, or as .xlsx.")
     return str(match)
 
 
-def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The separator, last line and cells of the row that looks most like the header."""
-    wanted = set(map(_key, required))
+def _read_sheet(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
+    """The header and rows of the one sheet that has the `required` columns."""
+    try:
+        sheets = pd.read_excel(
+            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    except Exception as error:  # a damaged workbook raises all kinds
+        raise CalituneError(f"cannot read {path} as a workbook: {reason(error)}.") from None
+    candidates = {}
+    for name, sheet in sheets.items():
+        rows = [[_as_text(cell) for cell in row] for row in sheet.itertuples(index=False)]
+        if records := [(line, cells) for line, cells in enumerate(rows, 1) if any(cells)]:
+            likeness = [_likeness(cells, line, required) for line, cells in records[:HEADER_WITHIN]]
+            candidates[name] = (max(likeness), records[likeness.index(max(likeness)) :])
+    if not candidates:
+        raise CalituneError(f"{path} holds no table.")
+    complete = [name for name, (best, _) in candidates.items() if best[0] == len(set(required))]
+    if required and len(complete) > 1:
+        raise CalituneError(
+            f"{path} has these columns on the sheets {some(map(repr, complete))}. Put all rows "
+            "on one sheet, or save the right one as CSV."
+        )
+    _, [(_, header), *records] = max(candidates.values(), key=lambda found: found[0][:2])
+    return header, records
+
+
+def _read_csv(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
+    text = _read_text(path)
     candidates = []
     for separator in SEPARATORS:
         reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)
         try:
             for row in islice(reader, HEADER_WITHIN):
-                cells = [cell.strip() for cell in row]
-                if filled := sum(map(bool, cells)):
-                    named = len(wanted.intersection(map(_key, cells)))
-                    likeness = (named, filled > 1, -reader.line_num, filled)
-                    candidates.append((likeness, (separator, reader.line_num, cells)))
+                if any(cells := [cell.strip() for cell in row]):
+                    line = reader.line_num
+                    candidates.append((_likeness(cells, line, required), separator, line, cells))
         except csv.Error:
             continue  # under a wrong separator, a wide row is one cell past csv's limit
     if not candidates:
         raise CalituneError(f"{path} holds no table.")
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+    _, separator, header_line, header = max(candidates, key=lambda candidate: candidate[0])
+    return header, _records(path, text, separator, header_line, len(header))
 
 
-def _records(path: Path, text: str, separator: str, after: int) -> Iterator[tuple[int, list[str]]]:
+def _likeness(cells: list[str], line: int, required: Sequence[str]) -> tuple[int, ...]:
+    """How much a row looks like the header."""
+    named = len(set(map(_key, required)).intersection(map(_key, cells)))
+    filled = sum(map(bool, cells))
+    return named, filled > 1, -line, filled
+
+
+def _records(path: Path, text: str, separator: str, after: int, width: int) -> Records:
     """The first line and the cells of each row below line `after` that is not empty.
 
     pandas' own reader does not say on which line a row starts, and forgives a stray quote.
@@ -170,6 +203,11 @@ def _records(path: Path, text: str, separator: str, after: int) -> Iterator[tupl
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
+            if any(cells[width:]):
+                raise CalituneError(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
+                    f"Put quotes around a cell that holds {separator!r}."
+                )
             if any(cells):
                 yield line, cells
             line = after + reader.line_num + 1

@@ -12,12 +12,15 @@ from calitune.core.errors import CalituneError
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, Listing, split_named
 from calitune.dataset.formats import COLOUR_BANDS, MAX_PIXELS
-from calitune.records.dataset import SPLITS
+from calitune.dataset.labels import Labels, choose_task, labels_in_flags, why_unusable
+from calitune.params.data import DataParams
+from calitune.records.checks import as_flags
+from calitune.records.dataset import SPLITS, Skipped
 
 
-def list_arrays(source: Path, scratch: Path, picks_bands: bool) -> Listing:
+def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
     """Ids count through the training, validation and held-out arrays, in that order."""
-    listing = Listing()
+    listing, rows, columns = Listing(), [], set()
     with _opened(source) as archive:
         names = _array_names(archive)
         for split, images_name in _image_arrays(source, names).items():
@@ -26,20 +29,36 @@ def list_arrays(source: Path, scratch: Path, picks_bands: bool) -> Listing:
                 raise CalituneError(f"{source} has {images_name} but no {labels_name}.")
             images = _as_images(_unpack(archive, images_name, scratch), images_name)
             has_many_bands = images.ndim == 4 and set(images.shape[1::2]).isdisjoint(COLOUR_BANDS)
-            if has_many_bands and not picks_bands:
+            if has_many_bands and not params.bands:
                 raise CalituneError(
                     f"{images_name} has shape {images.shape}. Volumes are not supported. If these "
                     "are bands, choose one or three with data.bands."
                 )
-            labels = _as_labels(_unpack(archive, labels_name, scratch), labels_name)
+            array = _unpack(archive, labels_name, scratch)
+            if array.ndim == 2 and array.shape[1] > 1:
+                listing.columns = [str(number) for number in range(array.shape[1])]
+                labels = labels_in_flags(as_flags(array, labels_name), listing.columns, params)
+            else:
+                labels = [Labels((label,)) for label in _as_labels(array, labels_name)]
+            columns.add(array.shape[1] if array.ndim == 2 else 1)
             if len(images) != len(labels):
                 raise CalituneError(
                     f"{images_name} has {len(images)} rows and {labels_name} {len(labels)}."
                 )
-            for image, label in zip(images, labels, strict=True):
-                listing.entries.append(Entry(str(len(listing.entries)), image, label, split))
-        if "classes" in names and all(entry.label.isdecimal() for entry in listing.entries):
+            rows += [(image, row, split) for image, row in zip(images, labels, strict=True)]
+        if len(columns) > 1:
+            raise CalituneError(f"the arrays of labels in {source} differ in their columns.")
+        if "classes" in names and all(x.isdecimal() for _, row, _ in rows for x in row.present):
             listing.class_names = _as_labels(_unpack(archive, "classes", scratch), "classes")
+
+    ids = [str(number) for number in range(len(rows))]
+    places = (f"image {id}" for id in ids)
+    listing.task_name = choose_task([row for _, row, _ in rows], places, params)
+    for id, (image, row, split) in zip(ids, rows, strict=True):
+        if unusable := why_unusable(row, listing.task_name, listing.columns):
+            listing.skipped.append(Skipped(id, unusable))
+        else:
+            listing.entries.append(Entry(id, image, row.present, split, unknown=row.unknown))
     return listing
 
 
@@ -111,8 +130,8 @@ def _as_images(array: np.ndarray, name: str) -> np.ndarray:
 def _as_labels(array: np.ndarray, name: str) -> list[str]:
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise CalituneError(
-            f"{name} has shape {array.shape}; it must hold one class an image, as (N,) or (N, 1). "
-            "For one-hot rows, save their argmax."
+            f"{name} has shape {array.shape}; it must hold one class an image, as (N,) or (N, 1), "
+            "or a column of 0 and 1 for each label, as (N, K)."
         )
     labels = array.ravel()
     if labels.dtype.kind == "f":

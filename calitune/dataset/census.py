@@ -1,18 +1,46 @@
 """What `prepare` found: its counts, and how they are shown."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from calitune.core.text import some
 from calitune.dataset.entries import Entry
-from calitune.records.dataset import SPLITS, Census
+from calitune.params.data import DataParams
+from calitune.records.dataset import SPLITS, Census, DatasetInfo
 
 CLASSES_SHOWN = 30
 
 
-def count_images(entries: Sequence[Entry], classes: Sequence[str]) -> dict[str, list[int]]:
-    counts = Counter((entry.split, entry.label) for entry in entries)
-    return {split: [counts[split, name] for name in classes] for split in SPLITS}
+def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
+    """A census of the splits that `entries` have, which has nothing else to say yet."""
+    counts = Counter((entry.split, label) for entry in entries for label in entry.labels)
+    sizes = Counter(entry.split for entry in entries)
+    splits = [split for split in SPLITS if sizes[split]]
+    return Census(
+        classes=info.classes,
+        task_name=info.task_name,
+        counts={split: [counts[split, name] for name in info.classes] for split in splits},
+        images={split: sizes[split] for split in splits},
+        image_size=info.preprocessing.size,
+        fit=info.preprocessing.fit,
+        grouped=any(entry.group for entry in entries),
+        skipped=[],
+        findings=[],
+    )
+
+
+def label_choices(entries: Sequence[Entry], info: DatasetInfo, params: DataParams) -> Iterator[str]:
+    if info.task_name == "single":
+        return
+    auto = " (auto)" if params.task == "auto" else ""
+    average = sum(len(entry.labels) for entry in entries) / len(entries)
+    without = sum(not entry.labels for entry in entries)
+    yield f"task: multi{auto}; {average:.1f} labels an image, and {without:,} images have none"
+    if unknown := sum(len(entry.unknown) for entry in entries):
+        share = unknown / (len(entries) * len(info.classes))
+        yield f"unknown_labels: left_out; {unknown:,} cells ({share:.0%}) are blank or -1"
+    elif params.unknown_labels != "left_out":
+        yield f"unknown_labels: {params.unknown_labels}"
 
 
 def describe(census: Census) -> str:
@@ -41,5 +69,7 @@ def _count_table(census: Census) -> list[str]:
         rows.sort(key=lambda row: -sum(row[0]))
         gap = line(["..."] * len(columns), f"{len(rows) - 20:,} classes of sizes in between")
         body = [*(line(*row) for row in rows[:10]), gap, *(line(*row) for row in rows[-10:])]
-    total = line([sum(column) for column in columns], f"in all {len(rows):,} classes")
-    return [line(list(census.counts), "class"), *body, total]
+    is_multi = census.task_name == "multi"
+    in_all = f"images, with {len(rows):,} labels" if is_multi else f"in all {len(rows):,} classes"
+    total = line([census.size(split) for split in census.counts], in_all)
+    return [line(list(census.counts), "label" if is_multi else "class"), *body, total]

@@ -54,6 +54,11 @@ def _spans_splits(entries: Sequence[Entry]) -> bool:
     return len({entry.split for entry in entries}) > 1
 
 
+def _disagree(copies: Sequence[Entry]) -> bool:
+    unknown = {label for entry in copies for label in entry.unknown}
+    return len({frozenset(entry.labels) - unknown for entry in copies}) > 1
+
+
 def _copies(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iterator[str]:
     def listed(sets: Sequence[Sequence[Entry]]) -> str:
         return some((some((entry.id for entry in same), 4, " = ") for same in sets), 20, "; ")
@@ -61,7 +66,7 @@ def _copies(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iterator[
     copies = _sets(entries, lambda entry: traits[entry.id].digest)
     if leaked := [same for same in copies if _spans_splits(same)]:
         yield f"The same picture is in two splits, which flatters the scores: {listed(leaked)}."
-    if disputed := [same for same in copies if len({entry.label for entry in same}) > 1]:
+    if disputed := [same for same in copies if _disagree(same)]:
         yield f"The same picture has two labels, so one is wrong: {listed(disputed)}."
 
 

@@ -23,7 +23,8 @@ def write_contact_sheet(path: Path, pool: Split, classes: Sequence[str]) -> None
         # Pillow's own font has Latin letters only.
         caption = name if name.isascii() else f"class {label + 1} of {len(classes)}"
         pen.text((GAP, row * row_height + GAP), caption, "black", font)
-        for place, index in enumerate(_spread(np.flatnonzero(pool.targets == label), COLUMNS)):
+        has_it = pool.targets == label if pool.targets.ndim == 1 else pool.targets[:, label] == 1
+        for place, index in enumerate(_spread(np.flatnonzero(has_it), COLUMNS)):
             picture = Image.fromarray(pool.images[index]).resize((SIDE, SIDE))
             sheet.paste(picture, (GAP + place * (SIDE + GAP), row * row_height + CAPTION))
     with atomic(path) as scratch:

@@ -13,24 +13,29 @@ from calitune.core.errors import CalituneError
 from calitune.core.tables import column, read_table, spreadsheet_text
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, tidy
+from calitune.dataset.labels import split_cell
+from calitune.params.data import DataParams
 from calitune.records.dataset import SPLITS, Relabelled, Skipped
+from calitune.records.task import JOINER
 
-LEAVE_OUT = "leave out"
+LEAVE_OUT, NO_LABEL = "leave out", "no label"
 
 
 @dataclass(frozen=True)
 class Corrections:
     left_out: dict[str, Skipped] = field(default_factory=dict)  # by id
     relabelled: dict[str, Relabelled] = field(default_factory=dict)
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of those, the new ones
     idle: list[str] = field(default_factory=list)  # ids whose new label is their old one
 
     def apply(self, entries: Sequence[Entry]) -> list[Entry]:
-        labels = {id: change.new for id, change in self.relabelled.items()}
-        return [
-            replace(entry, label=labels[entry.id]) if entry.id in labels else entry
-            for entry in entries
-            if entry.id not in self.left_out
-        ]
+        """A label that was unknown, and that the correction does not name, stays unknown."""
+        kept = [entry for entry in entries if entry.id not in self.left_out]
+        for place, entry in enumerate(kept):
+            if (labels := self.labels.get(entry.id)) is not None:
+                unknown = tuple(name for name in entry.unknown if name not in labels)
+                kept[place] = replace(entry, labels=labels, unknown=unknown)
+        return kept
 
     def before_splitting(self, entries: Sequence[Entry]) -> list[Entry]:
         """Correct only the classes that are too small to split, such as a misspelling makes.
@@ -58,10 +63,13 @@ class Corrections:
         return remarks
 
 
-def read_corrections(path: Path, entries: Sequence[Entry]) -> Corrections:
+def read_corrections(path: Path, entries: Sequence[Entry], params: DataParams) -> Corrections:
+    """`params.task` is settled: single or multi."""
+    is_multi = params.task == "multi"
+    several = f"all the image's labels with {JOINER} between them, the words {NO_LABEL!r}"
     form = (
-        "Each row holds an id as manifest.csv gives it, and a new_label: a class, or the words "
-        f"{LEAVE_OUT!r}."
+        "Each row holds an id as manifest.csv gives it, and a new_label: "
+        f"{several if is_multi else 'a class'}, or the words {LEAVE_OUT!r}."
     )
     try:
         table = read_table(path, ["id", "new_label"])
@@ -69,29 +77,38 @@ def read_corrections(path: Path, entries: Sequence[Entry]) -> Corrections:
         raise CalituneError(f"{error}\nIts header is id,new_label. {form}") from None
     # Our own tables put an apostrophe before text that looks like a formula.
     by_id = {text: e for e in entries for text in (spreadsheet_text(e.id), e.id.strip(), e.id)}
-    classes = sorted({entry.label for entry in entries})
-    new_labels = {text: name for name in classes for text in (spreadsheet_text(name), name)}
-    new_labels = {name.casefold(): name for name in classes} | new_labels
+    classes = sorted({label for entry in entries for label in entry.labels + entry.unknown})
+    spellings = {text: name for name in classes for text in (spreadsheet_text(name), name)}
+    spellings = {name.casefold(): name for name in classes} | spellings
+
+    def labels_in(cell: str) -> tuple[str, ...] | None:
+        if is_multi and cell.casefold() == NO_LABEL and NO_LABEL not in spellings:
+            return ()
+        separator = JOINER if JOINER in cell else params.label_separator or JOINER
+        parts = split_cell(cell, separator) if is_multi and cell not in spellings else [cell]
+        names = [spellings.get(part) or spellings.get(part.casefold(), "") for part in parts]
+        return tuple(sorted(set(names))) if names and all(names) else None
 
     corrections, faults = Corrections(), []
-    seen: dict[str, tuple[int, str | None]] = {}
+    seen: dict[str, tuple[int, tuple[str, ...] | None]] = {}
     rows = zip(table.index, column(table, "id"), map(tidy, column(table, "new_label")), strict=True)
     for line, id, cell in rows:
         entry = by_id.get(id) or by_id.get(id.replace("\\", "/"))
-        label = new_labels.get(cell) or new_labels.get(cell.casefold())
-        leaves = cell.casefold() == LEAVE_OUT
+        labels, leaves = labels_in(cell), cell.casefold() == LEAVE_OUT
         if entry is None:
             faults.append(f"line {line}: no labelled image has the id {id!r}")
-        elif leaves == (label is not None):
+        elif leaves == (labels is not None):
             faults.append(f"line {line}: {cell!r} is {'also a' if leaves else 'no'} class")
-        elif seen.setdefault(entry.id, (line, label))[1] != label:
+        elif seen.setdefault(entry.id, (line, labels))[1] != labels:
             faults.append(f"line {line}: {id} is corrected differently on line {seen[entry.id][0]}")
-        elif label is None:
+        elif labels is None:
             corrections.left_out[entry.id] = Skipped(entry.id, f"left out by {path.name}")
-        elif label == entry.label:
+        elif set(labels) == set(entry.labels):
             corrections.idle.append(entry.id)
         else:
-            corrections.relabelled[entry.id] = Relabelled(entry.id, entry.label, label)
+            corrections.labels[entry.id] = labels
+            old, new = entry.label or NO_LABEL, JOINER.join(labels) or NO_LABEL
+            corrections.relabelled[entry.id] = Relabelled(entry.id, old, new)
     if faults:
         listed = some(faults, 50, "\n  ")
         raise CalituneError(

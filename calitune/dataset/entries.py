@@ -2,18 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from calitune.records.dataset import Skipped
 from calitune.records.findings import Finding
+from calitune.records.task import JOINER, TaskName
 
 PATIENT_ID = "PatientID"  # as data.group_column, where no table has such a column
 
-_SPLIT_WORDS = {
+_NEGATIONS = {"not", "no", "non", "never", "without", "excluded", "unused"}
+SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
@@ -26,11 +28,26 @@ class Entry:
 
     id: str
     image: Path | np.ndarray  # a file, or a row of an array that is mapped from disk
-    label: str
+    labels: tuple[str, ...]  # those that it has: just one, unless the task is multi-label
     split: str | None = None  # None until calitune chooses, unless the user has
     group: str | None = None
     subgroups: tuple[str, ...] = ()  # its cells in data.subgroup_columns
     fold: int | None = None
+    unknown: tuple[str, ...] = ()  # the labels that it may or may not have
+
+    @property
+    def label(self) -> str:
+        """Its class, or all its labels as one text."""
+        return JOINER.join(self.labels)
+
+    @property
+    def strata(self) -> tuple[str, ...]:
+        """What splits and folds spread evenly. Having no label is one such thing."""
+        return self.labels or ("",)
+
+    def renamed(self, new_name: Callable[[str], str]) -> "Entry":
+        labels = tuple(dict.fromkeys(map(new_name, self.labels)))
+        return replace(self, labels=labels, unknown=tuple(map(new_name, self.unknown)))
 
 
 @dataclass
@@ -38,13 +55,19 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)  # what was decided for the user, in words
     class_names: list[str] | None = None  # in order, where the source numbers its classes
+    task_name: TaskName = "single"
+    columns: list[str] | None = None  # the labels, where each has a column of 0 and 1
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name such as `Training`, `valid` or `seg_test` stands for, if any."""
+    """The split that a name such as `valid`, `seg_test` or `TrainingData` stands for, if any."""
     words = re.findall("[a-z]+", name.lower())
-    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+    if _NEGATIONS.intersection(words):
+        return None
+    stems = (re.sub("(set|data|dataset|images|imgs)$", "", word) for word in words)
+    splits = {SPLIT_WORDS[stem] for stem in stems if stem in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
 
 

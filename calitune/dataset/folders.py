@@ -1,78 +1,125 @@
 """A source of class folders, with or without split folders above them."""
 
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from calitune.core.errors import CalituneError
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, Listing, split_named
-from calitune.dataset.walk import files_by_id, is_image, is_paperwork
+from calitune.dataset.layouts import Place, other_readings
+from calitune.dataset.walk import is_image, is_paperwork, tables_among
 from calitune.records.dataset import Skipped
 
-Places = dict[str, list[str]]  # an image's id -> the folders above it that are not yet explained
+_NO_LABEL = re.compile(r"no[_ -]?label|un[_ -]?labell?ed", re.IGNORECASE)
+_MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
+_CONTAINERS = {"images", "imgs", "img", "data", "unknown"}  # around unlabelled held-out images
+_OUTSIDE, _NO_CLASS = "outside the train, val and test folders", "not in a class folder"
 
 
-def list_folders(source: Path) -> Listing:
-    files = files_by_id(source)
+def list_folders(source: Path, files: Mapping[str, Path], layout: str) -> Listing:
     listing = Listing()
-    for id in files:
-        if not is_image(files[id]) and not is_paperwork(files[id]):
+    folders = {}  # an image's id -> the folders above it
+    for id, path in files.items():
+        if is_image(path):
+            folders[id] = id.split("/")[:-1]
+        elif not is_paperwork(path):
             listing.skipped.append(Skipped(id, "not a known image extension"))
-    places = _unwrap({id: id.split("/")[:-1] for id in files if is_image(files[id])})
-    if not places:
+    if not folders:
         others = f" It holds {some(files, 3)}." if files else ""
         raise CalituneError(f"{source} holds no images in a format that calitune reads.{others}")
 
-    splits = _split_folders(source, places)
-    for id, folders in places.items():
-        split = splits.get(folders[0]) if folders else None
-        if splits and not split:
-            listing.skipped.append(Skipped(id, "outside the train, val and test folders"))
-        elif label := _class_folder(folders, split):
-            listing.entries.append(Entry(id, files[id], label, split))
+    if layout == "auto":
+        places = _without_unlabelled(_find_places(source, folders))
+        listing.findings += other_readings([p for p in places.values() if isinstance(p, Place)])
+    else:
+        places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
+    for id, place in places.items():
+        if isinstance(place, Place):
+            listing.entries.append(Entry(id, files[id], (place.label,), place.split))
         else:
-            listing.skipped.append(Skipped(id, "not in a class folder"))
+            listing.skipped.append(Skipped(id, place))
 
-    if not any(entry.split in (None, "train") for entry in listing.entries):
-        tables = [id for id in files if id.lower().endswith((".csv", ".tsv"))]
-        found = f" (it holds {some(tables, 3)})" if tables else ""
+    if not listing.entries:
+        found = f" (it holds {some(tables, 3)})" if (tables := tables_among(files)) else ""
+        where = "" if layout == "auto" else f" where data.layout, {layout}, has them"
         raise CalituneError(
-            f"{source} has no class folders to train on. Put each class's images in a folder "
-            f"of its own, or set data.table to a label table inside the source{found}."
+            f"{source} has no class folders to train on{where}. Put each class's images in a "
+            f"folder of its own, or set data.table to a label table inside the source{found}."
         )
     return listing
 
 
-def _unwrap(places: Places) -> Places:
-    """Step into the lone folder that unpacking an archive leaves around the real layout."""
-    while True:
-        outer = {folders[0] for folders in places.values() if folders}
-        if len(outer) != 1 or all(len(folders) < 2 for folders in places.values()):
-            return places
-        places = {id: folders[1:] for id, folders in places.items()}
+def _place(folders: Sequence[str], layout: Sequence[str]) -> Place | str:
+    """Where an image is under a layout, or why it has no place in it."""
+    named = dict(zip(layout, folders, strict=False))
+    split = split_named(named.get("split", ""))
+    if "split" in layout and not split:
+        return _OUTSIDE
+    if "class" not in named:
+        return _NO_CLASS
+    return Place(named["class"], split, layout, folders[len(layout) :])
 
 
-def _split_folders(source: Path, places: Places) -> dict[str, str]:
-    """The split of each top folder that is one; nothing if the top folders are classes."""
-    tops = sorted({folders[0] for folders in places.values() if folders})
+def _find_places(source: Path, folders: Mapping[str, list[str]]) -> dict[str, Place | str]:
+    wrappers = _count_wrappers(list(folders.values()))
+    has_splits = _starts_with_splits(source, [above[wrappers:] for above in folders.values()])
+    places = {}
+    for id, above in folders.items():
+        layout = ["any"] * wrappers
+        if has_splits:
+            layout.append("split")
+            # Archives often repeat a level: seg_train/seg_train/forest, train/images/forest.
+            if len(above) > wrappers + 2:
+                split, inner = above[wrappers : wrappers + 2]
+                if inner == "images" or split_named(inner) == split_named(split):
+                    layout.append("any")
+        places[id] = _place(above, [*layout, "class"])
+    return places
+
+
+def _count_wrappers(folders: Sequence[list[str]]) -> int:
+    """The lone folders that unpacking an archive leaves around the real layout."""
+    depth = 0
+    while len({above[depth] for above in folders if len(above) > depth}) == 1 and any(
+        len(above) > depth + 1 for above in folders
+    ):
+        depth += 1
+    return depth
+
+
+def _starts_with_splits(source: Path, folders: Sequence[list[str]]) -> bool:
+    tops = sorted({above[0] for above in folders if above})
     splits = {top: split for top in tops if (split := split_named(top))}
-    nested = {splits.get(folders[0]) for folders in places.values() if len(folders) > 1}
+    nested = {splits.get(above[0]) for above in folders if len(above) > 1}
     named = set(splits.values())
     # `train` beside `bus` is a class. It is a split if it holds folders, or only splits are near.
-    if "train" not in nested and not ("train" in named and len(named) == len(tops)):
-        return {}
+    only_splits = len(named) == len(tops) and bool(nested or "train" in named)
+    if "train" not in nested and not only_splits:
+        return False
     if len(named) < len(splits):
         raise CalituneError(
-            f"{source} has more than one folder for a split: {some(splits)}. Keep one for each, "
-            "or list the images in a label table."
+            f"{source} has more than one folder for a split: {some(splits)}. Leave some out with "
+            "data.exclude, or join them with data.layout: split/class."
         )
-    return splits
+    return True
 
 
-def _class_folder(folders: list[str], split: str | None) -> str | None:
-    """Folders below a class's own, such as one a patient, belong to that class."""
-    if split:
-        folders = folders[1:]
-        # Archives often repeat a level: seg_train/seg_train/forest, train/images/forest.
-        if len(folders) > 1 and (split_named(folders[0]) == split or folders[0] == "images"):
-            folders = folders[1:]
-    return folders[0] if folders else None
+def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | str]:
+    """Leave out the folders whose names say that they hold no class's images."""
+    found = [place for place in places.values() if isinstance(place, Place)]
+    trained = {place.label for place in found if place.split in (None, "train")}
+    with_images = {place.label for place in found if not any(map(_MASKS.fullmatch, place.below))}
+
+    def judged(place: Place | str) -> Place | str:
+        if isinstance(place, str):
+            return place
+        hint = f"data.layout: {'/'.join(place.layout)} keeps them"
+        if _NO_LABEL.fullmatch(place.label):
+            return f"in a folder of unlabelled images; {hint}"
+        if place.label in with_images and any(map(_MASKS.fullmatch, place.below)):
+            return f"in a folder of masks; {hint}"
+        is_container = place.label.lower() in _CONTAINERS or split_named(place.label)
+        return _NO_CLASS if is_container and place.label not in trained else place
+
+    return {id: judged(place) for id, place in places.items()}

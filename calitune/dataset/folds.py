@@ -40,8 +40,10 @@ def assign_folds(
             "to train and validate on. Lower it."
         )
     count = asked or min(AUTO_FOLDS, len(units))
-    contents = [Counter(entry.label for entry in unit) for unit in units]
+    contents = [Counter(label for entry in unit for label in entry.strata) for unit in units]
     folds, confined = _best_deal(contents, count, params.split_seed)
+    if params.task == "multi":
+        confined = []  # one rare label is no reason to give up the others' folds
     if asked and confined:
         raise CalituneError(
             f"data.folds is {asked}, and all images of {some(map(repr, confined))} fall in one "

@@ -2,40 +2,82 @@
 
 import os
 import posixpath
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import pandas as pd
 
 from calitune.core.errors import CalituneError
 from calitune.core.tables import as_table, column, read_table, title_of
 from calitune.core.text import some
-from calitune.dataset.entries import Entry, Listing, split_named
-from calitune.dataset.walk import files_by_id, id_of, is_image
+from calitune.dataset.entries import PATIENT_ID, SPLIT_WORDS, Entry, Listing, split_named
+from calitune.dataset.exports import read_label_table
+from calitune.dataset.finder import FileFinder
+from calitune.dataset.labels import (
+    choose_task,
+    flags_in_columns,
+    labels_in_column,
+    labels_in_flags,
+    why_unusable,
+)
+from calitune.dataset.walk import EXCLUDED, id_of, is_excluded, is_image, tables_among
 from calitune.params.data import DataParams
 from calitune.records.dataset import Skipped
 
+ROBOFLOW_TABLE = "_classes.csv"
+_ROBOFLOW_SPLIT = "the table's split"  # a title that no class has
 
-def list_table(source: Path, name: str, params: DataParams) -> Listing:
-    files = files_by_id(source)
+
+def list_table(source: Path, files: Mapping[str, Path], name: str, params: DataParams) -> Listing:
     name = name.replace("\\", "/")
     path = source / name
     if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
-        tables = [id for id in files if id.lower().endswith((".csv", ".tsv"))]
         raise CalituneError(
             f"data.table is {name!r}; it must be a file's path below {source}, where DVC sees "
-            f"it change. The tables there are: {some(tables) or 'none'}."
+            f"it change. The tables there are: {some(tables_among(files)) or 'none'}."
         )
-    finder = FileFinder(files, source.resolve().name, posixpath.dirname(name))
-    return _list_rows(read_table(path, _required_columns(params)), files, finder.find, params)
+    table = read_label_table(path, required_columns(params))
+    return _list_rows(table, files, FileFinder(files, source, name).find, params)
+
+
+def roboflow_tables(files: Mapping[str, Path], params: DataParams) -> dict[str, str]:
+    """The table and the split of each split folder, if the source is an export of Roboflow's."""
+    if params.table not in (None, ROBOFLOW_TABLE):
+        return {}
+    tables = {}
+    for id in files:
+        folder, name = posixpath.split(id)
+        if name == ROBOFLOW_TABLE and (split := split_named(posixpath.basename(folder))):
+            beside = (path for other, path in files.items() if posixpath.dirname(other) == folder)
+            if any(map(is_image, beside)) and not is_excluded(id, params.exclude):
+                tables[id] = split
+    return tables
+
+
+def list_roboflow(
+    source: Path, files: Mapping[str, Path], tables: Mapping[str, str], params: DataParams
+) -> Listing:
+    """The splits' tables, joined into one."""
+    parts, labels = [], {}
+    for name, split in tables.items():
+        table = read_table(files[name], ["filename"])
+        titles = [title for title in table if title.lower() not in ("", "filename", "unlabeled")]
+        labels |= dict.fromkeys(titles)
+        paths = [posixpath.join(posixpath.dirname(name), c) for c in column(table, "filename")]
+        parts.append(table[titles].assign(filename=paths, **{_ROBOFLOW_SPLIT: split}))
+    joined = pd.concat(parts).fillna("0")
+    joined.attrs["name"] = f"the {ROBOFLOW_TABLE} files"
+    columns = {"path_column": "filename", "split_column": _ROBOFLOW_SPLIT}
+    own = params.model_copy(update=columns | {"label_columns": params.label_columns or [*labels]})
+    listing = _list_rows(joined, files, FileFinder(files, source, "").find, own)
+    listing.choices.append(f"Took the labels and splits from {some(tables)}.")
+    return listing
 
 
 def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
     """Ids start below data.source if it holds every file, or else below their common folder."""
-    table = as_table(frame, _required_columns(params))
+    table = as_table(frame, required_columns(params), "the DataFrame")
     cells = column(table, params.path_column)
     paths = {cell: _absolute(cell) for cell in cells if Path(cell).is_file()}
     root = _absolute(params.source)
@@ -50,11 +92,13 @@ def _absolute(path: str) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would follow links
 
 
-def _required_columns(params: DataParams) -> list[str]:
+def required_columns(params: DataParams) -> list[str]:
     # The default split column may be absent. One that the user has named may not.
-    named_split = params.split_column if params.split_column != DataParams().split_column else None
-    columns = [params.path_column, params.label_column, params.group_column, named_split]
-    return [name for name in [*columns, *params.subgroup_columns] if name]
+    split = params.split_column if params.split_column != DataParams().split_column else None
+    group = params.group_column if params.group_column != PATIENT_ID else None
+    labels = params.label_columns or [params.label_column]
+    columns = [params.path_column, *labels, group, split, *params.subgroup_columns]
+    return [name for name in columns if name]
 
 
 def _list_rows(
@@ -63,24 +107,40 @@ def _list_rows(
     find: Callable[[str], list[str]],
     params: DataParams,
 ) -> Listing:
-    references, labels = column(table, params.path_column), column(table, params.label_column)
-    groups = column(table, params.group_column) if params.group_column else [""] * len(labels)
-    splits = _read_splits(table, params.split_column, labels)
+    references = column(table, params.path_column)
+    columns = None
+    if params.label_columns:
+        flags = flags_in_columns(table, named := list(dict.fromkeys(params.label_columns)))
+        columns = [str(title_of(table, name)) for name in named]
+        labels = labels_in_flags(flags, columns, params)
+    else:
+        labels = labels_in_column(table, params)
+    task = choose_task(labels, (f"line {line}" for line in table.index), params)
+    reasons = [why_unusable(row, task, columns) for row in labels]
+    groups, split_names = _cells(table, params.group_column), _cells(table, params.split_column)
+    splits = _read_splits(table, split_names, reasons)
     subgroups = [column(table, name) for name in params.subgroup_columns]
 
-    listing, faults = Listing(), []
+    listing = Listing(choices=list(_merged_splits(split_names)), task_name=task, columns=columns)
+    faults = []
     seen: dict[str, tuple[int, Entry]] = {}
-    rows = zip(table.index, references, labels, splits, groups, *subgroups, strict=True)
-    for line, reference, label, split, group, *cells in rows:
-        matches = find(reference)
-        if not label:
-            listing.skipped.append(Skipped(reference or f"line {line}", "no label in the table"))
+    rows = zip(table.index, references, labels, reasons, splits, groups, *subgroups, strict=True)
+    for line, reference, row, unusable, split, group, *cells in rows:
+        found = find(reference)
+        matches = [id for id in found if not is_excluded(id, params.exclude)]
+        if unusable:
+            listing.skipped.append(Skipped(reference or f"line {line}", unusable))
+        elif found and not matches:
+            listing.skipped.append(Skipped(found[0], EXCLUDED))
         elif not matches and params.skip_unreadable:
             listing.skipped.append(Skipped(reference or f"line {line}", "no such file"))
         elif len(matches) != 1:
             faults.append(f"line {line}: {reference!r} matches {some(matches, 3) or 'no file'}")
         else:
-            entry = Entry(matches[0], files[matches[0]], label, split, group or None, tuple(cells))
+            [id] = matches
+            entry = Entry(
+                id, files[id], row.present, split, group or None, tuple(cells), unknown=row.unknown
+            )
             first_line, first = seen.setdefault(entry.id, (line, entry))
             if first != entry:
                 faults.append(f"line {line}: {entry.id} is listed differently on line {first_line}")
@@ -97,56 +157,29 @@ def _list_rows(
     return listing
 
 
-def _read_splits(table: pd.DataFrame, name: str | None, labels: list[str]) -> list[str | None]:
-    if name is None or title_of(table, name) is None or not any(column(table, name)):
-        return [None] * len(labels)
-    cells = column(table, name)
-    splits = [split_named(cell) for cell in cells]
-    for line, cell, split, label in zip(table.index, cells, splits, labels, strict=True):
-        if label and not split:
-            raise CalituneError(
-                f"{table.attrs['name']}, line {line}: the split is {cell!r}; it must be train, "
-                "val or test. To let calitune split, set data.split_column to null."
-            )
+def _cells(table: pd.DataFrame, name: str | None) -> list[str]:
+    """A column that may be absent."""
+    return column(table, name) if name and title_of(table, name) else [""] * len(table)
+
+
+def _read_splits(
+    table: pd.DataFrame, names: list[str], unusable: list[str | None]
+) -> list[str | None]:
+    splits = [split_named(name) for name in names]
+    if any(names):
+        for line, name, split, unused in zip(table.index, names, splits, unusable, strict=True):
+            if not split and not unused:
+                raise CalituneError(
+                    f"{table.attrs['name']}, line {line}: the split is {name!r}; it must be "
+                    "train, val or test. To let calitune split, set data.split_column to null."
+                )
     return splits
 
 
-class FileFinder:
-    """Finds the files that a cell may mean: an exact path first, then ever looser readings."""
-
-    def __init__(self, files: dict[str, Path], source_name: str, table_folder: str) -> None:
-        self.files, self.source_name, self.table_folder = files, source_name, table_folder
-
-    @cached_property
-    def by_ending(self) -> dict[str, list[str]]:
-        """`/a/b.png`, `a/b.png` and `b.png` all lead to a/b.png, with or without the extension."""
-        index = defaultdict(list)
-        for id in (id for id, path in self.files.items() if is_image(path)):
-            for name in (id, posixpath.splitext(id)[0]):
-                parts = ["", *_loose(name).split("/")]
-                for start in range(len(parts)):
-                    index["/".join(parts[start:])].append(id)
-        return index
-
-    def find(self, reference: str) -> list[str]:
-        path = posixpath.normpath(reference.replace("\\", "/"))
-        beside_table = posixpath.normpath(posixpath.join(self.table_folder, path))
-        for exact in (beside_table, path):
-            if exact in self.files:
-                return [exact]
-        readings = [f"/{beside_table}", f"/{path}", path]
-        # A path that starts above the source, perhaps on another computer, loses its start.
-        parts = path.split("/")
-        is_absolute = bool(PureWindowsPath(path).root)
-        for start in range(1, len(parts)):
-            if is_absolute or parts[start - 1] == self.source_name:
-                readings.append("/" + "/".join(parts[start:]))
-        for reading in readings:
-            if matches := self.by_ending.get(_loose(reading)):
-                return matches
-        return []
-
-
-def _loose(name: str) -> str:
-    """Windows ignores case, and macOS stores é as two characters."""
-    return unicodedata.normalize("NFC", name).casefold()
+def _merged_splits(names: Sequence[str]) -> Iterator[str]:
+    spellings = defaultdict(list)
+    for name in sorted({name.lower() for name in names}):
+        spellings[split_named(name)].append(name)
+    for split, merged in spellings.items():
+        if split and len(merged) > 1 and not set(merged) <= SPLIT_WORDS.keys():
+            yield f"The splits {some(merged)} are joined as {split}."

@@ -25,6 +25,7 @@ from calitune.dataset.threads import threaded_map
 from calitune.records.dataset import Preprocessing, Skipped
 from calitune.records.rows import SUBGROUP
 from calitune.records.split import IMAGES, ROWS, Split
+from calitune.records.task import UNKNOWN, Task
 
 WINDOW_SAMPLE = 1000  # training images of each kind
 
@@ -116,9 +117,15 @@ def write_store(
     return Split.load(folder)
 
 
-def targets_of(entries: Sequence[Entry], classes: Sequence[str]) -> np.ndarray:
-    indices = {name: index for index, name in enumerate(classes)}
-    return np.array([indices[entry.label] for entry in entries], dtype=np.int64)
+def targets_of(entries: Sequence[Entry], task: Task) -> np.ndarray:
+    indices = {name: index for index, name in enumerate(task.classes)}
+    if task.name == "single":
+        return np.array([indices[entry.label] for entry in entries], dtype=np.int64)
+    targets = np.zeros((len(entries), len(indices)), np.int8)
+    for row, entry in zip(targets, entries, strict=True):
+        row[[indices[name] for name in entry.unknown]] = UNKNOWN
+        row[[indices[name] for name in entry.labels]] = 1
+    return targets
 
 
 def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.DataFrame:

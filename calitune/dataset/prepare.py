@@ -14,19 +14,21 @@ from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
 from calitune.core.tables import write_table
 from calitune.core.text import some
-from calitune.dataset.census import count_images, describe
+from calitune.dataset.census import count_images, describe, label_choices
 from calitune.dataset.checks import check_images, check_pictures
+from calitune.dataset.classes import as_model_knows, training_task, unlearnable_labels, within
 from calitune.dataset.contact_sheet import write_contact_sheet
 from calitune.dataset.corrections import Corrections, read_corrections
 from calitune.dataset.entries import Entry, of_split
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.images import short_side
 from calitune.dataset.pack import Spool, rows_of, targets_of, write_store
-from calitune.dataset.sources import list_source, training_classes
+from calitune.dataset.sources import list_source
 from calitune.dataset.splits import assign_splits, hold_out_val, rank
 from calitune.params.data import DataParams
 from calitune.records.dataset import SPLITS, Census, DatasetInfo, Preprocessing, Skipped
 from calitune.records.split import Split
+from calitune.records.task import TaskName
 
 AUTO_SIZES = (64, 224)
 SIZE_SAMPLE = 500  # headers read for the typical size
@@ -76,39 +78,30 @@ def prepare(
 
 
 def read_labelled(
-    params: DataParams, preprocessing: Preprocessing, classes: Sequence[str], scratch: Path
+    params: DataParams,
+    preprocessing: Preprocessing,
+    classes: Sequence[str],
+    scratch: Path,
+    task_name: TaskName = "single",
 ) -> tuple[Split, Census]:
     """Every labelled image of a source, whatever its split, as a trained model takes them.
 
     The pictures are mapped from a file in `scratch`. The census counts them all as `test`, and
     `rows["unlike"]` marks the files that prediction would refer as unlike the training files.
     """
+    params = params.model_copy(update={"task": task_name})
     listing = list_source(params, scratch)
-    spellings = {name.casefold(): name for name in classes}
-    labels = {entry.label for entry in listing.entries}
-    if unknown := sorted(label for label in labels if label.casefold() not in spellings):
-        raise CalituneError(
-            f"{params.source} has the class {some(map(repr, unknown))}, which the model does not "
-            f"know. Its classes are {some(map(repr, classes), 30)}. Rename or leave out the others."
-        )
-    spool = Spool(scratch / "pixels", listing.entries, preprocessing)
-    _refuse_unreadable(spool.unreadable, len(listing.entries), params)
-    entries = [
-        replace(entry, label=spellings[entry.label.casefold()], split="test")
-        for entry in listing.entries
-        if entry.id in spool.digests
-    ]
+    listed = as_model_knows(classes, listing, params.source)
+    spool = Spool(scratch / "pixels", listed, preprocessing)
+    _refuse_unreadable(spool.unreadable, len(listed), params)
+    entries = [replace(entry, split="test") for entry in listed if entry.id in spool.digests]
     if not entries:
         raise CalituneError(f"{params.source} has no labelled images that can be read.")
-    info = DatasetInfo(classes=classes, preprocessing=preprocessing)
-    census = Census(
-        classes=info.classes,
-        counts={"test": count_images(entries, classes)["test"]},
-        image_size=preprocessing.size,
-        fit=preprocessing.fit,
-        grouped=any(entry.group for entry in entries),
+    info = DatasetInfo(classes=classes, preprocessing=preprocessing, task_name=task_name)
+    census = count_images(entries, info).replace(
         skipped=listing.skipped + spool.unreadable,
-        findings=check_images(entries, spool.traits),
+        findings=listing.findings + check_images(entries, spool.traits),
+        choices=[*listing.choices, *label_choices(entries, info, params)],
     )
     split = _write(scratch / "labelled", entries, spool, info, params)
     split.rows["unlike"] = [entry.id in spool.unlike for entry in entries]
@@ -132,9 +125,13 @@ def _decode_and_split(
     source = params.source if frame is None else "the DataFrame"
     listing = list_source(params, scratch, frame)
     listed = hold_out_val(listing.entries) if params.held_out == "val" else listing.entries
-    corrections = read_corrections(corrections_path, listed) if corrections_path else Corrections()
-    training_classes(corrections.apply(listed), source)  # refuses bad labels before the long wait
-    listed = corrections.before_splitting(listed)
+    asked, params = params, params.model_copy(update={"task": listing.task_name})
+    corrections = Corrections()
+    if corrections_path:
+        corrections = read_corrections(corrections_path, listed, params)
+    training_task(corrections.apply(listed), source, listing)  # refuses before the long wait
+    if params.task == "single":
+        listed = corrections.before_splitting(listed)
     given = {entry.split for entry in listed}
 
     # The size needs the splits, which need the copies, which only decoding shows. So the size
@@ -147,7 +144,9 @@ def _decode_and_split(
     readable = [entry for entry in listed if entry.id in spool.digests]
     uncorrected = assign_splits(readable, spool.digests, params)
     entries = corrections.apply(uncorrected)
-    classes = training_classes(entries, source, listing.class_names)
+    task = training_task(entries, source, listing)
+    unlearnable = list(unlearnable_labels(entries, task, listing))
+    entries = within(task.classes, entries)
     if empty := [split for split in SPLITS if not of_split(split, entries)]:
         raise CalituneError(f"no image is left in {' or '.join(empty)}. Leave fewer out.")
     if (size := _image_size(entries, params)) != draft.size:
@@ -155,26 +154,26 @@ def _decode_and_split(
 
     folds = assign_folds(entries, spool.digests, params, own_val="val" in given)
     preprocessing = spool.preprocessing(of_split("train", entries))
-    counts = count_images(entries, classes)
+    info = DatasetInfo(
+        classes=task.classes, preprocessing=preprocessing, folds=folds.count, task_name=task.name
+    )
+    census = count_images(entries, info)
+    held_out = dict(zip(task.classes, census.counts["test"], strict=True))
     auto = " (auto)" if params.image_size == "auto" else ""
-    census = Census(
-        classes=classes,
-        counts=counts,
-        image_size=size,
-        fit=params.fit,
-        grouped=any(entry.group for entry in entries),
+    census = census.replace(
         skipped=[*listing.skipped, *unreadable, *corrections.left_out.values()],
-        findings=listing.findings + check_images(entries, spool.traits),
+        findings=listing.findings + unlearnable + check_images(entries, spool.traits),
         relabelled=list(corrections.relabelled.values()),
         choices=[
             f"image_size: {size}{auto}, fit: {params.fit}",
+            *listing.choices,
+            *label_choices(entries, info, asked),
             *_window_choices(preprocessing, any(file.kind for file in spool.traits.values())),
-            *_split_choices(params, given, dict(zip(classes, counts["test"], strict=True))),
+            *_split_choices(params, given, held_out),
             folds.choice,
             *corrections.remarks(uncorrected),
         ],
     )
-    info = DatasetInfo(classes=classes, preprocessing=preprocessing, folds=folds.count)
     return folds.entries, spool, info, census
 
 
@@ -182,7 +181,7 @@ def _write(
     folder: Path, entries: Sequence[Entry], spool: Spool, info: DatasetInfo, params: DataParams
 ) -> Split:
     pictures = spool.pictures(entries, info.preprocessing)
-    targets, rows = targets_of(entries, info.classes), rows_of(entries, params.subgroup_columns)
+    targets, rows = targets_of(entries, info.task), rows_of(entries, params.subgroup_columns)
     return write_store(folder, pictures, info.preprocessing.size, targets, rows)
 
 

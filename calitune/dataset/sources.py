@@ -1,7 +1,8 @@
-"""List the labelled images of any kind of source, and settle its classes."""
+"""List the labelled images of any kind of source."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,37 +11,43 @@ import pandas as pd
 from calitune.core.errors import CalituneError
 from calitune.core.text import some
 from calitune.dataset.arrays import list_arrays
-from calitune.dataset.entries import Entry, Listing, tidy
+from calitune.dataset.classes import name_classes
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, tidy
 from calitune.dataset.folders import list_folders
-from calitune.dataset.label_table import list_frame, list_table
+from calitune.dataset.formats import opened
+from calitune.dataset.label_table import list_frame, list_roboflow, list_table, roboflow_tables
+from calitune.dataset.splits import rank
+from calitune.dataset.suggest import table_options
+from calitune.dataset.threads import threaded_map
+from calitune.dataset.walk import EXCLUDED, files_by_id, is_excluded
 from calitune.params.data import DataParams
+from calitune.records.dataset import Skipped
 from calitune.records.findings import Finding
-
-MAX_CLASSES = 10_000
 
 
 def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
     listing = _list_path(params, scratch) if frame is None else list_frame(frame, params)
-    listing.entries = [replace(entry, label=tidy(entry.label)) for entry in listing.entries]
+    listing.entries = [entry.renamed(tidy) for entry in listing.entries]
+    if params.task == "multi":  # class folders too, whose images have one label each
+        listing.task_name = "multi"
+    if params.group_column == PATIENT_ID and not any(entry.group for entry in listing.entries):
+        _group_by_patient(listing)
     if names := params.class_names or listing.class_names:
-        listing.class_names = [tidy(name) for name in names]
-        listing.entries = _name_classes(listing.entries, listing.class_names)
+        name_classes(listing, [tidy(name) for name in names])
     return listing
 
 
 def _list_path(params: DataParams, scratch: Path) -> Listing:
     source = Path(params.source)
-    for key in ("group_column", "subgroup_columns"):
-        if getattr(params, key) and not params.table:
-            raise CalituneError(f"data.{key} is for a label table: set data.table too.")
     if source.is_dir():
-        listing = list_table(source, params.table, params) if params.table else list_folders(source)
+        listing = _list_folder(source, params)
         listing.findings += _linked_folders(source, listing.entries)
         return listing
     if source.is_file() and source.suffix.lower() == ".npz":
         if params.table:
             raise CalituneError(f"{source} holds its own labels: set data.table to null.")
-        return list_arrays(source, scratch, picks_bands=params.bands is not None)
+        _refuse_columns(params)
+        return list_arrays(source, scratch, params)
     if source.exists():
         raise CalituneError(
             f"data.source is {source}; it must be a folder or an .npz file. Unpack an archive "
@@ -49,56 +56,55 @@ def _list_path(params: DataParams, scratch: Path) -> Listing:
     raise CalituneError(f"data.source is {source}, which does not exist.")
 
 
-def _name_classes(entries: Sequence[Entry], names: Sequence[str]) -> list[Entry]:
-    by_number = {str(number): name for number, name in enumerate(names)}
-    if len(set(names)) < len(names) or not all(names):
-        raise CalituneError(f"each class needs a name of its own, and these are {some(names)}.")
-    if unnamed := sorted({entry.label for entry in entries}.difference(by_number)):
-        raise CalituneError(
-            f"the class names ({some(names)}) stand for the labels 0 to {len(names) - 1}, and the "
-            f"source also has {some(map(repr, unnamed))}. List a name for each number from 0 in "
-            "data.class_names."
-        )
-    return [replace(entry, label=by_number[entry.label]) for entry in entries]
+def _list_folder(source: Path, params: DataParams) -> Listing:
+    files = files_by_id(source)
+    if tables := roboflow_tables(files, params):
+        listing = list_roboflow(source, files, tables, params)
+    elif params.table:
+        try:
+            listing = list_table(source, files, params.table, params)
+        except CalituneError as error:
+            options = table_options(source, files, [params.table], params)
+            raise CalituneError("\n".join([str(error), *options])) from None
+    else:
+        _refuse_columns(params)
+        kept = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
+        listing = list_folders(source, kept, params.layout)
+        listing.skipped += [Skipped(id, EXCLUDED) for id in files if id not in kept]
+    for pattern in params.exclude:
+        if not any(is_excluded(id, [pattern]) for id in files):
+            listing.choices.append(f"The pattern {pattern!r} in data.exclude matches nothing.")
+    return listing
 
 
-def training_classes(
-    entries: Sequence[Entry], source: str, order: Sequence[str] | None = None
-) -> list[str]:
-    """The classes in index order. Only images that are, or may become, training images count."""
-    classes = sorted({entry.label for entry in entries if entry.split in (None, "train")})
-    if not classes:
-        raise CalituneError(f"{source} has no labelled images to train on.")
-    if len(classes) > MAX_CLASSES:
-        raise CalituneError(
-            f"{source} has {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
-            f"Are {some(map(repr, classes), 3)} really classes?"
-        )
-    labels = {entry.label for entry in entries}
-    _refuse_lookalikes(labels)
-    if unseen := sorted(labels.difference(classes)):
-        raise CalituneError(
-            f"no training image has the class {some(map(repr, unseen))}, which validation or "
-            "held-out images have. Add training images of it, or take those out."
-        )
-    if len(classes) == 1:
-        raise CalituneError(f"{source} has one class only, {classes[0]!r}; it takes at least two.")
-    if order:
-        classes.sort(key=order.index)
-    elif all(name.isdecimal() for name in classes):
-        classes.sort(key=int)  # so that class 10 has index 10, not 2
-    return classes
+def _refuse_columns(params: DataParams) -> None:
+    for key in ("group_column", "subgroup_columns", "label_columns", "label_separator"):
+        if getattr(params, key) not in (None, [], PATIENT_ID):
+            raise CalituneError(
+                f"data.{key} is for a label table: set data.table too. Without a table, only "
+                f"DICOM files have groups, with data.group_column: {PATIENT_ID}."
+            )
 
 
-def _refuse_lookalikes(labels: set[str]) -> None:
-    spellings = defaultdict(list)
-    for label in sorted(labels):
-        spellings[label.casefold()].append(repr(label))
-    if clashes := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+def _group_by_patient(listing: Listing) -> None:
+    """Groups are kept as a digest, so that no prepared file holds a patient's id."""
+
+    def grouped(entry: Entry) -> Entry:
+        patient = None
+        with suppress(CalituneError), opened(entry.image) as header:  # decoding names bad files
+            patient = header.patient
+        return replace(entry, group=rank(patient, 0).hex()[:16] if patient else None)
+
+    listing.entries = list(threaded_map(grouped, listing.entries))
+    groups = Counter(entry.group for entry in listing.entries)
+    lone = groups.pop(None, 0)
+    if not groups:
         raise CalituneError(
-            f"these classes differ only in case: {some(clashes, separator='; ')}. Spell them "
-            "alike if they are one class, and further apart if they are not."
+            f"data.group_column is {PATIENT_ID}, which neither a table nor a DICOM file has. "
+            "DICOM files need the extra calitune[dicom]."
         )
+    rest = f"; {lone:,} files without one are groups of their own" if lone else ""
+    listing.choices.append(f"groups: {len(groups):,} patients, by DICOM's {PATIENT_ID}{rest}")
 
 
 def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Finding]:

@@ -3,6 +3,8 @@
 Each class is ranked by a hash and cut into test | val | train. An image's rank depends on nothing
 but its own name, and validation lies between the other two, so a few added images can nudge an
 old one into or out of validation, but not from training into the held-out set or back.
+
+An image of several labels, like a group of several classes, is ranked with the rarest of them.
 """
 
 import hashlib
@@ -37,7 +39,9 @@ def assign_splits(
 
     trainable = [entry for entry in entries if entry.split in (None, "train")]
     units = ranked_units(trainable, digests, params.split_seed)
-    strata = _strata(units, splits=len(shares) + 1)
+    holders = Counter(label for unit in units for label in _strata_of(unit))
+    stratify = _label_strata if params.task == "multi" else _class_strata
+    strata = stratify(units, holders, splits=len(shares) + 1)
     cuts = [_cut(stratum, shares) for stratum in strata]
     if list(shares) == ["test"] and params.held_out == "stable":
         stable = [_cut_by_rank(stratum, shares["test"], params.split_seed) for stratum in strata]
@@ -48,6 +52,8 @@ def assign_splits(
     for stratum, splits in zip(strata, cuts, strict=True):
         for unit, split in zip(stratum, splits, strict=True):
             chosen.update({entry.id: split for entry in unit})
+    if params.task == "multi":
+        _keep_each_label_in_train(units, chosen)
     return [replace(entry, split=chosen.get(entry.id, entry.split)) for entry in entries]
 
 
@@ -96,20 +102,50 @@ def _name(unit: Unit) -> str:
     return min(names, key=lambda name: (len(name), name))
 
 
-def _strata(units: Sequence[Unit], splits: int) -> list[list[Unit]]:
-    """The units by class. One of several classes counts for its rarest, which needs it most."""
-    counts = Counter(label for unit in units for label in {entry.label for entry in unit})
-    if scarce := [f"{label!r} has {n}" for label, n in sorted(counts.items()) if n < splits]:
-        grouped = any(entry.group for unit in units for entry in unit)
+def _strata_of(unit: Unit) -> set[str]:
+    return {label for entry in unit for label in entry.strata}
+
+
+def _rarest(unit: Unit, holders: Counter[str]) -> str:
+    """The class that needs this unit most."""
+    return min(_strata_of(unit), key=lambda label: (holders[label], label))
+
+
+def _class_strata(units: Sequence[Unit], holders: Counter[str], splits: int) -> list[list[Unit]]:
+    if scarce := [f"{label!r} has {n}" for label, n in sorted(holders.items()) if n < splits]:
+        groups = Counter(entry.group for unit in units for entry in unit if entry.group)
+        largest = "".join(
+            f" The largest group, {g!r}, has {n:,} images." for g, n in groups.most_common(1)
+        )
         raise CalituneError(
-            f"a class needs {splits} {'groups' if grouped else 'different images'} to be split, "
-            f"and {some(scarce)}. Add images, or leave the class out."
+            f"a class needs {splits} {'groups' if groups else 'different images'} to be split, "
+            f"and {some(scarce)}. Add images, or leave the class out.{largest}"
         )
     strata = defaultdict(list)
     for unit in units:
-        _, rarest = min((counts[entry.label], entry.label) for entry in unit)
-        strata[rarest].append(unit)
+        strata[_rarest(unit, holders)].append(unit)
     return list(strata.values())
+
+
+def _label_strata(units: Sequence[Unit], holders: Counter[str], splits: int) -> list[list[Unit]]:
+    """What rarer labels leave of a label may be a few units, whose cuts would jump about as
+    images are added. Such remnants share one stratum."""
+    rarest = [_rarest(unit, holders) for unit in units]
+    sizes = Counter(rarest)
+    strata: dict[str | None, list[Unit]] = defaultdict(list)
+    for unit, label in zip(units, rarest, strict=True):
+        is_remnant = sizes[label] < max(splits, holders[label] / 2)
+        strata[None if is_remnant else label].append(unit)
+    return list(strata.values())
+
+
+def _keep_each_label_in_train(units: Sequence[Unit], chosen: dict[str, str]) -> None:
+    """A label that the cuts left no training image gets its highest-ranked unit."""
+    trained = {x for unit in units if chosen[unit[0].id] == "train" for x in _strata_of(unit)}
+    for unit in reversed(units):
+        if _strata_of(unit) - trained:
+            chosen.update({entry.id: "train" for entry in unit})
+            trained |= _strata_of(unit)
 
 
 def _cut(units: Sequence[Unit], shares: Mapping[str, float]) -> list[str]:

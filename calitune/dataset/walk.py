@@ -1,11 +1,13 @@
 """The files below a folder, without what operating systems and editors leave there."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from calitune.dataset.formats import SUFFIXES
 
+EXCLUDED = "matches data.exclude"
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 # Nobody expects these to be read as images. Any other file that is left out is reported.
 _PAPERWORK = (
@@ -31,7 +33,7 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     with os.scandir(folder) as found:
         children = sorted(found, key=lambda child: child.name)
     for child in children:
-        if child.name.startswith(".") or child.name.lower() in _JUNK:
+        if child.name.startswith((".", "~$")) or child.name.lower() in _JUNK:
             continue
         if child.is_dir():
             yield from walk(folder / child.name, _above | {real})
@@ -54,6 +56,18 @@ def is_paperwork(path: Path) -> bool:
     return name.endswith(_PAPERWORK) or name.startswith(
         ("readme", "license", "licence", "dicomdir")
     )
+
+
+def is_excluded(id: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches the name, or the path's end, of the file or a folder above it."""
+    return any(
+        fnmatchcase(f"/{id}/".lower(), f"*/{pattern.strip('/').lower()}/*") for pattern in patterns
+    )
+
+
+def tables_among(ids: Iterable[str]) -> list[str]:
+    tables = [id for id in ids if id.lower().endswith((".csv", ".tsv", ".xlsx", ".json"))]
+    return sorted(tables, key=lambda id: id.count("/"))
 
 
 def files_by_id(folder: Path) -> dict[str, Path]:

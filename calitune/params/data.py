@@ -31,8 +31,20 @@ Window = Annotated[list[float], AfterValidator(_low_then_high)]
 class DataParams(Section):
     source: Text = "data/example"
     table: OptionalText = None
+    layout: str = Field(
+        default="auto",
+        pattern=r"^(auto|(any/)*(split/(any/)*class|class((/any)*/split)?))$",
+        description="auto, or what each level of folders is: class, split/class, any/class, ...",
+    )
+    exclude: Names = Field(default=[], description="a list of patterns: [masks, '*_old.png']")
     path_column: Text = "path"
     label_column: Text = "label"
+    label_columns: Annotated[Names, Field(min_length=2)] | None = Field(
+        default=None, description="null, or a list of two or more columns of 0 and 1"
+    )
+    label_separator: OptionalText = None
+    unknown_labels: Literal["left_out", "absent", "present"] = "left_out"
+    task: Literal["auto", "single", "multi"] = "auto"
     split_column: OptionalText = "split"
     group_column: OptionalText = None
     subgroup_columns: Names = Field(default=[], description="a list of columns: [site, sex]")

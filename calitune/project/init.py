@@ -8,6 +8,7 @@ from pathlib import Path
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
+from calitune.dataset.suggest import suggest_options
 from calitune.params.file import apply_overrides
 from calitune.params.schema import parse_params
 from calitune.project import git, ignore, template
@@ -28,7 +29,7 @@ def create_project(
     document = template.parameters()
     document.values["data"].update(source=source, table=table)
     document = replace(document, values=apply_overrides(document.values, overrides))
-    parse_params(document.values)
+    params = parse_params(document.values)
     files = _files(folder) | {paths.PARAMS.as_posix(): document.text()}
     if taken := [name for name in (*files, "dvc.lock") if os.path.lexists(folder / name)]:
         raise CalituneError(
@@ -49,7 +50,7 @@ def create_project(
     for name, text in files.items():
         write_text(folder / name, text)
 
-    notes = []
+    notes = suggest_options(data, params.data)
     if own_edits:
         notes.append(f"{ignore.NAME} has new rules beside your uncommitted edits. Commit it too.")
     if not git.has_identity(folder):

@@ -10,6 +10,7 @@ from calitune.project.documents import Document, Remark
 OLD_BEHAVIOUR = {  # where the default would change a project's results
     "data.folds": 0,
     "data.held_out": "exact",
+    "data.task": "single",
     "data.window": "bits",
     "decision.unfamiliar_share": 0,
     "model.features": "last",
@@ -20,8 +21,9 @@ HARMLESS_DEFAULTS = {
     "data.exclude",
     "data.label_columns",
     "data.label_separator",
+    "data.layout",
     "data.subgroup_columns",
-    "data.task",
+    "data.unknown_labels",
     "decision.rule",
 }
 

@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from calitune.core.errors import CalituneError
+from calitune.records.task import UNKNOWN
 
 LARGEST_LOGIT = 1e20  # beyond this a value stands for infinity, and products overflow float32
-SUM_TOLERANCE = 0.02  # probabilities that were saved with two decimals still sum to 1
+SUM_TOLERANCE = 0.02  # probabilities in half precision still sum to 1
 
 
 def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -16,7 +17,8 @@ def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarra
     if are_probabilities(matrix):
         shape = "every row sums to 1" if matrix.shape[1] > 1 else "there is one a row"
         raise CalituneError(
-            f"these look like probabilities, not logits: all lie in [0, 1] and {shape}. "
+            f"these look like probabilities, not logits: all lie in [0, 1] and {shape}, "
+            "allowing for rounding and for percent. "
             "Give `calitune calibrate` the option --probabilities; in Python, pass log(p), "
             "or log(p / (1 - p)) for one column. A single logit z that does lie in [0, 1] "
             "can be passed as the two columns 0 and z."
@@ -30,6 +32,8 @@ def logits_from_probabilities(probabilities: ArrayLike) -> np.ndarray:
     """(N, K) logits whose softmax is `probabilities`; one column is the second class's."""
     matrix = as_matrix(probabilities, "probabilities").astype(np.float64)
     _require_finite(matrix)
+    if _are_percentages(matrix) or np.isin(matrix, (0, 100)).all():
+        matrix /= 100
     faulty = np.flatnonzero(~_rows_of_probabilities(matrix))
     if len(faulty):
         raise CalituneError(
@@ -43,6 +47,19 @@ def logits_from_probabilities(probabilities: ArrayLike) -> np.ndarray:
     return np.log(np.maximum(matrix, min(floor, 1e-3)))
 
 
+def as_flags(values: ArrayLike, name: str) -> np.ndarray:
+    """Multi-label targets. NaN is another way to write UNKNOWN."""
+    matrix = as_matrix(values, name)
+    flags = np.where(np.isnan(matrix), UNKNOWN, matrix) if matrix.dtype.kind == "f" else matrix
+    if len(faulty := np.argwhere(~np.isin(flags, (1, 0, UNKNOWN)))):
+        row, column = faulty[0]
+        raise CalituneError(
+            f"row {row} (counting from 0) of {name} holds {matrix[row, column]}. A label's column "
+            "holds 1 or 0, and -1 or NaN where it is unknown."
+        )
+    return flags.astype(np.int8)
+
+
 def as_matrix(values: ArrayLike, name: str) -> np.ndarray:
     array = _numbers(values, name)
     if array.ndim not in (1, 2):
@@ -53,15 +70,35 @@ def as_matrix(values: ArrayLike, name: str) -> np.ndarray:
 
 
 def are_probabilities(matrix: np.ndarray) -> bool:
-    # The first row alone settles it for nearly all logits, and spares a pass over the rest.
-    return all(_rows_of_probabilities(rows).all() for rows in (matrix[:1], matrix))
+    """Also when they are rounded, or in percent."""
+    if matrix[0].min() < 0:  # this settles it for nearly all logits, and spares a pass
+        return False
+    return _are_percentages(matrix) or bool(_rows_of_probabilities(matrix).all())
+
+
+def _are_percentages(matrix: np.ndarray) -> bool:
+    if matrix.min() < 0 or not 1 < matrix.max() <= 100:
+        return False
+    if matrix.shape[1] == 1:  # a logit that is never negative, and so large, is none
+        return len(matrix) >= 10 and matrix.max() > 50
+    is_certain = np.isin(matrix, (0, 100)).all()  # which logits in examples often are
+    return not is_certain and bool(_rows_of_probabilities(matrix / 100).all())
 
 
 def _rows_of_probabilities(matrix: np.ndarray) -> np.ndarray:
     in_range = (matrix.min(axis=1) >= 0) & (matrix.max(axis=1) <= 1)
-    if matrix.shape[1] == 1:
+    if matrix.shape[1] == 1 or not in_range.any():
         return in_range
-    return in_range & (np.abs(matrix.sum(axis=1, dtype=np.float64) - 1) <= SUM_TOLERANCE + 1e-9)
+    # Rounding moves each value by up to half a step, and so the sum by that much a class.
+    steps = [step for step in (0.1, 0.01, 0.001) if _are_multiples(matrix, step)]
+    tolerance = max(SUM_TOLERANCE, matrix.shape[1] * max(steps, default=0) / 2)
+    return in_range & (np.abs(matrix.sum(axis=1, dtype=np.float64) - 1) <= tolerance + 1e-6)
+
+
+def _are_multiples(matrix: np.ndarray, step: float) -> bool:
+    return all(
+        np.abs(rows / step - np.rint(rows / step)).max() < 1e-3 for rows in (matrix[:1], matrix)
+    )
 
 
 def _numbers(values: ArrayLike, name: str) -> np.ndarray:

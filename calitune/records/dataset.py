@@ -92,3 +92,9 @@ class Census(Record):
     findings: list[Finding]
     relabelled: list[Relabelled] = Field(default=[])
     choices: list[str] = Field(default=[])  # what was decided for the user, in words
+    task_name: TaskName = "single"
+    images: dict[str, int] = Field(default={})  # by split; format 1 has only `counts`
+
+    def size(self, split: str) -> int:
+        """Under multi-label this is not the sum of `counts`."""
+        return self.images.get(split, sum(self.counts[split]))

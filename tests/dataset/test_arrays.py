@@ -58,7 +58,7 @@ def test_every_layout_and_type_gives_the_same_pictures(run_arrays, images, expec
         ({"pictures": PIXELS}, "It holds pictures"),
         ({"train_images": PIXELS}, "no train_labels"),
         ({"x_train": PIXELS, "y_train": LABELS[1:]}, "36 rows and y_train 35"),
-        ({"images": PIXELS, "labels": np.eye(36)}, "one class an image"),
+        ({"images": PIXELS, "labels": np.eye(36) * 2}, "of labels holds 2.0"),
         ({"images": PIXELS, "labels": LABELS / 2}, "row 1 of labels is 0.5"),
         ({"images": PIXELS, "labels": LABELS.astype(object)}, "not an array of numbers or text"),
         ({"images": np.zeros((36, 8, 8, 8)), "labels": LABELS}, "Volumes are not supported"),
@@ -103,3 +103,16 @@ def test_images_without_labels_have_the_ids_that_training_gives(tmp_path):
     ids, images = zip(*images_in(tmp_path / "set.npz", tmp_path / "scratch"), strict=True)
     assert ids == tuple(map(str, range(36)))
     assert np.array_equal(images, PIXELS)
+
+
+def test_two_arrays_for_one_split_are_not_merged_or_dropped(run_arrays):
+    arrays = {f"{name}_images": PIXELS for name in ["train", "test", "external_test"]}
+    arrays |= {name.replace("images", "labels"): LABELS for name in arrays}
+    with pytest.raises(CalituneError, match="test_images, external_test_images"):
+        run_arrays(**arrays)
+
+
+def test_bands_are_picked_from_arrays_too(run):
+    np.savez("set.npz", images=np.concatenate([GREY, PIXELS], axis=3), labels=LABELS)
+    for store in run(source="set.npz", bands=[4, 5, 6]).stores.values():
+        assert np.array_equal(store.images, PIXELS[store.ids.astype(int)])

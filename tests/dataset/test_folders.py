@@ -23,6 +23,7 @@ def test_junk_is_neither_class_nor_image_and_the_rest_is_reported(run, fill, put
     [
         ("train", "val", "test"),
         ("Training", "Validation", "Testing"),
+        ("TrainingData", "valset", "TestData"),
         ("archive/data/train", "archive/data/valid", "archive/data/test"),
         ("seg_train/seg_train", "seg_val/seg_val", "seg_test/seg_test"),
     ],

@@ -14,7 +14,11 @@ from calitune.params.data import DataParams
 def images(label, count, split="train", per_group=None):
     return [
         Entry(
-            f"{split}/{label}/{n}", Path(), label, split, per_group and f"{label}{n // per_group}"
+            f"{split}/{label}/{n}",
+            Path(),
+            (label,),
+            split,
+            per_group and f"{label}{n // per_group}",
         )
         for n in range(count)
     ]
@@ -50,7 +54,9 @@ def test_only_the_seed_and_the_pool_decide():
     st.integers(3, 5),
 )
 def test_groups_stay_whole_and_every_fold_leaves_each_class_to_train_on(rows, count):
-    entries = [Entry(str(n), Path(), label, "train", f"g{g}") for n, (label, g) in enumerate(rows)]
+    entries = [
+        Entry(str(n), Path(), (label,), "train", f"g{g}") for n, (label, g) in enumerate(rows)
+    ]
     assume(min(Counter(label for label, _ in set(rows)).values()) >= 2)
     assume(len({group for _, group in rows}) >= count + 1)
     spread = defaultdict(set)

@@ -3,13 +3,16 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.special import softmax
 from typer import Typer
 from typer.testing import CliRunner
 
 from calitune import CalituneError
 from calitune.cli.calibrate import calibrate
 from calitune.dataset.logit_files import read_splits
+from calitune.dataset.logit_table import Names
 
 CLEAN = "label,cat,dog,owl\ndog,-1.5,2.25,0\nowl,0.5,1,3\n"
 VAL = {"logits": [4, 2, 1, -1, -2, -4], "labels": [1, 1, 0, 0, 1, 0]}
@@ -133,3 +136,87 @@ def test_a_truncated_archive(save):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(CalituneError, match="cannot read"):
         read_splits(path, None, probabilities=False)
+
+
+def model(classes=3, rows=200):
+    random = np.random.default_rng(0)
+    labels = np.arange(rows) % classes
+    return random.normal(size=(rows, classes)) + 2 * np.eye(classes)[labels], labels
+
+
+def as_csv(logits, labels, names, **more):
+    return pd.DataFrame(logits, columns=names).assign(label=labels, **more).to_csv(index=False)
+
+
+@pytest.mark.parametrize("names", [["cat", "dog", "owl"], ["logit_0", "logit_1", "logit_2"]])
+@pytest.mark.parametrize("named_labels", [True, False])
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("pred", lambda z: z.argmax(1)),
+        ("fold", lambda z: 0),
+        ("image_id", lambda z: np.arange(200) * 7),
+        ("confidence", lambda z: softmax(z, 1).max(1)),
+        ("ward", lambda z: np.arange(200) % 4),
+        ("sureness", lambda z: softmax(z, 1).max(1)),
+        ("top", lambda z: z.max(1)),
+    ],
+)
+def test_a_column_that_is_no_class_is_named(save, names, named_labels, name, make):
+    logits, labels = model()
+    cells = np.array(names)[labels] if named_labels else labels
+    path = save(as_csv(logits, cells, names, **{name: make(logits)}))
+    with pytest.raises(CalituneError, match=f"the column '{name}' .* --logits"):
+        read_splits(path, None)
+    val, _ = read_splits(path, None, names=Names(logits=",".join(names)))
+    assert np.allclose(val.logits, logits) and np.array_equal(val.targets, labels)
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_a_class_without_a_label_is_still_a_class(save, probabilities):
+    logits, labels = (part[model()[1] < 2] for part in model())
+    path = save(as_csv(softmax(logits, 1) if probabilities else logits, labels, list("abc")))
+    assert read_splits(path, None, probabilities=probabilities)[0].classes == ("a", "b", "c")
+
+
+@pytest.mark.parametrize(("first_column", "first_label"), [(0, 0), (1, 0), (1, 1)])
+def test_numbered_columns_are_matched_by_their_numbers(save, first_column, first_label):
+    logits, labels = model(classes=12)
+    names = [f"logit_{number + first_column}" for number in range(12)]
+    order = np.argsort(names)
+    val, _ = read_splits(save(as_csv(logits[:, order], labels + first_label, sorted(names))), None)
+    assert np.allclose(val.logits, logits) and np.array_equal(val.targets, labels)
+
+
+def test_labels_may_be_the_ends_of_the_columns_names(save):
+    val, _ = read_splits(save("label,logit_dog,logit_cat\ncat,-1,2\ndog,3,0.5\n"), None)
+    assert val.targets.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize(("scale", "decimals"), [(100, 6), (100, 0), (1, 1), (1, 2)])
+def test_percent_and_rounded_probabilities_are_recognised(save, classes, scale, decimals):
+    logits, labels = model(classes)
+    saved = (softmax(logits, 1) * scale).round(decimals)
+    path = save(as_csv(saved, labels, list("abcdefghij")[:classes]))
+    with pytest.raises(CalituneError, match="look like probabilities"):
+        read_splits(path, None)
+    val, _ = read_splits(path, None, probabilities=True)
+    assert np.abs(softmax(val.logits, 1) - softmax(logits, 1)).mean() < 0.5 / scale / 10**decimals
+
+
+def test_our_own_predictions_point_to_evaluate(save):
+    path = save("path,label,confidence,refer,cat,dog\na.png,cat,0.9,false,0.9,0.1\n")
+    with pytest.raises(CalituneError, match="calitune evaluate"):
+        run(path, "--probabilities")
+
+
+def test_flags_name_the_arrays_or_columns_and_the_choice_is_said(save):
+    arrays = save({"predictions": VAL["logits"], "ground_truth": VAL["labels"]})
+    with pytest.raises(CalituneError, match="--logits and --labels"):
+        run(arrays)
+    flags = ["--logits", "predictions", "--labels", "ground_truth"]
+    table = save(pd.DataFrame(dict(np.load(arrays))).assign(age=40).to_csv())
+    for path in (arrays, table):
+        assert json.loads(run(path, *flags, "--json"))["temperature"] == 2.165733
+    assert "took cat, dog, owl for 3 classes" in run(save(CLEAN))

@@ -16,7 +16,7 @@ seeds = st.integers(0, 2**32 - 1)
 
 def images(label, count, start=0, split=None, per_group=None):
     return [
-        Entry(f"{label}/{n}", Path(), label, split, per_group and f"{label}{n // per_group}")
+        Entry(f"{label}/{n}", Path(), (label,), split, per_group and f"{label}{n // per_group}")
         for n in range(start, start + count)
     ]
 
@@ -53,7 +53,7 @@ def test_an_added_copy_follows_its_original():
     old = images("a", 100)
     before = splits(old)
     for original in old[:20]:
-        copy = Entry(f"{original.id} copy", Path(), "a")
+        copy = Entry(f"{original.id} copy", Path(), ("a",))
         after = splits([*old, copy], {original.id: b"same", copy.id: b"same"})
         assert after[copy.id] == after[original.id]
         assert {before[original.id], after[original.id]} != {"train", "test"}
@@ -62,7 +62,7 @@ def test_an_added_copy_follows_its_original():
 @seeded
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 15), st.integers(0, 40))), seeds)
 def test_neither_a_group_nor_a_picture_spans_two_splits(rows, seed):
-    linked = [Entry(str(n), Path(), row[0], None, f"g{row[1]}") for n, row in enumerate(rows)]
+    linked = [Entry(str(n), Path(), (row[0],), None, f"g{row[1]}") for n, row in enumerate(rows)]
     digests = {str(n): bytes([row[2]]) for n, row in enumerate(rows)}
     chosen = splits(linked + images("a", 3) + images("b", 3), digests, split_seed=seed)
     seen = defaultdict(set)
@@ -74,7 +74,7 @@ def test_neither_a_group_nor_a_picture_spans_two_splits(rows, seed):
 
 
 def test_a_rare_class_inside_mixed_groups_reaches_every_split():
-    rare = [Entry(f"rare/{n}", Path(), "rare", None, f"a{n}") for n in range(3)]
+    rare = [Entry(f"rare/{n}", Path(), ("rare",), None, f"a{n}") for n in range(3)]
     chosen = splits(images("a", 200, per_group=5) + rare)
     assert {chosen[entry.id] for entry in rare} == {"train", "val", "test"}
 

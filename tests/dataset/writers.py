@@ -21,7 +21,7 @@ def dicom(values, photometric="MONOCHROME2", bits=None, syntax=None, **tags):
     data.set_pixel_data(values, photometric, bits or values.itemsize * 8)
     data.update(tags)
     if syntax:
-        data.compress(syntax)
+        data.compress(syntax, encoding_plugin="pydicom")  # GDCM's encoder aborts on some
     file = io.BytesIO()
     data.save_as(file, enforce_file_format=True)
     return file.getvalue()

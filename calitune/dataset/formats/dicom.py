@@ -11,15 +11,15 @@ SIGNATURE = rb".{128}DICM|[\x02\x08]\0.\0"  # old files have no preamble, and st
 
 
 def open_file(file: BinaryIO) -> Header:
-    tags = read_tags(file, stop_before_pixels=True)
+    tags = _read_tags(file, stop_before_pixels=True)
     if "Rows" not in tags:
         raise CalituneError("a DICOM file without a picture")
     if (frames := int(tags.get("NumberOfFrames") or 1)) > 1:
         raise CalituneError(f"a multi-frame DICOM file ({frames} frames); save one frame a file")
-    return Header((tags.Rows, tags.Columns), lambda: _read(read_tags(file)))
+    return Header((tags.Rows, tags.Columns), lambda: _read(_read_tags(file)), _patient_of(tags))
 
 
-def read_tags(file: BinaryIO, stop_before_pixels: bool = False) -> Any:
+def _read_tags(file: BinaryIO, stop_before_pixels: bool = False) -> Any:
     try:
         import pydicom
     except ImportError:
@@ -31,7 +31,7 @@ def read_tags(file: BinaryIO, stop_before_pixels: bool = False) -> Any:
     return tags
 
 
-def patient_of(tags: Any) -> str:
+def _patient_of(tags: Any) -> str:
     return str(tags.get("PatientID") or "").strip()
 
 
@@ -44,7 +44,7 @@ def _read(tags: Any) -> Raster:
     if tags.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(stored, tags)[..., :3]
         colours = colours >> 8 if colours.max() > 255 else colours
-        return Raster(colours.astype(np.uint8), patient=patient_of(tags))
+        return Raster(colours.astype(np.uint8), patient=_patient_of(tags))
 
     def rescaled(values: Any) -> np.ndarray:
         return apply_modality_lut(np.asarray(values), _rescaling(tags))
@@ -59,7 +59,7 @@ def _read(tags: Any) -> Raster:
         mirror=float(ends.sum()) if tags.PhotometricInterpretation == "MONOCHROME1" else None,
         # Only CT has one scale on every scanner. Detectors of different depths do not.
         kind="DICOM CT" if tags.get("Modality") == "CT" else f"{bits}-bit DICOM",
-        patient=patient_of(tags),
+        patient=_patient_of(tags),
     )
 
 

@@ -31,6 +31,7 @@ class Raster:
 class Header:
     shape: tuple[int, ...]  # (H, W) or (H, W, bands)
     read: Callable[[], Raster]
+    patient: str | None = None
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:

@@ -1,0 +1,136 @@
+"""Each image's labels, from a table's cells or from a matrix of 0 and 1, and the task they make."""
+
+import re
+from ast import literal_eval
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from calitune.core.errors import CalituneError
+from calitune.core.tables import column
+from calitune.core.text import some
+from calitune.params.data import DataParams
+from calitune.records.task import JOINER, UNKNOWN, TaskName
+
+_FLAGS = {
+    1: re.compile(r"\+?1([.,]0+)?|true|yes", re.IGNORECASE),
+    0: re.compile(r"0([.,]0+)?|false|no", re.IGNORECASE),
+    UNKNOWN: re.compile(r"([-−]1([.,]0+)?|nan?|#?n/a|\?)?", re.IGNORECASE),
+}
+_LIST = re.compile(r'(?:\{"choices":\s*)?\[(.*)\]\}?')  # as Python, JSON and Label Studio write
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    present: tuple[str, ...]
+    unknown: tuple[str, ...] = ()
+
+
+def labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
+    cells = column(table, params.label_column)
+    if params.label_separator or params.task == "multi":
+        return [Labels(split_cell(cell, params.label_separator or JOINER)) for cell in cells]
+    if params.task == "auto" and (found := separator_in(cells)):
+        separator, cell = found
+        raise CalituneError(
+            f"{table.attrs['name']} looks multi-label: line {table.index[cells.index(cell)]} has "
+            f"{cell!r}. If that is several labels, set data.label_separator to {separator!r}. If "
+            "it is one class, set data.task to single."
+        )
+    return [Labels((cell,) if cell else ()) for cell in cells]
+
+
+def split_cell(cell: str, separator: str) -> tuple[str, ...]:
+    if listed := _LIST.fullmatch(cell):
+        parts = [_unquoted(text) for text in _QUOTED.findall(listed[1])] or listed[1].split(",")
+    else:
+        parts = cell.split(separator)
+    return tuple(sorted({part.strip() for part in parts} - {""}))
+
+
+def separator_in(cells: Sequence[str]) -> tuple[str, str] | None:
+    """The sign that seems to part several labels, and the first cell that shows it.
+
+    A bar or a comma may belong to a class's name, so the parts must be labels elsewhere too.
+    """
+    distinct = dict.fromkeys(cells)
+    for separator in (JOINER, ";", ",", " "):
+        parts = {cell: split_cell(cell, separator) for cell in distinct}
+        holders = Counter(part for found in parts.values() for part in found)
+        # Many classes have names of several words. Tags are few, and come in any number.
+        counts = {len(found) for found in parts.values()}
+        are_tags = counts >= {1, 2, 3} and len(holders) < len(distinct) / 2
+        for cell, found in parts.items():
+            recurs = separator in (JOINER, ";") and any(holders[part] > 1 for part in found)
+            stand_alone = separator != " " and all(part in distinct for part in found)
+            if len(found) > 1 and (recurs or stand_alone or are_tags or _LIST.fullmatch(cell)):
+                return separator, cell
+    return None
+
+
+def flags_in_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
+    """(N, K) of 1, 0 and UNKNOWN."""
+    flags = np.empty((len(table), len(names)), np.int8)
+    for place, name in enumerate(names):
+        cells = column(table, name)
+        values = {cell: _flag(cell) for cell in dict.fromkeys(cells)}
+        if odd := [cell for cell, value in values.items() if value is None]:
+            raise CalituneError(
+                f"{table.attrs['name']}, line {table.index[cells.index(odd[0])]}: {name!r} holds "
+                f"{odd[0]!r}. A label's column holds 1 or 0, and -1 or nothing where it is unknown."
+            )
+        flags[:, place] = [values[cell] for cell in cells]
+    return flags
+
+
+def holds_flags(cells: Iterable[str]) -> bool:
+    values = {_flag(cell) for cell in set(cells)}
+    return None not in values and not values <= {UNKNOWN}
+
+
+def labels_in_flags(flags: np.ndarray, names: Sequence[str], params: DataParams) -> list[Labels]:
+    meaning = {"absent": 0, "present": 1, "left_out": UNKNOWN}[params.unknown_labels]
+
+    def having(value: int, row: list[int]) -> tuple[str, ...]:
+        return tuple(sorted(name for name, cell in zip(names, row, strict=True) if cell == value))
+
+    rows = np.where(flags == UNKNOWN, meaning, flags).tolist()
+    return [Labels(having(1, row), having(UNKNOWN, row)) for row in rows]
+
+
+def choose_task(rows: Sequence[Labels], places: Iterable[str], params: DataParams) -> TaskName:
+    """`places` says where each row is, for a message."""
+    several = [
+        f"{place} ({' and '.join(row.present)})"
+        for place, row in zip(places, rows, strict=True)
+        if len(row.present) > 1
+    ]
+    if several and params.task == "single":
+        raise CalituneError(
+            f"data.task is single, and the source is multi-label: {some(several, 3)}. Set "
+            "data.task to auto, or keep one label an image."
+        )
+    return "multi" if several or params.task == "multi" else "single"
+
+
+def why_unusable(row: Labels, task: TaskName, columns: Sequence[str] | None) -> str | None:
+    if task == "multi":
+        return "every label is unknown" if columns and len(row.unknown) == len(columns) else None
+    if row.present:
+        return None
+    return "no label; data.task: multi keeps such images" if columns else "no label in the table"
+
+
+def _flag(cell: str) -> int | None:
+    return next((value for value, form in _FLAGS.items() if form.fullmatch(cell)), None)
+
+
+def _unquoted(text: str) -> str:
+    try:
+        return str(literal_eval(text))
+    except (SyntaxError, ValueError):  # a backslash that escapes nothing
+        return text[1:-1]

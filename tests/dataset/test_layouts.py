@@ -1,0 +1,96 @@
+"""Folders that can be read in two ways, masks, and DICOM's patients."""
+
+import numpy as np
+import pytest
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.suggest import suggest_options
+from calitune.params.data import DataParams
+from tests.dataset.writers import dicom, noise
+
+
+def findings(result):
+    return {finding["code"]: finding["message"] for finding in result.census["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("kept", "other", "reason"),
+    [
+        (["cat/images", "dog/images"], "cat/masks", "masks"),
+        (["cat", "dog"], "no_label", "unlabelled"),
+        (["train/cat/images", "train/dog/images"], "val/images", "not in a class folder"),
+        (["train/cat", "train/dog"], "not_train/cat", "outside"),
+    ],
+)
+def test_folders_that_hold_no_class_are_left_out_and_counted(run, fill, kept, other, reason):
+    fill(*kept, other)
+    result = run()
+    assert result.info.classes == ["cat", "dog"]
+    assert len(result.manifest) == 10
+    assert [row["id"] for row in result.census["skipped"]] == [f"{other}/{n}.png" for n in range(5)]
+    assert reason in result.census["skipped"][0]["reason"]
+
+
+def test_a_stated_layout_takes_names_as_they_are(run, fill):
+    fill("label", "no_label")
+    assert run(layout="class").info.classes == ["label", "no_label"]
+
+
+def test_splits_below_the_classes(run, fill, source):
+    fill("set/cat/train", "set/cat/test", "set/dog/train", "set/dog/test")
+    message = findings(run())["ambiguous_layout"]
+    assert "data.layout to any/class/split" in message
+    assert suggest_options(source, DataParams()) == [message]
+    result = run(layout="any/class/split")
+    assert all(("/test/" in id) == (split == "test") for id, (_, split) in result.manifest.items())
+    assert findings(result) == findings(run(layout="any/class")) == {}
+
+
+def test_classes_that_hold_the_same_folders(run, fill):
+    fill("north/cat", "north/dog", "south/cat", "south/dog")
+    assert "cat, dog. If those are the classes" in findings(run())["ambiguous_layout"]
+    assert run(layout="any/class").info.classes == ["cat", "dog"]
+
+
+def test_a_class_inside_another(run, fill, capsys):
+    fill("cat", "dog", "cat/dog")
+    assert "cat/dog" in findings(run())["ambiguous_layout"]
+    result = run(exclude=["Cat/dog", "fox"])
+    assert (len(result.manifest), findings(result)) == (10, {})
+    assert "'fox' in data.exclude matches nothing" in capsys.readouterr().out
+
+
+def test_a_folder_a_patient_is_no_doubt(run, fill):
+    fill("cat/ann", "cat/bo", "dog/cy", "dog/ann")
+    assert findings(run()) == {}
+
+
+def test_masks_beside_their_images_are_named(run, fill, put):
+    fill("cat", "dog")
+    for number in range(1, 5):
+        put(f"cat/{number}_seg.png", np.tri(8, k=number, dtype=np.uint8) * 255)
+    assert "cat/1_seg.png" in findings(run())["mask_like"]
+    result = run(exclude=["*_seg.png"])
+    assert (len(result.manifest), len(result.census["skipped"]), findings(result)) == (10, 4, {})
+
+
+def test_dicom_patients_are_groups_and_their_ids_are_written_nowhere(run, source, capsys):
+    for number in range(40):
+        path = source / "ab"[number % 2] / f"{number}.dcm"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(dicom(noise(number, 0, 999), PatientID=f"MRN{number % 10}"))
+    ungrouped = run()
+    assert "data.group_column: PatientID" in findings(ungrouped)["group_overlap"]
+    grouped = run(group_column="PatientID")
+    splits = {(int(id[2:-4]) % 10, split) for id, (_, split) in grouped.manifest.items()}
+    assert len(splits) == 10
+    assert findings(grouped) == {}
+    assert "MRN" not in capsys.readouterr().out
+    for content in [*ungrouped.files.values(), *grouped.files.values()]:
+        assert b"MRN0" not in content and "MRN0".encode("utf-32-le") not in content
+
+
+def test_patients_need_dicom_files(run, fill):
+    fill("a", "b")
+    with pytest.raises(CalituneError, match="neither a table nor a DICOM file"):
+        run(group_column="PatientID")
