@@ -1,6 +1,7 @@
 """`predict` and `export`: from a bundle to answers."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -61,9 +62,12 @@ def export(
     ] = False,
 ) -> None:
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""
-    from calitune.serving.export import DETAILS, export_onnx
-
     _check_target(target, ".onnx")
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise CalituneError("export needs ONNX: install calitune's `onnx` extra.")
+    from calitune.serving.decider import DETAILS
+    from calitune.serving.export import export_onnx
+
     rule = export_onnx(bundle, target, details).calibration.targets.rule
     print(f"{target}: uint8 images (N, size, size, 3) to calibrated probabilities (N, classes).")
     if details:

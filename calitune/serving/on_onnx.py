@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from calitune.core.errors import CalituneError, reason
+from calitune.dataset.threads import thread_count
 from calitune.params.decision import DecisionParams
 from calitune.records.base import parse
 from calitune.records.bundle import Bundle, Provenance
@@ -22,7 +23,7 @@ PIXELS_A_BATCH = 2**17
 class OnnxEngine:
     has_gradients = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int | None = None) -> None:
         if not path.is_file():
             raise CalituneError(f"there is no file {path}.")
         content = path.read_bytes()
@@ -30,7 +31,7 @@ class OnnxEngine:
         if self._has_logits:
             content += _as_outputs(LOGITS, DISTANCES)
         try:
-            self._session = open_session(content)
+            self._session = open_session(content, threads)
         except Exception as error:  # ONNX Runtime's errors share no class
             raise CalituneError(f"{path} is damaged, or no ONNX file: {reason(error)}") from None
         metadata = self._session.get_modelmeta().custom_metadata_map
@@ -41,7 +42,7 @@ class OnnxEngine:
         except (KeyError, TypeError, ValueError):
             raise CalituneError(f"{path} is damaged, or is not from `calitune export`.") from None
         self.bundle = parse(Bundle, stored, path)
-        self.batch_size = max(1, PIXELS_A_BATCH // self.bundle.preprocessing.size**2)
+        self.batch_size = batch_size(self.bundle.preprocessing.size)
 
     def score(self, pictures: np.ndarray) -> Scored:
         if self._has_logits:
@@ -54,8 +55,13 @@ class OnnxEngine:
         raise CalituneError("heatmaps need gradients: give the bundle's folder, not an .onnx file.")
 
 
-def open_session(content: bytes) -> onnxruntime.InferenceSession:
+def batch_size(side: int) -> int:
+    return max(1, PIXELS_A_BATCH // side**2)
+
+
+def open_session(content: bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or thread_count()
     options.log_severity_level = 4  # what goes wrong is raised, and need not be printed too
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 

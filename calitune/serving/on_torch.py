@@ -15,7 +15,7 @@ from calitune.serving.heatmaps import heat_of
 
 
 class Scorer(nn.Module):
-    """Maps uint8 pictures to their logits and their distances, in one pass."""
+    """Maps the features of every stage to logits and distances, so one pass gives both."""
 
     def __init__(self, model: Classifier, statistics: FeatureStatistics[np.ndarray] | None) -> None:
         super().__init__()
@@ -25,13 +25,11 @@ class Scorer(nn.Module):
             parts = {k: torch.tensor(v, device=model.device) for k, v in vars(statistics).items()}
             self.statistics = FeatureStatistics(**parts)
 
-    def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model.classify(features)
         if self.statistics is None:
-            logits = self.model(pictures)
             return logits, torch.zeros_like(logits[:, 0])
-        features = self.model.embed(pictures)
-        squared = self.statistics.squared_distances(features).amin(1)
-        return self.model.classify(features), squared.relu().sqrt()
+        return logits, self.statistics.squared_distances(features).amin(1).relu().sqrt()
 
 
 class TorchEngine:
@@ -44,9 +42,10 @@ class TorchEngine:
         self.batch_size = batch_size(self.bundle.preprocessing.size, self.model.device)
 
     def score(self, pictures: np.ndarray) -> Scored:
-        both = in_batches(
-            self.model, lambda batch: torch.column_stack(self.scorer(batch)), pictures
-        )
+        def side_by_side(batch: Tensor) -> Tensor:
+            return torch.column_stack(self.scorer(self.model.embed(batch)))
+
+        both = in_batches(self.model, side_by_side, pictures)
         return Scored(logits=both[:, :-1], distances=both[:, -1])
 
     def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:

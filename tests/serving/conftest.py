@@ -9,13 +9,15 @@ from typer.testing import CliRunner
 
 from calitune.calibration.fitting import fit_calibration
 from calitune.cli.main import app
+from calitune.network.classifier import serialise
 from calitune.network.inference import apply_model
 from calitune.params.decision import DecisionParams
 from calitune.records.dataset import Preprocessing
+from calitune.serving import export
 from calitune.serving.bundle import write_bundle
 from calitune.serving.export import export_onnx
 
-PREPROCESSING = Preprocessing(size=32, fit="squash")
+PREPROCESSING = Preprocessing(size=32, fit="squash", window="auto")
 
 
 @pytest.fixture(scope="session")
@@ -72,3 +74,30 @@ def site(tmp_path_factory):
         picture = Image.fromarray(np.uint8(loaded.images[row] * 15))
         picture.save(folder / f"{loaded.target[row]}/{row}.png")
     return folder
+
+
+@pytest.fixture(scope="session")
+def pictures_of():
+    """Small 8-bit files as a graph takes them, without calitune's own readers."""
+
+    def picture(path):
+        return Image.open(path).convert("RGB").resize((32, 32), Image.Resampling.BICUBIC)
+
+    return lambda paths: np.stack([picture(path) for path in paths])
+
+
+NETWORKS = {}
+
+
+@pytest.fixture
+def traced_once(monkeypatch):
+    """Tracing takes seconds, and many bundles here share a backbone."""
+    trace = export.trace_network
+
+    def remembered(model, bundle):
+        key = serialise(model.backbone.state_dict())
+        if key not in NETWORKS:
+            NETWORKS[key] = trace(model, bundle)
+        return NETWORKS[key]
+
+    monkeypatch.setattr(export, "trace_network", remembered)

@@ -4,11 +4,14 @@ import csv
 import json
 import logging
 import random
+import re
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from scipy.special import softmax
@@ -135,7 +138,7 @@ def test_predict_never_overwrites_an_image(calitune, made, site, tmp_path):
         calitune("predict", made, site, "--out", tmp_path / "a.csv", "--heatmaps", site)
 
 
-def test_the_host_program_is_left_alone(made, graph, noise, tmp_path):
+def test_the_host_program_is_left_alone(made, graph, noise, tmp_path, traced_once):
     def state():
         return (
             random.getstate(),
@@ -152,3 +155,25 @@ def test_the_host_program_is_left_alone(made, graph, noise, tmp_path):
     list(Predictor(graph).predict(noise))
     export_onnx(made, tmp_path / "model.onnx")
     assert state() == before
+
+
+def test_a_file_unlike_the_training_files_is_converted_or_referred(calitune, made, site, tmp_path):
+    grey = np.asarray(Image.open(next(site.glob("0/*"))))
+    (folder := tmp_path / "new").mkdir()
+    Image.fromarray(grey).save(folder / "8.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "16.png")
+    Image.fromarray(grey.astype(np.uint16) * 16).save(folder / "12.png")
+    tifffile.imwrite(folder / "unit.tif", grey.astype(np.float32) / 255)
+    tifffile.imwrite(folder / "bands.tif", np.stack([grey] * 5), photometric="minisblack")
+    result = calitune("predict", made, folder, "--out", tmp_path / "out.csv", "--details")
+    rows = {Path(row[0]).name: row for row in table(tmp_path / "out.csv")[1:]}
+    assert {row[1] for row in rows.values()} == {"0"}
+    assert rows["16.png"][3:5] == rows["unit.tif"][3:5] == rows["8.png"][3:5] == ["false", ""]
+    assert rows["12.png"][3:5] == ["true", "unfamiliar"] and "bands.tif" not in rows
+    for line in (
+        r"converted, .*65535 as white.*16\.png",
+        r"converted, .*1 as white.*unit\.tif",
+        r"referred as unfamiliar, .*training files have 8 bits.*12\.png",
+        r"unreadable: .*bands\.tif: has 5 bands",
+    ):
+        assert re.search(line, result.stderr), line
