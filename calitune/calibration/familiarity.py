@@ -7,6 +7,7 @@ import numpy as np
 
 from calitune.records.familiarity import Familiarity, FeatureStatistics, patterns
 from calitune.records.pool import Pool
+from calitune.records.task import strata
 
 MOST_ROWS = 10_000  # more would change the statistics little
 MOST_DIRECTIONS = 128
@@ -62,18 +63,15 @@ def choose_threshold(distances: np.ndarray, share: float) -> Familiarity | None:
 def fit_statistics(
     features: np.ndarray, targets: np.ndarray, widths: Sequence[int]
 ) -> FeatureStatistics[np.ndarray]:
-    chosen = np.random.default_rng(0).permutation(len(features))[:MOST_ROWS]
+    chosen, mean_of_row = _rows_and_means(strata(targets))
     stages = np.eye(len(widths)).repeat(widths, axis=0)
-    features, targets = patterns(features[chosen].astype(np.float64), stages), targets[chosen]
+    features = patterns(features[chosen].astype(np.float64), stages)
     centre, deviation = features.mean(axis=0), features.std(axis=0)
     # With the added part, a feature that hardly varied in training cannot outweigh the rest.
     spread = deviation + 0.1 * (deviation.mean() or 1.0)
     standard = (features - centre) / spread
 
-    # Classes that are too small for a mean of their own share the mean of all rows, which is 0.
-    owner = np.where(np.bincount(targets)[targets] >= ROWS_A_MEAN, targets, -1)
-    owners, mean_of_row = np.unique(owner, return_inverse=True)
-    means = np.stack([standard[owner == each].mean(axis=0) * (each >= 0) for each in owners])
+    means = np.stack([standard[mean_of_row == each].mean(0) for each in np.unique(mean_of_row)])
     residuals = standard - means[mean_of_row]
 
     rows, width = residuals.shape
@@ -85,6 +83,18 @@ def fit_statistics(
     unit = math.sqrt(variance_elsewhere)
     parts = stages, centre, 1 / (spread * unit), means / unit, directions * lengths
     return FeatureStatistics(*(np.ascontiguousarray(part, np.float32) for part in parts))
+
+
+def _rows_and_means(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to use, and which mean each belongs to.
+
+    Classes that are too small for a mean of their own share one, or failing that are left out.
+    """
+    rows = np.random.default_rng(0).permutation(len(classes))[:MOST_ROWS]
+    classes = classes[rows]
+    small = np.bincount(classes)[classes] < ROWS_A_MEAN
+    kept = ~small | (small.sum() >= ROWS_A_MEAN)
+    return rows[kept], np.unique(np.where(small, -1, classes)[kept], return_inverse=True)[1]
 
 
 def _widest_directions(residuals: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

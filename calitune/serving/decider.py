@@ -12,7 +12,7 @@ DETAILS = ("label", "confidence", "refer", "unfamiliar", "set")
 
 
 class Decider(nn.Module):
-    """What `calibration.decisions.decide` does. It returns the probabilities, DETAILS and scores."""
+    """What `calibration.decisions.decide` does. It gives probabilities, DETAILS and scores."""
 
     def __init__(self, scorer: Scorer, bundle: Bundle) -> None:
         super().__init__()

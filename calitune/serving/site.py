@@ -97,7 +97,7 @@ def mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[i
 
 
 def site_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
-    """What `calitune evaluate --json` prints. Accuracy is that of the labels that `predict` gives."""
+    """What `calitune evaluate --json` prints. Accuracy is that of `predict`'s labels."""
     shipped, scores = evaluation.shipped, evaluation.regimes[evaluation.chosen].test
     assert shipped is not None and scores is not None
     figures = {

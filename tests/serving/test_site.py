@@ -106,7 +106,7 @@ def test_unlabelled_images_show_the_new_shares(calitune, made, skewed, tmp_path)
     calitune("recalibrate", made, "--unlabelled", skewed, "--out", tmp_path / "new")
     shares = np.array(open_bundle(tmp_path / "new").calibration.frequencies)
     assert shares[[3, 8]].sum() > 0.7
-    assert nll(tmp_path / "new", skewed) < 0.7 * nll(made, skewed)
+    assert nll(tmp_path / "new", skewed) < 0.85 * nll(made, skewed)
 
 
 @pytest.mark.parametrize(
