@@ -19,7 +19,12 @@ def calibrate(
         Option(metavar="A,B,C", help="The classes' columns in a CSV, or the array of logits."),
     ] = None,
     labels: Annotated[
-        str | None, Option(metavar="NAME", help="The column or array of true labels.")
+        str | None,
+        Option(metavar="NAME", help="The true labels' column or array, or 0/1 columns: A,B,C."),
+    ] = None,
+    task: Annotated[str, Option(help="single, or multi for a sigmoid for each label.")] = "auto",
+    label_separator: Annotated[
+        str | None, Option(help="What parts several labels in a cell.", show_default="|")
     ] = None,
     groups: Annotated[
         str | None, Option(metavar="NAME", help="The column or array of patients or scenes.")
@@ -38,6 +43,9 @@ def calibrate(
     positive_class: Annotated[
         str | None, Option(help="For two classes: the positive one.", show_default="the rarer")
     ] = None,
+    rule: Annotated[
+        str, Option(help="How labels are chosen: most_probable, balanced or sensitivity.")
+    ] = "most_probable",
 ) -> None:
     """Fit a temperature to any model's logits, and say whether it helps.
 
@@ -46,7 +54,7 @@ def calibrate(
     from calitune.calibration.fitting import fit_calibration
     from calitune.core import progress
     from calitune.dataset.logit_files import read_splits
-    from calitune.dataset.logit_table import Names
+    from calitune.dataset.logit_table import Form
     from calitune.evaluation.run import evaluate_model
     from calitune.params.schema import parse_params
     from calitune.reporting.metrics import model_json
@@ -57,13 +65,13 @@ def calibrate(
         "coverage": coverage,
         "target_sensitivity": target_sensitivity,
         "positive_class": positive_class,
+        "rule": rule,
     }
-    params = parse_params(
-        {"calibration": {"bins": bins, "resamples": resamples}, "decision": decision}
-    )
-    names = Names(logits, labels, groups)
+    scoring = {"bins": bins, "resamples": resamples}
+    params = parse_params({"data": {"task": task}, "calibration": scoring, "decision": decision})
+    form = Form(logits, labels, groups, probabilities, params.data.task, label_separator)
     with progress.shown(sys.stderr if json else sys.stdout):
-        val_outputs, test_outputs = read_splits(val, test, probabilities=probabilities, names=names)
+        val_outputs, test_outputs = read_splits(val, test, form)
     calibration = fit_calibration(val_outputs, params.decision)
     evaluation, findings = evaluate_model(
         calibration, val_outputs, test_outputs, params.calibration

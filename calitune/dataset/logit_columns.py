@@ -33,7 +33,7 @@ def class_indices(table: pd.DataFrame, labels: list[str], names: list[str]) -> n
                 f"all the classes' names ({some(names)}), or all numbers from 0 to "
                 f"{len(names) - 1}."
             )
-    return np.array([reading[label] for label in spelt])
+    return np.array([reading[label] for label in spelt], dtype=np.int64)
 
 
 def in_order(names: Sequence[str]) -> list[str]:
@@ -76,12 +76,8 @@ def _doubt_about_name(name: str, names: Sequence[str]) -> str | None:
     stems = [_NUMBERED.sub(r"\1#", other) for other in names]
     stem = stems[names.index(name)]
     commonest = max(stems, key=stems.count)
-    if (
-        stems.count(commonest) > 1
-        and commonest.endswith("#")
-        and commonest != "#"
-        and stem != commonest
-    ):
+    are_numbered = stems.count(commonest) > 1 and commonest.endswith("#") and commonest != "#"
+    if are_numbered and stem != commonest:
         return f"the classes seem to be {commonest}"
     return "by its name" if _NO_CLASS.fullmatch(name) else None
 

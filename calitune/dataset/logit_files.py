@@ -8,26 +8,27 @@ from zipfile import BadZipFile
 import numpy as np
 
 from calitune.core.errors import CalituneError, reason
-from calitune.dataset.logit_table import Names, csv_arrays
-from calitune.records.checks import as_matrix, checked, logits_from_probabilities
+from calitune.dataset.logit_table import Form, csv_arrays
+from calitune.records.checks import (
+    as_flags,
+    as_matrix,
+    checked,
+    checked_multi_label,
+    logits_from_probabilities,
+)
 from calitune.records.outputs import Outputs
 from calitune.records.rows import numbered_rows
-from calitune.records.task import SingleLabel
+from calitune.records.task import UNKNOWN, task_named
 
 
 def read_splits(
-    val_path: Path,
-    test_path: Path | None,
-    *,
-    probabilities: bool = False,
-    names: Names | None = None,
+    val_path: Path, test_path: Path | None, form: Form
 ) -> tuple[Outputs, Outputs | None]:
     """Both splits, with the held-out classes in validation's order."""
-    given = names or Names()
-    val = _read(val_path, probabilities, given, None)
+    val = _read(val_path, form, None)
     if test_path is None:
         return val, None
-    test = _read(test_path, probabilities, given, list(val.classes))
+    test = _read(test_path, replace(form, task=val.task.name), list(val.classes))
     if len(test.classes) != len(val.classes):
         raise CalituneError(
             f"{val_path} has {len(val.classes)} classes, and {test_path} has {len(test.classes)}."
@@ -35,41 +36,70 @@ def read_splits(
     found, wanted = list(test.classes), list(val.classes)
     if sorted(found) == sorted(wanted):
         order = np.array([found.index(name) for name in wanted])
-        test = replace(test, logits=test.logits[:, order], targets=np.argsort(order)[test.targets])
+        is_multi = val.task.name == "multi"
+        targets = test.targets[:, order] if is_multi else np.argsort(order)[test.targets]
+        test = replace(test, logits=test.logits[:, order], targets=targets)
     elif _numbered(len(found)) not in (found, wanted):
         odd = sorted(set(found) ^ set(wanted))[0]
         raise CalituneError(f"only one of {val_path} and {test_path} has the class {odd!r}.")
     return val, replace(test, task=val.task)
 
 
-def _read(path: Path, probabilities: bool, given: Names, known_order: list[str] | None) -> Outputs:
+def _read(path: Path, form: Form, known_order: list[str] | None) -> Outputs:
     if path.suffix.lower() in (".npz", ".npy"):
-        arrays = _npz_arrays(path, given)
+        arrays = _npz_arrays(path, form)
     else:
-        arrays = csv_arrays(path, given, known_order)
+        arrays = csv_arrays(path, form, known_order)
     try:
-        return _as_logits(arrays, probabilities)
+        return _as_outputs(arrays, form)
     except CalituneError as error:
         raise CalituneError(f"{path}: {error}") from None
 
 
-def _as_logits(arrays: dict[str, np.ndarray], probabilities: bool) -> Outputs:
+def _as_outputs(arrays: dict[str, np.ndarray], form: Form) -> Outputs:
     values = as_matrix(arrays["logits"], "logits")
     count = max(values.shape[1], 2)
-    classes = np.ravel(arrays.get("classes", _numbered(count))).astype(str)
+    classes = np.ravel(arrays.get("classes", _numbered(count))).astype(str).tolist()
     if len(classes) != count or len(set(classes)) != count:
         raise CalituneError(f"`classes` must hold {count} different names, one a column.")
-    labels = arrays["labels"]
-    if labels.dtype.kind in "US" and labels.ndim == 1:
-        labels = _indices(labels.astype(str).tolist(), classes.tolist())
-    logits, labels = checked(logits_from_probabilities(values) if probabilities else values, labels)
-    groups = arrays.get("groups")
-    if groups is not None and groups.shape != labels.shape:
-        raise CalituneError(f"`groups` has shape {groups.shape}; it must hold one value a row.")
+    labels = _as_task_has_them(arrays["labels"], classes, form.task)
+    task = task_named("multi" if labels.ndim == 2 else "single", classes)
+    if task.name == "multi":
+        logits = checked_multi_label(values, labels, form.probabilities)
+    else:
+        values = logits_from_probabilities(values) if form.probabilities else values
+        logits, labels = checked(values, labels)
     rows = numbered_rows(len(labels))
-    if groups is not None:
+    if (groups := arrays.get("groups")) is not None:
+        if groups.shape != (len(labels),):
+            raise CalituneError(f"`groups` has shape {groups.shape}; it must hold one value a row.")
         rows["group"] = np.char.zfill(np.unique(groups, return_inverse=True)[1].astype(str), 9)
-    return Outputs(logits, labels, rows, SingleLabel(tuple(classes.tolist())))
+    return Outputs(logits, labels, rows, task)
+
+
+def _as_task_has_them(labels: np.ndarray, classes: list[str], task: str) -> np.ndarray:
+    """(N,) for one class a row, and (N, K) for several labels."""
+    if labels.ndim != 2 or labels.shape[1] == 1:
+        if task == "multi":
+            raise CalituneError("multi-label logits need labels of 0 and 1 of their own shape.")
+        labels = labels[:, 0] if labels.ndim == 2 else labels
+        is_text = labels.dtype.kind in "US" and labels.ndim == 1
+        return _indices(labels.astype(str).tolist(), classes) if is_text else labels
+    flags = as_flags(labels, "labels")
+    if flags.shape[1] != len(classes):
+        raise CalituneError(f"there are {len(classes)} classes and {flags.shape[1]} label columns.")
+    is_one_hot = ((flags == 1).sum(axis=1) == 1) & (flags != UNKNOWN).all(axis=1)
+    if task == "single" and not is_one_hot.all():
+        raise CalituneError(
+            f"row {is_one_hot.argmin()} (counting from 0) has not exactly one label, as the task "
+            "single needs. For several labels a row, give --task multi."
+        )
+    if task == "auto" and is_one_hot.all():
+        raise CalituneError(
+            "the labels are one-hot. Give --task single if the model ends in a softmax, or "
+            "--task multi if it has a sigmoid for each label."
+        )
+    return flags.argmax(axis=1) if task == "single" else flags
 
 
 def _indices(labels: list[str], classes: list[str]) -> np.ndarray:
@@ -86,9 +116,9 @@ def _numbered(count: int) -> list[str]:
     return [str(number) for number in range(count)]
 
 
-def _npz_arrays(path: Path, given: Names) -> dict[str, np.ndarray]:
+def _npz_arrays(path: Path, form: Form) -> dict[str, np.ndarray]:
     usual = ["logits", "labels", "classes", "groups"]
-    wanted = {role: getattr(given, role, None) or role for role in usual}
+    wanted = {role: getattr(form, role, None) or role for role in usual}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             held = archive.files
@@ -98,7 +128,7 @@ def _npz_arrays(path: Path, given: Names) -> dict[str, np.ndarray]:
             f"cannot read {path} ({reason(error)}). Write it with numpy.savez(path, logits=..., "
             "labels=...), from arrays of numbers or text, not of Python objects."
         ) from None
-    required = [wanted["logits"], wanted["labels"], *filter(None, [given.groups])]
+    required = [wanted["logits"], wanted["labels"], *filter(None, [form.groups])]
     if not set(required) <= set(held):
         names = " and ".join(f"`{name}`" for name in required)
         raise CalituneError(

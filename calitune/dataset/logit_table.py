@@ -11,7 +11,9 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.tables import column, read_table, title_of
 from calitune.core.text import some
+from calitune.dataset.labels import flags_in_columns, split_cell
 from calitune.dataset.logit_columns import as_spelt_in, class_indices, in_order, refuse_strangers
+from calitune.records.task import JOINER
 
 ROW_NAMES = re.compile(r"|unnamed: \d+|index|id|path", re.IGNORECASE)  # pandas leaves the first 3
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
@@ -19,55 +21,97 @@ GROUPED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
-class Names:
-    """The columns or arrays that the user has named, in place of the usual ones."""
+class Form:
+    """What the user has said about the files. None stands for the usual column or array."""
 
     logits: str | None = None  # of a CSV's columns, several, between commas
-    labels: str | None = None
+    labels: str | None = None  # likewise, where each label has a column of 0 and 1
     groups: str | None = None
+    probabilities: bool = False
+    task: str = "auto"
+    label_separator: str | None = None
 
 
-def csv_arrays(path: Path, given: Names, known_order: list[str] | None) -> dict[str, np.ndarray]:
+def csv_arrays(path: Path, form: Form, known_order: list[str] | None) -> dict[str, np.ndarray]:
     """`known_order` holds the validation file's classes, when this is the held-out file."""
-    label, group = given.labels or "label", given.groups or "group"
-    chosen = [name.strip() for name in given.logits.split(",")] if given.logits else []
-    table = read_table(path, [label, *chosen, *filter(None, [given.groups])])
+    labels, chosen = _listed(form.labels) or ["label"], _listed(form.logits)
+    table = read_table(path, [*labels, *chosen, *filter(None, [form.groups])])
     if table.empty:
         raise CalituneError(f"{path} has no rows.")
-    if label.lower() == "label" and title_of(table, "confidence") and title_of(table, "refer"):
+    if labels[0].lower() == "label" and title_of(table, "confidence") and title_of(table, "refer"):
         raise CalituneError(
             f"{path} was written by `calitune predict`: its `label` is the prediction, not the "
             "truth. To score a bundle on labelled images, use `calitune evaluate`."
         )
-    labels = column(table, label)
-    if chosen:
-        names = [name if name in table else str(title_of(table, name)) for name in chosen]
+    chosen = [name if name in table else str(title_of(table, name)) for name in chosen]
+    group = title_of(table, form.groups or "group")
+    if len(labels) > 1:
+        arrays = _with_label_columns(table, labels, chosen)
     else:
-        special = title_of(table, label), title_of(table, group)
-        names = in_order([t for t in table if t not in special and not _names_rows(t, labels)])
+        others = [title for title in table if title not in (title_of(table, labels[0]), group)]
+        cells = column(table, labels[0])
+        names = chosen or in_order([title for title in others if not _names_rows(title, cells)])
+        arrays = _with_label_cells(table, cells, names, form, known_order)
+    if group:
+        # A row without a group is a group of its own.
+        groups = zip(column(table, group), table.index, strict=True)
+        arrays["groups"] = np.array([cell or f" {line}" for cell, line in groups])
+    return arrays
+
+
+def _listed(names: str | None) -> list[str]:
+    return [name.strip() for name in names.split(",")] if names else []
+
+
+def _with_label_columns(
+    table: pd.DataFrame, labels: list[str], logits: list[str]
+) -> dict[str, np.ndarray]:
+    if len(logits) != len(labels) or len({*logits, *labels}) < 2 * len(labels):
+        raise CalituneError(
+            f"--labels names {len(labels)} columns, so --logits must name {len(labels)} others, "
+            "in the same order."
+        )
+    pairs = (f"{logit} for {label}" for logit, label in zip(logits, labels, strict=True))
+    progress.say(f"{table.attrs['name']}: took {some(pairs, 20)}.")
+    flags = flags_in_columns(table, labels)
+    return {"logits": _values(table, logits), "labels": flags, "classes": np.array(labels)}
+
+
+def _with_label_cells(
+    table: pd.DataFrame,
+    cells: list[str],
+    names: list[str],
+    form: Form,
+    known_order: list[str] | None,
+) -> dict[str, np.ndarray]:
+    where = table.attrs["name"]
     if not names:
-        raise CalituneError(f"{path} needs a column of logits for each class beside `{label}`.")
+        raise CalituneError(f"{where} needs a column of logits for each class beside its labels.")
     if len(set(names)) < len(names):
-        raise CalituneError(f"{path} has two columns named {max(names, key=names.count)!r}.")
+        raise CalituneError(f"{where} has two columns named {max(names, key=names.count)!r}.")
+    separator = form.label_separator or JOINER
+    several = any(separator in cell and cell not in names for cell in cells)
+    is_multi = len(names) > 1 and (form.task == "multi" or (form.task == "auto" and several))
+    parts = [split_cell(cell, separator) if is_multi else (cell,) for cell in cells]
+    labels = [label for part in parts for label in part]
+    rows = [row for row, part in enumerate(parts) for _ in part]  # of each of `labels`
 
     values = _values(table, names)
-    if not chosen and len(names) > 1:
+    if not form.logits and len(names) > 1:
         _refuse_counters(table, names)
-        refuse_strangers(str(path), names, values, labels)
+        refuse_strangers(where, names, values, labels)
     what = "the logit of label 1" if len(names) == 1 else f"{len(names):,} classes"
-    progress.say(f"{path}: took {some(names, 20)} for {what}.")
+    progress.say(f"{where}: took {some(names, 20)} for {what}.")
     if len(names) == 1:
         names = ["0", "1"]
     elif known_order and known_order != names and sorted(known_order) == sorted(names):
         _require_named_labels(table, labels, names)
 
-    arrays = {"logits": values, "classes": np.array(names)}
-    arrays["labels"] = class_indices(table, labels, names)
-    if title_of(table, group):
-        # A row without a group is a group of its own.
-        cells = zip(column(table, group), table.index, strict=True)
-        arrays["groups"] = np.array([cell or f" {line}" for cell, line in cells])
-    return arrays
+    targets = indices = class_indices(table.iloc[rows], labels, names)
+    if is_multi:
+        targets = np.zeros(values.shape, np.int8)
+        targets[rows, indices] = 1
+    return {"logits": values, "labels": targets, "classes": np.array(names)}
 
 
 def _names_rows(title: str, labels: list[str]) -> bool:

@@ -134,4 +134,6 @@ def _typed(value: str | list[str]) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_typed, value))}]"
     is_word = re.fullmatch(r"(?!(null|true|false)$)[a-z_][\w./-]*", value, re.I | re.ASCII)
+    if "\\" in value and "'" not in value:  # between double quotes, only YAML unescapes it
+        return f"'{value}'"
     return value if is_word else json.dumps(value, ensure_ascii=False)

@@ -28,6 +28,30 @@ def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarra
     return matrix, _checked_labels(labels, *matrix.shape)
 
 
+def checked_multi_label(matrix: np.ndarray, targets: np.ndarray, probabilities: bool) -> np.ndarray:
+    """(N, K) logits, one a label, from logits or from each label's own `probabilities`."""
+    _require_finite(matrix)
+    if matrix.shape != targets.shape:
+        raise CalituneError(f"logits have shape {matrix.shape}, and labels {targets.shape}.")
+    if (targets == UNKNOWN).all():
+        raise CalituneError("every label is unknown.")
+    cells = matrix.reshape(-1, 1)
+    if not probabilities:
+        if are_probabilities(cells):
+            raise CalituneError(
+                "these look like probabilities, not logits: all lie in [0, 1], allowing for "
+                "percent. Give `calitune calibrate` the option --probabilities."
+            )
+        return matrix
+    top = 100 if _are_percentages(cells) else 1
+    if len(faulty := np.argwhere((matrix < 0) | (matrix > top))):
+        raise CalituneError(
+            f"row {faulty[0, 0]} (counting from 0) does not hold probabilities: they lie in [0, 1]."
+        )
+    absent, present = logits_from_probabilities(cells).T
+    return (present - absent).reshape(matrix.shape)
+
+
 def logits_from_probabilities(probabilities: ArrayLike) -> np.ndarray:
     """(N, K) logits whose softmax is `probabilities`; one column is the second class's."""
     matrix = as_matrix(probabilities, "probabilities").astype(np.float64)

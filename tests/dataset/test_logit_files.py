@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from typer import Typer
 from typer.testing import CliRunner
 
 from calitune import CalituneError
 from calitune.cli.calibrate import calibrate
-from calitune.dataset.logit_files import read_splits
-from calitune.dataset.logit_table import Names
+from calitune.dataset import logit_files
+from calitune.dataset.logit_table import Form
 
 CLEAN = "label,cat,dog,owl\ndog,-1.5,2.25,0\nowl,0.5,1,3\n"
 VAL = {"logits": [4, 2, 1, -1, -2, -4], "labels": [1, 1, 0, 0, 1, 0]}
@@ -29,6 +29,10 @@ def save(tmp_path):
         return tmp_path / f"{name}.csv"
 
     return write
+
+
+def read_splits(val, test, **form):
+    return logit_files.read_splits(val, test, Form(**form))
 
 
 def run(*arguments):
@@ -168,7 +172,7 @@ def test_a_column_that_is_no_class_is_named(save, names, named_labels, name, mak
     path = save(as_csv(logits, cells, names, **{name: make(logits)}))
     with pytest.raises(CalituneError, match=f"the column '{name}' .* --logits"):
         read_splits(path, None)
-    val, _ = read_splits(path, None, names=Names(logits=",".join(names)))
+    val, _ = read_splits(path, None, logits=",".join(names))
     assert np.allclose(val.logits, logits) and np.array_equal(val.targets, labels)
 
 
@@ -220,3 +224,69 @@ def test_flags_name_the_arrays_or_columns_and_the_choice_is_said(save):
     for path in (arrays, table):
         assert json.loads(run(path, *flags, "--json"))["temperature"] == 2.165733
     assert "took cat, dog, owl for 3 classes" in run(save(CLEAN))
+
+
+SCORES = np.array([[2, -1, 0.5], [-3, -2, -1], [1, 4, -0.5], [-1, -4, 3]])
+FLAGS = np.array([[1, 0, 1], [0, 0, 0], [1, 1, 0], [0, 0, 1]])
+TAGS = ["car", "sea", "tree"]
+
+
+def tags_csv(values=SCORES, columns=TAGS, **more):
+    return pd.DataFrame(values, columns=columns).assign(**more).to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "form"),
+    [
+        ({"logits": SCORES, "labels": FLAGS.astype(bool), "classes": TAGS}, {}),
+        (tags_csv(label=["tree|car", "", "car | sea", "Tree"]), {}),
+        (tags_csv(label=["2 0", "", "0 1", "2"]), {"label_separator": " "}),
+        (
+            tags_csv(expit(SCORES), label=["car|tree", "", "car|sea", "tree"]),
+            {"probabilities": True},
+        ),
+        (
+            tags_csv(np.hstack([FLAGS, SCORES[:, ::-1]]), [*TAGS, "c", "b", "a"]),
+            {"labels": "car, sea, tree", "logits": "a,b,c"},
+        ),
+    ],
+)
+def test_spellings_of_one_multi_label_file(save, content, form):
+    val, _ = read_splits(save(content), None, **form)
+    assert (val.task.name, list(val.classes)) == ("multi", TAGS)
+    assert np.allclose(val.logits, SCORES) and np.array_equal(val.targets, FLAGS)
+
+
+def test_held_out_labels_are_matched_by_name_and_may_be_unknown(save):
+    val = save({"logits": SCORES, "labels": FLAGS, "classes": TAGS})
+    labels = np.where(SCORES == 4, np.nan, FLAGS)[:, ::-1]
+    moved = save({"logits": SCORES[:, ::-1], "labels": labels, "classes": TAGS[::-1]}, "test")
+    _, test = read_splits(val, moved)
+    assert np.array_equal(test.logits, SCORES)
+    assert np.array_equal(test.targets, np.where(SCORES == 4, -1, FLAGS))
+
+
+def test_one_hot_labels_need_the_task(save):
+    path = save({"logits": SCORES, "labels": np.eye(3)[[0, 1, 1, 2]]})
+    with pytest.raises(CalituneError, match=r"one-hot.*--task single"):
+        read_splits(path, None)
+    assert read_splits(path, None, task="single")[0].targets.tolist() == [0, 1, 1, 2]
+    assert read_splits(path, None, task="multi")[0].targets.shape == (4, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "form", "message"),
+    [
+        ({"logits": expit(SCORES), "labels": FLAGS}, {}, "--probabilities"),
+        ({"logits": expit(SCORES) * 100, "labels": FLAGS}, {}, "--probabilities"),
+        ({"logits": SCORES, "labels": FLAGS}, {"probabilities": True}, "row 0 .* not hold prob"),
+        ({"logits": SCORES, "labels": FLAGS[:3]}, {}, r"shape \(4, 3\), and labels \(3, 3\)"),
+        ({"logits": SCORES, "labels": FLAGS / 2}, {}, "holds 0.5"),
+        ({"logits": SCORES, "labels": FLAGS}, {"task": "single"}, "row 0 .* exactly one"),
+        (tags_csv(label=["car|sea", "", "car|boat", "sea"]), {}, "line 4: the label 'boat'"),
+        (tags_csv(a=1, b=0), {"labels": "a,b"}, "--logits must name 2"),
+    ],
+)
+def test_a_bad_multi_label_file_is_named(save, content, form, message):
+    with pytest.raises(CalituneError, match=message):
+        read_splits(save(content), None, **form)
