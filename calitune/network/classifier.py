@@ -53,12 +53,13 @@ class Classifier(nn.Module):
         self.eval()
         try:
             with torch.no_grad():
-                self.widths = [part.shape[1] for part in self.stage_features(self._blank())]
+                features = self.stage_features(self._black_and_white())
         except (RuntimeError, AssertionError, ValueError) as error:
             raise CalituneError(
                 f"{card.backbone.name} cannot take images of {card.backbone.size} px "
                 f"({reason(error)}). Set data.image_size to the size that it was trained at."
             ) from None
+        self.widths = [stage.shape[1] for stage in features]
         reads_all = card.features == "all"
         self.width = sum(self.widths) if reads_all else self.widths[-1]
         self.standardise = Standardise(self.width).to(device) if reads_all else nn.Identity()
@@ -91,7 +92,9 @@ class Classifier(nn.Module):
         """The pooled output of each tap, and last the backbone's own features."""
         with listening(self.backbone, self.card.taps) as outputs:
             final = self.backbone(self.normalised(pictures))
-        return [*(pooled(outputs[tap]) for tap in self.card.taps), final]
+        # At the end of the stem, a class token has not yet seen the image.
+        lower = [pooled(outputs[tap], class_token=i > 0) for i, tap in enumerate(self.card.taps)]
+        return [*lower, final]
 
     def embed(self, pictures: Tensor) -> Tensor:
         """(N, sum of `widths`): every stage's features side by side, whichever the head reads."""
@@ -115,10 +118,10 @@ class Classifier(nn.Module):
             x = nn.functional.interpolate(x, self.card.backbone.size, mode="bilinear")
         return x
 
-    def _blank(self) -> Tensor:
-        # Two, so that a module's output shows whether it has a row an image.
+    def _black_and_white(self) -> Tensor:
         size = self.card.backbone.size
-        return torch.zeros(2, size, size, 3, device=self.device)
+        black = torch.zeros(size, size, 3, device=self.device)
+        return torch.stack([black, black + 255])
 
     def train(self, mode: bool = True) -> Self:
         """As for any module, but the BatchNorm policy holds, and frozen layers stay frozen."""
@@ -177,7 +180,7 @@ class Classifier(nn.Module):
     def find_taps(self) -> list[str]:
         """One for each stage below the top one, whose output is the backbone's own features."""
         lower_stages = [stage.parameters.values() for stage in self.stages()[:-2]]
-        return find_taps(self.backbone, lower_stages, self.normalised(self._blank()))
+        return find_taps(self.backbone, lower_stages, self.normalised(self._black_and_white()))
 
     def save(self, folder: Path) -> None:
         with atomic(folder) as scratch:

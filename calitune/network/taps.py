@@ -4,6 +4,7 @@ A tap is the name of the module that ends a stage. Forward hooks listen to it, s
 own code runs as it is.
 """
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,23 +37,43 @@ def listening(net: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Tensor
 def find_taps(
     net: nn.Module, stages: Sequence[Iterable[nn.Parameter]], images: Tensor
 ) -> list[str]:
-    """For each of `stages`, the last module to finish whose parameters are all that stage's."""
+    """For each of `stages`, the last of its modules to finish before a later stage's does.
+
+    `images` are two different ones. A module that gives both the same output, as a position
+    embedding does, is no tap.
+    """
     stage_of = {id(p): index for index, stage in enumerate(stages) for p in stage}
-    owner = {}
+    owner: dict[str, int] = {}
     for name, module in net.named_modules():
-        owners = {stage_of.get(id(p)) for p in module.parameters()}
-        if len(owners) == 1:
+        owners = {stage_of.get(id(p), -1) for p in module.parameters()}
+        if len(owners) == 1 and -1 not in owners:
             owner[name] = owners.pop()
     with listening(net, owner) as outputs:
         net(images)
-    last = {owner[name]: name for name, output in outputs.items() if len(output) == len(images)}
-    return [last[index] for index in range(len(stages)) if index in last]
+    last: dict[int, str] = {}
+    for name, output in outputs.items():
+        if _shows_two_images(output) and owner[name] >= max(last, default=0):
+            last[owner[name]] = name
+    return list(last.values())
 
 
-def pooled(output: Tensor) -> Tensor:
-    """(N, channels): a map averaged over space, or tokens averaged over the sequence."""
+def _shows_two_images(output: Tensor) -> bool:
+    """As features, tokens or square maps, and not as attention heads or the like."""
+    is_map = output.ndim == 4 and output.shape[2] in (output.shape[1], output.shape[3])
+    return (is_map or output.ndim in (2, 3)) and len(output) == 2 and not torch.equal(*output)
+
+
+def pooled(output: Tensor, class_token: bool) -> Tensor:
+    """(N, features): the mean over positions and, if asked, the class token where there is one."""
     output = output.float()
     if output.ndim == 4:
         channels_first = output.shape[2] == output.shape[3]  # maps are square
         return output.mean((2, 3) if channels_first else (1, 2))
-    return output.mean(1) if output.ndim == 3 else output
+    if output.ndim == 2:
+        return output
+    tokens = output.shape[1]
+    patches = math.isqrt(tokens) ** 2  # class and register tokens come before them
+    mean_patch = output[:, -patches:].mean(1)
+    if class_token and tokens > patches:
+        return torch.cat([output[:, 0], mean_patch], dim=1)
+    return mean_patch

@@ -11,8 +11,10 @@ from safetensors.torch import save_file
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError
+from calitune.network.backbones import rebuild_backbone
 from calitune.network.backbones.base import fetching
 from calitune.network.classifier import Classifier
+from calitune.records.card import BackboneSpec
 
 PICTURES = torch.randint(256, (3, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2, "image_size": 56}
@@ -95,6 +97,42 @@ def test_every_stages_features_are_timms_own_feature_maps_averaged(create):
     expected = torch.cat([values.mean((2, 3)) for values in maps], dim=1)
     assert expected.shape == (3, 1024)
     torch.testing.assert_close(model.embed(PICTURES), expected)
+
+
+def test_a_vits_stages_give_their_class_token_and_mean_patch(create, hf_folder):
+    config = transformers.Dinov2WithRegistersConfig(patch_size=8, **SMALL_VIT)
+    model = create("hf:any/name", hf_folder(config))
+    states = model.backbone.net(model.normalised(PICTURES), output_hidden_states=True).hidden_states
+    expected = [states[0][:, 5:].mean(1)]
+    expected += [torch.cat([states[i][:, 0], states[i][:, 5:].mean(1)], dim=1) for i in (3, 6, 9)]
+    torch.testing.assert_close(model.stage_features(PICTURES)[:-1], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "taps"),
+    [
+        ("xcit_nano_12_p16_224", "patch_embed blocks.3 blocks.7"),  # not its pos_embed
+        ("coat_lite_tiny", "patch_embed1 patch_embed2 patch_embed3"),
+    ],
+)
+def test_taps_lie_on_the_images_path_through_the_network(create, name, taps):
+    assert create(f"timm:{name}").card.taps[:3] == [f"net.{tap}" for tap in taps.split()]
+
+
+@pytest.mark.parametrize(
+    ("name", "firsts"),
+    [
+        ("timm:vgg11", [0, 3, 6, 11, 16]),  # the convolutions that follow a pooling layer
+        ("torchvision:vgg11_bn", [0, 4, 8, 15, 22]),
+        ("torchvision:swin_t", [0, 1, 3, 5, 7]),
+    ],
+)
+def test_vgg_and_swin_have_a_stage_for_each_resolution(name, firsts):
+    with torch.device("meta"):  # VGG's weights are half a gigabyte
+        backbone = rebuild_backbone(BackboneSpec(name=name, size=32, mean=[0], std=[1]))
+    groups = backbone.groups(coarse=True)
+    assert [int(group[0].split(".")[1]) for group in groups] == firsts
+    assert [key for group in groups for key in group] == list(dict(backbone.net.named_parameters()))
 
 
 def test_threads_that_share_a_model_each_get_their_own_features(create):

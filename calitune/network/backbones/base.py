@@ -38,7 +38,9 @@ class Backbone(nn.Module):
         are the members of a Sequential or ModuleList. What lies between two blocks, or after
         the last, goes with the block before it.
         """
-        blocks = list(_blocks(self.net))
+        blocks = _repeated_blocks(self.net)
+        if not blocks:
+            return _chain(self.net, coarse)
         if coarse:
             runs = list(dict.fromkeys(block.rpartition(".")[0] for block in blocks))
             blocks = runs if len(runs) > 1 else blocks
@@ -51,6 +53,28 @@ class Backbone(nn.Module):
                 current = block
             groups[-1].append(name)
         return [group for group in groups if group]
+
+
+def _repeated_blocks(net: nn.Module) -> list[str]:
+    """Without what only shrinks the map between two runs of them, as Swin's patch merging does."""
+    blocks = [block for block in _blocks(net) if "embed" not in block]
+    runs = {block.rpartition(".")[0] for block in blocks}
+    outer = {run.rpartition(".")[0] for run in runs}
+    return [block for block in blocks if block.rpartition(".")[0] not in outer]
+
+
+def _chain(net: nn.Module, coarse: bool) -> Groups:
+    """VGG and AlexNet have no blocks. Each convolution is a layer, and pooling ends a stage."""
+    groups: Groups = [[]]
+    after_pooling = False
+    for name, module in net.named_modules():
+        if isinstance(module, nn.Conv2d) and name.startswith("features."):
+            if groups[-1] and (after_pooling or not coarse):
+                groups.append([])
+            after_pooling = False
+        after_pooling |= isinstance(module, nn.MaxPool2d)
+        groups[-1] += [key for key, _ in module.named_parameters(name, recurse=False)]
+    return groups
 
 
 def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:

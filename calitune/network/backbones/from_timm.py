@@ -44,6 +44,8 @@ class LibraryBackbone(base.Backbone):
         # A last norm or pooling layer is no block of its own.
         while len(groups) > 2 and not any(re.search(r"\d\.\w+\.", name) for name in groups[-1]):
             groups[-2].extend(groups.pop())
+        if len(groups) <= 2:  # the matcher found no blocks
+            return super().groups(coarse)
         return [group for group in groups if group]
 
 
