@@ -33,6 +33,7 @@ stages:
       - calitune/core/text.py
       - calitune/dataset/arrays.py
       - calitune/dataset/bands.py
+      - calitune/dataset/cache.py
       - calitune/dataset/census.py
       - calitune/dataset/checks.py
       - calitune/dataset/classes.py

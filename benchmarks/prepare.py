@@ -1,5 +1,6 @@
 """`prepare` on 12-megapixel JPEGs, against torchvision's ImageFolder with a worker a core."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,13 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.harness import fastest, show
+from calitune.dataset.cache import DecodedCache
 from calitune.dataset.prepare import prepare
 from calitune.dataset.threads import thread_count
 from calitune.params.data import DataParams
 
 PHOTOGRAPHS = 64
+NEW = 3
 SIZE = 224
 
 
@@ -21,16 +24,26 @@ def main(scratch: Path) -> None:
     source = scratch / "photographs"
     megabytes = _write_photographs(source) / PHOTOGRAPHS / 1e6
 
+    params, decoded = DataParams(source=str(source), image_size=SIZE), scratch / "decoded"
+
     def ours() -> None:
-        prepare(DataParams(source=str(source), image_size=SIZE), scratch / "prepared")
+        shutil.rmtree(decoded, ignore_errors=True)
+        prepare(params, scratch / "prepared", cache=DecodedCache(decoded))
+
+    def ours_again() -> None:
+        for file in sorted(decoded.iterdir())[:NEW]:
+            file.unlink()
+        prepare(params, scratch / "prepared", cache=DecodedCache(decoded))
 
     def theirs() -> None:
         steps = transforms.Compose([transforms.Resize((SIZE, SIZE)), transforms.PILToTensor()])
         list(DataLoader(datasets.ImageFolder(source, steps), 8, num_workers=thread_count()))
 
-    our_time, their_time = fastest(ours, theirs)
+    our_time, time_again, their_time = fastest(ours, ours_again, theirs)
     detail = f"{our_time:.1f} s against {their_time:.1f} s for {PHOTOGRAPHS} of {megabytes:.1f} MB"
     show("speed", their_time / our_time, detail, least=4)
+    detail = f"{time_again:.2f} s against {our_time:.2f} s, with {NEW} new photographs among them"
+    show("speed of a second run", our_time / time_again, detail, least=2)
 
 
 def _write_photographs(folder: Path) -> int:

@@ -1,13 +1,19 @@
 """Split the images, and decode them once into a store a split."""
 
+import os
+from pathlib import Path
+
 from calitune.core import paths
+from calitune.dataset.cache import DecodedCache
 from calitune.dataset.prepare import prepare
 from calitune.params.schema import Params
 from calitune.project.stage import run_stage
 
 
 def main(params: Params) -> None:
-    prepare(params.data, paths.PREPARED, corrections=paths.CORRECTIONS)
+    # Under DVC_ROOT, temporary and queued experiments share it. It is no output, which DVC deletes.
+    cache = DecodedCache(Path(os.environ.get("DVC_ROOT", "")) / paths.DECODED)
+    prepare(params.data, paths.PREPARED, corrections=paths.CORRECTIONS, cache=cache)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ VERSION_PIN = Path("calitune-version.txt")
 CORRECTIONS = Path("corrections.csv")
 WEIGHTS = Path("weights")
 CHECKPOINTS = Path(".checkpoints")
+DECODED = Path(".decoded")
 
 EXAMPLE = Path("data/example")
 PREPARED = Path("data/prepared")

@@ -126,8 +126,8 @@ def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarr
         picked.band_count,
         picked.raster.note,
         picked.raster.patient,
-        is_flat=np.ptp(extremes, axis=1).max() <= FLAT,
-        is_masklike=extremes[:, 0].max() == 0 and picture.getcolors(MASK_COLOURS) is not None,
+        is_flat=bool(np.ptp(extremes, axis=1).max() <= FLAT),
+        is_masklike=not extremes[:, 0].any() and picture.getcolors(MASK_COLOURS) is not None,
     )
     return traits, square(picture, how.size, how.fit)
 

@@ -17,6 +17,7 @@ import pandas as pd
 from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic
+from calitune.dataset.cache import DecodedCache
 from calitune.dataset.entries import Entry
 from calitune.dataset.images import Traits, finish, load_images, survey
 from calitune.dataset.levels import measure
@@ -33,7 +34,13 @@ WINDOW_SAMPLE = 1000  # training images of each kind
 class Spool:
     """The decoded pictures of `entries` on disk, and what decoding found out about them, by id."""
 
-    def __init__(self, path: Path, entries: Sequence[Entry], draft: Preprocessing) -> None:
+    def __init__(
+        self,
+        path: Path,
+        entries: Sequence[Entry],
+        draft: Preprocessing,
+        cache: DecodedCache | None = None,
+    ) -> None:
         self.path, self.draft = path, draft
         self.traits: dict[str, Traits] = {}
         self.unreadable: list[Skipped] = []
@@ -45,7 +52,7 @@ class Spool:
 
         def attempt(entry: Entry) -> tuple[Traits, np.ndarray] | Skipped:
             try:
-                return survey(entry.image, draft)
+                return (cache.survey if cache else survey)(entry.image, draft)
             except CalituneError as error:
                 return Skipped(entry.id, str(error))
 
@@ -58,6 +65,8 @@ class Spool:
                 self.traits[entry.id], array = result
                 self._places[entry.id] = (file.tell(), array.shape, array.dtype)
                 file.write(array.tobytes())
+        if cache:
+            cache.trim()
         self.digests = {id: traits.digest for id, traits in self.traits.items()}
 
     def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:

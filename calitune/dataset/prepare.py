@@ -14,6 +14,7 @@ from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
 from calitune.core.tables import write_table
 from calitune.core.text import some
+from calitune.dataset.cache import DecodedCache
 from calitune.dataset.census import count_images, describe, label_choices
 from calitune.dataset.checks import check_images, check_pictures
 from calitune.dataset.classes import as_model_knows, training_task, unlearnable_labels, within
@@ -49,6 +50,7 @@ def prepare(
     folder: Path,
     frame: pd.DataFrame | None = None,
     corrections: Path | None = None,
+    cache: DecodedCache | None = None,
 ) -> Prepared:
     """Write the stores, the manifest, the two records and the contact sheet into `folder`.
 
@@ -60,7 +62,7 @@ def prepare(
             "Keep the images in a folder of their own."
         )
     with _scratch_in(folder) as scratch:
-        entries, spool, info, census = _decode_and_split(params, scratch, frame, corrections)
+        entries, spool, info, census = _decode_and_split(params, scratch, frame, corrections, cache)
         train, val, test = [
             _write(folder / split, of_split(split, entries), spool, info, params)
             for split in SPLITS
@@ -74,6 +76,8 @@ def prepare(
     info.save(folder / paths.DATASET.name)
     census.save(folder / paths.CENSUS.name)
     progress.say(describe(census))
+    if cache and cache.reused:  # not in the census, which no earlier run may change
+        progress.say(f"{len(cache.reused):,} decoded images came from {cache.folder}.")
     return Prepared(info, census, train, val, test, contact_sheet)
 
 
@@ -120,7 +124,11 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def _decode_and_split(
-    params: DataParams, scratch: Path, frame: pd.DataFrame | None, corrections_path: Path | None
+    params: DataParams,
+    scratch: Path,
+    frame: pd.DataFrame | None,
+    corrections_path: Path | None,
+    cache: DecodedCache | None,
 ) -> tuple[list[Entry], Spool, DatasetInfo, Census]:
     source = params.source if frame is None else "the DataFrame"
     listing = list_source(params, scratch, frame)
@@ -138,7 +146,7 @@ def _decode_and_split(
     # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
     size = _image_size(corrections.apply(assign_splits(listed, {}, params)), params)
     draft = Preprocessing(size=size, fit=params.fit, bands=params.bands, window=params.window)
-    spool = Spool(scratch / "pixels", listed, draft)
+    spool = Spool(scratch / "pixels", listed, draft, cache)
     unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
     _refuse_unreadable(unreadable, len(listed), params)
     readable = [entry for entry in listed if entry.id in spool.digests]
@@ -150,7 +158,7 @@ def _decode_and_split(
     if empty := [split for split in SPLITS if not of_split(split, entries)]:
         raise CalituneError(f"no image is left in {' or '.join(empty)}. Leave fewer out.")
     if (size := _image_size(entries, params)) != draft.size:
-        spool = Spool(scratch / "pixels", entries, draft.replace(size=size))
+        spool = Spool(scratch / "pixels", entries, draft.replace(size=size), cache)
 
     folds = assign_folds(entries, spool.digests, params, own_val="val" in given)
     preprocessing = spool.preprocessing(of_split("train", entries))

@@ -16,7 +16,6 @@ from calitune.dataset.entries import PATIENT_ID, Entry, Listing, tidy
 from calitune.dataset.folders import list_folders
 from calitune.dataset.formats import opened
 from calitune.dataset.label_table import list_frame, list_roboflow, list_table, roboflow_tables
-from calitune.dataset.splits import rank
 from calitune.dataset.suggest import table_options
 from calitune.dataset.threads import threaded_map
 from calitune.dataset.walk import EXCLUDED, files_by_id, is_excluded
@@ -87,13 +86,11 @@ def _refuse_columns(params: DataParams) -> None:
 
 
 def _group_by_patient(listing: Listing) -> None:
-    """Groups are kept as a digest, so that no prepared file holds a patient's id."""
-
     def grouped(entry: Entry) -> Entry:
         patient = None
         with suppress(CalituneError), opened(entry.image) as header:  # decoding names bad files
             patient = header.patient
-        return replace(entry, group=rank(patient, 0).hex()[:16] if patient else None)
+        return replace(entry, group=patient or None)
 
     listing.entries = list(threaded_map(grouped, listing.entries))
     groups = Counter(entry.group for entry in listing.entries)

@@ -17,9 +17,7 @@ FLAT = 3  # grey levels; a picture that spans no more is nearly constant
 
 @dataclass(frozen=True)
 class Window:
-    bands: Sequence[
-        tuple[float, float]
-    ]  # three of (low, high), in values that rise with brightness
+    bands: Sequence[tuple[float, float]]  # three of (low, high), rising with brightness
     unlike: str | None = None
     converted: str | None = None
 

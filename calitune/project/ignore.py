@@ -27,6 +27,7 @@ RULES = (
     *(f"/{folder}/" for folder in OUTPUT_FOLDERS),
     "/metrics/report.html",
     "/.checkpoints/",
+    "/.decoded/",
     ".partial-*",
     "*.onnx",
 )

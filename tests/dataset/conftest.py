@@ -57,10 +57,10 @@ def fill(put):
 def run(source):
     """Run `prepare` with these `data` parameters, and read back what it wrote."""
 
-    def run(frame=None, corrections=None, **data):
+    def run(frame=None, corrections=None, cache=None, **data):
         params = parse_params({"data": {"source": str(source), "image_size": 16, **data}})
         with progress.shown(sys.stdout):
-            prepare(params.data, paths.PREPARED, frame, corrections)
+            prepare(params.data, paths.PREPARED, frame, corrections, cache)
         with paths.MANIFEST.open(encoding="utf-8", newline="") as file:
             manifest = {row["id"]: (row["label"], row["split"]) for row in csv.DictReader(file)}
         files = (path for path in paths.PREPARED.rglob("*") if path.is_file())

@@ -226,7 +226,8 @@ def test_a_missing_extra_gives_the_command(monkeypatch):
             read(content)
 
 
-def test_no_formats_library_is_imported_before_it_is_needed():
+def test_no_heavy_library_is_imported_before_it_is_needed():
     libraries = "{'tifffile', 'imagecodecs', 'pydicom', 'pillow_heif', 'openpyxl'}"
+    libraries += ".union({'torch', 'sklearn', 'scipy', 'matplotlib'})"
     code = f"import sys, calitune.dataset.prepare; assert not {libraries} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -16,6 +16,7 @@ UNDECLARED = [
     "data/.partial-example/0/1.png",
     "metrics/.partial-report.html",
     ".checkpoints/1a2b.safetensors",
+    ".decoded/1a2b",
     "model.onnx",
     "weights/mine.safetensors",
     "weights/a folder/model.safetensors",

@@ -1,5 +1,6 @@
 """DICOM through pydicom, with values rescaled as the file says: a CT's are Hounsfield units."""
 
+import hashlib
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -32,7 +33,9 @@ def _read_tags(file: BinaryIO, stop_before_pixels: bool = False) -> Any:
 
 
 def _patient_of(tags: Any) -> str:
-    return str(tags.get("PatientID") or "").strip()
+    """A digest, so that nothing that calitune writes holds a patient's id."""
+    patient = str(tags.get("PatientID") or "").strip()
+    return patient and hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:16]
 
 
 def _read(tags: Any) -> Raster:

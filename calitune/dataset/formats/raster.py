@@ -19,12 +19,10 @@ class Raster:
     # Whether the last band is transparency. GDAL and others give near-infrared the same tag.
     alpha: Literal["no", "yes", "perhaps"] = "no"
     nodata: float | None = None
-    mirror: float | None = (
-        None  # where low values are white: `mirror - value` rises with brightness
-    )
+    mirror: float | None = None  # where low is white: `mirror - value` rises with brightness
     kind: str = PLAIN  # files of one kind share their units, and so one window
     note: str | None = None  # what the reader had to assume
-    patient: str | None = None  # None unless the file is DICOM
+    patient: str | None = None  # a digest of the id; None unless the file is DICOM
 
 
 @dataclass(frozen=True)
