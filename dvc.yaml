@@ -223,6 +223,7 @@ stages:
       - calitune/core/paths.py
       - calitune/core/progress.py
       - calitune/evaluation/bootstrap.py
+      - calitune/evaluation/scores.py
       - calitune/evaluation/significance.py
       - calitune/network
       - calitune/params/calibration.py
@@ -234,6 +235,7 @@ stages:
       - calitune/params/section.py
       - calitune/project/stage.py
       - calitune/records/base.py
+      - calitune/records/calibration.py
       - calitune/records/card.py
       - calitune/records/dataset.py
       - calitune/records/diagnosis.py

@@ -4,12 +4,12 @@ from typing import get_args
 
 import numpy as np
 
-from calitune.calibration.decisions import decide
+from calitune.calibration.decisions import Decisions, decide
 from calitune.calibration.shares import Interval, independent_units, share_interval
 from calitune.evaluation import curves, scores
 from calitune.evaluation.bootstrap import Bootstrap
-from calitune.evaluation.intervals import ece_interval, share, temperature_interval
-from calitune.evaluation.scores import Predictions
+from calitune.evaluation.intervals import share, temperature_interval
+from calitune.evaluation.measures import Claims, Measures, measure
 from calitune.evaluation.significance import compare
 from calitune.params.calibration import CalibrationParams
 from calitune.params.decision import Rule
@@ -25,6 +25,7 @@ from calitune.records.evaluation import (
     Side,
 )
 from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN, MultiLabel
 
 MISTAKES_KEPT = 12
 FEWEST_GROUPS_FOR_TEMPERATURE = 30  # with fewer, its interval covers too seldom
@@ -41,10 +42,10 @@ def assess(
     """Held-out rows are only measured here: nothing in `calibration` changes with them."""
     splits: dict[str, Scores] = {}
     targets = calibration.targets
-    for name, split, measure in (("val", val, split_scores), ("test", test, _held_out)):
+    for name, split, score in (("val", val, split_scores), ("test", test, _held_out)):
         if split is None:
             continue
-        splits[name] = measure(calibration, split, settings)
+        splits[name] = score(calibration, split, settings)
         if calibration.positive is not None:
             positive_class = split.classes[calibration.positive]
             targets = targets.model_copy(update={"positive_class": positive_class})
@@ -74,29 +75,29 @@ def no_temperature_interval(calibration: Calibration, val: Outputs | None) -> st
 
 
 def split_scores(calibration: Calibration, split: Outputs, settings: CalibrationParams) -> Scores:
-    sides = {"before": Predictions.of(split), "after": Predictions.of(split, calibration)}
-    after, classes = sides["after"], len(split.classes)
-    bootstrap = Bootstrap(split.groups, len(split), settings.resamples, after.correct)
-    means = {
-        "balanced_accuracy": scores.mean_recall(after.labels, after.correct),
-        "macro_f1": scores.macro_f1(after.labels, after.predicted, classes),
-    }
+    return _scores(measure(split), measure(split, calibration), split, settings)
+
+
+def _scores(
+    before: Measures, after: Measures, split: Outputs, settings: CalibrationParams
+) -> Scores:
     figures: dict[str, float | None] = {"accuracy": float(after.correct.mean())}
     intervals: dict[str, Interval | None] = {}
-    for when, side in sides.items():
-        means |= {f"nll_{when}": scores.nll(side), f"brier_{when}": scores.brier(side)}
-        figures[f"auroc_{when}"] = None
-        if (auroc := scores.auroc(side)) is not None:
-            means[f"auroc_{when}"] = auroc
-        by_width = scores.equal_width_bins(side.confidence, settings.bins)
-        by_mass = scores.equal_mass_bins(side.confidence, settings.bins)
-        perfect = scores.perfect_eces(side.confidence, by_width)
-        figures[f"ece_{when}"] = scores.ece(side.confidence, side.correct, by_width)
-        figures[f"ece_equal_mass_{when}"] = scores.ece(side.confidence, side.correct, by_mass)
-        figures[f"ece_floor_{when}"] = float(perfect.mean())
-        intervals[f"ece_{when}"] = ece_interval(side, by_width, perfect, bootstrap)
-    figures |= {name: mean.value for name, mean in means.items()}
-    intervals |= dict(zip(means, bootstrap.intervals(list(means.values())), strict=True))
+    means = dict(after.once)
+    for when, side in (("before", before), ("after", after)):
+        means |= {f"nll_{when}": side.nll, f"brier_{when}": side.brier, f"auroc_{when}": side.auroc}
+        claims = side.claims
+        by_mass = scores.equal_mass_bins(claims.probability, settings.bins)
+        interval, floor = claims.ece_interval(settings.bins, settings.resamples)
+        figures[f"ece_{when}"], intervals[f"ece_{when}"] = claims.ece(settings.bins), interval
+        figures[f"ece_equal_mass_{when}"] = scores.ece(
+            claims.probability, claims.came_true, by_mass
+        )
+        figures[f"ece_floor_{when}"] = floor
+    figures |= {name: mean.value if mean else None for name, mean in means.items()}
+    defined = {name: mean for name, mean in means.items() if mean}
+    bootstrap = Bootstrap(split.groups, len(split), settings.resamples, after.correct)
+    intervals |= dict(zip(defined, bootstrap.intervals(list(defined.values())), strict=True))
 
     withheld = dict.fromkeys(intervals, bootstrap.too_few) if bootstrap.too_few else {}
     accuracy = {"accuracy": share_interval(after.correct, split.groups)}
@@ -106,38 +107,48 @@ def split_scores(calibration: Calibration, split: Outputs, settings: Calibration
             **figures,
             "intervals": accuracy | intervals | dict.fromkeys(withheld),
             "withheld": withheld,
-            "per_class": scores.per_class(after.labels, after.predicted, classes),
-            "confusion": scores.confusion(after.labels, after.predicted),
+            "per_class": after.per_class,
+            "confusion": after.confusion,
         }
     )
 
 
 def _held_out(calibration: Calibration, test: Outputs, settings: CalibrationParams) -> HeldOut:
-    before, after = Predictions.of(test), Predictions.of(test, calibration)
+    before, after = measure(test), measure(test, calibration)
     verdict = compare(
-        after.nll,
-        before.nll,
+        after.nll.values,
+        before.nll.values,
         test.groups,
         higher_is_better=False,
         resamples=settings.resamples,
-        unseen=scores.nll(after).unseen[1] - scores.nll(before).unseen[1],
+        unseen=after.nll.unseen[1] - before.nll.unseen[1],
     )
+    most_probable = decide(_under("most_probable", calibration), test.task, test.logits)
     return HeldOut(
-        **dict(split_scores(calibration, test, settings)),
+        **dict(_scores(before, after, test, settings)),
         calibration_verdict=verdict,
-        before=_side(calibration.uncalibrated(), before, test, settings.bins),
-        after=_side(calibration, after, test, settings.bins),
-        mistakes=confident_mistakes(after.labels, after.predicted, after.confidence),
+        before=_side(calibration.uncalibrated(), before.claims, test, settings.bins),
+        after=_side(calibration, after.claims, test, settings.bins),
+        mistakes=confident_mistakes(test, most_probable),
     )
 
 
-def _side(calibration: Calibration, predictions: Predictions, test: Outputs, bins: int) -> Side:
+def _side(calibration: Calibration, claims: Claims, test: Outputs, bins: int) -> Side:
     thresholds = calibration.thresholds
     decisions = decide(calibration, test.task, test.logits)
-    hits = decisions.labels == test.targets
+    hits = row_hits(decisions.labels, test.targets)
     kept = share(hits, test.groups, of=~decisions.unsure)
-    sizes = decisions.sets.sum(axis=1)
-    rules = [r for r in get_args(Rule) if r != "sensitivity" or thresholds.sensitivity is not None]
+    sets, rules = None, []
+    if not isinstance(test.task, MultiLabel):
+        sizes = decisions.sets.sum(axis=1)
+        sets = Sets(
+            threshold=thresholds.conformal,
+            coverage=decisions.sets[np.arange(len(test)), test.targets].mean(),
+            size=sizes.mean(),
+            empty=(sizes == 0).mean(),
+        )
+        has_threshold = thresholds.sensitivity is not None
+        rules = [rule for rule in get_args(Rule) if rule != "sensitivity" or has_threshold]
     return Side(
         referral=Referral(
             threshold=thresholds.referral,
@@ -145,24 +156,27 @@ def _side(calibration: Calibration, predictions: Predictions, test: Outputs, bin
             accuracy=kept.value,
             interval=kept.interval,
         ),
-        sets=Sets(
-            threshold=thresholds.conformal,
-            coverage=decisions.sets[np.arange(len(test)), test.targets].mean(),
-            size=sizes.mean(),
-            empty=(sizes == 0).mean(),
-        ),
+        sets=sets,
         sensitivity_threshold=thresholds.sensitivity,
         rules={RULE_KEYS.get(rule, rule): _rule_scores(rule, calibration, test) for rule in rules},
-        reliability=curves.reliability(predictions.confidence, predictions.correct, bins),
+        reliability=curves.reliability(claims.probability, claims.came_true, bins),
         risk_coverage=curves.risk_coverage(decisions.confidence, hits),
     )
 
 
+def row_hits(labels: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """(N,) whether each row's label is right or, with several, all of its known ones."""
+    right = (labels == targets) | (targets == UNKNOWN)
+    return np.asarray(right.reshape(len(right), -1).all(axis=1))
+
+
+def _under(rule: Rule, calibration: Calibration) -> Calibration:
+    return calibration.replace(targets=calibration.targets.model_copy(update={"rule": rule}))
+
+
 def hits_under(rule: Rule, calibration: Calibration, test: Outputs) -> np.ndarray:
     """(N,) whether each row would be labelled rightly if this rule were the one that ships."""
-    targets = calibration.targets.model_copy(update={"rule": rule})
-    decisions = decide(calibration.replace(targets=targets), test.task, test.logits)
-    return np.asarray(decisions.labels == test.targets)
+    return row_hits(decide(_under(rule, calibration), test.task, test.logits).labels, test.targets)
 
 
 def _rule_scores(rule: Rule, calibration: Calibration, test: Outputs) -> RuleScores:
@@ -181,12 +195,19 @@ def _rule_scores(rule: Rule, calibration: Calibration, test: Outputs) -> RuleSco
     )
 
 
-def confident_mistakes(truth: np.ndarray, labels: np.ndarray, confidence: np.ndarray) -> Mistakes:
-    wrong = np.flatnonzero(labels != truth)
+def confident_mistakes(test: Outputs, decisions: Decisions) -> Mistakes:
+    """With several labels, each row's surest false alarm."""
+    if isinstance(test.task, MultiLabel):
+        alarms = decisions.probabilities * ((decisions.labels == 1) & (test.targets == 0))
+        labels, confidence = alarms.argmax(axis=1), alarms.max(axis=1)
+        wrong = np.flatnonzero(confidence > 0)
+    else:
+        labels, confidence = decisions.labels, decisions.confidence
+        wrong = np.flatnonzero(labels != test.targets)
     rows = wrong[np.argsort(-confidence[wrong], kind="stable")][:MISTAKES_KEPT]
     return Mistakes(
         row=rows.tolist(),
-        true=truth[rows].tolist(),
+        true=test.targets[rows].tolist() if test.targets.ndim == 1 else [],
         predicted=labels[rows].tolist(),
         confidence=confidence[rows].tolist(),
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from calitune.calibration.thresholds import candidate_thresholds
-from calitune.evaluation.scores import equal_width_bins
+from calitune.evaluation.scores import equal_width_bins, ranked_counts
 from calitune.records.evaluation import Curve, Reliability, RiskCoverage
 
 RISK_POINTS = 40
@@ -30,17 +30,14 @@ def risk_coverage(confidence: np.ndarray, hits: np.ndarray) -> RiskCoverage:
     )
 
 
-def ranking_curves(score: np.ndarray, positive: np.ndarray) -> tuple[Curve, Curve, float]:
-    """The ROC curve, the precision-recall curve and average precision. Both classes need rows."""
-    level = np.unique(-score, return_inverse=True)[1]  # rows that tie pass a threshold together
-    caught = np.bincount(level, positive).cumsum()
-    false_alarms = np.bincount(level, ~positive).cumsum()
-    recall, precision = caught / caught[-1], caught / (caught + false_alarms)
-    alarm_rate = false_alarms / false_alarms[-1]
-    average_precision = float(np.diff(recall, prepend=0) @ precision)
+def ranking_curves(score: np.ndarray, positive: np.ndarray) -> tuple[Curve, Curve]:
+    """The ROC curve and the precision-recall curve. Both classes need rows."""
+    _, caught, called = ranked_counts(score, positive)
+    recall, precision = caught / caught[-1], caught / called
+    alarm_rate = (called - caught) / np.count_nonzero(~positive)
 
     # Even steps along the ROC curve keep its shape where one class is rare.
     along = recall + alarm_rate
     kept = np.unique(np.searchsorted(along, np.linspace(0, 2, CURVE_POINTS)))
     roc = Curve(x=[0.0, *alarm_rate[kept]], y=[0.0, *recall[kept]])
-    return roc, Curve(x=recall[kept].tolist(), y=precision[kept].tolist()), average_precision
+    return roc, Curve(x=recall[kept].tolist(), y=precision[kept].tolist())

@@ -8,6 +8,7 @@ import numpy as np
 from calitune.calibration import shares
 from calitune.calibration.cautions import SMALL, is_small, size_in_words
 from calitune.core.text import some
+from calitune.evaluation.scores import membership
 from calitune.records.evaluation import Assessment, Comparison, HeldOut, Share, Shipped
 from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
@@ -68,7 +69,7 @@ def about_shipped(
 ) -> Iterator[Finding]:
     val_rows = assessment.val.rows if assessment.val else SMALL
     messages = {
-        "target_missed": _missed_targets(shipped, assessment),
+        "target_missed": _missed_targets(shipped, assessment, test.classes),
         "class_never_predicted": _never_predicted(shipped, test.classes),
         "errors_escape_referral": _escapes(shipped, test),
         "subgroup_gap": _gaps(shipped),
@@ -83,9 +84,12 @@ def _in_words(share: Share) -> str:
     return f"{share.value:.1%} ({share.count:,} of {share.rows:,}; {low:.1%} to {high:.1%})"
 
 
-def _missed_targets(shipped: Shipped, assessment: Assessment) -> str:
+def _missed_targets(shipped: Shipped, assessment: Assessment, classes: Sequence[str]) -> str:
+    def scope(label: int | None) -> str:
+        return "" if label is None else f", for the label {classes[label]!r},"
+
     sentences = [
-        f"Held-out {TARGETS[name]} is {_in_words(check.measured)}, below its "
+        f"Held-out {TARGETS[name]}{scope(check.label)} is {_in_words(check.measured)}, below its "
         f"target of {100 * check.target:g}% beyond noise."
         for name, check in shipped.targets.items()
         if check.verdict == "missed"
@@ -104,11 +108,10 @@ def _missed_targets(shipped: Shipped, assessment: Assessment) -> str:
 
 
 def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
-    predicted = set(shipped.confusion.predicted)
     never = [
         f"{classes[label]!r} ({rows:,} held out)"
         for label, rows in enumerate(shipped.per_class.rows)
-        if rows and label not in predicted
+        if rows and shipped.per_class.precision[label] is None
     ]
     if not never:
         return ""
@@ -119,20 +122,21 @@ def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
 def _escapes(shipped: Shipped, test: Outputs) -> str:
     """Classes whose unreferred errors exceed what the target allows, beyond noise."""
     allowed = 1 - shipped.targets["accuracy"].target
-    alpha = 2 * shares.ALPHA / np.count_nonzero(shipped.per_class.rows)  # one side of each class
-    groups, named = test.groups, []
+    judged = max(np.count_nonzero(shipped.per_class.rows), 1)
+    alpha = 2 * shares.ALPHA / judged  # one side of each class
+    groups, members, named = test.groups, membership(test.targets, len(test.classes)), []
     counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
     for label, (escaped, rows) in enumerate(counts):
         if escaped <= ESCAPE_MARGIN * allowed * rows:
             continue
-        units = shares.independent_units(shares.among(groups, test.targets == label), rows)
+        units = shares.independent_units(shares.among(groups, members[:, label]), rows)
         if shares.wilson(escaped / rows, units, alpha)[0] > allowed:
             named.append(f"{test.classes[label]!r} ({escaped:,} of {rows:,}, {escaped / rows:.0%})")
     if not named:
         return ""
     other_rule = " `decision.rule: balanced` favours rare classes."
     return (
-        f"Many held-out images of {some(named)} get a wrong label and are not referred. The "
+        f"Many held-out images of {some(named)} do not get that label and are not referred. The "
         "accuracy target is an average over all images, and does not protect each class."
         + (other_rule if shipped.rule == "most_probable" else "")
     )

@@ -1,4 +1,4 @@
-"""95% intervals of what is no mean over rows: a share, the ECE and the temperature."""
+"""95% intervals of what is no mean over rows: a share, and the temperature."""
 
 import math
 
@@ -6,11 +6,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from calitune.calibration import shares
-from calitune.calibration.shares import Interval
 from calitune.calibration.temperature import nll_derivatives
-from calitune.evaluation import scores
-from calitune.evaluation.bootstrap import Bootstrap
-from calitune.evaluation.scores import Predictions
 from calitune.records.evaluation import Share
 from calitune.records.outputs import Outputs
 
@@ -25,30 +21,6 @@ def share(hits: np.ndarray, groups: np.ndarray | None, of: np.ndarray | None = N
         return Share(count=0, rows=0, value=None, interval=None)
     interval = shares.share_interval(hits, groups)
     return Share(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
-
-
-def ece_interval(
-    predictions: Predictions, bin_: np.ndarray, perfect: np.ndarray, bootstrap: Bootstrap
-) -> Interval:
-    """For the ECE that endless rows would show in these bins. `perfect` is `scores.perfect_eces`.
-
-    Noise in the bins adds to a measured ECE, by at most the sum of its sizes, so the lower end
-    takes that off. Noise can lower it only about as far as it can move the accuracy.
-    """
-    confidence, correct = predictions.confidence, predictions.correct
-    measured = scores.ece(confidence, correct, bin_)
-    used = np.unique(bin_, return_inverse=True)[1]
-    gaps = confidence - correct
-    noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
-    by_unit = np.zeros((bootstrap.units, used.max() + 1))
-    np.add.at(by_unit, (bootstrap.group, used), noise)
-    resampled = np.abs(bootstrap.sums(by_unit)[0]).sum(axis=1) / len(gaps)
-    # Resamples know the groups, and a perfect model's draws know what nearly empty bins hide.
-    inflation = max(np.quantile(draws, 1 - bootstrap.tail()) for draws in (resampled, perfect))
-
-    low, high = shares.share_interval(correct, bootstrap.group)
-    deflation = max(correct.mean() - low, high - correct.mean())
-    return max(float(measured - inflation), 0.0), min(float(measured + deflation), 1.0)
 
 
 def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float | None]:

@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from calitune.calibration.fitting import better_regime
+from calitune.core.errors import CalituneError
 from calitune.evaluation import findings as found
 from calitune.evaluation.assessment import assess
 from calitune.evaluation.shipped import measure_shipped
-from calitune.evaluation.significance import compare
+from calitune.evaluation.significance import compare_models
 from calitune.params.calibration import CalibrationParams
 from calitune.records.calibration import Calibration
 from calitune.records.evaluation import OUTSIDE, Comparison, Evaluation
 from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN
 
 NO_DIFFERENCE = Comparison(verdict="cannot tell", difference=0, interval=(0, 0), p_value=1)
 
@@ -31,6 +33,8 @@ def evaluate_run(
     `earlier` findings come first in the result. `unfamiliar`, (N,) booleans, marks the held-out
     rows that the bundled model refers as unlike its training images.
     """
+    if any((split.targets == UNKNOWN).all() for split in test.values()):
+        raise CalituneError("every label of every held-out image is unknown.")
     same_as = _repeats(calibrations, val, test)
     models = {name: each for name, each in calibrations.items() if name not in same_as}
     bundled = better_regime(models)
@@ -55,20 +59,14 @@ def evaluate_run(
         first, *_, last = calibrations
         verdict = NO_DIFFERENCE
         if same_as.get(last) != first:
-            new, old = test[last], test[first]
-            verdict = compare(
-                new.hits(),
-                old.hits(),
-                old.groups,
-                higher_is_better=True,
-                resamples=settings.resamples,
-            )
+            verdict = compare_models(test[last], test[first], settings.resamples)
         findings += found.about_comparison(verdict, last)
 
     judged = (test or val)[bundled]
     out_of_fold = bundled in val and "fold" in val[bundled].rows
     evaluation = Evaluation(
         classes=list(judged.classes),
+        task_name=judged.task.name,
         grouped=judged.groups is not None,
         folds=val[bundled].rows["fold"].nunique() if out_of_fold else 0,
         settings=settings,

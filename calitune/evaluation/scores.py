@@ -1,5 +1,6 @@
 """Every score, once. Those that get an interval are written as means over rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +9,17 @@ from calitune.evaluation.bootstrap import SEED, Mean
 from calitune.records.calibration import Calibration
 from calitune.records.evaluation import Confusion, PerClass
 from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN, MultiLabel, SingleLabel, Task
 
 PERFECT_DRAWS = 200
+MAIN_SCORE = {"single": "accuracy", "multi": "mean average precision"}  # by the task's name
+YES_OR_NO = SingleLabel(("absent", "present"))
+
+
+def calibrated(outputs: Outputs, calibration: Calibration | None) -> np.ndarray:
+    """(N, K) logits that need no temperature any more."""
+    logits = outputs.logits.astype(np.float64)
+    return logits if calibration is None else calibration.shifted(logits) / calibration.temperature
 
 
 @dataclass(frozen=True)
@@ -24,21 +34,78 @@ class Predictions:
 
     @classmethod
     def of(cls, outputs: Outputs, calibration: Calibration | None = None) -> "Predictions":
-        logits, temperature = outputs.logits, 1.0
-        if calibration is not None:
-            logits, temperature = calibration.shifted(logits), calibration.temperature
-        log_probabilities = outputs.task.log_probabilities(logits, temperature)
+        if calibration is None:
+            return cls._of(outputs.task, outputs.logits, outputs.targets)
+        logits = calibration.shifted(outputs.logits)
+        return cls._of(outputs.task, logits, outputs.targets, calibration.temperature)
+
+    @classmethod
+    def of_label(cls, log_odds: np.ndarray, truth: np.ndarray) -> "Predictions":
+        """One of several labels as two classes, of which 1 is "present"."""
+        logits = np.column_stack([np.zeros(len(truth)), log_odds])
+        return cls._of(YES_OR_NO, logits, truth.astype(int))
+
+    @classmethod
+    def _of(
+        cls, task: Task, logits: np.ndarray, labels: np.ndarray, temperature: float = 1.0
+    ) -> "Predictions":
+        log_probabilities = task.log_probabilities(logits, temperature)
         return cls(
-            labels=outputs.targets,
+            labels=labels,
             predicted=logits.argmax(axis=1),
             log_probabilities=log_probabilities,
             confidence=np.exp(log_probabilities.max(axis=1)),
-            nll=outputs.task.nll(logits, outputs.targets, temperature),
+            nll=task.nll(logits, labels, temperature),
         )
 
     @property
     def correct(self) -> np.ndarray:
         return self.predicted == self.labels
+
+
+class ByLabel:
+    """Several labels an image, as a question of yes or no for each, on its known rows."""
+
+    def __init__(self, log_odds: np.ndarray, targets: np.ndarray) -> None:
+        self.rows = len(targets)
+        self.questions = [
+            (known, Predictions.of_label(values[known], truth[known]))
+            for values, truth, known in zip(
+                log_odds.T, targets.T, targets.T != UNKNOWN, strict=True
+            )
+            if known.any()
+        ]
+
+    def mean(
+        self, score: Callable[[Predictions], Mean | None], pooled: bool = False
+    ) -> Mean | None:
+        """Over the labels that have the score. They count alike, or if `pooled` by their rows."""
+        parts = [(known, mean) for known, each in self.questions if (mean := score(each))]
+        if not parts:
+            return None
+        sizes = np.array([known.sum() if pooled else 1 for known, _ in parts])
+        total, influence, pulls = 0.0, np.zeros(self.rows), []
+        for (known, mean), part in zip(parts, sizes / sizes.sum(), strict=True):
+            weights = part * mean.row_weights / mean.row_weights.sum()
+            total += part * mean.value
+            influence[known] += weights * (mean.values - mean.value)
+            pulls += [weights.max() * (end - mean.value) for end in mean.unseen]
+        # The unseen row is extreme in the one label where that pulls most.
+        unseen = total + self.rows * min(pulls), total + self.rows * max(pulls)
+        return Mean(total + self.rows * influence, unseen, limits=mean.limits)
+
+
+def main_score(outputs: Outputs) -> float:
+    """The score that models are compared by; `MAIN_SCORE` names it."""
+    return float(main_score_by_row(outputs).mean())
+
+
+def main_score_by_row(outputs: Outputs) -> np.ndarray:
+    """(N,) values whose mean is that score: hits, or each row's part in mean average precision."""
+    if not isinstance(outputs.task, MultiLabel):
+        return outputs.hits()
+    mean = ByLabel(outputs.logits, outputs.targets).mean(average_precision)
+    return mean.values if mean else np.zeros(len(outputs))
 
 
 def nll(predictions: Predictions) -> Mean:
@@ -56,24 +123,68 @@ def brier(predictions: Predictions) -> Mean:
 
 
 def balanced_accuracy(outputs: Outputs) -> float:
-    """The mean recall of the classes present."""
-    return mean_recall(outputs.targets, outputs.hits()).value
+    """Of the most probable answers."""
+    return balanced_recall(outputs.targets, outputs.task.most_probable(outputs.logits)).value
+
+
+def balanced_recall(targets: np.ndarray, given: np.ndarray) -> Mean:
+    """The mean recall of the classes present; with several labels, its mean over the labels."""
+    if targets.ndim == 1:
+        return mean_recall(targets, given == targets)
+    mean = ByLabel(given - 0.5, targets).mean(lambda each: mean_recall(each.labels, each.correct))
+    assert mean is not None
+    return mean
 
 
 def mean_recall(labels: np.ndarray, hits: np.ndarray) -> Mean:
     return Mean(hits.astype(np.float64), (0.0, 1.0), _equal_classes(labels))
 
 
+def f1(question: Predictions) -> Mean | None:
+    """Of class 1 of two; None if it is neither present nor predicted."""
+    involved, caught = question.labels + question.predicted, question.labels * question.predicted
+    if not involved.any():
+        return None
+    # A catch counts twice and a mistake once, which makes F1 a weighted share of catches.
+    return Mean(caught.astype(np.float64), (0.0, 1.0), involved.astype(np.float64))
+
+
+def average_precision(question: Predictions) -> Mean | None:
+    """Of class 1 of two: the mean, over its rows, of the precision at each one's own threshold."""
+    positive = question.labels == 1
+    if not positive.any():
+        return None
+    level, caught, called = ranked_counts(log_odds(question.log_probabilities)[:, 1], positive)
+    precision, share = caught / called, np.diff(caught, prepend=0) / caught[-1]
+    score = float(share @ precision)
+
+    def from_level_down(values: np.ndarray) -> np.ndarray:
+        return np.asarray(values[::-1].cumsum()[::-1][level])
+
+    # A row changes the precision of every positive that it is ranked with or above.
+    as_positive = (precision[level] - score) / caught[-1]
+    as_positive += from_level_down(share * (1 - precision) / called)
+    as_negative = -from_level_down(share * precision / called)
+    influence = np.where(positive, as_positive, as_negative)
+    return _as_mean(score, influence, question.labels, reach=2)
+
+
+def ranked_counts(score: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each row's level, from the highest score; and down to each level, the positives and rows."""
+    level = np.unique(-score, return_inverse=True)[1]  # rows that tie pass a threshold together
+    return level, np.bincount(level, positive).cumsum(), np.bincount(level).cumsum()
+
+
 def macro_f1(labels: np.ndarray, predicted: np.ndarray, classes: int) -> Mean:
     """The mean F1 of the classes that are present or predicted."""
     support, called, right = _class_counts(labels, predicted, classes)
     involved = support + called
-    f1 = 2 * right / np.maximum(involved, 1)
+    each = 2 * right / np.maximum(involved, 1)
     # One more row changes the F1 of its true class and of its predicted one by these slopes.
     slope = 1 / np.maximum(involved, 1) / np.count_nonzero(involved)
     hits = labels == predicted
-    influence = (2 * hits - f1[labels]) * slope[labels] - f1[predicted] * slope[predicted]
-    return _as_mean(float(f1[involved > 0].mean()), influence, labels, reach=2)
+    influence = (2 * hits - each[labels]) * slope[labels] - each[predicted] * slope[predicted]
+    return _as_mean(float(each[involved > 0].mean()), influence, labels, reach=2)
 
 
 def auroc(predictions: Predictions) -> Mean | None:
@@ -127,8 +238,14 @@ def _equal_classes(labels: np.ndarray) -> np.ndarray:
 
 def _class_counts(labels: np.ndarray, predicted: np.ndarray, classes: int) -> list[np.ndarray]:
     """For each class: rows that have it, rows called it, and rows that are both."""
-    both = labels[labels == predicted]
-    return [np.bincount(rows, minlength=classes) for rows in (labels, predicted, both)]
+    present, called = membership(labels, classes), membership(predicted, classes)
+    called &= (labels != UNKNOWN).reshape(len(labels), -1)
+    return [cells.sum(axis=0) for cells in (present, called, present & called)]
+
+
+def membership(targets: np.ndarray, classes: int) -> np.ndarray:
+    """(N, K) whether each row has each class, from the targets of either task."""
+    return np.asarray(targets == 1 if targets.ndim == 2 else targets[:, None] == np.arange(classes))
 
 
 def per_class(labels: np.ndarray, predicted: np.ndarray, classes: int) -> PerClass:
@@ -162,7 +279,7 @@ def equal_mass_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
 
 
 def ece(confidence: np.ndarray, correct: np.ndarray, bin_: np.ndarray) -> float:
-    """Top-label expected calibration error: |confidence − accuracy| by bin, weighed by rows."""
+    """Expected calibration error: |confidence − accuracy| by bin, weighed by rows."""
     return float(np.abs(np.bincount(bin_, confidence - correct)).sum() / len(confidence))
 
 

@@ -4,16 +4,20 @@ from typing import Literal
 
 import numpy as np
 
+from calitune.calibration import shares
 from calitune.calibration.decisions import Decisions, decide
 from calitune.evaluation import curves, scores
-from calitune.evaluation.assessment import confident_mistakes, hits_under
+from calitune.evaluation.assessment import confident_mistakes, hits_under, row_hits
 from calitune.evaluation.bootstrap import Bootstrap
+from calitune.evaluation.by_label import label_figures
 from calitune.evaluation.intervals import share
+from calitune.evaluation.scores import Predictions
 from calitune.evaluation.subgroups import by_subgroup
 from calitune.params.calibration import CalibrationParams
 from calitune.records.calibration import Calibration
 from calitune.records.evaluation import ClassOutcomes, Share, Shipped, TargetCheck, TwoClasses
 from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN, MultiLabel
 
 POSITIVE_BINS = 10  # at most; the positive class is often too rare to fill more
 
@@ -26,13 +30,51 @@ def measure_shipped(
 ) -> Shipped:
     """`unfamiliar`, (N,) booleans, marks the rows that are referred whatever their confidence."""
     decisions = decide(calibration, test.task, test.logits)
-    truth, groups, classes = test.targets, test.groups, len(test.classes)
-    hits = decisions.labels == truth
+    groups, hits = test.groups, row_hits(decisions.labels, test.targets)
     referred = decisions.unsure if unfamiliar is None else decisions.unsure | unfamiliar
-    covered = decisions.sets[np.arange(len(test)), truth]
-    decided_accuracy, coverage = share(hits, groups, of=~referred), share(covered, groups)
+    of_task = _several_labels if isinstance(test.task, MultiLabel) else _one_label
 
+    # (N, K): the rows that have each class, and those of them that do not get it.
+    members = scores.membership(test.targets, len(test.classes))
+    missed = members & ~scores.membership(decisions.labels, len(test.classes))
+    recall = scores.balanced_recall(test.targets, decisions.labels)
+    bootstrap = Bootstrap(groups, len(test), settings.resamples, hits)
+    figures = {
+        "rule": calibration.targets.rule,
+        "accuracy": share(hits, groups),
+        "balanced_accuracy": recall.value,
+        "balanced_accuracy_interval": None
+        if bootstrap.too_few
+        else bootstrap.intervals([recall])[0],
+        "referred": share(referred, groups),
+        "unfamiliar": None if unfamiliar is None else share(unfamiliar, groups),
+        "decided_accuracy": share(hits, groups, of=~referred),
+        "per_class": scores.per_class(test.targets, decisions.labels, len(test.classes)),
+        "outcomes": ClassOutcomes(
+            referred=members[referred].sum(axis=0).tolist(),
+            escaped=missed[~referred].sum(axis=0).tolist(),
+            covered=(members & decisions.sets).sum(axis=0).tolist(),
+        ),
+        "mistakes": confident_mistakes(test, decisions),
+        "subgroups": by_subgroup(test, hits, referred, calibration.positive),
+    }
+    return Shipped.model_validate(
+        figures | of_task(calibration, decisions, referred, test, settings)
+    )
+
+
+def _one_label(
+    calibration: Calibration,
+    decisions: Decisions,
+    referred: np.ndarray,
+    test: Outputs,
+    settings: CalibrationParams,
+) -> dict[str, object]:
+    """The fields of `Shipped` that only this task has."""
+    truth, groups = test.targets, test.groups
     wanted, thresholds = calibration.targets, calibration.thresholds
+    decided_accuracy = share(decisions.labels == truth, groups, of=~referred)
+    coverage = share(decisions.sets[np.arange(len(test)), truth], groups)
     targets = {
         "accuracy": _check(wanted.target_accuracy, thresholds.referral, decided_accuracy),
         "coverage": _check(wanted.coverage, thresholds.conformal, coverage),
@@ -44,31 +86,60 @@ def measure_shipped(
         caught = hits_under("sensitivity", calibration, test)
         measured = share(caught, groups, of=truth == calibration.positive)
         targets["sensitivity"] = _check(wanted.target_sensitivity, thresholds.sensitivity, measured)
+    return {
+        "targets": targets,
+        "coverage": coverage,
+        "set_size": decisions.sets.sum(axis=1).mean(),
+        "confusion": scores.confusion(truth, decisions.labels),
+        "two_classes": two_classes,
+    }
 
-    def count(rows: np.ndarray) -> list[int]:
-        return list(np.bincount(truth[rows], minlength=classes).tolist())
 
-    recall = scores.mean_recall(truth, hits)
-    bootstrap = Bootstrap(groups, len(test), settings.resamples, hits)
-    return Shipped(
-        rule=wanted.rule,
-        accuracy=share(hits, groups),
-        balanced_accuracy=recall.value,
-        balanced_accuracy_interval=None if bootstrap.too_few else bootstrap.intervals([recall])[0],
-        referred=share(referred, groups),
-        unfamiliar=None if unfamiliar is None else share(unfamiliar, groups),
-        decided_accuracy=decided_accuracy,
-        coverage=coverage,
-        set_size=decisions.sets.sum(axis=1).mean(),
-        targets=targets,
-        per_class=scores.per_class(truth, decisions.labels, classes),
-        outcomes=ClassOutcomes(
-            referred=count(referred), escaped=count(~hits & ~referred), covered=count(covered)
-        ),
-        confusion=scores.confusion(truth, decisions.labels),
-        mistakes=confident_mistakes(truth, decisions.labels, decisions.confidence),
-        two_classes=two_classes,
-        subgroups=by_subgroup(test, hits, referred, calibration.positive),
+def _several_labels(
+    calibration: Calibration,
+    decisions: Decisions,
+    referred: np.ndarray,
+    test: Outputs,
+    settings: CalibrationParams,
+) -> dict[str, object]:
+    """The fields of `Shipped` that only this task has."""
+    wanted, hits = calibration.targets, decisions.labels == test.targets
+    decided = (test.targets != UNKNOWN) & ~referred[:, None]
+    targets = {"accuracy": _check_labels(wanted.target_accuracy, hits, decided, test.groups)}
+    if calibration.thresholds.referral is None:
+        targets["accuracy"] = targets["accuracy"].replace(verdict="no threshold")
+    if wanted.rule == "sensitivity":
+        present = test.targets == 1
+        targets["sensitivity"] = _check_labels(
+            wanted.target_sensitivity, hits, present, test.groups
+        )
+    labels = label_figures(calibration, decisions, referred, test, settings)
+    return {"targets": targets, "labels": labels}
+
+
+def _check_labels(
+    target: float, hits: np.ndarray, scope: np.ndarray, groups: np.ndarray | None
+) -> TargetCheck:
+    """A target that each label must meet on its own rows; `hits` and `scope` are (N, K).
+
+    The worst of many labels is low by chance, so "missed" allows for their number (Bonferroni).
+    """
+    judged = np.flatnonzero(scope.any(axis=0)).tolist()
+    if not judged:
+        return TargetCheck(target=target, measured=share(hits[:0, 0], None), verdict="no rows")
+
+    def standing(label: int) -> tuple[bool, float]:
+        rows = scope[:, label]
+        own, alpha = hits[rows, label], shares.ALPHA / len(judged)
+        _, high = shares.share_interval(own, shares.among(groups, rows), alpha)
+        return high >= target, float(own.mean())
+
+    (could_meet, value), worst = min((standing(label), label) for label in judged)
+    return TargetCheck(
+        target=target,
+        measured=share(hits[:, worst], groups, of=scope[:, worst]),
+        verdict="met" if value >= target else "within noise" if could_meet else "missed",
+        label=worst,
     )
 
 
@@ -94,9 +165,10 @@ def _two_classes(
     hits = is_positive == called
     roc = precision_recall = average_precision = None
     if is_positive.any() and not is_positive.all():
-        ranking = scores.log_odds(scores.Predictions.of(test, calibration).log_probabilities)
-        ranked = curves.ranking_curves(ranking[:, positive], is_positive)
-        roc, precision_recall, average_precision = ranked
+        # Calibration keeps the order of the log odds, and only that counts here.
+        log_odds = test.logits[:, positive].astype(np.float64) - test.logits[:, 1 - positive]
+        roc, precision_recall = curves.ranking_curves(log_odds, is_positive)
+        average_precision = scores.average_precision(Predictions.of_label(log_odds, is_positive))
     thresholds = {
         "most_probable": 0.5,
         "balanced": calibration.frequencies[positive] / sum(calibration.frequencies),
@@ -110,7 +182,7 @@ def _two_classes(
         specificity=share(hits, groups, of=~is_positive),
         ppv=share(hits, groups, of=called),
         npv=share(hits, groups, of=~called),
-        average_precision=average_precision,
+        average_precision=average_precision.value if average_precision else None,
         roc=roc,
         precision_recall=precision_recall,
         calibration=curves.reliability(probability, is_positive, min(bins, POSITIVE_BINS)),

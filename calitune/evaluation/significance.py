@@ -4,10 +4,18 @@ import numpy as np
 
 from calitune.calibration.shares import ALPHA, Interval
 from calitune.evaluation.bootstrap import CHUNK, SEED, Bootstrap, Mean
+from calitune.evaluation.scores import main_score_by_row
 from calitune.records.evaluation import Comparison
+from calitune.records.outputs import Outputs
 
 ENUMERATED = 13  # up to this many groups that differ, every way of swapping them is tried
 RANDOM_SWAPS = 4999
+
+
+def compare_models(new: Outputs, old: Outputs, resamples: int = 1000) -> Comparison:
+    """Two models on the same rows, by accuracy or, with several labels, mean average precision."""
+    by_row = main_score_by_row(new), main_score_by_row(old)
+    return compare(*by_row, old.groups, higher_is_better=True, resamples=resamples)
 
 
 def compare(

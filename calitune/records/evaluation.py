@@ -19,6 +19,7 @@ from pydantic import (
 from calitune.params.calibration import CalibrationParams
 from calitune.params.decision import DecisionParams, Rule
 from calitune.records.base import Record, Versioned
+from calitune.records.task import TaskName
 
 Interval = tuple[float, float]  # 95%
 OUTSIDE = "model"  # in place of a regime, for a model from outside a pipeline
@@ -66,7 +67,7 @@ class Confusion(Record):
 
 
 class Mistakes(Record):
-    """The most confident ones."""
+    """The most confident ones. With several labels, false alarms, and `true` is empty."""
 
     row: list[NonNegativeInt]
     true: list[NonNegativeInt]
@@ -75,12 +76,17 @@ class Mistakes(Record):
 
 
 class Scores(Record):
-    """Of one split. Labels here are the most probable classes, whatever the rule."""
+    """Of one split. Labels here are the most probable classes, whatever the rule.
+
+    With several labels an image, a row is accurate when all of its labels are right. NLL, Brier
+    score and ECE are over all known cells, and the other scores are means over the labels.
+    """
 
     rows: PositiveInt
     accuracy: float
     balanced_accuracy: float
-    macro_f1: float
+    macro_f1: float | None
+    mean_average_precision: float | None = None  # only with several labels
     nll_before: float
     brier_before: float
     ece_before: float
@@ -96,7 +102,16 @@ class Scores(Record):
     intervals: dict[str, Interval | None]  # by score
     withheld: dict[str, str] = Field(default={})  # by score, why it has no interval
     per_class: PerClass
-    confusion: Confusion
+    confusion: Confusion | None  # None with several labels
+
+    @property
+    def several_labels(self) -> bool:
+        return self.confusion is None
+
+    @property
+    def main_score(self) -> float | None:
+        """What models are compared by."""
+        return self.mean_average_precision if self.several_labels else self.accuracy
 
 
 class Referral(Record):
@@ -138,7 +153,7 @@ class Side(Record):
     """The thresholds at work on held-out rows, before calibration or after it."""
 
     referral: Referral
-    sets: Sets
+    sets: Sets | None  # None with several labels
     sensitivity_threshold: float | None
     rules: dict[str, RuleScores]
     reliability: Reliability
@@ -169,6 +184,7 @@ class TargetCheck(Record):
     target: float
     measured: Share
     verdict: Literal["met", "within noise", "missed", "no threshold", "no rows"]
+    label: int | None = None  # with several labels, the one that does worst, which was measured
 
 
 class ClassOutcomes(Record):
@@ -197,6 +213,29 @@ class TwoClasses(Record):
     calibration: Reliability  # of the positive class's probability
 
 
+class Estimate(Record):
+    value: float
+    interval: Interval | None
+
+
+class Worst(Record):
+    row: list[NonNegativeInt]
+    probability: list[float]
+
+
+class LabelFigures(Record):
+    """One of several labels, on the rows where it is known."""
+
+    threshold: float  # the probability from which it is given
+    sensitivity: Share
+    specificity: Share
+    ppv: Share
+    decided_accuracy: Share  # on the rows that are not referred
+    scores: dict[str, Estimate]  # average_precision, auroc, f1, nll, ece and ece_floor, if defined
+    misses: Worst
+    false_alarms: Worst
+
+
 class Subgroup(Record):
     value: str | None  # None for all the values that have no line of their own
     figures: dict[str, Share]  # accuracy and referred; for two classes, sensitivity and specificity
@@ -219,25 +258,27 @@ class Shipped(Record):
     referred: Share  # unsure, unfamiliar or both
     unfamiliar: Share | None  # None where familiarity was not measured
     decided_accuracy: Share
-    coverage: Share
-    set_size: float
+    coverage: Share | None = None  # of the prediction sets, which need one label an image
+    set_size: float | None = None
     targets: dict[str, TargetCheck]  # accuracy, coverage and, for two classes, sensitivity
     per_class: PerClass
     outcomes: ClassOutcomes
-    confusion: Confusion
+    confusion: Confusion | None = None
     mistakes: Mistakes
-    two_classes: TwoClasses | None
+    two_classes: TwoClasses | None = None
+    labels: list[LabelFigures] = Field(default=[])  # only with several labels an image
     subgroups: list[SubgroupColumn]
 
 
 class Evaluation(Versioned):
     classes: list[str] = Field(min_length=2)
+    task_name: TaskName = "single"
     grouped: bool
     folds: NonNegativeInt = 0  # if not 0, `val` is out of fold, over all rows not held out
     settings: CalibrationParams
     bundled: str | None = None  # 0.1.0 did not record it
     shipped: Shipped | None = None  # None without held-out rows
-    finetune_verdict: Comparison | None  # the last regime's accuracy against the first's
+    finetune_verdict: Comparison | None  # the last regime's main score against the first's
     same_as: dict[str, str] = Field(default={})  # regimes that only repeat an earlier one
     regimes: dict[str, Assessment] = Field(min_length=1)
 

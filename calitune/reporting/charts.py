@@ -21,8 +21,9 @@ LINES = (BLUE, "-"), (ORANGE, "--")  # they differ on paper too
 SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "calitune"}
 
 
-def reliability(test: HeldOut) -> bytes:
-    axes = _square("Confidence", "Accuracy")
+def reliability(test: HeldOut, several_labels: bool) -> bytes:
+    of_labels = "Probability of a label", "Share that has it"
+    axes = _square(*(of_labels if several_labels else ("Confidence", "Accuracy")))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="perfect")
     _bins(axes, test.before.reliability, ORANGE, "--", "before")
     _bins(axes, test.after.reliability, BLUE, "-", "after")

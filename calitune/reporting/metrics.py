@@ -42,6 +42,8 @@ def _main_scores(split: Scores) -> JsonValue:
         "auroc": split.auroc_after,
         "balanced_accuracy": split.balanced_accuracy,
     }
+    if split.several_labels:
+        figures["mean_average_precision"] = split.mean_average_precision
     return {name: value and round(value, DECIMALS) for name, value in figures.items()}
 
 

@@ -77,6 +77,7 @@ def render(run: Run) -> str:
         "run": run,
         "evaluation": run.evaluation,
         "classes": classes,
+        "several_labels": run.evaluation.task_name == "multi",
         "few_classes": len(classes) <= TABLE_CLASSES,
         "words": words,
         "tables": tables,
@@ -99,9 +100,9 @@ def _matrix(confusion: Confusion, classes: int) -> Matrix:
     )
 
 
-def _picture(pixels: np.ndarray) -> str:
+def _picture(pixels: np.ndarray, side: int = THUMBNAIL) -> str:
     image = Image.fromarray(np.array(pixels))
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.thumbnail((side, side))
     file = io.BytesIO()
     image.save(file, "JPEG", quality=92)
     return _data_url("image/jpeg", file.getvalue())

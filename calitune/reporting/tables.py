@@ -3,11 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calitune.records.evaluation import Assessment, Scores, Share, Shipped, Side, TwoClasses
+from calitune.records.evaluation import (
+    Assessment,
+    Evaluation,
+    LabelFigures,
+    Scores,
+    Share,
+    Shipped,
+    Side,
+    TwoClasses,
+)
 from calitune.reporting.words import MISSING, Style, number, percent, span
 
 SIDES = ("before", "after")
 SCORES: dict[str, tuple[str, Style]] = {
+    "mean_average_precision": ("Mean average precision", percent),
     "accuracy": ("Accuracy", percent),
     "balanced_accuracy": ("Balanced accuracy", percent),
     "macro_f1": ("Macro F1", number),
@@ -54,6 +64,10 @@ def score_rows(splits: Sequence[Scores], names: Sequence[str] = tuple(SCORES)) -
     rows = []
     for name in names:
         title, style = SCORES[name]
+        if name == "mean_average_precision" and not splits[0].several_labels:
+            continue
+        if name == "accuracy" and splits[0].several_labels:
+            title = "Every label right"
         keys = [name] if name in Scores.model_fields else [f"{name}_{side}" for side in SIDES]
         cells = [
             (style(getattr(split, key)), span(split.intervals.get(key), style))
@@ -78,13 +92,16 @@ def temperature_row(assessments: Sequence[Assessment]) -> Row:
     return Row("Temperature", cells)
 
 
-def target_rows(shipped: Shipped) -> list[Row]:
+def target_rows(evaluation: Evaluation) -> list[Row]:
     """Cells: the target, what held-out images show, and whether it holds."""
-    rows = []
+    shipped, rows = evaluation.shipped, []
+    assert shipped is not None
     for name, check in shipped.targets.items():
         title = TARGETS[name]
         if name == "sensitivity" and shipped.rule != "sensitivity":
             title += ", had that rule been chosen"
+        if check.label is not None and check.verdict != "no threshold":
+            title += f", of the weakest label ({evaluation.classes[check.label]})"
         measured = (MISSING, "") if check.verdict == "no threshold" else share_cell(check.measured)
         target, verdict = f"{100 * check.target:g}%", TARGET_VERDICTS[check.verdict]
         rows.append(Row(title, [(target, ""), measured, (verdict, "")]))
@@ -105,11 +122,47 @@ def two_class_rows(figures: TwoClasses) -> list[Row]:
     ]
 
 
+def label_score_rows(evaluation: Evaluation) -> list[Row]:
+    """Cells: images with the label, average precision, AUROC, NLL, ECE, a perfect model's ECE."""
+    assert evaluation.shipped is not None
+    rows = []
+    for name, label in zip(evaluation.classes, evaluation.shipped.labels, strict=True):
+        known = label.sensitivity.rows + label.specificity.rows
+        cells = [(f"{label.sensitivity.rows:,}", f"of {known:,}")]
+        cells += [_label_cell(label, "average_precision", percent)]
+        cells += [_label_cell(label, score) for score in ("auroc", "nll", "ece", "ece_floor")]
+        rows.append(Row(name, cells))
+    return rows
+
+
+def label_decision_rows(evaluation: Evaluation) -> list[Row]:
+    """Cells: the threshold, sensitivity, specificity, PPV, F1, and misses that are not referred."""
+    shipped, rows = evaluation.shipped, []
+    assert shipped is not None
+    columns = evaluation.classes, shipped.labels, shipped.outcomes.escaped
+    for name, label, escaped in zip(*columns, strict=True):
+        shares = map(share_cell, (label.sensitivity, label.specificity, label.ppv))
+        cells = [(f"{label.threshold:.3g}", ""), *shares, _label_cell(label, "f1")]
+        rows.append(Row(name, [*cells, (f"{escaped:,}", "")]))
+    return rows
+
+
+def _label_cell(label: LabelFigures, score: str, style: Style = number) -> Cell:
+    found = label.scores.get(score)
+    return (style(found.value), span(found.interval, style)) if found else (MISSING, "")
+
+
+def labels_with_errors(shipped: Shipped) -> list[int]:
+    """Those with the lowest F1 first."""
+    f1 = {label: value for label, value in enumerate(shipped.per_class.f1) if value is not None}
+    return sorted((label for label in f1 if f1[label] < 1), key=f1.__getitem__)
+
+
 def decision_rows(assessments: Sequence[Assessment]) -> dict[str, list[Row]]:
     """Tables by title, on held-out data, with two cells a model: before and after."""
     held_out = [each.test for each in assessments if each.test]
     sides = [side for test in held_out for side in (test.before, test.after)]
-    referrals, sets = [side.referral for side in sides], [side.sets for side in sides]
+    referrals, sets = [side.referral for side in sides], [side.sets for side in sides if side.sets]
     targets = assessments[0].targets
     tables = {
         f"Referral by confidence, for {100 * targets.target_accuracy:g}% accuracy": [

@@ -13,7 +13,15 @@ from calitune.records.findings import Finding
 from calitune.reporting import tables, words
 from calitune.reporting.tables import Row
 
-SHOWN = ("accuracy", "balanced_accuracy", "auroc", "nll", "ece", "ece_floor")
+SHOWN = (
+    "mean_average_precision",
+    "accuracy",
+    "balanced_accuracy",
+    "auroc",
+    "nll",
+    "ece",
+    "ece_floor",
+)
 
 
 def run_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
@@ -55,6 +63,17 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         flattered = "Validation chose the temperature, so these flatter it."
         return _paragraphs(*parts, f"{flattered} Add --test for a verdict.", _findings(findings))
 
+    if assessment.test.several_labels:
+        # Values alone, so that it fits a terminal; the JSON has their intervals.
+        by_label = [
+            Row(row.name, [(value, "") for value, _ in row.cells[:-1]])
+            for row in tables.label_score_rows(evaluation)
+        ]
+        parts.append(_table("Held out", ["images", "AP", "AUROC", "NLL", "ECE"], by_label))
+        return _paragraphs(
+            *parts, *_shipped(evaluation), _verdicts(evaluation), _findings(findings)
+        )
+
     rows = []
     for title, members in tables.decision_rows([assessment]).items():
         rows += [Row(title, []), *(Row(f"  {row.name}", row.cells) for row in members)]
@@ -72,14 +91,16 @@ def _shipped(evaluation: Evaluation) -> list[str]:
     shipped = evaluation.shipped
     if shipped is None:
         return [words.which_model(evaluation)]
-    sentences = [words.which_model(evaluation), words.RULES[shipped.rule], words.how_good(shipped)]
+    sentences = [words.which_model(evaluation), words.how_good(evaluation)]
+    if shipped.labels:
+        sentences.append(words.NO_SETS)
     if two := shipped.two_classes:
         sentences.append(
             f"For {evaluation.classes[two.positive]!r}, sensitivity is "
             f"{words.with_interval(two.sensitivity)} and specificity "
             f"{words.with_interval(two.specificity)}."
         )
-    targets = _table("Targets", ["wanted", "held out", ""], tables.target_rows(shipped))
+    targets = _table("Targets", ["wanted", "held out", ""], tables.target_rows(evaluation))
     return ["\n".join(filter(None, sentences)), targets]
 
 

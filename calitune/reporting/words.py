@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from calitune.records.evaluation import OUTSIDE, Evaluation, HeldOut, Share, Shipped
+from calitune.records.evaluation import OUTSIDE, Evaluation, HeldOut, Share
 from calitune.records.findings import Finding
 
 MISSING = "–"
@@ -12,6 +12,12 @@ RULES = {
     "balanced": "The label is the most probable class once each class is given equal weight.",
     "sensitivity": "The label is the positive class from a threshold chosen for sensitivity.",
 }
+LABEL_RULES = {
+    "most_probable": "A label is given from a probability of 0.5.",
+    "balanced": "A label is given when it is more probable than for an average image.",
+    "sensitivity": "Each label is given from a threshold chosen for sensitivity.",
+}
+NO_SETS = "Prediction sets and `decision.coverage` do not apply to several labels an image."
 
 # What most needs a person comes first. Codes that are in neither list come after these.
 URGENT = (
@@ -28,6 +34,7 @@ URGENT = (
 )
 FOR_INFORMATION = ("small_held_out", "coverage_unsupported", "temperature_unidentified")
 MOST_ACTIONS = 4
+MOST_LABELS = 50  # whose worst errors the report shows as pictures
 
 Style = Callable[[float | None], str]
 
@@ -75,16 +82,21 @@ def which_model(evaluation: Evaluation) -> str:
     )
 
 
-def how_good(shipped: Shipped) -> str:
-    """What `predict` would do with the held-out images."""
-    right = f"It labels {with_interval(shipped.accuracy)} of {shipped.accuracy.rows:,} held-out"
+def how_good(evaluation: Evaluation) -> str:
+    """The rule, and what `predict` would do with the held-out images."""
+    shipped = evaluation.shipped
+    assert shipped is not None
+    images = f"{with_interval(shipped.accuracy)} of {shipped.accuracy.rows:,} held-out images"
+    right = f"{RULES[shipped.rule]} The model is right on {images}"
+    if evaluation.task_name == "multi":
+        right = f"{LABEL_RULES[shipped.rule]} The model gets every label right on {images}"
     if shipped.decided_accuracy.rows == 0:
-        return f"{right} images rightly, and refers every one to a person."
+        return f"{right}, and refers every one to a person."
     if shipped.referred.count == 0:
-        return f"{right} images rightly, and refers none to a person."
+        return f"{right}, and refers none to a person."
     return (
-        f"{right} images rightly. It refers {percent(shipped.referred.value)} to a person, and is "
-        f"right on {with_interval(shipped.decided_accuracy)} of the rest."
+        f"{right}. It refers {percent(shipped.referred.value)} to a person, and is right on "
+        f"{with_interval(shipped.decided_accuracy)} of the rest."
     )
 
 
@@ -116,17 +128,18 @@ def _finetune_verdict(evaluation: Evaluation) -> list[Verdict]:
         "worse": f"The {below}.",
         "cannot tell": f"Cannot tell whether {method} beat {the_old}.",
     }[comparison.verdict]
+    score = "mean average precision" if new.test.several_labels else "accuracy"
     evidence = (
-        f"Held-out accuracy went from {percent(old.test.accuracy)} to "
-        f"{percent(new.test.accuracy)}: {100 * comparison.difference:+.1f} points"
+        f"Held-out {score} went from {percent(old.test.main_score)} to "
+        f"{percent(new.test.main_score)}: {100 * comparison.difference:+.1f} points"
         f"{_bracket(comparison.interval, 100, 1)}."
     )
     if comparison.difference < 0 and comparison.verdict != "worse":
         evidence += f" The {below} there, but within noise."
-    if old.val and new.val and new.val.accuracy < old.val.accuracy:
+    if old.val and new.val and (new.val.main_score or 0) < (old.val.main_score or 0):
         evidence += (
             f" On {validation(evaluation)} the {below}: "
-            f"{percent(new.val.accuracy)} against {percent(old.val.accuracy)}."
+            f"{percent(new.val.main_score)} against {percent(old.val.main_score)}."
         )
     return [Verdict(comparison.verdict, answer, evidence)]
 

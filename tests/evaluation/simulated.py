@@ -1,4 +1,4 @@
-"""Seeded models whose truth is known. Each returns `Outputs` with calibrated logits times `scale`."""
+"""Seeded models whose truth is known. Each gives `Outputs` with calibrated logits times `scale`."""
 
 import numpy as np
 from scipy.special import log_softmax
@@ -9,7 +9,7 @@ from calitune.params.calibration import CalibrationParams
 from calitune.params.decision import DecisionParams
 from calitune.records.outputs import Outputs
 from calitune.records.rows import numbered_rows
-from calitune.records.task import SingleLabel
+from calitune.records.task import UNKNOWN, MultiLabel, SingleLabel
 
 QUICK = CalibrationParams(resamples=200)
 
@@ -62,3 +62,17 @@ def evaluated(val, test, unfamiliar=None, **targets):
 
 def messages(findings):
     return {finding.code: finding.message for finding in findings}
+
+
+def several_labels(seed, rows, shares=(0.5, 0.3, 0.2, 0.1, 0.05), apart=3.0, scale=1, unknown=0.0):
+    """Each label is two unit normals `apart`, and an image that is hard for one is hard for all."""
+    rng = np.random.default_rng(seed)
+    shares = np.array(shares)
+    present = rng.random((rows, len(shares))) < shares
+    noise = np.sqrt(0.2) * rng.normal(size=(rows, 1)) + np.sqrt(0.8) * rng.normal(
+        size=present.shape
+    )
+    log_odds = apart * (2 * present - 1) * (apart / 2 + noise) + np.log(shares / (1 - shares))
+    targets = np.where(rng.random(present.shape) < unknown, UNKNOWN, present).astype(np.int8)
+    task = MultiLabel(tuple(f"label{k}" for k in range(len(shares))))
+    return Outputs(scale * log_odds, targets, numbered_rows(rows), task)

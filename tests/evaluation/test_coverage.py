@@ -14,9 +14,10 @@ from calitune import fit_temperature
 from calitune.evaluation import scores
 from calitune.evaluation.assessment import no_temperature_interval, split_scores
 from calitune.evaluation.intervals import share, temperature_interval
+from calitune.evaluation.run import evaluate_model
 from calitune.evaluation.scores import Predictions
 from calitune.params.calibration import CalibrationParams
-from tests.evaluation.simulated import fitted, softmax_model, two_classes
+from tests.evaluation.simulated import fitted, several_labels, softmax_model, two_classes
 
 RUNS = int(os.environ.get("SIMULATIONS", 100))
 SETTINGS = CalibrationParams(resamples=1000 if RUNS > 500 else 300)
@@ -63,6 +64,15 @@ def truth_of(population, calibration):
     }
 
 
+def check(case, covered, widths):
+    print(f"\n{case}")
+    for name, hits in covered.items():
+        print(
+            f"  {name:24} {np.mean(hits):6.1%} of {len(hits)}, {np.median(widths[name]):.3f} wide"
+        )
+    assert {name: np.mean(hits) for name, hits in covered.items() if np.mean(hits) < 0.9} == {}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_every_interval_covers(case):
     rows, model = CASES[case]
@@ -82,13 +92,42 @@ def test_every_interval_covers(case):
                 covered[name].append(interval[0] <= truth[name] <= interval[1])
                 widths[name].append(interval[1] - interval[0])
 
-    print(f"\n{case}")
-    for name, hits in covered.items():
-        print(
-            f"  {name:18} {np.mean(hits):6.1%} of {len(hits)}, width {np.median(widths[name]):.3f}"
-        )
+    check(case, covered, widths)
     assert set(truth) - set(covered) == ({"temperature"} if "10 groups" in case else set())
-    assert {name: np.mean(hits) for name, hits in covered.items() if np.mean(hits) < 0.9} == {}
     if rows == 1000:  # with enough rows, covering does not come from being wide
         assert np.median(widths["nll_after"]) < 0.13 and np.median(widths["auroc_after"]) < 0.02
         assert np.median(widths["balanced_accuracy"]) < 1.15 * np.median(widths["accuracy"])
+
+
+LABEL_CASES = {
+    "50 rows of 5 labels": (50, several_labels),
+    "300 rows of 4 labels, 30% unknown": (
+        300,
+        partial(several_labels, shares=np.geomspace(0.5, 0.03, 4), apart=4, unknown=0.3),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LABEL_CASES)
+def test_every_interval_covers_with_several_labels(case):
+    def estimates(split):
+        evaluation, _ = evaluate_model(calibration, None, split, SETTINGS)
+        overall = evaluation.regimes["model"].test
+        found = {name: (getattr(overall, name), ends) for name, ends in overall.intervals.items()}
+        for label in (0, -1):  # the commonest and the rarest
+            by_score = evaluation.shipped.labels[label].scores.items()
+            found |= {f"{name} of {label}": (x.value, x.interval) for name, x in by_score}
+        return found
+
+    rows, model = LABEL_CASES[case]
+    calibration = fitted(model(0, rows)).replace(temperature=2.0, scales=None, offsets=None)
+    truth = estimates(model(10**6, 20_000 if RUNS < 500 else POPULATION, scale=2))
+    covered, widths = defaultdict(list), defaultdict(list)
+    for seed in range(RUNS):
+        for name, (_, interval) in estimates(model(seed, rows, scale=2)).items():
+            if interval is not None:
+                value = 0 if name.startswith(("ece_after", "ece of")) else truth[name][0]
+                covered[name].append(interval[0] <= value <= interval[1])
+                widths[name].append(interval[1] - interval[0])
+    check(case, covered, widths)
+    assert {"mean_average_precision", "average_precision of -1"} <= set(covered)

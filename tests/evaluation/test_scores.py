@@ -84,7 +84,8 @@ def test_scores_agree_with_scikit_learn(classes):
 def test_ranking_curves_agree_with_scikit_learn(rows):
     split = two_classes(0, rows, positives=0.2)
     score, positive = split.logits[:, 1].round(2), split.targets == 1
-    roc, precision_recall, average = curves.ranking_curves(score, positive)
+    roc, precision_recall = curves.ranking_curves(score, positive)
+    average = scores.average_precision(Predictions.of_label(score, positive)).value
     assert average == pytest.approx(metrics.average_precision_score(positive, score))
     area = metrics.roc_auc_score(positive, score)
     assert np.trapezoid(roc.y, roc.x) == pytest.approx(area, abs=1e-3)

@@ -108,7 +108,7 @@ def test_a_planted_gap_is_found_and_no_other():
 
 def test_gaps_are_rare_by_chance_with_many_subgroups_of_alike_rows():
     rng, alarms = np.random.default_rng(0), []
-    for seed in range(60):
+    for seed in range(150):
         test = two_classes(seed, 600, group_size=10, alike=0.7)
         columns = {name: rng.integers(6, size=60)[test.groups] for name in "abc"}
         found = by_subgroup(with_columns(test, **columns), test.hits(), test.hits(), None)

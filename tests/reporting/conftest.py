@@ -1,98 +1,100 @@
-"""A project as training leaves it, made of simulated logits and pictures."""
+"""Runs as training leaves them, made of simulated logits and pictures."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from calitune.core.logits import Logits
-from calitune.dataset.store import IMAGES, ROWS
 
-from calitune.core import paths
-from calitune.core.files import write_json
+from calitune.evaluation.run import evaluate_run
+from calitune.params.schema import Params
+from calitune.records.audit import Audit, Suspect
+from calitune.records.dataset import Census, Skipped
+from calitune.records.diagnosis import Diagnosis, StageDrift
+from calitune.records.findings import Finding
+from calitune.records.split import Split
+from calitune.records.task import task_named
+from calitune.records.training import Cost, Epoch
+from calitune.reporting.page import Run
+from tests.evaluation.simulated import QUICK, fitted, several_labels, softmax_model, two_classes
 
-ROOT = Path(__file__).parents[2]
-STAGES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
+HOSTILE = "<script>alert(1)</script>[/red]$\\frac$=1+1"
+ROWS = 400
 
 
-def write_project(folder, classes, rows=400, skill=(2.0, 3.0), epochs=3, note=None):
-    """`skill` is how far the probe's and the fine-tune's true logits stand out."""
+def simulated_run(model, classes, noise, **targets):
+    """`noise` is added to the probe's logits and to the fine-tune's; None is no fine-tune."""
     rng = np.random.default_rng(0)
-    classes = np.array(classes)
-    counts = {"train": [50] * len(classes)}
-    for split in ("val", "test"):
-        labels = rng.integers(len(classes), size=rows)
-        counts[split] = np.bincount(labels, minlength=len(classes)).tolist()
-        ids = np.array([f"private-{split}-{row}.png" for row in range(rows)])
-        for regime, lead in zip(paths.REGIMES, skill, strict=True):
-            logits = rng.normal(size=(rows, len(classes))) + lead * np.eye(len(classes))[labels]
-            path = folder / paths.logits(regime, split)
-            Logits(logits.astype(np.float32), labels, classes, ids).save(path)
+    val, test = {}, {}
+    for seed, split in enumerate((val, test)):
+        truth = model(seed, ROWS)
+        rows = truth.rows.assign(id="private-" + truth.rows["id"] + ".png")
+        rows["subgroup:site"] = rng.choice(["north", HOSTILE], ROWS)
+        truth = replace(truth, rows=rows, task=task_named(truth.task.name, classes))
+        for regime, deviation in zip(("probe", "finetune"), noise, strict=True):
+            if deviation is None:
+                split[regime] = split["probe"]
+            else:
+                logits = truth.logits + rng.normal(0, deviation, truth.logits.shape)
+                split[regime] = replace(truth, logits=2 * logits)
+    calibrations = {regime: fitted(val[regime], regime, **targets) for regime in val}
+    earlier = [Finding("duplicates", None, HOSTILE)]
+    evaluation, findings = evaluate_run(calibrations, val, test, QUICK, earlier)
 
-    store = folder / paths.store("test")
-    store.mkdir(parents=True)
-    colours = rng.integers(256, size=(rows, 1, 1, 3), dtype=np.uint8)
-    np.save(store / IMAGES, np.broadcast_to(colours, (rows, 16, 16, 3)))
-    np.savez(store / ROWS, labels=labels, ids=ids)
-
-    census = {"classes": classes.tolist(), "counts": counts, "image_size": 16, "fit": "squash"}
-    census |= {
-        "grouped": False,
-        "skipped": [{"id": note, "reason": "empty"}] if note else [],
-        "findings": [{"code": "duplicates", "regime": None, "message": note}] if note else [],
-    }
+    colours = rng.integers(256, size=(ROWS, 1, 1, 3), dtype=np.uint8)
+    pictures = Split(np.broadcast_to(colours, (ROWS, 16, 16, 3)), truth.targets, rows)
+    counts = evaluation.shipped.per_class.rows
+    suspect = Suspect(row=3, id=HOSTILE, label=classes[0], suggested=classes[1], score=0.9)
+    run = Run(
+        evaluation,
+        findings,
+        pictures,
+        params=Params(),
+        census=Census(
+            classes=classes,
+            counts={"train": counts, "val": counts, "test": counts},
+            images={"train": ROWS, "val": ROWS, "test": ROWS},
+            image_size=16,
+            fit="squash",
+            grouped=False,
+            skipped=[Skipped(HOSTILE, "empty")],
+            findings=earlier,
+        ),
+        diagnosis=Diagnosis(),
+        costs=dict.fromkeys(val, Cost(seconds=12.3, trainable_parameters=5130, images_seen=2000)),
+        audit=Audit(rows=ROWS, estimated_wrong=1, suspects=[suspect], findings=[]),
+        pool=pictures,
+        heatmaps=dict.fromkeys(evaluation.shipped.mistakes.row, pictures.images[0]),
+    )
+    if noise[1] is None:
+        return run
     history = [
-        {"epoch": e, "train_loss": 2 / e, "train_accuracy": 1 - 0.4 / e}
-        | {"val_loss": 1.5 / e, "val_accuracy": 0.95 - 0.3 / e}
-        for e in range(1, epochs + 1)
+        Epoch(epoch=e, train_loss=2 / e, train_accuracy=0.6, val_loss=1.5 / e, val_accuracy=0.65)
+        for e in (1, 2, 3)
     ]
     stages = [
-        {"name": name, "rate": 1e-4 * i, "similarity": 1 - i / 10, "weight_change": i / 50}
-        for i, name in enumerate(STAGES)
+        StageDrift(name="stem", rate=0, similarity=1, weight_change=0),
+        StageDrift(name="layer1", rate=1e-4, similarity=0.9, weight_change=0.02),
+        StageDrift(name="head", rate=1e-3, similarity=None, weight_change=None),
     ]
-    stages[-1] |= {"similarity": None, "weight_change": None}
-    diagnosis = {"recipe": {"epochs": epochs, "base_lr": 5e-4}, "stages": stages, "findings": []}
-    cost = {"seconds": 12.3, "trainable_parameters": 5130, "images_seen": 2000, "device": "cpu"}
-    for path, value in [
-        (paths.CENSUS, census),
-        (paths.HISTORY, history),
-        (paths.DIAGNOSIS, diagnosis),
-        *((paths.cost(regime), cost) for regime in paths.REGIMES),
-    ]:
-        write_json(folder / path, value)
-    (folder / paths.PARAMS).write_text("calibration: {resamples: 200}\n")
-
-
-def run_stages(folder, *stages):
-    """Run stages in one process, which must never import torch, and return what they print."""
-    script = (
-        "import runpy, sys\n"
-        "for stage in sys.argv[1:]:\n"
-        "    sys.argv = stage.split()\n"
-        "    runpy.run_module('stages.' + sys.argv[0], run_name='__main__')\n"
-        "assert 'torch' not in sys.modules"
-    )
-    done = subprocess.run(
-        [sys.executable, "-W", "error::RuntimeWarning", "-c", script, *stages],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"},
-        capture_output=True,
-        encoding="utf-8",
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    diagnosis = Diagnosis(recipe={"epochs": 3, "base_lr": 5e-4}, stages=stages)
+    return replace(run, history=history, diagnosis=diagnosis)
 
 
 @pytest.fixture(scope="session")
-def evaluated(tmp_path_factory):
-    """Make a project and run it to the report. Gives its folder and what was printed."""
+def two():
+    """A fine-tune that failed, under the sensitivity rule, with awkward names."""
+    options = {"rule": "sensitivity", "positive_class": HOSTILE}
+    return simulated_run(two_classes, ["گربه", HOSTILE], (0, 4), **options)
 
-    def make(classes, *, report=True, **options):
-        folder = tmp_path_factory.mktemp("project")
-        write_project(folder, classes, **options)
-        stages = ["calibrate probe", "calibrate finetune", "evaluate"] + ["report"] * report
-        return folder, run_stages(folder, *stages)
 
-    return make
+@pytest.fixture(scope="session")
+def alone():
+    """The probe alone, on a hundred classes."""
+    classes = [f"a_long_class_name_without_spaces_{k}" for k in range(100)]
+    return simulated_run(lambda seed, rows: softmax_model(seed, rows, 100), classes, (0, None))
+
+
+@pytest.fixture(scope="session")
+def several():
+    """Several labels an image, and a fine-tune that helped."""
+    return simulated_run(several_labels, ["grass", "trees", HOSTILE, "ship", "sea"], (3, 0))

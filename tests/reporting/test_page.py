@@ -1,0 +1,114 @@
+"""The report, in a real browser."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from calitune.records.split import Split
+from calitune.reporting.page import Run, render
+from tests.evaluation.simulated import evaluated, several_labels, two_classes
+from tests.reporting.conftest import HOSTILE
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    """Opens a run's report, with the network off, and checks that it asks for nothing."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("no Chromium on PATH; on Debian, run `apt-get install chromium`")
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
+        loaded, errors = [], []
+        page.on("request", lambda fetched: loaded.append(fetched.url))
+        page.on("console", lambda message: errors.append(message.text))
+
+        def open_(run):
+            path.write_text(render(run), encoding="utf-8")
+            page.goto(path.as_uri())
+            assert {url for url in loaded if not url.startswith("data:")} == {path.as_uri()}
+            assert errors == [] and page.locator("script").count() == 0
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            return page
+
+        yield open_
+
+
+def unfolded_text(page):
+    """Also checks that the page fits a desktop and a phone."""
+    page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+    for width in (360, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    return page.inner_text("main")
+
+
+def test_two_classes_are_judged_at_the_threshold_that_ships(opened, two):
+    page = opened(two)
+    assert page.locator("h2").all_inner_texts()[:3] == [
+        "Short answer",
+        "At the threshold in use",
+        "Subgroups",
+    ]
+    figures = two.evaluation.shipped.two_classes
+    for title in ("Sensitivity", "Specificity", "PPV", "NPV"):
+        share = getattr(figures, title.lower())
+        row = page.locator("tr", has_text=title).filter(has_text=" of ").first.inner_text()
+        assert all(f"{x:.1%}" in row for x in (share.value, *share.interval))
+    for chart in ("ROC curve", "Precision and recall", "Calibration of the positive class"):
+        assert page.get_by_alt_text(chart).is_visible()
+    assert page.locator(".heatmap").count() == len(two.heatmaps)
+
+    unbundled = page.locator("details.aside .pictures img").first
+    assert not unbundled.is_visible()
+    page.get_by_text("The fine-tune's errors").click()
+    assert unbundled.is_visible()
+    text = unfolded_text(page)
+    assert f"private-{two.evaluation.shipped.mistakes.row[0]}.png" in text
+    assert f"The positive class is {HOSTILE}." in text and "گربه" in text
+
+
+def test_the_probe_alone_is_not_compared_with_itself(opened, alone):
+    page = opened(alone)
+    text = unfolded_text(page)
+    assert "The bundle holds the probe. Nothing was fine-tuned." in text
+    assert text.lower().count("fine-tun") == 1 and "Comparison" not in text
+    assert all(name in text for name in alone.evaluation.classes)
+
+
+def test_several_labels_get_a_table_and_their_worst_errors(opened, several):
+    page = opened(several)
+    text, evaluation = unfolded_text(page), several.evaluation
+    precision = evaluation.regimes["finetune"].test.mean_average_precision
+    assert f"{precision:.1%}" in page.locator(".tiles div").first.inner_text()
+    for name, label in zip(evaluation.classes, evaluation.shipped.labels, strict=True):
+        row = page.locator("h2:text('By label') ~ div tr", has_text=name).first.inner_text()
+        assert f"{label.scores['average_precision'].value:.1%}" in row
+        errors = page.locator("details.aside", has_text=f"{name}: misses")
+        shown = [image.get_attribute("alt") for image in errors.locator("img").all()]
+        assert shown == [f"private-{row}.png" for row in label.misses.row + label.false_alarms.row]
+    assert "400 training" in text and "Confusion" not in text
+
+
+def test_paper_shows_the_folded_figures_and_a_line_to_sign(opened, two):
+    page = opened(two)
+    parts = page.get_by_text("Reviewed by"), page.get_by_text("decision.coverage", exact=True)
+    assert not any(part.is_visible() for part in parts)
+    page.emulate_media(media="print")
+    shown = [part.evaluate("part => part.checkVisibility()") for part in parts]
+    page.emulate_media(media="screen")
+    assert all(shown)
+
+
+@pytest.mark.parametrize("model", [two_classes, several_labels])
+def test_a_model_from_elsewhere_on_a_few_images_of_one_kind(two, model):
+    test = model(1, 4)
+    test = replace(test, targets=0 * test.targets)
+    evaluation, _ = evaluated(model(0, 300), test)
+    page = render(Run(evaluation, [], Split(two.held_out.images, test.targets, test.rows)))
+    assert "judged on 4 held-out images" in page and "fewer than 10 rows" in page
+    assert "None" not in page.replace("<p>None.</p>", "").split("data:image")[0]

@@ -1,0 +1,82 @@
+"""The terminal's text and the files under metrics/."""
+
+import json
+
+import pytest
+
+from calitune.records.evaluation import Evaluation
+from calitune.reporting import metrics
+from calitune.reporting.terminal import model_text, run_text
+from tests.evaluation.simulated import evaluated, several_labels, softmax_model, two_classes
+from tests.reporting.conftest import HOSTILE
+
+RELEASED = ["accuracy", "nll_before", "nll_after", "ece_before", "ece_after"]
+HEADLINE = [*RELEASED, "auroc", "balanced_accuracy"]
+
+
+def test_the_summary_is_short(two):
+    summary = metrics.summary(two.evaluation)
+    assert summary.pop("bundled") == "probe" and list(summary) == ["probe", "finetune"]
+    assert summary["finetune"].pop("verdict") == "worse"
+    for figures in summary.values():
+        assert list(figures) == ["temperature", "val", "test", "calibration_verdict"]
+        assert list(figures["val"]) == list(figures["test"]) == HEADLINE
+    # Unit normals 2 apart give an accuracy of Φ(1) and an AUROC of Φ(√2).
+    assert summary["probe"]["test"]["accuracy"] == pytest.approx(0.841, abs=0.04)
+    assert summary["probe"]["test"]["auroc"] == pytest.approx(0.921, abs=0.03)
+    assert summary["probe"]["temperature"] == pytest.approx(2, rel=0.2)
+
+
+def test_several_labels_are_summed_up_by_mean_average_precision(several):
+    summary = metrics.summary(several.evaluation)
+    assert list(summary["probe"]["val"]) == [*HEADLINE, "mean_average_precision"]
+    old, new = (
+        summary[regime]["test"]["mean_average_precision"] for regime in ("probe", "finetune")
+    )
+    assert (summary["finetune"]["verdict"], summary["bundled"]) == ("better", "finetune")
+    printed = run_text(several.evaluation, several.findings)
+    assert f"mean average precision went from {old:.1%} to {new:.1%}" in printed
+    assert "Prediction sets and `decision.coverage` do not apply" in printed
+
+
+def test_a_fine_tune_below_the_probe_is_said_plainly(two):
+    printed = run_text(two.evaluation, two.findings)
+    assert "The fine-tune is below the probe." in printed
+    assert "The bundle holds the probe, chosen by" in printed
+    assert f"duplicates: {HOSTILE}" in printed and "below_probe (fine-tune)" in printed
+
+
+def test_the_probe_alone_is_not_compared_with_itself(alone):
+    printed = run_text(alone.evaluation, alone.findings)
+    assert "The bundle holds the probe. Nothing was fine-tuned." in printed
+    assert printed.lower().count("fine-tun") == 1
+
+
+def test_the_details_are_small_private_and_can_be_read_back(alone, tmp_path):
+    details = metrics.details_json(alone.evaluation)
+    assert len(details) < 70_000 and details.count("\n") < 900 and "private" not in details
+    (tmp_path / "details.json").write_text(details)
+    assert metrics.details_json(Evaluation.load(tmp_path / "details.json")) == details
+
+
+def test_plots_for_dvc(two, alone):
+    header = "epoch,train_loss,train_accuracy,val_loss,val_accuracy\n"
+    assert metrics.training_csv(two.history).startswith(header + "1,2.0,0.6,1.5,0.65\n")
+    assert metrics.training_csv(alone.history) == header
+    lines = metrics.reliability_csv(two.evaluation).splitlines()
+    assert lines[0] == "confidence,accuracy,rows"
+    assert sum(int(line.split(",")[2]) for line in lines[1:]) == 400
+
+
+@pytest.mark.parametrize("model", [two_classes, softmax_model, several_labels])
+@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.parametrize("held_out", [False, True])
+def test_one_model_s_text_has_the_figures_of_its_json(model, rows, held_out):
+    evaluation, _ = evaluated(
+        model(0, rows, scale=2), model(1, rows, scale=2) if held_out else None
+    )
+    printed, figures = model_text(evaluation, []), json.loads(metrics.model_json(evaluation, []))
+    assert f"Temperature: {figures['temperature']:.3f}" in printed
+    judged = figures["test" if held_out else "val"]
+    assert f"{judged['nll_before']:.3f} -> {judged['nll_after']:.3f}" in printed
+    assert ("Add --test" in printed) != held_out
