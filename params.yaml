@@ -29,6 +29,7 @@ data:
 model:
   backbone: timm:resnet18.a1_in1k  # timm:NAME, torchvision:NAME or hf:NAME
   weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
+  revision: null           # a commit, tag or branch of the backbone on the Hugging Face Hub; null is its latest
   features: auto           # the head reads the last stage or all stages; auto is the better on validation
 
 finetune:

@@ -9,12 +9,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from calitune.core import progress
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
-from calitune.network.device import choose_device, seeded
+from calitune.network.device import choose_device, layout_for, seeded
 from calitune.network.heads import Standardise, new_head
 from calitune.network.norms import BatchNorm, batch_norms, swap_in_groupnorm
 from calitune.network.small_maps import use_small_map_convolutions
@@ -51,15 +50,9 @@ class Classifier(nn.Module):
         for name, values in {"mean": card.backbone.mean, "std": card.backbone.std}.items():
             self.register_buffer(name, 255 * torch.tensor(values, device=device), persistent=False)
         self.eval()
-        try:
-            with torch.no_grad():
-                features = self.stage_features(self._black_and_white())
-        except (RuntimeError, AssertionError, ValueError) as error:
-            raise CalituneError(
-                f"{card.backbone.name} cannot take images of {card.backbone.size} px "
-                f"({reason(error)}). Set data.image_size to the size that it was trained at."
-            ) from None
-        self.widths = [stage.shape[1] for stage in features]
+        with torch.no_grad():
+            self.widths = [stage.shape[1] for stage in self.stage_features(self._black_and_white())]
+        self.describe(widths=self.widths)
         reads_all = card.features == "all"
         self.width = sum(self.widths) if reads_all else self.widths[-1]
         self.standardise = Standardise(self.width).to(device) if reads_all else nn.Identity()
@@ -68,9 +61,8 @@ class Classifier(nn.Module):
     @classmethod
     def create(cls, params: ModelParams, info: DatasetInfo, seed: int) -> Self:
         """On the CPU, with a random head on the last stage."""
-        size = info.preprocessing.size
         with seeded(seed):
-            backbone = create_backbone(params.backbone, params.weights, size)
+            backbone = create_backbone(params, info.preprocessing.size)
             pretrained = params.weights != "random"
             card = Card(
                 backbone=backbone.spec,
@@ -79,8 +71,6 @@ class Classifier(nn.Module):
                 task_name=info.task_name,
             )
             model = cls(backbone, card)
-        if (rounded := backbone.spec.size) != size:
-            progress.say(f"Images go from {size} to {rounded} px, a whole number of patches.")
         return model.rebuilt(taps=model.find_taps())
 
     def rebuilt(self, **changes: object) -> Self:
@@ -113,10 +103,12 @@ class Classifier(nn.Module):
 
     def normalised(self, pictures: Tensor) -> Tensor:
         """(N, 3, size, size), as the backbone takes them."""
+        if self.card.backbone.bgr:
+            pictures = pictures.flip(3)
         x = ((pictures.float() - self.mean) / self.std).permute(0, 3, 1, 2)
         if x.shape[-1] != self.card.backbone.size:
             x = nn.functional.interpolate(x, self.card.backbone.size, mode="bilinear")
-        return x
+        return x if layout_for(self.device) == torch.channels_last else x.contiguous()
 
     def _black_and_white(self) -> Tensor:
         size = self.card.backbone.size
@@ -138,9 +130,10 @@ class Classifier(nn.Module):
     def place(self) -> Self:
         """Move to the device, in the layout and with the kernels that are fastest there."""
         self.to(choose_device())
+        layout = layout_for(self.device)
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d):
-                conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+                conv.weight.data = conv.weight.data.contiguous(memory_format=layout)
         use_small_map_convolutions(self)
         return self
 
@@ -194,7 +187,9 @@ class Classifier(nn.Module):
         try:
             with seeded(0):  # building draws random numbers, which are the caller's to draw
                 model = cls(rebuild_backbone(card.backbone), card)
-        except (RuntimeError, AttributeError, KeyError, TypeError) as error:
+        except CalituneError:
+            raise
+        except Exception as error:  # the architecture's own code, given values that it cannot use
             raise CalituneError(f"{folder / CARD} is damaged: {reason(error)}") from None
         if card.groupnorm:
             swap_in_groupnorm(model)

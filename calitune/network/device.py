@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calitune.core.errors import CalituneError
 
@@ -27,6 +28,11 @@ def choose_device() -> torch.device:
     return torch.device(name)
 
 
+def layout_for(device: torch.device) -> torch.memory_format:
+    """On Apple's GPUs, channels-last BatchNorm has had wrong gradients (pytorch/pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Inside the block torch draws from `seed`. After it, the caller's draws go on as before."""
@@ -43,20 +49,30 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[None]:
-    """On CUDA: no TF32, so that logits match the CPU's, and if asked, kernels that repeat."""
-    if device.type != "cuda":
+    """On CUDA: no TF32, so that logits match the CPU's, and if asked, kernels that repeat.
+
+    An operation that has no such kernel still runs, and PyTorch warns of it by name.
+    """
+    with ExitStack() as restore:
+        if device.type == "cuda":
+            restore.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(deterministic, warn_only=True)
+            for owner, setting, value in (
+                (torch.backends.cudnn, "benchmark", not deterministic),
+                (torch.backends.cudnn, "deterministic", deterministic),
+                (torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+                (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+            ):
+                restore.callback(setattr, owner, setting, getattr(owner, setting))
+                setattr(owner, setting, value)
+            if deterministic and torch.is_grad_enabled():
+                # Under warn_only, fused attention keeps a backward pass that does not repeat.
+                restore.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
-        return
-    before = torch.are_deterministic_algorithms_enabled()
-    warned_before = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(deterministic, warn_only=True)
-    try:
-        with torch.backends.cudnn.flags(
-            enabled=True, benchmark=not deterministic, deterministic=deterministic, allow_tf32=False
-        ):
-            yield
-    finally:
-        torch.use_deterministic_algorithms(before, warn_only=warned_before)
 
 
 def has_bfloat16(device: torch.device) -> bool:

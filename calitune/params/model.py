@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from calitune.params.section import Section
+from calitune.params.section import OptionalText, Section
 
 
 class ModelParams(Section):
@@ -16,6 +16,7 @@ class ModelParams(Section):
     weights: str = Field(
         default="pretrained", min_length=1, description="pretrained, random or a path"
     )
+    revision: OptionalText = None
     features: Literal["auto", "last", "all"] = "auto"
 
     @property

@@ -25,6 +25,7 @@ HARMLESS_DEFAULTS = {
     "data.subgroup_columns",
     "data.unknown_labels",
     "decision.rule",
+    "model.revision",
 }
 
 

@@ -18,17 +18,22 @@ class BackboneSpec(Record):
     size: PositiveInt  # the side that the network sees: the pictures', rounded to whole patches
     mean: Annotated[list[float], PerChannel]
     std: Annotated[list[PositiveFloat], PerChannel]
+    bgr: bool = False  # it takes blue first; `mean` and `std` are in that order too
+    own_pooling: bool = False  # the tower's trained summary stands in for its class token
+    revision: str | None = None  # the commit on the Hugging Face Hub that the weights came from
     config: dict[str, JsonValue] = Field(default={})  # its library's own, to rebuild it
 
 
 class Card(Versioned):
-    FORMAT = 2  # format 1 has no `task_name`, `taps` or `features`
+    FORMAT = 2  # format 1 has no `task_name`, `taps`, `widths` or `features`
 
     backbone: BackboneSpec
     pretrained: bool
     classes: list[str] = Field(min_length=2)
     task_name: TaskName = "single"
     taps: list[str] = Field(default=[])  # the modules that end the stages below the top one
+    # How many features each tap gives, and last the backbone itself.
+    widths: list[PositiveInt] = Field(default=[])
     features: Literal["last", "all"] = "last"  # the stages that the head reads
     head_width: NonNegativeInt = 0  # hidden units; 0 is a linear head
     head_dropout: float = Field(default=0.0, ge=0, lt=1)

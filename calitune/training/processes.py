@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from calitune.core import progress
+from calitune.core.errors import CalituneError
 from calitune.network.device import choose_device
 
 
@@ -17,6 +18,11 @@ def joined() -> Iterator[None]:
         yield
         return
     device = choose_device()
+    if device.type == "mps":
+        raise CalituneError(
+            "several processes cannot share an Apple GPU. Run the stage without torchrun, "
+            "or set CALITUNE_DEVICE=cpu."
+        )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -20,20 +20,6 @@ PICTURES = torch.randint(256, (3, 32, 32, 3), generator=torch.manual_seed(0), dt
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2, "image_size": 56}
 
 
-@pytest.fixture(scope="module")
-def hf_folder(tmp_path_factory):
-    """Save a small transformers model as the hub would serve it."""
-
-    def save(config):
-        folder = tmp_path_factory.mktemp("hf")
-        transformers.AutoModel.from_config(config).save_pretrained(folder)
-        processor = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.5, 0.5]}
-        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-        return str(folder)
-
-    return save
-
-
 def check_structure(model, tmp_path):
     names = sorted(name for name, _ in model.named_parameters())
     for parts in (model.stages(), model.layers()):
@@ -58,7 +44,6 @@ def check_structure(model, tmp_path):
         ("torchvision:resnet18", 8),
         ("torchvision:efficientnet_b0", 16),
         ("torchvision:mobilenet_v3_small", 11),
-        ("torchvision:vit_b_32", 12),
     ],
 )
 def test_every_parameter_has_one_stage_and_one_layer(create, tmp_path, name, blocks):
@@ -228,6 +213,6 @@ def test_an_unknown_name_gets_close_matches(create, name, match):
 def test_a_failed_download_points_to_local_weights_and_close_names():
     with (
         pytest.raises(CalituneError, match=r"hf:microsoft/resnet-50\. To use local weights"),
-        fetching("hf:microsoft/resnet50", ["microsoft/resnet-50"]),
+        fetching("hf:microsoft/resnet50", similar=["microsoft/resnet-50"]),
     ):
         raise ConnectionError

@@ -2,20 +2,70 @@
 
 from importlib import import_module
 
-from calitune.network.backbones.base import Backbone
+import torch
+
+from calitune.core import progress
+from calitune.core.errors import CalituneError, reason
+from calitune.network.backbones.base import Backbone, NotFetched
+from calitune.network.strided import subsample_before_convolving
+from calitune.params.model import ModelParams
 from calitune.records.card import BackboneSpec
 
 _MODULES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_transformers"}
 
 
-def create_backbone(name: str, weights: str, size: int) -> Backbone:
-    """`name` is LIBRARY:NAME, and `weights` is pretrained, random or a local path."""
-    return _kind(name).create(name, weights, size)
+def create_backbone(params: ModelParams, size: int) -> Backbone:
+    """One that is seen to work on images of `size`, or of the nearest whole number of patches."""
+    try:
+        backbone = _working(params, size)
+    except NotFetched:
+        raise
+    except CalituneError:
+        # Networks fail in many ways at a size that they cannot take. The sure sign is that
+        # all goes well at their own; if not, that failure is the one to report.
+        own_size = _kind(params.backbone).own_size(params)
+        if own_size in (None, size):
+            raise
+        _working(params, own_size)
+        raise CalituneError(
+            f"{params.backbone} cannot take images of {size} px. "
+            f"Set data.image_size to {own_size}, the size that it was made for."
+        ) from None
+    if backbone.spec.size != size:
+        rounded = backbone.spec.size
+        progress.say(f"Images go from {size} to {rounded} px, a whole number of patches.")
+    if params.revision and not backbone.spec.revision:
+        progress.say("model.revision is not used: these weights are not the Hugging Face Hub's.")
+    return backbone
 
 
 def rebuild_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture alone, with no download, ready for saved weights."""
-    return _kind(spec.name)(spec)
+    backbone = _kind(spec.name)(spec)
+    subsample_before_convolving(backbone)
+    return backbone
+
+
+def _working(params: ModelParams, size: int) -> Backbone:
+    try:
+        backbone = _kind(params.backbone).create(params, size).eval()
+        subsample_before_convolving(backbone)
+        side = backbone.spec.size
+        image = torch.linspace(-1, 1, 3 * side * side).view(1, 3, side, side)
+        with torch.no_grad():
+            first, second = backbone(image), backbone(image)
+    except CalituneError:
+        raise
+    except Exception as error:  # the architecture's own code
+        raise CalituneError(
+            f"{params.backbone} does not run on images of {size} px ({reason(error)})."
+        ) from None
+    if not torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise CalituneError(
+            f"{params.backbone} gives one image other features each time, so its predictions "
+            "would be partly random. Choose another model.backbone."
+        )
+    return backbone
 
 
 def _kind(name: str) -> type[Backbone]:

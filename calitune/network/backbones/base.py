@@ -10,9 +10,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from calitune.core.errors import CalituneError, reason
+from calitune.params.model import ModelParams
 from calitune.records.card import BackboneSpec
 
 Groups = list[list[str]]  # names of parameters, from the stem up
+
+
+class NotFetched(CalituneError):
+    """A download failed."""
 
 
 class Backbone(nn.Module):
@@ -25,7 +30,12 @@ class Backbone(nn.Module):
         self.spec = spec
 
     @classmethod
-    def create(cls, name: str, weights: str, size: int) -> "Backbone":
+    def create(cls, params: ModelParams, size: int) -> "Backbone":
+        raise NotImplementedError
+
+    @classmethod
+    def own_size(cls, params: ModelParams) -> int | None:
+        """The side of the images that it was made for, where its library tells."""
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
@@ -104,15 +114,28 @@ def _close(name: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def fetching(name: str, similar: Iterable[str] = ()) -> Iterator[None]:
+def fetching(name: str, revision: str | None = None, similar: Iterable[str] = ()) -> Iterator[None]:
     try:
         yield
+    except CalituneError:
+        raise
     except Exception as error:  # each hub client has errors of its own
-        raise CalituneError(
-            f"model.backbone: {name} could not be fetched ({reason(error)})."
+        pinned = "" if revision in (None, "main") else f" at model.revision {revision}"
+        raise NotFetched(
+            f"model.backbone: {name}{pinned} could not be fetched ({reason(error)})."
             f"{_close(name, similar)} To use local weights, copy them into weights/ and set "
             "model.weights to their path."
         ) from None
+
+
+def fetched_commit(repository: str, revision: str | None) -> str:
+    """The commit that `revision` stood for when it was last fetched. This asks only the cache."""
+    from huggingface_hub import snapshot_download  # torchvision's models do without it
+
+    folder = snapshot_download(
+        repository, revision=revision, allow_patterns=[], local_files_only=True
+    )
+    return Path(folder).name
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -155,4 +178,6 @@ def load_weights(backbone: Backbone, state: dict[str, Tensor]) -> None:
         raise CalituneError(
             f"model.weights does not fit {backbone.spec.name}, which has no place for {deeper[0]}."
         )
-    backbone.net.load_state_dict(state, strict=False)
+    # The network's own state dict carries the layers' version numbers, which MNASNet demands.
+    wanted.update({name: state[name] for name in wanted if name in state})
+    backbone.net.load_state_dict(wanted)

@@ -7,31 +7,67 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import get_pretrained_cfg, group_parameters
+from timm.models import (
+    PretrainedCfg,
+    get_pretrained_cfg,
+    group_parameters,
+    load_model_config_from_hf,
+    load_state_dict_from_hf,
+)
 
 from calitune.network.backbones import base
+from calitune.params.model import ModelParams
 from calitune.records.card import BackboneSpec
+
+HUB = "hf-hub:"
 
 
 class LibraryBackbone(base.Backbone):
     net: Any
 
-    def __init__(self, spec: BackboneSpec, download: bool = False) -> None:
+    def __init__(self, spec: BackboneSpec, **loading: Any) -> None:
         super().__init__(spec)
-        model = spec.name.partition(":")[2]
-        options: Any = spec.config
-        self.net = timm.create_model(model, pretrained=download, num_classes=0, **options)
+        self.net = timm.create_model(**_arguments(spec.name, spec.config) | loading)
 
     @classmethod
-    def create(cls, name: str, weights: str, size: int) -> base.Backbone:
-        spec = _spec(name, size)
-        if weights == "pretrained":
-            with base.fetching(name):
-                return cls(spec, download=True)
+    def create(cls, params: ModelParams, size: int) -> base.Backbone:
+        name = params.backbone
+        known, config = _describe(params)
+        if known.fixed_input_size:  # built for one size, which must be whole patches
+            with torch.device("meta"):
+                net = timm.create_model(**_arguments(name, config))
+            size = base.whole_patches(size, _patch_size(net))
+            config |= {"img_size": size}
+        spec = BackboneSpec(name=name, size=size, mean=known.mean, std=known.std, config=config)
+        if params.weights == "pretrained":
+            return cls._downloaded(spec, known, params.revision)
         backbone = cls(spec)
-        if weights != "random":
-            base.load_weights(backbone, _adapted(base.read_weights(Path(weights)), backbone.net))
+        if params.is_local:
+            state = base.read_weights(Path(params.weights))
+            base.load_weights(backbone, _adapted(state, backbone.net))
         return backbone
+
+    @classmethod
+    def own_size(cls, params: ModelParams) -> int:
+        return _describe(params)[0].input_size[-1]
+
+    @classmethod
+    def _downloaded(
+        cls, spec: BackboneSpec, known: PretrainedCfg, revision: str | None
+    ) -> base.Backbone:
+        if not known.hf_hub_id or known.custom_load == "hf":  # timm's own ways to fetch and read
+            with base.fetching(spec.name):
+                return cls(spec, pretrained=True)
+        repository, revision = _located(known.hf_hub_id, revision)
+        # Fetched first, so that weights which do not fit this size are no failed download.
+        with base.fetching(spec.name, revision):
+            file = known.hf_hub_filename or "pytorch_model.bin"  # timm prefers its safetensors
+            load_state_dict_from_hf(f"{repository}@{revision}", file, weights_only=True)
+            commit = base.fetched_commit(repository, revision)
+        spec, source = spec.replace(revision=commit), f"{repository}@{commit}"
+        if spec.name.startswith(f"timm:{HUB}"):
+            return cls(spec, pretrained=True, model_name=HUB + source)
+        return cls(spec, pretrained=True, pretrained_cfg_overlay={"hf_hub_id": source})
 
     def groups(self, coarse: bool) -> base.Groups:
         if not hasattr(self.net, "group_matcher"):
@@ -49,22 +85,37 @@ class LibraryBackbone(base.Backbone):
         return [group for group in groups if group]
 
 
-def _spec(name: str, size: int) -> BackboneSpec:
+def _describe(params: ModelParams) -> tuple[PretrainedCfg, dict]:
+    """What timm knows of the weights, and the arguments that build the network with no download."""
+    name = params.backbone
     model = name.partition(":")[2]
+    if model.startswith(HUB):
+        repository, revision = _located(model.removeprefix(HUB), params.revision)
+        with base.fetching(name, revision):
+            values, architecture, arguments = load_model_config_from_hf(f"{repository}@{revision}")
+            return PretrainedCfg(**values), arguments | {"model_name": architecture}
     try:
         known = get_pretrained_cfg(model) if timm.is_model(model) else None
     except RuntimeError:  # a known architecture with an unknown tag
         known = None
     if known is None:
         raise base.unknown_name(name, timm.list_pretrained() + timm.list_models())
-    config: Any = {}
-    if known.fixed_input_size:  # built for one size, which must be whole patches
-        with torch.device("meta"):
-            embedding = getattr(timm.create_model(model), "patch_embed", None)
-        patch = getattr(embedding, "patch_size", None)
-        size = base.whole_patches(size, patch[0] if isinstance(patch, tuple) else patch)
-        config["img_size"] = size
-    return BackboneSpec(name=name, size=size, mean=known.mean, std=known.std, config=config)
+    return known, {}
+
+
+def _located(hub_id: str, revision: str | None) -> tuple[str, str]:
+    """timm writes REPOSITORY@REVISION. `model.revision` comes before a revision in the name."""
+    repository, _, named = hub_id.partition("@")
+    return repository, revision or named or "main"
+
+
+def _arguments(name: str, config: dict) -> dict:
+    return {"model_name": name.partition(":")[2]} | config | {"num_classes": 0}
+
+
+def _patch_size(net: torch.nn.Module) -> int | None:
+    patch = getattr(getattr(net, "patch_embed", None), "patch_size", None)
+    return patch[0] if isinstance(patch, tuple) else patch
 
 
 def _adapted(state: dict[str, torch.Tensor], net: torch.nn.Module) -> dict[str, torch.Tensor]:

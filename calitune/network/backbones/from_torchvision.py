@@ -1,16 +1,25 @@
 """torchvision's classification models, with their last linear layer taken off."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import base
+from calitune.params.model import ModelParams
 from calitune.records.card import BackboneSpec
+
+# Published weights that are older than their layers' present names.
+RENAMED = {
+    r"(denselayer\d+\.(?:norm|conv))\.([12])\.": r"\1\2.",  # DenseNet
+    r"\.mlp\.linear_1\.": ".mlp.0.",  # ViT
+    r"\.mlp\.linear_2\.": ".mlp.3.",
+}
 
 
 class LibraryBackbone(base.Backbone):
@@ -28,11 +37,9 @@ class LibraryBackbone(base.Backbone):
         self.net.set_submodule(last, nn.Identity())
 
     @classmethod
-    def create(cls, name: str, weights: str, size: int) -> base.Backbone:
-        model = name.partition(":")[2]
-        if model not in (known := models.list_models(module=models)):
-            raise base.unknown_name(name, known)
-        published = models.get_model_weights(model).DEFAULT
+    def create(cls, params: ModelParams, size: int) -> base.Backbone:
+        name, weights = params.backbone, params.weights
+        model, published = name.partition(":")[2], _published(name)
         patch = None
         if model.startswith("vit"):  # built for one size, which must be whole patches
             with torch.device("meta"):
@@ -51,5 +58,22 @@ class LibraryBackbone(base.Backbone):
             state = base.read_weights(Path(weights))
         if patch and "encoder.pos_embedding" in state:
             state = interpolate_embeddings(size, patch, state)
-        base.load_weights(backbone, state)
+        base.load_weights(backbone, _renamed(state))
         return backbone
+
+    @classmethod
+    def own_size(cls, params: ModelParams) -> int:
+        return _published(params.backbone).transforms().crop_size[0]
+
+
+def _published(name: str) -> Any:
+    model = name.partition(":")[2]
+    if model not in (known := models.list_models(module=models)):
+        raise base.unknown_name(name, known)
+    return models.get_model_weights(model).DEFAULT
+
+
+def _renamed(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    for old, new in RENAMED.items():
+        state = {re.sub(old, new, name): tensor for name, tensor in state.items()}
+    return state

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import base
+from calitune.params.model import ModelParams
 from calitune.records.card import BackboneSpec
 
 try:
@@ -52,8 +54,9 @@ class LibraryBackbone(base.Backbone):
     def __init__(self, spec: BackboneSpec, net: Any = None) -> None:
         super().__init__(spec)
         if net is None:
-            config = transformers.AutoConfig.for_model(**spec.config)
-            net = transformers.AutoModel.from_config(config, dtype=torch.float32)
+            with _quietly():
+                config = transformers.AutoConfig.for_model(**spec.config)
+                net = transformers.AutoModel.from_config(config, dtype=torch.float32)
         accepted = inspect.signature(net.forward).parameters
         if "pixel_values" not in accepted or "input_ids" in accepted:
             raise CalituneError(
@@ -62,42 +65,108 @@ class LibraryBackbone(base.Backbone):
         self.options = {key: True for key in ["interpolate_pos_encoding"] if key in accepted}
         if getattr(net, "pooler", None) is not None and any(True for _ in net.pooler.parameters()):
             net.pooler = None  # most checkpoints have no weights for it
+        # A masked autoencoder drops most patches at random, even in prediction.
+        self.masks_patches = "noise" in accepted and hasattr(net.config, "mask_ratio")
+        if self.masks_patches:
+            net.config.mask_ratio = 0.0
         self.net = net
 
     @classmethod
-    def create(cls, name: str, weights: str, size: int) -> base.Backbone:
-        local = weights not in ("pretrained", "random")
-        source = weights if local else name.partition(":")[2]
-        if local and not Path(weights, "config.json").is_file():
-            raise CalituneError(
-                f"model.weights is {weights}; for an hf: backbone it accepts pretrained, random, "
-                "or a folder with config.json, preprocessor_config.json and model.safetensors."
-            )
-        with base.fetching(name, _SUGGESTIONS):
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-            processor = get_image_processor_config(source)
-        if "image_mean" not in processor:
-            raise CalituneError(f"{source} has no preprocessor_config.json with an image_mean.")
-        size = base.whole_patches(size, getattr(config, "patch_size", None))
+    def create(cls, params: ModelParams, size: int) -> base.Backbone:
+        name = params.backbone
+        source, revision = _source(params)
+        whole = _config(params)
+        config = getattr(whole, "vision_config", whole)  # CLIP and its kin: the vision tower alone
+        patch = getattr(config, "patch_size", None)
         saved = json.loads(config.to_json_string(use_diff=False))
         for key in ("id2label", "label2id", "_name_or_path"):
             saved.pop(key, None)
-        mean, std = processor["image_mean"], processor["image_std"]
-        spec = BackboneSpec(name=name, size=size, mean=mean, std=std, config=saved)
-        if weights == "random":
+        with base.fetching(name, revision), _quietly():
+            mean, std, bgr = _normalisation(source, revision)
+        spec = BackboneSpec(
+            name=name,
+            size=base.whole_patches(size, patch if isinstance(patch, int) else None),
+            mean=mean,
+            std=std,
+            bgr=bgr,
+            own_pooling=config.model_type.endswith("_vision_model"),
+            config=saved,
+        )
+        if params.weights == "random":
             return cls(spec)
-        with base.fetching(name), _quietly():
+        with base.fetching(name, revision), _quietly():
             net, loaded = transformers.AutoModel.from_pretrained(
-                source, config=config, dtype=torch.float32, output_loading_info=True
+                source,
+                revision=revision,
+                config=config,
+                dtype=torch.float32,
+                output_loading_info=True,
             )
+            if not Path(source).is_dir():
+                spec = spec.replace(revision=base.fetched_commit(source, revision))
         backbone = cls(spec, net)
         base.require_fit(backbone, sorted(set(loaded["missing_keys"]) & net.state_dict().keys()))
         return backbone
 
+    @classmethod
+    def own_size(cls, params: ModelParams) -> int | None:
+        whole = _config(params)
+        size = getattr(getattr(whole, "vision_config", whole), "image_size", None)
+        return size[0] if isinstance(size, list | tuple) else size
+
     def forward(self, images: Tensor) -> Tensor:
-        output = self.net(pixel_values=images, **self.options)
-        hidden = output.last_hidden_state
+        options: dict[str, object] = dict(self.options)
+        if self.masks_patches:  # it sorts the patches by this noise, so they stay in their order
+            patches = (self.spec.size // self.net.config.patch_size) ** 2
+            order = torch.arange(patches, device=images.device, dtype=torch.float32)
+            options["noise"] = order.expand(images.shape[0], -1)
+        output = self.net(pixel_values=images, **options)
+        hidden, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
         if hidden.ndim == 3:  # tokens: the class token beside the mean of the patches
-            return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], dim=1)
-        pooled = getattr(output, "pooler_output", None)
+            summary = pooled if self.spec.own_pooling and pooled is not None else hidden[:, 0]
+            return torch.cat([summary, hidden[:, 1:].mean(1)], dim=1)
         return hidden.mean((2, 3)) if pooled is None else pooled.flatten(1)
+
+
+def _source(params: ModelParams) -> tuple[str, str | None]:
+    """A folder, or a repository and its revision."""
+    if not params.is_local:
+        return params.backbone.partition(":")[2], params.revision
+    if not Path(params.weights, "config.json").is_file():
+        raise CalituneError(
+            f"model.weights is {params.weights}; for an hf: backbone it accepts pretrained, "
+            "random, or a folder with config.json, preprocessor_config.json and model.safetensors."
+        )
+    return params.weights, None
+
+
+def _config(params: ModelParams) -> Any:
+    source, revision = _source(params)
+    with base.fetching(params.backbone, revision, _SUGGESTIONS), _quietly():
+        return transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
+
+
+def _normalisation(source: str, revision: str | None) -> tuple[list[float], list[float], bool]:
+    """The mean, the deviation and whether blue comes first, as the model's own processor has them.
+
+    Its `image_mean` and `image_std` do not tell all: EfficientNet's divides twice, and
+    MobileViT's swaps the channels. So we watch what it makes of three plain pictures.
+    """
+    settings = get_image_processor_config(source, revision=revision)
+    if not settings.keys() & {"image_processor_type", "feature_extractor_type"}:
+        if not settings.keys() >= {"image_mean", "image_std"}:
+            raise CalituneError(f"{source} has no preprocessor_config.json with an image_mean.")
+        return settings["image_mean"], settings["image_std"], False
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        source, revision=revision, trust_remote_code=False
+    )
+    pictures = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+    pixels = processor(pictures, return_tensors="pt")["pixel_values"].double()
+    black, white, red = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
+    std = 1 / (white - black)
+    mean = -black * std
+    bgr = bool((red - black).argmax() == 2)
+    # Rounded, so that the usual 0.485 comes back as it is written.
+    return mean.round(decimals=6).tolist(), std.round(decimals=6).tolist(), bgr
