@@ -122,7 +122,6 @@ stages:
       - model
     outs:
       - models/probe/model
-      - models/probe/validation.json
       - models/probe/cost.json
       - data/features/probe/pool.npy
       - data/logits/probe/val.npz
@@ -165,7 +164,6 @@ stages:
       - data/features/probe/pool.npy
       - data/logits/probe/val.npz
       - models/probe/model
-      - models/probe/validation.json
       - stages/finetune.py
       - calitune/core/errors.py
       - calitune/core/files.py

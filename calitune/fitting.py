@@ -82,7 +82,7 @@ def fit(
     ):
         table = Path(corrections) if corrections else None
         prepared = prepare(settings.data, Path(scratch, "prepared"), frame, table)
-        settings.check_classes(prepared.info.classes)
+        settings.check_classes(prepared.info.classes, prepared.info.task_name)
         run = _run(settings, prepared, out, Path(scratch))
         write_text(out / paths.REPORT.name, render(run))
         progress.say(run_text(run.evaluation, run.findings))
@@ -116,7 +116,7 @@ def _train(params: Params, prepared: Prepared, pool: Pool) -> tuple[Probe, Finet
     probe = train_probe(blank, pool, params.model.features)
     if params.finetune.epochs == 0:
         return probe, None
-    return probe, finetune(probe, probe.flips, pool, params.finetune, params.seed)
+    return probe, finetune(probe, pool, params.finetune, params.seed)
 
 
 def _run(params: Params, prepared: Prepared, out: Path, scratch: Path) -> Run:

@@ -10,7 +10,7 @@ from calitune.project.stage import copy_probe, run_stage
 from calitune.records.base import write
 from calitune.records.dataset import DatasetInfo
 from calitune.records.pool import Pool
-from calitune.records.training import Cost, ProbeValidation
+from calitune.records.training import Cost
 
 
 def main(params: Params) -> None:
@@ -23,16 +23,15 @@ def main(params: Params) -> None:
     from calitune.training.trained import Trained
 
     info = DatasetInfo.load(paths.DATASET)
-    params.check_classes(info.classes)
+    params.check_classes(info.classes, info.task_name)
     pool = Pool.load(paths.store("train"), paths.store("val"), info)
-    flips = ProbeValidation.load(paths.PROBE_VALIDATION).flips
     # DVC deletes a stage's outputs before it runs, so the checkpoint is none of them. Under
     # DVC_ROOT it also outlives the folder of a temporary or queued experiment.
     checkpoints = Path(os.environ.get("DVC_ROOT", "")) / paths.CHECKPOINTS
 
     with processes.joined():
         probe = Trained.load("probe")
-        tuned = finetune(probe, flips, pool, params.finetune, params.seed, checkpoints)
+        tuned = finetune(probe, pool, params.finetune, params.seed, checkpoints)
         if not processes.is_first():
             return
 

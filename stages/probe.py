@@ -1,4 +1,4 @@
-"""Solve a linear head on the frozen backbone, and see which flips it survives."""
+"""Solve a linear head on the frozen backbone."""
 
 from pathlib import Path
 
@@ -8,13 +8,12 @@ from calitune.params.schema import Params
 from calitune.project.stage import run_stage
 from calitune.records.dataset import DatasetInfo
 from calitune.records.pool import Pool
-from calitune.records.training import ProbeValidation
 from calitune.training.probe import train_probe
 
 
 def main(params: Params) -> None:
     info = DatasetInfo.load(paths.DATASET)
-    params.check_classes(info.classes)
+    params.check_classes(info.classes, info.task_name)
     pool = Pool.load(paths.store("train"), paths.store("val"), info)
     blank = Classifier.create(params.model, info, params.seed).place()
     weights = Path(params.model.weights).resolve()
@@ -26,7 +25,6 @@ def main(params: Params) -> None:
     probe.save("probe")
     probe.out_of_fold.save(paths.OUT_OF_FOLD)
     probe.cost.save(paths.cost("probe"), exact=False)
-    ProbeValidation(flips=probe.flips).save(paths.PROBE_VALIDATION, exact=False)
 
 
 if __name__ == "__main__":

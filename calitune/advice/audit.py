@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
-from scipy.stats import chi2
+from scipy.special import chdtri
 
 from calitune.core import paths
 from calitune.records.audit import Audit, Suspect
 from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
+from calitune.records.rows import numbered_rows
+from calitune.records.task import UNKNOWN, SingleLabel
 
 SUSPECTS_SHOWN = 12
 SMALLEST_SHARE = 0.01  # of wrong labels that raises a finding
@@ -25,13 +27,16 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
 
     The finding sends its reader to `table_path`, where the caller saves that table.
     """
-    temperature, wrong_share, is_beyond_noise = _fit_noise(out_of_fold)
-    nll = out_of_fold.nll(temperature)
-    classes = np.array(out_of_fold.classes)
+    choices, row_of_choice = _choices(out_of_fold)
+    temperature, wrong_share, is_beyond_noise = _fit_noise(choices)
+    nll = np.zeros(len(out_of_fold))  # of each row's least likely choice
+    np.maximum.at(nll, row_of_choice, choices.nll(temperature))
+    task, targets = out_of_fold.task, out_of_fold.targets
+    suggested = np.where(targets == UNKNOWN, UNKNOWN, task.most_probable(out_of_fold.logits))
     columns = {
         "id": out_of_fold.ids,
-        "label": classes[out_of_fold.targets],
-        "suggested": classes[out_of_fold.logits.argmax(axis=1)],
+        "label": task.as_text(targets),
+        "suggested": task.as_text(suggested),
         "score": 1 - np.exp(-nll),
     }
     # By NLL, which keeps its order where scores round to 1.
@@ -39,12 +44,12 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     disputed = table[table["label"] != table["suggested"]].head(SUSPECTS_SHOWN)
     suspects = [Suspect(row=row, **cells) for row, cells in disputed.iterrows()]
 
-    wrong, findings = round(wrong_share * len(table)), []
+    wrong, findings = round(wrong_share * len(choices)), []
     if is_beyond_noise and wrong_share >= SMALLEST_SHARE:
-        most = max(wrong, _firmly_disputed(out_of_fold, temperature))
+        most = max(wrong, _firmly_disputed(choices, temperature))
         message = (
-            f"About {wrong:,} of the {len(table):,} training and validation labels "
-            f"({wrong_share:.0%}) look wrong, and up to {most:,} ({most / len(table):.0%}) if "
+            f"About {wrong:,} of the {len(choices):,} training and validation labels "
+            f"({wrong_share:.0%}) look wrong, and up to {most:,} ({most / len(choices):.0%}) if "
             "the slips are between classes that look alike. "
             f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
             f"out in {paths.CORRECTIONS}."
@@ -53,6 +58,19 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     return Audit(
         rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings
     ), table
+
+
+def _choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
+    """Each choice that whoever gave the labels made, and its row.
+
+    With several labels an image, each known cell is a choice between absent and present.
+    """
+    if isinstance(outputs.task, SingleLabel):
+        return outputs, np.arange(len(outputs))
+    rows, labels = np.nonzero(outputs.targets != UNKNOWN)
+    logits = np.column_stack([np.zeros(len(rows)), outputs.logits[rows, labels]])
+    targets, task = outputs.targets[rows, labels], SingleLabel(("absent", "present"))
+    return Outputs(logits, targets, numbered_rows(len(rows)), task), rows
 
 
 def _firmly_disputed(outputs: Outputs, temperature: float) -> int:
@@ -91,6 +109,6 @@ def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
     noisy = minimize(loss, [0, 0.05], bounds=[temperatures, (1e-6, 0.8)])
     log_temperature, rate = noisy.x
     # A likelihood-ratio test at 5%. The rate cannot be negative, so the test has one side.
-    is_beyond_noise = 2 * len(outputs) * (clean.fun - noisy.fun) > chi2.isf(2 * 0.05, df=1)
+    is_beyond_noise = 2 * len(outputs) * (clean.fun - noisy.fun) > chdtri(1, 2 * 0.05)
     misses_its_class = 1 - frequencies @ frequencies  # a random label is sometimes right
     return float(np.exp(log_temperature)), float(rate * misses_its_class), bool(is_beyond_noise)

@@ -14,6 +14,7 @@ from calitune.records.pool import Pool
 from calitune.records.split import Split
 from calitune.records.training import Cost
 from calitune.training import loop
+from calitune.training.flips import safe_flips
 from calitune.training.probe import train_probe
 from calitune.training.recipe import resolve
 
@@ -52,12 +53,13 @@ def trace(
         pool = Pool.of(train.sample(size), val)
         probe = train_probe(pretrained, pool, params.model.features)
         yield _point(size, "probe", probe.val, probe.cost)
+        flips = safe_flips(probe, pool)
         starts = {
             "finetune": (probe.model, params.finetune),
             "scratch": (untrained, FinetuneParams(**shared)),
         }
         for regime, (start, settings) in starts.items():
-            recipe = resolve(settings, start, size, probe.flips.safe)
+            recipe = resolve(settings, start, size, flips)
             run = loop.train(start, recipe, pool, params.seed, label=f"{regime} on {size}, ")
             assert run.val_logits is not None
             outputs = pool.outputs([run.val_logits], start.card.task)

@@ -80,6 +80,7 @@ def lr_range(
     from calitune.advice.lr_range import RATES, find_ranges
     from calitune.network.classifier import Classifier
     from calitune.records.pool import Pool
+    from calitune.training.flips import safe_flips
     from calitune.training.probe import train_probe
     from calitune.training.recipe import resolve
 
@@ -87,7 +88,7 @@ def lr_range(
     quick = pool.cut_down()
     blank = Classifier.create(params.model, info, params.seed).place()
     probe = train_probe(blank, quick, params.model.features)
-    images, flips = len(pool.training), probe.flips.safe
+    images, flips = len(pool.training), safe_flips(probe, quick)
     recipe = resolve(params.finetune, probe.model, images, flips, pool.is_cross_validated)
     ranges = find_ranges(probe.model, recipe, quick, params.seed)
     draw_ranges(ranges, chart)

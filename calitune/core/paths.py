@@ -18,7 +18,6 @@ DATASET = PREPARED / "dataset.json"
 CENSUS = PREPARED / "census.json"
 CONTACT_SHEET = PREPARED / "contact_sheet.jpg"
 
-PROBE_VALIDATION = Path("models/probe/validation.json")
 HISTORY = Path("models/finetune/history.json")
 DIAGNOSIS = Path("models/finetune/diagnosis.json")
 OUT_OF_FOLD = Path("data/audit/logits.npz")

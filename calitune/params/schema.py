@@ -23,9 +23,9 @@ class Params(Section):
     calibration: CalibrationParams = CalibrationParams()
     decision: DecisionParams = DecisionParams()
 
-    def check_classes(self, classes: Sequence[str]) -> None:
+    def check_classes(self, classes: Sequence[str], task_name: str) -> None:
         """The checks that need the data. Call it before training, not after."""
-        self.decision.check_classes(classes)
+        self.decision.check_classes(classes, task_name)
 
 
 def parse_params(values: object) -> Params:

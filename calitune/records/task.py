@@ -45,6 +45,10 @@ class SingleLabel:
         """The targets that these logits favour."""
         return logits.argmax(1)
 
+    def one_hot(self, targets: np.ndarray) -> np.ndarray:
+        """(N, K) 1 where a row has the class, and 0 elsewhere."""
+        return (targets[:, None] == np.arange(len(self.classes))).astype(np.int8)
+
     def as_text(self, targets: np.ndarray) -> list[str]:
         return [self.classes[target] for target in targets]
 
@@ -86,6 +90,9 @@ class MultiLabel:
 
     def most_probable(self, logits: np.ndarray) -> np.ndarray:
         return (logits > 0).astype(np.int8)
+
+    def one_hot(self, targets: np.ndarray) -> np.ndarray:
+        return targets
 
     def as_text(self, targets: np.ndarray) -> list[str]:
         return [JOINER.join(self.classes[k] for k in np.flatnonzero(row == 1)) for row in targets]

@@ -18,12 +18,3 @@ class Epoch(Record):
     train_accuracy: float
     val_loss: float
     val_accuracy: float
-
-
-class FlipTest(Record):
-    accuracy: dict[str, float]  # the probe's on validation: "unflipped", and under each flip
-    safe: list[str]
-
-
-class ProbeValidation(Record):
-    flips: FlipTest

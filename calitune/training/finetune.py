@@ -11,8 +11,9 @@ from calitune.core import progress
 from calitune.network.inference import features_of, folded
 from calitune.params.finetune import FinetuneParams
 from calitune.records.pool import Pool
-from calitune.records.training import Cost, Epoch, FlipTest
+from calitune.records.training import Cost, Epoch
 from calitune.training.checkpoint import Checkpoint, Done, checkpoint_in, fingerprint
+from calitune.training.flips import safe_flips
 from calitune.training.loop import require_finite, train
 from calitune.training.probe import with_head_for
 from calitune.training.recipe import Recipe, describe, resolve
@@ -27,14 +28,14 @@ class Finetuned(Trained):
 
 def finetune(
     probe: Trained,
-    flips: FlipTest,
     pool: Pool,
     params: FinetuneParams,
     seed: int,
     checkpoints: Path | None = None,
 ) -> Finetuned:
     """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
-    recipe = resolve(params, probe.model, len(pool.training), flips.safe, pool.is_cross_validated)
+    flips = safe_flips(probe, pool) if params.flips == "auto" else []
+    recipe = resolve(params, probe.model, len(pool.training), flips, pool.is_cross_validated)
     progress.say(describe(params, recipe, probe.model))
     with (
         checkpoint_in(checkpoints, fingerprint(probe.model, pool, (recipe, seed)))

@@ -1,46 +1,58 @@
-"""Which flips leave the labels as they are, judged by whether the probe's accuracy survives."""
-
-from collections.abc import Callable
+"""Which flips leave the labels as they are, judged by whether the probe's score survives."""
 
 import numpy as np
 
 from calitune.core import progress
-from calitune.network.classifier import Classifier
-from calitune.network.inference import in_batches
+from calitune.network.inference import folded, in_batches, logits_from
 from calitune.records.pool import Pool
-from calitune.records.training import FlipTest
+from calitune.records.task import UNKNOWN
 from calitune.training.augment import FLIPS
+from calitune.training.probe import with_head_for
+from calitune.training.trained import Trained
 
 FLIP_TEST_IMAGES = 300
 
-# From rows of the pool and features of their pictures, to logits by heads that did not see them.
-Classify = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-
-def try_flips(model: Classifier, pool: Pool, features: np.ndarray, classify: Classify) -> FlipTest:
-    """`features` are those of the pool's pictures as they are."""
+def safe_flips(probe: Trained, pool: Pool) -> list[str]:
+    """Each image is judged by a head that did not train on it."""
     rows = pool.validation_sample(FLIP_TEST_IMAGES)
-    sample = pool.split.take(rows)
+    sample, fast, task = pool.split.take(rows), folded(probe.model), probe.val.task
 
-    def hits_under(name: str) -> np.ndarray:
-        if name == "unflipped":
-            embedded = features[rows]
-        else:
-            embedded = in_batches(model, lambda x: model.embed(FLIPS[name](x)), sample.images)
-        return model.card.task.hits(classify(rows, embedded), sample.targets)
+    def features_under(flip: str) -> np.ndarray:
+        return in_batches(fast, lambda pictures: fast.embed(FLIPS[flip](pictures)), sample.images)
 
-    hits = {name: hits_under(name) for name in ("unflipped", *FLIPS)}
-    safe = [name for name in FLIPS if survives(hits["unflipped"], hits[name], sample.targets)]
+    features = {"unflipped": probe.features[rows]} | {name: features_under(name) for name in FLIPS}
+    logits = {name: np.empty((len(rows), len(task.classes))) for name in features}
+    for fold in pool.folds:
+        if (own := np.isin(rows, fold.validation)).any():
+            model = probe.model
+            if pool.is_cross_validated:
+                model = with_head_for(model, probe.features, pool.only(fold))
+            for name in features:
+                logits[name][own] = logits_from(model, features[name][own])
+
+    truth = task.one_hot(sample.targets)
+    answers = {name: task.one_hot(task.most_probable(logits[name])) for name in logits}
+    safe = [name for name in FLIPS if survives(answers["unflipped"], answers[name], truth)]
     if "transpose" in safe and not {"mirror", "upside_down"} <= set(safe):
         safe.remove("transpose")  # with it, either of the other two yields both
-    accuracy = {name: float(right.mean()) for name, right in hits.items()}
-    figures = ", ".join(f"{name} {value:.0%}" for name, value in accuracy.items())
-    progress.say(f"Validation accuracy: {figures}. Safe flips: {', '.join(safe) or 'none'}.")
-    return FlipTest(accuracy=accuracy, safe=safe)
+    figures = ", ".join(f"{name} {_f1(given, truth):.0%}" for name, given in answers.items())
+    score = {"single": "accuracy", "multi": "F1"}[task.name]
+    progress.say(f"Validation {score}: {figures}. Safe flips: {', '.join(safe) or 'none'}.")
+    return safe
 
 
-def survives(right: np.ndarray, right_flipped: np.ndarray, labels: np.ndarray) -> bool:
-    """Accuracy keeps 94% of itself, and no class is ruined, as b is by d among many letters."""
-    before, after = (np.bincount(labels, hits) for hits in (right, right_flipped))
+def survives(given: np.ndarray, given_flipped: np.ndarray, truth: np.ndarray) -> bool:
+    """The score keeps 94% of itself, and no class is ruined, as b is by d among many letters.
+
+    Each argument is (N, K), with 1 where an image has a class.
+    """
+    before, after = (((answers == 1) & (truth == 1)).sum(0) for answers in (given, given_flipped))
     ruined = (before >= 8) & (after < before / 3)
-    return bool(after.sum() >= 0.94 * before.sum() and not ruined.any())
+    return _f1(given_flipped, truth) >= 0.94 * _f1(given, truth) and not ruined.any()
+
+
+def _f1(given: np.ndarray, truth: np.ndarray) -> float:
+    """Over all known cells. With one class an image, this is the accuracy."""
+    said, has = (given == 1) & (truth != UNKNOWN), truth == 1
+    return float(2 * (said & has).sum() / max(1, said.sum() + has.sum()))

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from calitune.records.outputs import Outputs
 from calitune.records.pool import Pool
-from calitune.records.task import Task
+from calitune.records.task import UNKNOWN, MultiLabel, Task
 
 INVERSE_PENALTIES = np.logspace(-4, 3, 15)  # scikit-learn's C, for standardised features
+_THREADS = ThreadpoolController()  # made once, since finding the libraries takes longer than a fit
 
 
 @dataclass(frozen=True)
@@ -24,33 +25,62 @@ class Head:
         return features @ self.weight.T + self.bias
 
 
+class Softmax:
+    """A regression over exclusive classes. Each fit starts from the one before."""
+
+    def __init__(self, targets: np.ndarray, classes: int) -> None:
+        self.targets, self.classes = targets, classes
+        self.regression = LogisticRegression(max_iter=5000, warm_start=True)
+
+    def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
+        present = np.unique(self.targets)
+        weight = np.zeros((self.classes, features.shape[1]), np.float32)
+        # A fold may lack a rare class. That class gets about the probability of one more row.
+        bias = np.full(self.classes, -math.log(len(self.targets) + 1), np.float32)
+        bias[present] = 0
+        if len(present) > 1:
+            fit = self.regression.set_params(C=inverse_penalty).fit(features, self.targets)
+            # scikit-learn gives two classes one logit, the second's less the first's.
+            shares = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
+            weight[present] = shares[:, None] * fit.coef_
+            bias[present] = shares * fit.intercept_
+        return Head(weight, bias)
+
+
+class Sigmoids:
+    """For each label, a regression of absent against present on the rows where it is known."""
+
+    def __init__(self, targets: np.ndarray) -> None:
+        self.known = targets.T != UNKNOWN
+        self.labels = [Softmax(column[column != UNKNOWN], classes=2) for column in targets.T]
+
+    def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
+        heads = [
+            label.fit(features if known.all() else features[known], inverse_penalty)
+            for label, known in zip(self.labels, self.known, strict=True)
+        ]
+        weight = np.array([head.weight[1] - head.weight[0] for head in heads])
+        return Head(weight, np.array([head.bias[1] - head.bias[0] for head in heads]))
+
+
 class Solver:
-    """Solves for one set of rows, at one L2 penalty after another, each from the last answer."""
+    """Solves for one set of rows, at one L2 penalty after another."""
 
     def __init__(self, features: np.ndarray, targets: np.ndarray, task: Task) -> None:
-        self.targets, self.classes = targets, len(task.classes)
         self.centre = features.mean(0, dtype=np.float64).astype(np.float32)
         self.features = features - self.centre
         # One scale for all: a scale each would give nearly dead features huge weights.
         self.scale = float(self.features.std(0, ddof=min(1, len(features) - 1)).mean()) or 1.0
         self.features /= self.scale
-        self.regression = LogisticRegression(max_iter=5000, warm_start=True)
+        is_multi = isinstance(task, MultiLabel)
+        self.regression = Sigmoids(targets) if is_multi else Softmax(targets, len(task.classes))
 
     def solve(self, inverse_penalty: float) -> Head:
         """The head for the features as they were given."""
-        present = np.unique(self.targets)
-        weight = np.zeros((self.classes, self.features.shape[1]), np.float32)
-        # A fold may lack a rare class. That class gets about the probability of one more row.
-        bias = np.full(self.classes, -math.log(len(self.targets) + 1), np.float32)
-        bias[present] = 0
-        if len(present) > 1:
-            with threadpool_limits(1):  # on products this small, idle threads only get in the way
-                fit = self.regression.set_params(C=inverse_penalty).fit(self.features, self.targets)
-            # scikit-learn gives two classes one logit, the second's less the first's.
-            shares = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
-            weight[present] = shares[:, None] * fit.coef_ / self.scale
-            bias[present] = shares * fit.intercept_
-        return Head(weight, bias - weight @ self.centre)
+        with _THREADS.limit(limits=1):  # on products this small, idle threads only get in the way
+            head = self.regression.fit(self.features, inverse_penalty)
+        weight = head.weight / self.scale
+        return Head(weight, head.bias - weight @ self.centre)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, folded
 from calitune.records.outputs import Outputs
 from calitune.records.pool import Pool
-from calitune.records.training import Cost, FlipTest
-from calitune.training.flips import try_flips
+from calitune.records.training import Cost
 from calitune.training.logistic import Head, Solver, Validated, best_penalty, standardisation
 from calitune.training.stopwatch import Stopwatch
 from calitune.training.trained import Trained
@@ -26,7 +25,6 @@ DEVIATION = 0.1
 @dataclass(frozen=True)
 class Probe(Trained):
     out_of_fold: Outputs  # of every row of the pool, for the audit of the labels
-    flips: FlipTest
     cost: Cost
 
 
@@ -36,18 +34,6 @@ def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
     with stopwatch.running():
         features = pool_features(blank, pool)
         model, validated = solve_probe(blank, features, pool, stages)
-    fast = folded(model)
-
-    def logits_out_of_fold(rows: np.ndarray, embedded: np.ndarray) -> np.ndarray:
-        """Each row is classified by the head of the fold that it validates."""
-        inputs = head_inputs(model, embedded)
-        logits = np.empty((len(rows), len(model.card.classes)))
-        for fold, head in zip(pool.folds, validated.heads, strict=True):
-            own = np.isin(rows, fold.validation)
-            logits[own] = head.logits(inputs[own])
-        return logits
-
-    flips = try_flips(fast, pool, features, logits_out_of_fold)
     cost = Cost(
         seconds=stopwatch.seconds,
         trainable_parameters=sum(p.numel() for p in model.head.parameters()),
@@ -58,7 +44,7 @@ def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
     if not pool.is_cross_validated:
         inputs, penalty = head_inputs(model, features), [validated.inverse_penalty]
         out_of_fold = best_penalty(inputs, pool.cross_validated(), model.card.task, penalty).outputs
-    return Probe(model, features, validated.outputs, out_of_fold, flips, cost)
+    return Probe(model, features, validated.outputs, out_of_fold, cost)
 
 
 def pool_features(model: Classifier, pool: Pool) -> np.ndarray:

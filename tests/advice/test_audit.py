@@ -37,7 +37,9 @@ def test_wrong_labels_come_first_and_are_counted():
     assert table["score"].is_monotonic_decreasing
     assert roc_auc_score(wrong[table.index], table["score"]) > 0.95
     assert audit.estimated_wrong == pytest.approx(wrong.sum(), rel=0.2)
-    assert all(wrong[s.row] and s.id == str(s.row) and s.label != s.suggested for s in audit.suspects)
+    assert all(
+        wrong[s.row] and s.id == str(s.row) and s.label != s.suggested for s in audit.suspects
+    )
     [finding] = audit.findings
     assert finding.code == "suspect_labels" and f"About {audit.estimated_wrong} " in finding.message
 
@@ -72,7 +74,9 @@ def test_resized_and_recompressed_copies_are_named_only_across_splits(probe):
         return Split(images, np.zeros(len(images), int), rows)
 
     pool, held_out = Pool.of(split("train", train), split("val", val)), split("test", test)
-    pool_features, test_features = (features_of(probe.model, s.images) for s in (pool.split, held_out))
+    pool_features, test_features = (
+        features_of(probe.model, s.images) for s in (pool.split, held_out)
+    )
     [finding] = find_copies(pool, pool_features, held_out, test_features)
     assert finding.code == "near_duplicates"
     assert ": train6 ≈ test24; train7 ≈ val24; val6 ≈ test25." in finding.message

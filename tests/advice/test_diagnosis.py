@@ -19,7 +19,7 @@ def examine(probe, pool):
     def examine(images=320, **settings):
         fewer = pool.only(Fold(pool.training[:images], pool.validation))
         params = FinetuneParams(**{"epochs": 3} | settings)
-        run = finetune(probe, probe.flips, fewer, params, seed=0)
+        run = finetune(probe, fewer, params, seed=0)
         return run, diagnose(probe, run, fewer)
 
     return examine

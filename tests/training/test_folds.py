@@ -14,40 +14,40 @@ from calitune.training.finetune import finetune
 from calitune.training.probe import train_probe
 from calitune.training.recipe import resolve
 
-PARAMS = FinetuneParams(epochs=2, head="mlp")
+PARAMS = FinetuneParams(epochs=2, head="mlp", flips="none")
 
 
 @pytest.fixture(scope="module")
-def pool(digits):
+def folded_pool(digits):
     return Pool.of(digits[0].sample(80), digits[1].sample(40), cross_validate=True)
 
 
 @pytest.fixture(scope="module")
-def probe(_tiny, pool):
-    return train_probe(_tiny, pool, "all")
+def folded_probe(_tiny, folded_pool):
+    return train_probe(_tiny, folded_pool, "all")
 
 
 @pytest.fixture(scope="module")
-def unbroken(probe, pool):
-    return finetune(probe, probe.flips, pool, PARAMS, seed=0)
+def unbroken(folded_probe, folded_pool):
+    return finetune(folded_probe, folded_pool, PARAMS, seed=0)
 
 
-def test_every_row_is_validated_once_and_the_last_run_trains_on_all(unbroken, pool):
-    assert (unbroken.val.ids == pool.split.ids).all() and "fold" in unbroken.val.rows
+def test_every_row_is_validated_once_and_the_last_run_trains_on_all(unbroken, folded_pool):
+    assert (unbroken.val.ids == folded_pool.split.ids).all() and "fold" in unbroken.val.rows
     assert unbroken.cost.images_seen == 2 * (2 * 120 + 120)  # three folds train on each row twice
     assert unbroken.history[-1].val_accuracy == pytest.approx(unbroken.val.hits().mean())
     assert unbroken.history[-1].val_loss == pytest.approx(unbroken.val.nll().mean())
 
 
-def test_a_folds_own_labels_do_not_reach_its_logits(probe, pool, unbroken):
-    own = pool.folds[0].validation
-    targets = pool.split.targets.copy()
+def test_a_folds_own_labels_do_not_reach_its_logits(folded_probe, folded_pool, unbroken):
+    own = folded_pool.folds[0].validation
+    targets = folded_pool.split.targets.copy()
     targets[own] = (targets[own] + 1) % 10
-    relabelled = replace(pool, split=replace(pool.split, targets=targets))
+    relabelled = replace(folded_pool, split=replace(folded_pool.split, targets=targets))
     # The probe's head saw the true labels, so spoil it too: no fold may start from it.
-    spoilt = replace(probe, model=probe.model.rebuilt())
-    spoilt.model.standardise = probe.model.standardise
-    logits = finetune(spoilt, probe.flips, relabelled, PARAMS, seed=0).val.logits
+    spoilt = replace(folded_probe, model=folded_probe.model.rebuilt())
+    spoilt.model.standardise = folded_probe.model.standardise
+    logits = finetune(spoilt, relabelled, PARAMS, seed=0).val.logits
     same = (logits == unbroken.val.logits).all(axis=1)
     assert np.flatnonzero(same).tolist() == own.tolist()
 
@@ -57,7 +57,7 @@ def test_a_folds_own_labels_do_not_reach_its_logits(probe, pool, unbroken):
     [("fold 2 of 3, epoch 1", ["fold 1 of 3"]), ("epoch 1", ["fold 3 of 3", "epoch 1 of 2"])],
 )
 def test_a_run_that_was_cut_off_keeps_its_finished_folds(
-    probe, pool, unbroken, tmp_path, stop_at, resumed
+    folded_probe, folded_pool, unbroken, tmp_path, stop_at, resumed
 ):
     class Interrupting(io.StringIO):
         def write(self, text):
@@ -65,9 +65,9 @@ def test_a_run_that_was_cut_off_keeps_its_finished_folds(
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), progress.shown(Interrupting()):
-        finetune(probe, probe.flips, pool, PARAMS, 0, tmp_path)
+        finetune(folded_probe, folded_pool, PARAMS, 0, tmp_path)
     with progress.shown(said := io.StringIO()):
-        again = finetune(probe, probe.flips, pool, PARAMS, 0, tmp_path)
+        again = finetune(folded_probe, folded_pool, PARAMS, 0, tmp_path)
 
     assert all(f"Resuming after {what}." in said.getvalue() for what in resumed)
     assert "fold 1 of 3, epoch" not in said.getvalue()

@@ -15,7 +15,7 @@ from calitune.records.rows import numbered_rows
 from calitune.records.split import Split
 from calitune.records.task import SingleLabel
 from calitune.training.augment import DRAWS, FLIPS, augment
-from calitune.training.flips import survives
+from calitune.training.flips import safe_flips, survives
 from calitune.training.logistic import INVERSE_PENALTIES, Solver, best_penalty
 from calitune.training.probe import solve_probe, train_probe
 
@@ -97,12 +97,12 @@ def test_under_folds_no_row_is_judged_by_a_head_that_saw_its_label(tiny, pool):
     shuffled = replace(pool, split=replace(pool.split, targets=labels)).cross_validated()
     probe = train_probe(tiny, shuffled, "all")
     assert len(probe.val) == probe.cost.images_seen == 520
-    assert max(probe.val.hits().mean(), probe.flips.accuracy["unflipped"]) < 0.16
+    assert probe.val.hits().mean() < 0.16
     assert (logits_of(probe.model, pool.split.images).argmax(1) == labels).mean() > 0.16
 
 
-def test_digits_are_not_flipped(probe):
-    assert probe.flips.safe == []
+def test_digits_are_not_flipped(probe, pool):
+    assert safe_flips(probe, pool) == []
 
 
 @pytest.mark.parametrize(("axis", "safe"), [(None, list(FLIPS)), (1, ["mirror"])])
@@ -114,14 +114,14 @@ def test_flips_that_keep_the_label_are_kept(tiny, axis, safe):
     signal = 60 * (2 * labels - 1)[:, None, None, None] * pattern[:, None, None]
     pool = halves(np.uint8(random.integers(100, 156, (200, 32, 32, 3)) + signal), labels)
     for each in (pool, pool.cross_validated()):
-        assert train_probe(tiny, each, "last").flips.safe == safe
+        assert safe_flips(train_probe(tiny, each, "last"), each) == safe
 
 
 def test_one_ruined_class_among_many_rules_a_flip_out():
-    labels = np.arange(300) % 30
-    right = np.ones(300, bool)
-    assert not survives(right, labels != 7, labels)
-    assert survives(right, np.arange(300) >= 10, labels)
+    labels, one_hot = np.arange(300) % 30, task_of(30).one_hot
+    truth = one_hot(labels)
+    assert not survives(truth, one_hot(np.where(labels == 7, 8, labels)), truth)
+    assert survives(truth, one_hot(labels + (np.arange(300) < 10)), truth)
 
 
 def test_augmentation_flips_and_shifts_each_picture_by_its_own_draws():
