@@ -1,10 +1,13 @@
 """`calitune.fit`: the pipeline's calls, one after another, with no git and no DVC."""
 
 import html
+import math
 import os
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,8 +15,10 @@ import pandas as pd
 from pydantic import JsonValue
 
 from calitune.advice.audit import audit_labels
+from calitune.advice.budget import Budget, plan_within
 from calitune.advice.copies import find_copies
 from calitune.advice.diagnosis import diagnose
+from calitune.advice.entrants import CANDIDATES
 from calitune.calibration.fitting import better_regime, fit_calibration
 from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
@@ -46,6 +51,7 @@ class FitResult:
 
     summary: dict[str, JsonValue]  # as metrics/summary.json has it
     findings: list[Finding]
+    params: dict[str, object]  # the caller's and the plan's: pass them again to repeat the run
     bundle: Path
     report: Path
     predictor: Predictor = field(repr=False)
@@ -62,17 +68,23 @@ def fit(
     params: Mapping[str, object] | None = None,
     *,
     corrections: AnyPath | None = None,
+    minutes: float | None = None,
     verbose: bool = False,
 ) -> FitResult:
     """Train, calibrate and judge a classifier, as `dvc repro` does in a project.
 
     `source` is a folder, an .npz file, or a DataFrame with the columns `path` and `label`. `out`
     gets bundle/, report.html and suspects.csv. `params` are changes to the defaults, such as
-    {"finetune.epochs": 2}. `corrections` is a table like a project's corrections.csv, and
-    `verbose` prints what the pipeline would.
+    {"finetune.epochs": 2}. `corrections` is a table like a project's corrections.csv. With
+    `minutes`, the backbone, the image size and the epochs are chosen to fit that time, as by
+    `calitune plan`. `verbose` prints what the pipeline would.
     """
+    started = time.perf_counter()
     frame = source if isinstance(source, pd.DataFrame) else None
-    settings = _settings(source, params or {})
+    params = dict(params or {})
+    settings = _settings(source, params)
+    if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
+        raise CalituneError(f"minutes is {minutes!r}; it accepts a number from 0.")
     out = Path(out).expanduser().resolve()
     _check_free(out)
     out.mkdir(parents=True, exist_ok=True)
@@ -81,13 +93,21 @@ def fit(
         TemporaryDirectory(dir=out, prefix=".partial-", ignore_cleanup_errors=True) as scratch,
     ):
         table = Path(corrections) if corrections else None
+        if minutes is not None:
+            backbones = () if "model.backbone" in params else CANDIDATES
+            budget = Budget(minutes, started, backbones=backbones)
+            plan = plan_within(budget, settings, frame, table)
+            progress.say("\n".join(plan.reasons))
+            params |= plan.overrides
+            settings = _settings(source, params)
         prepared = prepare(settings.data, Path(scratch, "prepared"), frame, table)
         settings.check_classes(prepared.info.classes, prepared.info.task_name)
         run = _run(settings, prepared, out, Path(scratch))
         write_text(out / paths.REPORT.name, render(run))
         progress.say(run_text(run.evaluation, run.findings))
     bundle, summary = out / paths.BUNDLE.name, metrics.summary(run.evaluation)
-    return FitResult(summary, [*run.findings], bundle, out / paths.REPORT.name, Predictor(bundle))
+    report = out / paths.REPORT.name
+    return FitResult(summary, [*run.findings], params, bundle, report, Predictor(bundle))
 
 
 def _settings(source: AnyPath | pd.DataFrame, changes: Mapping[str, object]) -> Params:

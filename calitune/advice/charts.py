@@ -23,7 +23,7 @@ def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:
     _save(figure, path)
 
 
-def draw_learning_curve(points: Sequence[Point], path: Path) -> None:
+def draw_learning_curve(points: Sequence[Point], score: str, path: Path) -> None:
     figure = Figure(figsize=(9, 4), layout="constrained")
     accuracy, cost = figure.subplots(1, 2)
     for regime in dict.fromkeys(point.regime for point in points):
@@ -31,7 +31,7 @@ def draw_learning_curve(points: Sequence[Point], path: Path) -> None:
         sizes = [point.images for point in own]
         accuracy.semilogx(sizes, [point.accuracy for point in own], "o-", label=regime)
         cost.loglog(sizes, [point.cost.seconds for point in own], "o-")
-    accuracy.set(xlabel="training images", ylabel="validation accuracy")
+    accuracy.set(xlabel="training images", ylabel=f"validation {score}")
     cost.set(xlabel="training images", ylabel="seconds of training")
     for axes in (accuracy, cost):
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes])

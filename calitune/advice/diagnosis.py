@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from calitune.advice import measures
-from calitune.evaluation.significance import compare
+from calitune.evaluation.scores import MAIN_SCORE, main_score
+from calitune.evaluation.significance import compare, compare_models
 from calitune.network.classifier import Classifier
 from calitune.network.inference import logits_from
 from calitune.network.norms import batch_norms
@@ -15,6 +16,7 @@ from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
 from calitune.records.pool import Pool
 from calitune.records.split import Split
+from calitune.records.task import Task
 from calitune.training.rates import peak_rates
 from calitune.training.recipe import Recipe, resolve
 from calitune.training.trained import Trained
@@ -37,7 +39,7 @@ def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
     faults = {"below_probe": _below_probe(probe.val, tuned.val)}
     if probe.model.card.pretrained:
         faults["feature_drift"] = _feature_drift(stages)
-        faults["forgetting"] = _forgetting(before[-1], after[-1], sample)
+        faults["forgetting"] = _forgetting(before[-1], after[-1], sample, probe.val.task)
     advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
     if recipe.bn_policy == "train" and batch_norms(tuned.model) and len(sample) > 1:
         faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
@@ -70,17 +72,12 @@ def _drift(
         )
 
 
-def _is_worse(new: np.ndarray, old: np.ndarray, groups: np.ndarray | None) -> bool:
-    """Whether a score, of which more is better, fell by more than noise."""
-    return compare(new, old, groups, higher_is_better=True).verdict == "worse"
-
-
 def _below_probe(probe: Outputs, tuned: Outputs) -> str | None:
-    if not _is_worse(tuned.hits(), probe.hits(), tuned.groups):
+    if compare_models(tuned, probe).verdict != "worse":
         return None
     return (
-        f"The fine-tune's validation accuracy, {tuned.hits().mean():.1%}, is below the probe's "
-        f"{probe.hits().mean():.1%} by more than noise."
+        f"The fine-tune's validation {MAIN_SCORE[tuned.task.name]}, {main_score(tuned):.1%}, is "
+        f"below the probe's {main_score(probe):.1%} by more than noise."
     )
 
 
@@ -101,13 +98,14 @@ def _feature_drift(stages: list[StageDrift]) -> str | None:
     return None
 
 
-def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split) -> str | None:
-    old, new = (measures.fresh_probe_hits(features, sample.targets) for features in (before, after))
-    if not _is_worse(new, old, sample.groups):
+def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split, task: Task) -> str | None:
+    old, new = (measures.fresh_probe(features, sample, task) for features in (before, after))
+    if compare_models(new, old).verdict != "worse":
         return None
     return (
-        f"The backbone has lost what it knew: a fresh linear classifier gets {new.mean():.0%} "
-        f"of validation images right on its features, and {old.mean():.0%} on the pretrained ones."
+        "The backbone has lost what it knew: a fresh linear classifier reaches a validation "
+        f"{MAIN_SCORE[task.name]} of {main_score(new):.0%} on its features, and of "
+        f"{main_score(old):.0%} on the pretrained ones."
     )
 
 
@@ -118,7 +116,8 @@ def _bn_collapse(
     running = nll(logits_from(model, features), sample.targets)
     batched = nll(measures.logits_with_batch_statistics(model, sample, recipe), sample.targets)
     is_large = running.mean() - batched.mean() >= SMALLEST_LOSS_GAP
-    if not (is_large and _is_worse(-running, -batched, sample.groups)):
+    verdict = compare(running, batched, sample.groups, higher_is_better=False).verdict
+    if not is_large or verdict != "worse":
         return None
     return (
         f"BatchNorm's running statistics do not fit the data: validation loss is "

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from calitune.core.errors import CalituneError
-from calitune.evaluation.scores import balanced_accuracy
+from calitune.evaluation.scores import balanced_accuracy, main_score
 from calitune.network.classifier import Classifier
 from calitune.params.finetune import FinetuneParams
 from calitune.params.schema import Params
@@ -23,8 +23,8 @@ from calitune.training.recipe import resolve
 class Point:
     images: int
     regime: str
-    accuracy: float
-    balanced_accuracy: float
+    accuracy: float  # with several labels an image, the mean average precision
+    balanced_accuracy: float | None  # None with several labels an image
     cost: Cost
 
 
@@ -67,7 +67,8 @@ def trace(
 
 
 def _point(size: int, regime: str, val: Outputs, cost: Cost) -> Point:
-    return Point(size, regime, float(val.hits().mean()), balanced_accuracy(val), cost)
+    balanced = balanced_accuracy(val) if val.task.name == "single" else None
+    return Point(size, regime, main_score(val), balanced, cost)
 
 
 def catch_up_size(points: Sequence[Point]) -> int | None:

@@ -7,7 +7,9 @@ import torch
 
 from calitune.network.classifier import Classifier, Part
 from calitune.network.device import send
+from calitune.records.outputs import Outputs
 from calitune.records.split import Split
+from calitune.records.task import UNKNOWN, Task
 from calitune.training.recipe import Recipe
 
 
@@ -41,14 +43,23 @@ def weight_change(before: Part, after: Part) -> float | None:
     return change if np.isfinite(change) else None
 
 
-def fresh_probe_hits(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Whether a ridge classifier fitted on all other rows gets each row right (leave-one-out)."""
-    gram = _gram(features) + 1.0  # the constant is an intercept
-    targets = np.eye(labels.max() + 1)[labels]
-    inverse = np.linalg.inv(gram + np.eye(len(gram)))
-    # For ridge regression, a row's error when it is left out has this closed form.
-    errors_left_out = inverse @ targets / inverse.diagonal()[:, None]
-    return (targets - errors_left_out).argmax(1) == labels
+def fresh_probe(features: np.ndarray, split: Split, task: Task, penalty: float = 1.0) -> Outputs:
+    """Each row's scores from a ridge regression on all rows but itself and those of its group.
+
+    They rank the classes as logits do, and want a temperature before they are probabilities.
+    """
+    gram = _gram(features.astype(np.float64)) + 1.0  # the constant is an intercept
+    cells = task.one_hot(split.targets)
+    wanted = np.where(cells == UNKNOWN, 0.0, 2.0 * cells - 1)
+    inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
+    # For ridge regression, the errors of rows that are left out have this closed form.
+    weights = inverse @ wanted
+    errors = weights / inverse.diagonal()[:, None]
+    if (groups := split.groups) is not None:
+        for group in np.flatnonzero(np.bincount(groups) > 1):
+            rows = np.flatnonzero(groups == group)
+            errors[rows] = np.linalg.solve(inverse[np.ix_(rows, rows)], weights[rows])
+    return Outputs(wanted - errors, split.targets, split.rows, task)
 
 
 @torch.no_grad()

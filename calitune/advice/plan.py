@@ -1,20 +1,17 @@
-"""Which way to transfer, given the data and the time: rules of thumb, then measurement."""
+"""Which way to transfer: rules of thumb, which a quick probe may overrule."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from calitune.advice.timing import Timing
+from calitune.advice.entrants import enter
+from calitune.advice.race import Entrant
+from calitune.advice.timing import Estimate, Job, time_an_epoch
+from calitune.evaluation.scores import MAIN_SCORE, main_score
 from calitune.network.classifier import Classifier
 from calitune.params.schema import Params
-from calitune.records.pool import Pool
-from calitune.records.split import Split
-from calitune.records.training import FlipTest
-from calitune.training.probe import train_probe
-from calitune.training.recipe import resolve
+from calitune.records.dataset import DatasetInfo
+from calitune.training.recipe import Recipe, resolve
 
-Overrides = dict[str, str | int]
+Overrides = dict[str, str | int | None]
 
 STRATEGIES: dict[str, Overrides] = {
     "probe": {"epochs": 0},
@@ -23,6 +20,37 @@ STRATEGIES: dict[str, Overrides] = {
     "full": {"freeze_stages": 0, "unfreeze": "all"},
     "scratch": {"freeze_stages": 0, "unfreeze": "all"},
 }
+QUICK_PROBE_IMAGES = 800
+FAR = 0.85  # the loss of a head on every stage, at most, as a share of the last stage's
+SIGNS = {
+    "near": "The images look near to pretraining: earlier stages add little to the top features.",
+    "far": "The images look far from pretraining: earlier stages add much to the top features.",
+}
+
+
+@dataclass(frozen=True)
+class Standing:
+    backbone: str
+    size: int
+    images: int  # of its last quick probe
+    score: float
+    nll: float
+    milliseconds: float  # an image
+    epochs: int  # of fine-tuning that would fit
+    seconds: float  # of that whole run
+
+    @classmethod
+    def of(cls, entrant: Entrant, estimate: Estimate, epochs: int) -> "Standing":
+        return cls(
+            backbone=entrant.model.card.backbone.name,
+            size=entrant.speed.size,
+            images=len(entrant.trial.outputs),
+            score=main_score(entrant.trial.outputs),
+            nll=entrant.trial.nll,
+            milliseconds=entrant.speed.milliseconds,
+            epochs=epochs,
+            seconds=estimate.total(epochs),
+        )
 
 
 @dataclass(frozen=True)
@@ -32,7 +60,8 @@ class Plan:
     reasons: list[str]
     overrides: Overrides
     training_seconds: float  # as `seconds` in the fine-tune's cost.json
-    total_seconds: float  # the whole run, from prepared data
+    total_seconds: float  # the whole run
+    candidates: list[Standing]  # the best first
 
 
 def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:
@@ -42,91 +71,66 @@ def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:
     if images >= 10_000:
         return "full", f"{size} can train every layer."
     if images >= 1000 and domain == "far":
-        return "full", f"Far from photographs every layer must adapt, and {size} allow it."
+        return "full", f"Far from pretraining every layer must adapt, and {size} allow it."
     if images >= 1000:
-        return "partial", f"Near photographs the early layers fit, and {size} can train the rest."
+        return "partial", f"Near pretraining the early layers fit, and {size} can train the rest."
     if domain == "far":
         return "progressive", f"Every layer must adapt, but {size} call for doing it gently."
-    return "probe", f"Near photographs, {size} are too few to improve on pretrained features."
+    return "probe", f"Near pretraining, {size} are too few to improve on the features."
 
 
-def estimate_domain(sample: Split, flips: FlipTest) -> tuple[str, str]:
-    """Photographs of objects are in colour, look as likely in a mirror, and have an up."""
-    if np.ptp(sample.sample(100).batch(), axis=3).mean() < 2:
-        return "far", "the images are grey"
-    if "mirror" not in flips.safe:
-        return "far", "a mirror changes what the images mean"
-    if "upside_down" in flips.safe:
-        return "far", "the images have no up and down, like views from above or under a microscope"
-    return "near", "the images are in colour, survive a mirror and have an up"
-
-
-def make_plan(
-    blank: Classifier,
-    params: Params,
-    pool: Pool,
-    held_out: int,
-    domain: str | None,
-    budget: float | None,
-    startup: float,
-) -> Plan:
-    """`budget` and `startup`, a stage's time to import and load, are in seconds.
-
-    Of held-out data only the number of images is used, for the time that its logits take.
-    """
-    quick, images = pool.cut_down(), len(pool.training)
-    probe = train_probe(blank, quick, params.model.features)
-    reasons = []
-    if domain is None:
-        domain, why = estimate_domain(quick.split, probe.flips)
-        reasons.append(f"The domain looks {domain}: {why}. --domain overrules this estimate.")
-    strategy, why = choose_strategy(blank, images, domain, probe.flips, probe.val.targets)
-    reasons.append(why)
-    if strategy == "scratch":
-        probe.model.describe(pretrained=False)
-
-    timing = Timing(probe.model, pool, held_out, startup)
-    for candidate in [strategy, *_cheaper_than(strategy)]:
-        changes = dict(STRATEGIES[candidate])
-        settings = params.finetune.model_copy(update=changes)
-        recipe = resolve(settings, probe.model, images, probe.flips.safe, pool.is_cross_validated)
-        estimate, epochs = timing.estimate(recipe), recipe.epochs
-        while budget is not None and epochs and estimate.total(epochs) > budget:
-            epochs -= 1
-        if epochs == recipe.epochs:
-            break
-        if epochs >= (2 if candidate == "partial" else 3):
-            changes["epochs"] = epochs
-            reasons.append(f"The budget allows {epochs} of {recipe.epochs} epochs.")
-            break
-        reasons.append(f"The budget leaves too few epochs for a {candidate} run.")
-    if budget is not None and estimate.total(epochs) > budget:
-        reasons.append("Even the probe is over the budget. A smaller data.image_size is faster.")
-    overrides = {f"finetune.{key}": value for key, value in changes.items()}
-    if candidate == "scratch":
-        overrides["model.weights"] = "random"
-    seconds = estimate.training(epochs), estimate.total(epochs)
-    return Plan(candidate, domain, reasons, overrides, *seconds)
-
-
-def choose_strategy(
-    model: Classifier, images: int, domain: str, flips: FlipTest, labels: np.ndarray
-) -> tuple[str, str]:
-    accuracy = flips.accuracy["unflipped"]
-    measured = f"A quick probe gets {accuracy:.0%} of validation images right"
-    if not model.card.pretrained:
+def settled_strategy(entrant: Entrant) -> tuple[str, str] | None:
+    """One that holds whatever the domain and the time, and its reason."""
+    if not entrant.model.card.pretrained:
         return "scratch", "model.weights is random, so there is nothing to transfer."
-    if accuracy >= 0.99:
-        return "probe", f"{measured}, which leaves fine-tuning nothing to gain."
-    commonest_share = np.bincount(labels).max() / len(labels)
-    if images > 100_000 and accuracy <= commonest_share + 0.02:
-        return "scratch", f"{measured}, no better than always naming the commonest class."
-    strategy, why = rule_of_thumb(images, domain)
-    return strategy, f"{measured}. {why}"
+    if main_score(entrant.trial.outputs) >= 0.99:
+        return "probe", "That leaves fine-tuning nothing to gain."
+    return None
 
 
-def _cheaper_than(strategy: str) -> Iterator[str]:
-    if strategy in ("full", "progressive"):
-        yield "partial"
-    if strategy != "probe":
-        yield "probe"
+@dataclass(frozen=True)
+class Planner:
+    params: Params
+    info: DatasetInfo
+    job: Job
+    domain: str | None = None  # the user's word, which overrules the measured one
+
+    def by_rules(self) -> Plan:
+        """For the project's own backbone and size, however long it takes."""
+        params, pool = self.params, self.job.pool
+        own = enter(params.model, self.info, self.info.preprocessing.size, params.seed)
+        own.run(pool.split, QUICK_PROBE_IMAGES, "auto")
+        by_rule = rule_of_thumb(len(pool.training), self.domain_of(own))
+        strategy, why = settled_strategy(own) or by_rule
+        recipe = self.recipe(own.model, strategy)
+        return self.plan(own, strategy, [why], self.timed(own, recipe), recipe.epochs)
+
+    def domain_of(self, entrant: Entrant) -> str:
+        """Top features that suit the images leave the earlier stages little to add."""
+        is_far = entrant.trial.nll < FAR * entrant.trial.last_stage_nll
+        return self.domain or ("far" if is_far else "near")
+
+    def recipe(self, model: Classifier, strategy: str, size: int | None = None) -> Recipe:
+        pool, settings = self.job.pool, self.params.finetune.model_copy(update=STRATEGIES[strategy])
+        return resolve(settings, model, len(pool.training), [], pool.is_cross_validated, size)
+
+    def timed(self, entrant: Entrant, recipe: Recipe) -> Estimate:
+        epoch = time_an_epoch(entrant.model, recipe, self.job.pool) if recipe.epochs else 0.0
+        return entrant.speed.estimate(self.job, recipe, epoch)
+
+    def plan(
+        self, chosen: Entrant, strategy: str, why: list[str], estimate: Estimate, epochs: int
+    ) -> Plan:
+        standing, domain = Standing.of(chosen, estimate, epochs), self.domain_of(chosen)
+        reasons = [
+            f"From {standing.images:,} images, a quick probe of {chosen.name} reaches "
+            f"{standing.score:.0%} {MAIN_SCORE[self.info.task_name]}.",
+            *why,
+        ]
+        overrides = {f"finetune.{key}": value for key, value in STRATEGIES[strategy].items()}
+        if strategy == "scratch":
+            overrides["model.weights"] = "random"
+        elif self.domain is None:
+            reasons.insert(0, f"{SIGNS[domain]} --domain overrules this.")
+        seconds = estimate.training(epochs), estimate.total(epochs)
+        return Plan(strategy, domain, reasons, overrides, *seconds, [standing])

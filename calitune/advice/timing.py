@@ -1,4 +1,4 @@
-"""How long a run will take on this machine, from a few real steps."""
+"""How long a run will take on this machine, from a few real batches."""
 
 import copy
 import statistics
@@ -8,12 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded
-from calitune.network.inference import batch_size, folded, logits_of
+from calitune.network.inference import batch_size, features_of
 from calitune.records.pool import Pool
+from calitune.records.rows import numbered_rows
+from calitune.records.split import Split
 from calitune.training.augment import FLIPS
 from calitune.training.flips import FLIP_TEST_IMAGES
 from calitune.training.loop import batches
@@ -21,9 +24,25 @@ from calitune.training.recipe import Recipe
 from calitune.training.start import REFITTING
 from calitune.training.trainer import Trainer
 
-# In start-ups of a stage that imports torch. The stages that do not, and DVC, add up to two.
-PROBE_STARTUPS = 2 + 2  # probe and logits
+# In start-ups of a stage that builds a network.
+PROBE_STARTUPS = 2  # probe and logits
 FINETUNE_STARTUPS = 3  # finetune, diagnose and logits
+OTHER_STARTUPS = 3  # all the stages without a network, and DVC, together
+# Small parts, for which a typical laptop's figure is good enough.
+SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
+SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
+# What training on an image costs, in passes over it, until a real step has been timed.
+PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a run has to do, whichever the model."""
+
+    pool: Pool
+    held_out: int  # of held-out data, only the number of images is used
+    startup: float = 0.0  # seconds for a stage to import torch and build a network
+    preparing: float = 0.0  # seconds to hash and decode the source, where that is still to come
 
 
 @dataclass(frozen=True)
@@ -48,52 +67,87 @@ class Estimate:
     def total(self, epochs: int) -> float:
         if not epochs:
             return self.probe
-        return self.probe + self.overhead + self.training(epochs) + epochs * self.validation
+        validations = min(epochs, self.most_fold_epochs) if self.folds else epochs
+        return self.probe + self.overhead + self.training(epochs) + validations * self.validation
+
+    def epochs_within(self, seconds: float, most: int) -> int:
+        return max((epochs for epochs in range(most + 1) if self.total(epochs) <= seconds), default=0)
 
 
-class Timing:
-    def __init__(self, model: Classifier, pool: Pool, held_out: int, startup: float) -> None:
-        self.model, self.pool, self.held_out, self.startup = model, pool, held_out, startup
-        pictures = pool.split.images[: batch_size(len(pool.split.images[0]), model.device)]
-        self.an_image = _seconds(partial(logits_of, folded(model), pictures)) / len(pictures)
+@dataclass(frozen=True)
+class Speed:
+    """Of one model at one size."""
 
-    def estimate(self, recipe: Recipe) -> Estimate:
-        pool = self.pool
-        pool_pass = self.an_image * len(pool.split)
-        held_out_pass = self.an_image * self.held_out
+    size: int
+    an_image: float  # seconds of a pass, in batches
+    features: int
+
+    @property
+    def milliseconds(self) -> float:
+        return 1000 * self.an_image
+
+    def at(self, size: int) -> "Speed":
+        """A guess: the time goes with the number of pixels."""
+        return Speed(size, self.an_image * (size / self.size) ** 2, self.features)
+
+    def estimate(self, job: Job, recipe: Recipe, epoch: float | None = None) -> Estimate:
+        """`epoch` is its measured seconds. Without it they are guessed."""
+        pool = job.pool
+        images = len(pool.split) + job.held_out
+        folds = len(pool.folds) if pool.is_cross_validated else 0
+        starting = (PROBE_STARTUPS + OTHER_STARTUPS) * job.startup
+        storing = SECONDS_A_BYTE * images * 3 * self.size**2
+        solving = SECONDS_A_FEATURE * self.features * len(pool.split) * max(1, folds)
+        every_image = self.an_image * images
         flip_test = self.an_image * len(FLIPS) * min(len(pool.validation), FLIP_TEST_IMAGES)
         refits = recipe.head_init == "probe" and recipe.bn_policy in REFITTING
+        if epoch is None:
+            epoch = self.an_image * PASSES_A_STEP[recipe.precision] * len(pool.training)
         return Estimate(
-            probe=PROBE_STARTUPS * self.startup + pool_pass + flip_test + held_out_pass,
-            overhead=FINETUNE_STARTUPS * self.startup + pool_pass + held_out_pass,
-            refitting=pool_pass if refits else 0.0,
-            epoch=self._epoch(recipe) if recipe.epochs else 0.0,
+            probe=job.preparing + starting + storing + every_image + solving,
+            overhead=FINETUNE_STARTUPS * job.startup + flip_test + every_image,
+            refitting=self.an_image * len(pool.split) if refits else 0.0,
+            epoch=epoch,
             validation=self.an_image * len(pool.validation),
-            folds=len(pool.folds) if pool.is_cross_validated else 0,
+            folds=folds,
             most_fold_epochs=recipe.fold_epochs,
         )
 
-    def _epoch(self, recipe: Recipe) -> float:
-        """The mean over the run, from real steps with each set of stages that it will train."""
-        images = len(self.pool.training)
-        count = recipe.steps_per_epoch(images)
-        rows, draws = batches(images, count, seed=0, epoch=0)[0]
-        trainer = Trainer(copy.deepcopy(self.model), recipe)
-        all_steps = range(recipe.epochs * count)
-        phases = Counter(recipe.stages_at(step, images, len(trainer.stages)) for step in all_steps)
-        seconds = 0.0
-        with seeded(0):
-            for stages, steps in phases.items():
-                trainer.open_stages(stages)
-                step = partial(trainer.step, self.pool.split, rows, draws, rate_factor=0.0)
-                seconds += steps * _seconds(step, at_least=4 / len(phases))
-        return seconds / recipe.epochs
+
+def time_a_pass(model: Classifier) -> float:
+    """Seconds an image."""
+    size = model.card.backbone.size
+    pictures = _noise(max(4, batch_size(size, model.device) // 4), size)
+    return _seconds(partial(features_of, model, pictures)) / len(pictures)
 
 
-def _seconds(work: Callable[[], object], at_least: float = 1.0) -> float:
+def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
+    """The mean over the run, from real steps with each set of stages that it will train."""
+    images = len(pool.training)
+    count = recipe.steps_per_epoch(images)
+    rows, draws = batches(images, count, seed=0, epoch=0)[0]
+    pictures = _noise(len(rows), model.card.backbone.size)
+    batch = Split(pictures, pool.split.targets[rows], numbered_rows(len(rows)))
+    trainer = Trainer(copy.deepcopy(model), recipe)
+    all_steps = range(recipe.epochs * count)
+    phases = Counter(recipe.stages_at(step, images, len(trainer.stages)) for step in all_steps)
+    seconds = 0.0
+    with seeded(0):
+        for stages, steps in phases.items():
+            trainer.open_stages(stages)
+            step = partial(trainer.step, batch, np.arange(len(rows)), draws, rate_factor=0.0)
+            seconds += steps * _seconds(step, at_least=1 / len(phases))
+    return seconds / recipe.epochs
+
+
+def _noise(count: int, size: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(256, size=(count, size, size, 3), dtype=np.uint8)
+
+
+def _seconds(work: Callable[[], object], at_least: float = 0.1) -> float:
     work()  # the first call allocates, and picks kernels
     times: list[float] = []
-    while len(times) < 3 or sum(times) < at_least:
+    while sum(times) < at_least:
         start = time.perf_counter()
         if isinstance(result := work(), torch.Tensor):
             result.cpu()  # waits for a GPU

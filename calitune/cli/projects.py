@@ -1,26 +1,37 @@
 """`init` and `upgrade`: make a project, and move it to another release."""
 
 import sys
+import time
+from contextlib import chdir
 from pathlib import Path
 from shlex import quote
 from typing import Annotated
 
 from typer import Argument, Option
 
-from calitune.cli.options import Overrides
+from calitune.cli.options import Minutes, Overrides
+from calitune.cli.plan import plan_project
+from calitune.core import paths
 
 
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where the project goes.")],
     data: Annotated[Path, Option(help="Your images: a folder or an .npz file.")],
     table: Annotated[str | None, Option(help="A label table inside that folder.")] = None,
+    minutes: Minutes = None,
     overrides: Overrides = None,
 ) -> None:
     """Make a git and DVC project for your own images."""
+    started = time.perf_counter()
+    from calitune.project import git
     from calitune.project.init import create_project
 
     for note in create_project(folder, data, table, overrides or []):
         print(note)
+    if minutes is not None:
+        with chdir(folder):
+            plan_project(started, minutes=minutes, overrides=overrides, apply=True)
+        git.commit(folder, [paths.PARAMS.name], f"Plan a run of {minutes:g} minutes")
     print(f"The project is committed. Next:\n  cd {quote(str(folder))}\n  dvc repro")
 
 

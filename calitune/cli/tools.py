@@ -1,10 +1,8 @@
-"""`inspect`, `plan`, `lr-range` and `learning-curve`, run in a project's folder."""
+"""`inspect`, `lr-range` and `learning-curve`, run in a project's folder."""
 
-import shlex
-import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from tabulate import tabulate
 from typer import Option
@@ -24,7 +22,7 @@ Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 
 def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show what the fine-tune's first step trains, at which rates, and each norm layer's mode."""
-    params, info, train, val = _open_project(overrides)
+    params, info, train, val = open_project(overrides)
     from calitune.advice.first_step import first_step
     from calitune.advice.inspector import inspect_training
 
@@ -34,48 +32,11 @@ def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     print(to_json(asdict(result), exact=True) if as_json else text)
 
 
-def plan(
-    domain: Annotated[
-        Literal["near", "far"] | None,
-        Option(help="Near means photographs of objects. Estimated if left out."),
-    ] = None,
-    minutes: Annotated[float | None, Option(min=0, help="The time budget for the run.")] = None,
-    overrides: Overrides = None,
-    as_json: AsJson = False,
-) -> None:
-    """Recommend a way to transfer, with reasons, a time estimate and the command."""
-    started = time.perf_counter()
-    params, info, train, val = _open_project(overrides)
-    from calitune.advice.plan import make_plan
-    from calitune.network.classifier import Classifier
-    from calitune.records.pool import Pool
-    from calitune.records.split import Split
-
-    blank = Classifier.create(params.model, info, params.seed).place()
-    startup = time.perf_counter() - started
-    budget = None if minutes is None else 60 * minutes
-    pool = Pool.of(train, val, cross_validate=info.folds > 0)
-    held_out = len(Split.load(paths.store("test")))
-    result = make_plan(blank, params, pool, held_out, domain, budget, startup)
-    settings = dict(item.split("=", 1) for item in overrides or []) | result.overrides
-    command = " ".join(
-        ["dvc exp run", *(f"-S {shlex.quote(f'{k}={v}')}" for k, v in settings.items())]
-    )
-    if as_json:
-        print(to_json(asdict(result) | {"command": command}))
-        return
-    print(f"Recommended: {result.strategy}", *(f"- {why}" for why in result.reasons), sep="\n")
-    print(
-        f"About {result.total_seconds / 60:.1f} minutes from prepared data, of which "
-        f"{result.training_seconds / 60:.1f} are fine-tuning.\n\n{command}"
-    )
-
-
 def lr_range(
     chart: Chart = Path("lr-range.png"), overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
     """Find the rate at which each stage starts to diverge."""
-    params, info, train, val = _open_project(overrides, chart)
+    params, info, train, val = open_project(overrides, chart)
     from calitune.advice.charts import draw_ranges
     from calitune.advice.lr_range import RATES, find_ranges
     from calitune.network.classifier import Classifier
@@ -111,21 +72,22 @@ def learning_curve(
     as_json: AsJson = False,
 ) -> None:
     """Compare probe, fine-tune and scratch on validation, against training-set size."""
-    params, info, train, val = _open_project(overrides, chart)
+    params, info, train, val = open_project(overrides, chart)
     from calitune.advice.charts import draw_learning_curve
     from calitune.advice.learning_curve import catch_up_size, default_sizes, trace
+    from calitune.evaluation.scores import MAIN_SCORE
 
     sizes = size or default_sizes(len(train), len(info.classes))
-    points = list(trace(params, info, train, val, sizes))
-    draw_learning_curve(points, chart)
+    points, score = list(trace(params, info, train, val, sizes)), MAIN_SCORE[info.task_name]
+    draw_learning_curve(points, score, chart)
     level = catch_up_size(points)
     if as_json:
         plain = [asdict(point) | {"cost": point.cost.model_dump()} for point in points]
-        result = {"points": plain, "scratch_catches_up_at": level}
+        result = {"points": plain, "score": score, "scratch_catches_up_at": level}
         print(to_json(result | {"chart": str(chart)}))
         return
     rows = [[p.images, p.regime, p.accuracy, p.balanced_accuracy, p.cost.seconds] for p in points]
-    headers = ["images", "regime", "accuracy", "balanced", "seconds"]
+    headers = ["images", "regime", score, "balanced", "seconds"]
     print(tabulate(rows, headers, floatfmt=["", "", ".1%", ".1%", ".0f"]))
     if level:
         print(f"Scratch catches up at {level:,} images.")
@@ -134,7 +96,7 @@ def learning_curve(
     print(f"Chart: {chart}")
 
 
-def _open_project(
+def open_project(
     overrides: list[str] | None, chart: Path | None = None
 ) -> tuple["Params", "DatasetInfo", "Split", "Split"]:
     """The parameters, and the prepared training and validation data. Checks come before torch."""

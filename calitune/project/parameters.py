@@ -1,8 +1,11 @@
-"""The parameters that a release adds to an older project's params.yaml."""
+"""Edits to a project's params.yaml: the parameters that a release adds, and a plan's values."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from calitune.core.files import write_text
+from calitune.params.file import apply_overrides
 from calitune.project import template
 from calitune.project.documents import Document, Remark
 
@@ -54,3 +57,9 @@ def complete(mine: Document, known_before: Collection[str]) -> tuple[Document, d
         place = tuple(name.split("."))
         remarks[place] = source.remarks.get(place, Remark())
     return replace(mine, values=values, remarks=remarks), added
+
+
+def write_values(path: Path, overrides: Sequence[str]) -> None:
+    """Set each `section.key=value`. Other values and all comments stay as they are."""
+    document = Document.parse(path.read_text(encoding="utf-8-sig"), path)
+    write_text(path, replace(document, values=apply_overrides(document.values, overrides)).text())

@@ -61,8 +61,13 @@ def resolve(
     images: int,
     safe_flips: Sequence[str],
     cross_validated: bool = False,
+    size: int | None = None,
 ) -> Recipe:
-    """Numbers stay exactly as given. docs/training.md gives the reason for each `auto`."""
+    """Numbers stay exactly as given. docs/training.md gives the reason for each `auto`.
+
+    `size` asks what the recipe would be at another image size than the model's.
+    """
+    size = size or model.card.backbone.size
     values = params.model_dump()
 
     def choose(key: str, value: object) -> None:
@@ -79,10 +84,10 @@ def resolve(
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
-    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps))
+    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps, size))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
     choose("shift", 0.0 if pretrained and few_images else 0.1)
-    choose("precision", _precision(values["batch_size"] * model.card.backbone.size**2))
+    choose("precision", _precision(values["batch_size"] * size**2))
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
     if not pretrained:
@@ -136,7 +141,7 @@ def _decay(model: Classifier, scheme: str) -> float:
     return 0.85 if scheme == "layer" else 0.5
 
 
-def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float) -> float:
+def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, size: int) -> float:
     normalised = bool(batch_norms(model))
     if not model.card.pretrained:
         return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
@@ -148,7 +153,7 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float) ->
     rate = float(f"{share * _typical_weight(model):.1g}")
     if normalised:
         # Larger images are more like those of pretraining, so the features need less change.
-        rate *= max(0.5, min(1, 64 / model.card.backbone.size))
+        rate *= max(0.5, min(1, 64 / size))
     if normalised and bn_policy == "train":
         # New statistics disturb the features, and a short run needs a higher rate to recover.
         # A long run must not keep it: weights wander with the square root of the steps.

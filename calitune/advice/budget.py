@@ -1,0 +1,152 @@
+"""The best run that fits a budget: race the candidates, then fine-tune in the time that is left."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+
+from calitune.advice.entrants import CANDIDATES, SIZES, at_largest_sizes, enter
+from calitune.advice.plan import Overrides, Plan, Planner, Standing, settled_strategy
+from calitune.advice.race import Entrant, first_sample, race
+from calitune.advice.timing import Estimate, Job, Speed
+from calitune.core import progress
+from calitune.core.errors import CalituneError
+from calitune.dataset.prepare import prepare
+from calitune.network.classifier import Classifier
+from calitune.params.model import ModelParams
+from calitune.params.schema import Params
+from calitune.records.pool import Pool
+
+RACE_SHARE = 0.15  # of a budget
+USEFUL_EPOCHS = 3  # a size is raced for fine-tuning if this many fit
+LONGEST_RUN = 3  # times the automatic number of epochs
+FINETUNE_GAIN = {"near": 0.2, "far": 0.35}  # the share of a probe's loss that a long one removes
+
+
+@dataclass(frozen=True)
+class Budget:
+    minutes: float  # for planning and the run together
+    started: float  # a time of `time.perf_counter`
+    most_milliseconds: float = math.inf  # of the model, an image
+    backbones: Sequence[str] = CANDIDATES  # to race beside the project's own
+    startup: float = 0.0  # seconds for a stage to import torch and build a network
+    hashing: float = 0.0  # seconds for DVC to read the source
+
+    def seconds_left(self) -> float:
+        return self.started + 60 * self.minutes - time.perf_counter()
+
+
+def plan_within(
+    budget: Budget,
+    params: Params,
+    frame: pd.DataFrame | None = None,
+    corrections: Path | None = None,
+    domain: str | None = None,
+) -> Plan:
+    """The images are prepared afresh, since a project's own may have lost detail to its size."""
+    started = time.perf_counter()
+    with TemporaryDirectory(prefix="calitune-", ignore_cleanup_errors=True) as scratch:
+        with progress.shown(None):
+            at_own_size = params.data.model_copy(update={"image_size": "auto"})
+            prepared = prepare(at_own_size, Path(scratch), frame, corrections)
+        info, preparing = prepared.info, budget.hashing + time.perf_counter() - started
+        params.check_classes(info.classes, info.task_name)
+        pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
+        job = Job(pool, len(prepared.test), budget.startup, preparing)
+        any_length = params.finetune.model_copy(update={"epochs": "auto"})
+        planner = Planner(params.model_copy(update={"finetune": any_length}), info, job, domain)
+        return _race_and_spend(planner, budget)
+
+
+def _race_and_spend(planner: Planner, budget: Budget) -> Plan:
+    race_seconds = RACE_SHARE * 60 * budget.minutes
+    deadline = time.perf_counter() + race_seconds
+    for_run = budget.seconds_left() - race_seconds
+
+    def prospects(entrant: Entrant) -> tuple[Estimate, int]:
+        recipe = planner.recipe(entrant.model, "full")
+        estimate = entrant.speed.estimate(planner.job, recipe)
+        return estimate, estimate.epochs_within(for_run, LONGEST_RUN * recipe.epochs)
+
+    def rank(entrant: Entrant) -> tuple[float, float]:
+        """Last come those that are slower than they were first timed, and no longer fit."""
+        estimate, epochs = prospects(entrant)
+        too_long = estimate.probe - (for_run + race_seconds)
+        too_slow = entrant.speed.milliseconds - budget.most_milliseconds
+        gain = FINETUNE_GAIN[planner.domain_of(entrant)] * epochs / (epochs + 1)
+        return max(0.0, too_long, too_slow), entrant.trial.nll * (1 - gain)
+
+    entrants = _entrants(planner, budget, for_run, deadline)
+    ranked = race(entrants, planner.job.pool.split, planner.params.model.features, rank, deadline)
+    best = ranked[0]
+    if best.speed.milliseconds > budget.most_milliseconds:
+        raise CalituneError(
+            f"no candidate takes under {budget.most_milliseconds:g} ms an image here. The nearest "
+            f"is {best.name}, with {best.speed.milliseconds:.2g}."
+        )
+    standings = [Standing.of(entrant, *prospects(entrant)) for entrant in ranked]
+    return replace(_spend(planner, best, budget), candidates=standings)
+
+
+def _entrants(planner: Planner, budget: Budget, for_run: float, deadline: float) -> list[Entrant]:
+    """Each backbone at the largest size that a probe affords, and that a fine-tune does."""
+    own, seed, info = planner.params.model, planner.params.seed, planner.info
+    sample = first_sample(planner.job.pool.split, len(info.classes))
+
+    def affords(epochs: int, model: Classifier, speed: Speed) -> bool:
+        estimate = speed.estimate(planner.job, planner.recipe(model, "full", speed.size))
+        return speed.milliseconds <= budget.most_milliseconds and estimate.total(epochs) <= for_run
+
+    conditions = [partial(affords, 0), partial(affords, USEFUL_EPOCHS)]
+    others = [ModelParams(backbone=name) for name in budget.backbones if name != own.backbone]
+    entrants: list[Entrant] = []
+    # Weights of the user's own, or none, are a choice that other backbones cannot honour.
+    for model in [own, *others] if own.weights == "pretrained" else [own]:
+        first_round = sample * sum(entrant.speed.an_image for entrant in entrants)
+        if model is not own and time.perf_counter() + first_round > deadline:
+            progress.say(f"{model.backbone} is skipped: there is no time to race it.")
+            continue
+        try:
+            found = list(at_largest_sizes(model, info, seed, conditions))
+        except CalituneError as error:
+            progress.say(f"{model.backbone} is skipped: {error}")
+            continue
+        if not found:
+            progress.say(f"{model.backbone} is too slow for the budget at every size.")
+        entrants += found
+    return entrants or [enter(own, info, min(SIZES), seed)]
+
+
+def _spend(planner: Planner, winner: Entrant, budget: Budget) -> Plan:
+    """Give the time that is left to fine-tuning: of every layer, or else of the top ones."""
+    settled = settled_strategy(winner)
+    reasons, options = ([settled[1]], [settled[0]]) if settled else ([], ["full", "partial"])
+    strategy, epochs = "probe", 0
+    estimate = planner.timed(winner, planner.recipe(winner.model, "probe"))
+    for option in options:
+        recipe = planner.recipe(winner.model, option)
+        if recipe.epochs == 0 or estimate.probe + estimate.overhead > budget.seconds_left():
+            break
+        timed = planner.timed(winner, recipe)
+        fitting = timed.epochs_within(budget.seconds_left(), LONGEST_RUN * recipe.epochs)
+        if fitting > epochs:
+            strategy, epochs, estimate = option, fitting, timed
+        if epochs >= 2:
+            break
+    if epochs:
+        reasons.append(f"The time that is left goes to fine-tuning. Epochs: {epochs}.")
+    elif estimate.probe > budget.seconds_left():
+        reasons.append("Even this probe is over the budget.")
+    elif options != ["probe"]:
+        reasons.append("The time that is left allows no fine-tuning.")
+
+    changes: Overrides = {"finetune.epochs": epochs, "data.image_size": winner.speed.size}
+    if (backbone := winner.model.card.backbone.name) != planner.params.model.backbone:
+        changes |= {"model.backbone": backbone, "model.revision": None}
+    plan = planner.plan(winner, strategy, reasons, estimate, epochs)
+    return replace(plan, overrides=plan.overrides | changes)

@@ -1,0 +1,107 @@
+"""Racing backbones and image sizes as quick probes, on ever larger samples of the pool."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from PIL import Image
+from scipy.optimize import minimize_scalar
+
+from calitune.advice.measures import fresh_probe
+from calitune.advice.timing import Speed
+from calitune.network.classifier import Classifier
+from calitune.network.inference import features_of, folded
+from calitune.records.outputs import Outputs
+from calitune.records.split import Split
+from calitune.training.logistic import standardisation
+
+FIRST_SAMPLE = 100
+LARGEST_SAMPLE = 1600  # the closed form's time grows with its cube
+PENALTIES = (0.1, 1.0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A quick probe's result, each row judged by a head that did not see it."""
+
+    outputs: Outputs
+    nll: float  # calibrated
+    last_stage_nll: float
+
+
+@dataclass
+class Entrant:
+    """One backbone at one size. It keeps its features, so no image passes through it twice."""
+
+    model: Classifier
+    speed: Speed
+    features: dict[int, np.ndarray] = field(default_factory=dict)  # by row of the pool
+    trial: Trial = field(init=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.card.backbone.name} at {self.speed.size} px"
+
+    def run(self, split: Split, count: int, stages: str) -> None:
+        """`stages` is `model.features`."""
+        rows = split.sample_indices(count).tolist()
+        if new := [row for row in rows if row not in self.features]:
+            size, fast = (self.speed.size,) * 2, folded(self.model)
+            pictures = [Image.fromarray(split.images[row]).resize(size) for row in new]
+            started = time.perf_counter()
+            self.features.update(zip(new, features_of(fast, np.stack(pictures)), strict=True))
+            an_image = (time.perf_counter() - started) / len(new)
+            self.speed = replace(self.speed, an_image=an_image)
+        features = np.array([self.features[row] for row in rows])
+        self.trial = _try_heads(self.model, features, split.take(np.array(rows)), stages)
+
+
+def first_sample(split: Split, classes: int) -> int:
+    return min(len(split), LARGEST_SAMPLE, max(FIRST_SAMPLE, 4 * classes))
+
+
+def race(
+    entrants: Sequence[Entrant],
+    split: Split,
+    stages: str,
+    rank: Callable[[Entrant], tuple[float, float]],
+    deadline: float,
+) -> list[Entrant]:
+    """The entrants, the best first. After a round the better half goes on, with twice the images.
+
+    `deadline` is a time of `time.perf_counter`, which only the first round may pass.
+    """
+    running, dropped = list(entrants), list[Entrant]()
+    count = first_sample(split, len(entrants[0].model.card.classes))
+    while True:
+        for entrant in running:
+            entrant.run(split, count, stages)
+        running.sort(key=rank)
+        half = math.ceil(len(running) / 2)
+        running, dropped = running[:half], running[half:] + dropped
+        more = min(2 * count, len(split), LARGEST_SAMPLE) - count
+        next_round = more * sum(entrant.speed.an_image for entrant in running)
+        if len(running) == 1 or more <= 0 or time.perf_counter() + next_round > deadline:
+            return running + dropped
+        count += more
+
+
+def _try_heads(model: Classifier, features: np.ndarray, sample: Split, stages: str) -> Trial:
+    centre, spread = standardisation(features, model.widths)
+    inputs = {"last": features[:, -model.widths[-1] :], "all": (features - centre) / spread}
+    best = {}
+    for name, values in inputs.items():
+        tried = [fresh_probe(values, sample, model.card.task, penalty) for penalty in PENALTIES]
+        best[name] = min(((_calibrated_nll(o), o) for o in tried), key=lambda pair: pair[0])
+    choice = min(best, key=lambda name: best[name][0]) if stages == "auto" else stages
+    nll, outputs = best[choice]
+    return Trial(outputs, nll, last_stage_nll=best["last"][0])
+
+
+def _calibrated_nll(outputs: Outputs) -> float:
+    def loss(log_temperature: float) -> float:
+        return float(outputs.nll(math.exp(log_temperature)).mean())
+
+    return float(minimize_scalar(loss, bounds=(-3, 3), method="bounded").fun)
