@@ -111,8 +111,6 @@ stages:
       - calitune/records/split.py
       - calitune/records/task.py
       - calitune/records/training.py
-      - calitune/training/augment.py
-      - calitune/training/flips.py
       - calitune/training/logistic.py
       - calitune/training/probe.py
       - calitune/training/stopwatch.py

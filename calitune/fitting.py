@@ -18,7 +18,6 @@ from calitune.advice.audit import audit_labels
 from calitune.advice.budget import Budget, plan_within
 from calitune.advice.copies import find_copies
 from calitune.advice.diagnosis import diagnose
-from calitune.advice.entrants import CANDIDATES
 from calitune.calibration.fitting import better_regime, fit_calibration
 from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
@@ -94,9 +93,7 @@ def fit(
     ):
         table = Path(corrections) if corrections else None
         if minutes is not None:
-            backbones = () if "model.backbone" in params else CANDIDATES
-            budget = Budget(minutes, started, backbones=backbones)
-            plan = plan_within(budget, settings, frame, table)
+            plan = plan_within(Budget(minutes, started, given=params), settings, frame, table)
             progress.say("\n".join(plan.reasons))
             params |= plan.overrides
             settings = _settings(source, params)

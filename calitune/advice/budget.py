@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from calitune.network.classifier import Classifier
 from calitune.params.model import ModelParams
 from calitune.params.schema import Params
 from calitune.records.pool import Pool
+from calitune.training.recipe import Recipe
 
 RACE_SHARE = 0.15  # of a budget
 USEFUL_EPOCHS = 3  # a size is raced for fine-tuning if this many fit
@@ -33,7 +34,8 @@ class Budget:
     minutes: float  # for planning and the run together
     started: float  # a time of `time.perf_counter`
     most_milliseconds: float = math.inf  # of the model, an image
-    backbones: Sequence[str] = CANDIDATES  # to race beside the project's own
+    candidates: Sequence[str] = ()  # backbones to race beside the project's own and the usual ones
+    given: Collection[str] = ()  # parameters that the user has just set, such as model.backbone
     startup: float = 0.0  # seconds for a stage to import torch and build a network
     hashing: float = 0.0  # seconds for DVC to read the source
 
@@ -58,9 +60,14 @@ def plan_within(
         params.check_classes(info.classes, info.task_name)
         pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
         job = Job(pool, len(prepared.test), budget.startup, preparing)
-        any_length = params.finetune.model_copy(update={"epochs": "auto"})
-        planner = Planner(params.model_copy(update={"finetune": any_length}), info, job, domain)
-        return _race_and_spend(planner, budget)
+        if "finetune.epochs" not in budget.given:  # it may be an earlier plan's
+            any_length = params.finetune.model_copy(update={"epochs": "auto"})
+            params = params.model_copy(update={"finetune": any_length})
+        return _race_and_spend(Planner(params, info, job, domain), budget)
+
+
+def _most_epochs(planner: Planner, recipe: Recipe) -> int:
+    return recipe.epochs * (LONGEST_RUN if planner.params.finetune.epochs == "auto" else 1)
 
 
 def _race_and_spend(planner: Planner, budget: Budget) -> Plan:
@@ -71,7 +78,7 @@ def _race_and_spend(planner: Planner, budget: Budget) -> Plan:
     def prospects(entrant: Entrant) -> tuple[Estimate, int]:
         recipe = planner.recipe(entrant.model, "full")
         estimate = entrant.speed.estimate(planner.job, recipe)
-        return estimate, estimate.epochs_within(for_run, LONGEST_RUN * recipe.epochs)
+        return estimate, estimate.epochs_within(for_run, _most_epochs(planner, recipe))
 
     def rank(entrant: Entrant) -> tuple[float, float]:
         """Last come those that are slower than they were first timed, and no longer fit."""
@@ -103,7 +110,11 @@ def _entrants(planner: Planner, budget: Budget, for_run: float, deadline: float)
         return speed.milliseconds <= budget.most_milliseconds and estimate.total(epochs) <= for_run
 
     conditions = [partial(affords, 0), partial(affords, USEFUL_EPOCHS)]
-    others = [ModelParams(backbone=name) for name in budget.backbones if name != own.backbone]
+    usual = () if "model.backbone" in budget.given else CANDIDATES
+    names = dict.fromkeys([*budget.candidates, *usual])
+    others = [ModelParams(backbone=name) for name in names if name != own.backbone]
+    size = planner.params.data.image_size
+    sizes = (size,) if "data.image_size" in budget.given and size != "auto" else SIZES
     entrants: list[Entrant] = []
     # Weights of the user's own, or none, are a choice that other backbones cannot honour.
     for model in [own, *others] if own.weights == "pretrained" else [own]:
@@ -112,14 +123,14 @@ def _entrants(planner: Planner, budget: Budget, for_run: float, deadline: float)
             progress.say(f"{model.backbone} is skipped: there is no time to race it.")
             continue
         try:
-            found = list(at_largest_sizes(model, info, seed, conditions))
+            found = list(at_largest_sizes(model, info, seed, sizes, conditions))
         except CalituneError as error:
             progress.say(f"{model.backbone} is skipped: {error}")
             continue
         if not found:
             progress.say(f"{model.backbone} is too slow for the budget at every size.")
         entrants += found
-    return entrants or [enter(own, info, min(SIZES), seed)]
+    return entrants or [enter(own, info, min(sizes), seed)]
 
 
 def _spend(planner: Planner, winner: Entrant, budget: Budget) -> Plan:
@@ -133,7 +144,7 @@ def _spend(planner: Planner, winner: Entrant, budget: Budget) -> Plan:
         if recipe.epochs == 0 or estimate.probe + estimate.overhead > budget.seconds_left():
             break
         timed = planner.timed(winner, recipe)
-        fitting = timed.epochs_within(budget.seconds_left(), LONGEST_RUN * recipe.epochs)
+        fitting = timed.epochs_within(budget.seconds_left(), _most_epochs(planner, recipe))
         if fitting > epochs:
             strategy, epochs, estimate = option, fitting, timed
         if epochs >= 2:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from statistics import median_low
 
 from calitune.advice.race import Entrant
 from calitune.advice.timing import Speed, time_a_pass
@@ -13,8 +14,7 @@ from calitune.params.model import ModelParams
 from calitune.records.dataset import DatasetInfo
 
 CANDIDATES = ("timm:resnet18.a1_in1k", "hf:facebook/dinov2-small", "timm:resnet50.a1_in1k")
-SIZES = (224, 192, 160, 128, 96, 64)
-TIMED_AT = 128
+SIZES = (64, 96, 128, 160, 192, 224)
 
 Fits = Callable[[Classifier, Speed], bool]
 
@@ -28,14 +28,18 @@ def enter(params: ModelParams, info: DatasetInfo, size: int, seed: int) -> Entra
 
 
 def at_largest_sizes(
-    params: ModelParams, info: DatasetInfo, seed: int, conditions: Sequence[Fits]
+    params: ModelParams,
+    info: DatasetInfo,
+    seed: int,
+    sizes: Sequence[int],
+    conditions: Sequence[Fits],
 ) -> Iterator[Entrant]:
     """For each of the `conditions`, this backbone at the largest size that meets it, if any."""
     try:
-        timed = enter(params, info, TIMED_AT, seed)
+        timed = enter(params, info, median_low(sizes), seed)
     except CalituneError:  # some networks take only the size that they were trained at
-        timed = enter(params, info, SIZES[0], seed)
-    speeds = [timed.speed.at(size) for size in SIZES]
+        timed = enter(params, info, max(sizes), seed)
+    speeds = [timed.speed.at(size) for size in sorted(sizes, reverse=True)]
     largest = [next((s.size for s in speeds if fits(timed.model, s)), None) for fits in conditions]
     for size in dict.fromkeys(filter(None, largest)):
         with suppress(CalituneError):  # as above

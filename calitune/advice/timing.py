@@ -71,7 +71,9 @@ class Estimate:
         return self.probe + self.overhead + self.training(epochs) + validations * self.validation
 
     def epochs_within(self, seconds: float, most: int) -> int:
-        return max((epochs for epochs in range(most + 1) if self.total(epochs) <= seconds), default=0)
+        return max(
+            (epochs for epochs in range(most + 1) if self.total(epochs) <= seconds), default=0
+        )
 
 
 @dataclass(frozen=True)

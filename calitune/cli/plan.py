@@ -118,12 +118,10 @@ def _by_race(
         load_params(paths.PARAMS, [f"model.backbone={name}"])
     startup = _time_a_startup()
     from calitune.advice.budget import Budget, plan_within
-    from calitune.advice.entrants import CANDIDATES
 
-    names_a_backbone = any(item.startswith("model.backbone=") for item in overrides)
-    backbones = dict.fromkeys([*candidates, *([] if names_a_backbone else CANDIDATES)])
+    given = [item.partition("=")[0] for item in overrides]
     files = sum(len(names) for _, _, names in os.walk(params.data.source))
-    budget = Budget(minutes, started, max_ms, list(backbones), startup, SECONDS_A_FILE * files)
+    budget = Budget(minutes, started, max_ms, candidates, given, startup, SECONDS_A_FILE * files)
     return plan_within(budget, params, corrections=paths.CORRECTIONS, domain=domain)
 
 

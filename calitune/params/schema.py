@@ -23,7 +23,7 @@ class Params(Section):
     calibration: CalibrationParams = CalibrationParams()
     decision: DecisionParams = DecisionParams()
 
-    def check_classes(self, classes: Sequence[str], task_name: str) -> None:
+    def check_classes(self, classes: Sequence[str], task_name: str = "single") -> None:
         """The checks that need the data. Call it before training, not after."""
         self.decision.check_classes(classes, task_name)
 

@@ -16,7 +16,7 @@ from calitune.records.outputs import Outputs
 from calitune.records.pool import Pool
 from calitune.records.rows import numbered_rows
 from calitune.records.split import Split
-from calitune.records.task import SingleLabel
+from calitune.records.task import UNKNOWN, MultiLabel, SingleLabel
 
 
 def audited(spread, wrong_share, rows=2000, seed=0):
@@ -49,6 +49,21 @@ def test_wrong_labels_come_first_and_are_counted():
 def test_a_weak_models_own_mistakes_are_seldom_blamed_on_the_labels(spread, rows):
     alarms = [bool(audited(spread, 0, rows, seed)[0].findings) for seed in range(20)]
     assert sum(alarms) <= 3
+
+
+def test_with_several_labels_a_row_is_as_suspect_as_its_least_likely_cell():
+    random = np.random.default_rng(0)
+    logits = 10 * random.normal(size=(1000, 4))
+    cells = (logits + random.logistic(size=logits.shape) > 0).astype(np.int8)
+    wrong = random.random(cells.shape) < 0.03
+    cells = np.where(wrong, 1 - cells, cells)
+    logits[0], cells[0] = [50, -50, 50, 50], [1, 1, 0, UNKNOWN]
+    outputs = Outputs(logits, cells, numbered_rows(1000), MultiLabel(tuple("abcd")))
+    audit, table = audit_labels(outputs, Path("suspects.csv"))
+    assert table.iloc[0].tolist()[:3] == ["0", "a|b", "a|c"]
+    assert roc_auc_score(wrong.any(1)[table.index], table["score"]) > 0.9
+    assert audit.estimated_wrong == pytest.approx(wrong.sum(), rel=0.25)
+    assert "of the 3,999 " in audit.findings[0].message
 
 
 def recompressed(picture):

@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 from scipy.stats import ortho_group
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from calitune.advice.diagnosis import diagnose
-from calitune.advice.measures import fresh_probe_hits, similarity
+from calitune.advice.measures import fresh_probe, similarity
 from calitune.params.finetune import FinetuneParams
 from calitune.records.pool import Fold
+from calitune.records.rows import numbered_rows
+from calitune.records.split import Split
+from calitune.records.task import SingleLabel
 from calitune.training.finetune import finetune
 
 
@@ -69,15 +73,14 @@ def test_similarity_is_linear_cka():
     assert similarity(x, y) == pytest.approx(norm(a.T @ b) ** 2 / norm(a.T @ a) / norm(b.T @ b))
 
 
-def test_the_fresh_probe_matches_refitting_without_each_row():
-    random = np.random.default_rng(0)
-    labels = np.arange(45) % 3
-    x = random.normal(size=(45, 8)) + np.eye(8)[labels]
+@pytest.mark.parametrize("group_size", [1, 4])
+def test_the_fresh_probe_matches_refitting_without_each_group(group_size):
+    labels, groups = np.arange(45) % 3, np.arange(45) // group_size
+    x = np.random.default_rng(0).normal(size=(45, 8)) + np.eye(8)[labels]
     centred = x - x.mean(0)
     design = np.c_[centred / np.sqrt((centred**2).sum(1).mean()), np.ones(45)]
-    expected = []
-    for row in range(45):
-        others = np.arange(45) != row
-        fit = Ridge(fit_intercept=False).fit(design[others], np.eye(3)[labels[others]])
-        expected.append(fit.predict(design[[row]]).argmax() == labels[row])
-    assert fresh_probe_hits(x, labels).tolist() == expected
+    wanted, ridge = 2 * np.eye(3)[labels] - 1, Ridge(fit_intercept=False)
+    expected = cross_val_predict(ridge, design, wanted, groups=groups, cv=LeaveOneGroupOut())
+    split = Split(x, labels, numbered_rows(45).assign(group=groups.astype(str)))
+    ours = fresh_probe(x, split, SingleLabel(tuple("abc")))
+    np.testing.assert_allclose(ours.logits, expected, atol=1e-8)

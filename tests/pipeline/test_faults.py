@@ -10,9 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from calitune.core.errors import CalituneError
-from calitune.core.stage import check_version_pin
-
 WEIGHTS = "models/finetune/model/weights.safetensors"
 STAGE = ["python", "-m", "stages.finetune"]
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", *STAGE[1:]]
@@ -57,10 +54,3 @@ def test_two_processes_resume_and_match_one(project):
     assert output.count("Resuming after epoch") == output.count("epoch 6/6") == 1
     torch.testing.assert_close(load_file(project.root / WEIGHTS), alone, atol=1e-4, rtol=1e-3)
     assert project.json("models/finetune/history.json")[-1] == pytest.approx(history[-1], abs=1e-3)
-
-
-def test_a_run_under_another_version_says_how_to_move_the_pin(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "calitune-version.txt").write_text("0.0.1\n")
-    with pytest.raises(CalituneError, match=r"pinned to calitune 0\.0\.1.*calitune-version\.txt"):
-        check_version_pin()

@@ -7,9 +7,19 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
+
+import calitune
 
 WEIGHTS = "models/finetune/model/weights.safetensors"
-AFTER_FINETUNE = {"logits@finetune", "calibrate@finetune", "bundle", "evaluate", "report"}
+AFTER_FINETUNE = {
+    "diagnose",
+    "logits@finetune",
+    "calibrate@finetune",
+    "bundle",
+    "evaluate",
+    "report",
+}
 
 
 def test_a_run_writes_the_promised_files_and_a_second_does_nothing(finished):
@@ -55,6 +65,27 @@ def test_shuffled_held_out_labels_change_no_weight_logit_or_temperature(project,
     assert after["probe"]["test"]["accuracy"] < summary["probe"]["test"]["accuracy"]
 
 
+def test_fit_gives_the_pipelines_bundle_byte_for_byte(finished, images, small, tmp_path):
+    settings = {k: yaml.safe_load(v) for k, v in (each.split("=") for each in small[1::2])}
+    result = calitune.fit(images, tmp_path, settings | {"data.table": "labels.csv"})
+    ours = {file.name: file.read_bytes() for file in result.bundle.iterdir()}
+    theirs = {file.name: file.read_bytes() for file in finished.root.glob("models/bundle/*")}
+    assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
+    assert result.summary == finished.json("metrics/summary.json")
+    assert (tmp_path / "suspects.csv").read_bytes() == finished.bytes("data/audit/suspects.csv")
+
+
+def test_with_no_epochs_the_probe_stands_alone_and_nothing_is_computed_twice(project):
+    project.set("finetune.epochs=0")
+    ran, output = project.dvc("repro", PYTHONPROFILEIMPORTTIME="1")
+    assert ran == {"finetune", *AFTER_FINETUNE}
+    lines = output.splitlines()
+    assert "torch" not in {line.split()[-1] for line in lines if line.startswith("import time")}
+    assert "The bundle holds the probe" in output and "cannot tell" not in output
+    summary = project.json("metrics/summary.json")
+    assert summary["bundled"] == "probe" and summary["finetune"]["test"] == summary["probe"]["test"]
+
+
 def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
     before = project.bytes(WEIGHTS)
     ran, _ = project.dvc("exp", "run", "-S", "finetune.base_lr=1e-05")
@@ -63,7 +94,7 @@ def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
     assert project.json("models/finetune/model/model.json")["training"]["base_lr"] == 1e-5
     table = project.run("dvc", "metrics", "diff").splitlines()
     assert any("finetune.val.nll_after" in line for line in table)
-    assert len(table) <= 20
+    assert len(table) <= 24
     assert not any(" probe." in line for line in table)
     plots = json.loads(project.run("dvc", "plots", "show", "--json"))
     assert "errors" not in plots and len(plots["data"]) >= 3
@@ -78,7 +109,8 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     assert ran == {"finetune", *AFTER_FINETUNE}
     for name in ("decay", "policy"):
         diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
-        assert {key.split(".")[0] for key in diff["metrics/summary.json"]} == {"finetune"}
+        changed = {key.split(".")[0] for key in diff["metrics/summary.json"]}
+        assert changed - {"bundled"} == {"finetune"}
     assert project.json("metrics/summary.json") == summary
 
 
@@ -95,6 +127,7 @@ def test_calibration_and_decision_parameters_retrain_nothing(project):
     [
         ("bn_policy: auto", "bn_polcy: train", "finetune.bn_polcy is not a parameter"),
         (" decay: auto", " decay: 0", "finetune.decay is 0; it accepts a number above 0"),
+        ("positive_class: null", "positive_class: onw", "decision.positive_class"),
         ("seed: 0", "sead: 1\nseed: 0", "sead is not a parameter"),
     ],
 )
@@ -103,4 +136,4 @@ def test_a_bad_parameter_fails_before_any_training(project, old, new, message):
     path.write_text(path.read_text().replace(old, new, 1))
     ran, output = project.dvc("repro", fails=True)
     assert message in output
-    assert len(ran) == 1 and "epoch" not in output.replace("epochs", "")
+    assert len(ran) == 1 and "train loss" not in output

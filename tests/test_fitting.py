@@ -1,0 +1,109 @@
+"""`calitune.fit`, from a caller's side."""
+
+import logging
+import random
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import calitune
+
+TINY = {
+    "data.image_size": 32,
+    "model.backbone": "timm:test_resnet",
+    "model.weights": "random",
+    "finetune.epochs": 1,
+    "calibration.resamples": 100,
+}
+
+
+@pytest.fixture(scope="module")
+def frame(digits, tmp_path_factory):
+    """120 digits as files, the last 30 of them held out."""
+    folder, split = tmp_path_factory.mktemp("digits"), digits[0]
+    for row in range(120):
+        Image.fromarray(split.images[row]).save(folder / f"{row}.png")
+    return pd.DataFrame(
+        {
+            "path": [folder / f"{row}.png" for row in range(120)],
+            "label": split.targets[:120] % 3,
+            "split": ["train"] * 90 + ["test"] * 30,
+        }
+    )
+
+
+def files_of(result):
+    return {file.name: file.read_bytes() for file in result.bundle.iterdir()}
+
+
+def host():
+    draws = random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()
+    settings = Image.MAX_IMAGE_PIXELS, list(warnings.filters), logging.root.level
+    return draws, settings, torch.is_grad_enabled(), torch.get_num_threads()
+
+
+def test_held_out_labels_change_nothing_under_folds_and_the_caller_is_untouched(
+    frame, tmp_path, capsys
+):
+    first = calitune.fit(frame, tmp_path / "first", TINY)
+    shuffled = frame.copy()
+    shuffled.loc[90:, "label"] = np.random.default_rng(0).permutation(frame["label"][90:])
+    given, before = shuffled.copy(), host()
+    second = calitune.fit(shuffled, tmp_path / "second", TINY)
+
+    assert host() == before and shuffled.equals(given) and capsys.readouterr() == ("", "")
+    assert files_of(second) == files_of(first)
+    suspects = [(r.bundle.parent / "suspects.csv").read_text() for r in (first, second)]
+    assert suspects[0] == suspects[1] and len(suspects[0].splitlines()) == 1 + 90
+    assert second.summary["probe"]["val"] == first.summary["probe"]["val"]
+    assert second.summary["probe"]["test"] != first.summary["probe"]["test"]
+    assert "&lt;html" in first._repr_html_() and "<script" not in first._repr_html_()
+
+
+def test_a_budget_gives_parameters_that_repeat_the_run(frame, tmp_path):
+    planned = calitune.fit(frame, tmp_path, TINY | {"data.folds": 0}, minutes=0)
+    assert planned.params["finetune.epochs"] == 0
+    before = files_of(planned)
+    assert files_of(calitune.fit(frame, tmp_path, planned.params)) == before
+
+
+@pytest.mark.parametrize("policy", ["frozen_stats", "groupnorm"])
+def test_what_lies_behind_unknown_cells_changes_nothing(digits, tmp_path, policy):
+    """The labels are: even, five or more, and has a loop."""
+    images, digit = digits[0].images[:200], digits[0].targets[:200]
+    cells = np.c_[digit % 2 == 0, digit >= 5, np.isin(digit, [0, 6, 8, 9])].astype(float)
+    unknown = np.random.default_rng(0).random(cells.shape) < 0.3
+    settings = TINY | {"data.folds": 0, "finetune.bn_policy": policy}
+    results = []
+    for mark in (-1, np.nan):
+        np.savez(tmp_path / "a.npz", images=images, labels=np.where(unknown, mark, cells))
+        results.append(calitune.fit(tmp_path / "a.npz", tmp_path / str(mark), settings))
+    assert files_of(results[0]) == files_of(results[1])
+    assert results[0].summary["probe"]["test"]["mean_average_precision"] > 0.7
+    [prediction] = results[0].predictor.predict(images[0])
+    assert set(prediction.probabilities) == {"0", "1", "2"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"source": [1, 2]}, "not a list"),
+        ({"params": {"finetune.epoch": 1}}, "Did you mean epochs"),
+        ({"params": TINY | {"decision.positive_class": "9"}}, "positive_class"),
+        ({"minutes": "5"}, "minutes is '5'"),
+    ],
+)
+def test_bad_input_is_refused_by_name(frame, tmp_path, changes, message):
+    with pytest.raises(calitune.CalituneError, match=message):
+        calitune.fit(**{"source": frame, "out": tmp_path} | changes)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_it_overwrites_nothing_but_its_own_results(frame, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(calitune.CalituneError, match="not overwritten"):
+        calitune.fit(frame, tmp_path, TINY)
