@@ -1,15 +1,17 @@
 """Fit one regime's temperature and decision thresholds, on validation alone."""
 
-from calitune.calibration.fitting import fit_calibration
 from calitune.core import paths, progress
 from calitune.params.schema import Params
 from calitune.project.stage import reuse_probe, run_stage
-from calitune.records.outputs import Outputs
 
 
 def main(params: Params, regime: str) -> None:
     if reuse_probe(regime, lambda name: paths.logits(name, "val"), paths.calibration):
         return
+    # Only now, since these imports take longer than the work.
+    from calitune.calibration.fitting import fit_calibration
+    from calitune.records.outputs import Outputs
+
     val = Outputs.load(paths.logits(regime, "val"))
     calibration = fit_calibration(val, params.decision, regime)
     calibration.save(paths.calibration(regime))

@@ -113,7 +113,7 @@ def _square(across: str, up: str) -> Axes:
 
 def _axes(across: str, up: str) -> Axes:
     # Fixed margins: an automatic layout would draw every chart twice.
-    axes = Figure(figsize=(4, 3.4)).add_axes((0.17, 0.14, 0.79, 0.83))
+    axes = Figure(figsize=(4, 3.4)).add_axes((0.17, 0.14, 0.77, 0.83))
     axes.set(xlabel=across, ylabel=up)
     axes.locator_params(nbins=5)
     axes.spines[["top", "right"]].set_visible(False)

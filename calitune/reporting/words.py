@@ -161,7 +161,7 @@ def _calibration_verdict(test: HeldOut, model: str) -> Verdict:
 def _bracket(interval: tuple[float, float] | None, scale: int, decimals: int) -> str:
     if interval is None:
         return ""
-    low, high = (f"{scale * end:+.{decimals}f}" for end in interval)
+    low, high = (f"{scale * end:+z.{decimals}f}" for end in interval)
     return f" (95% interval {low} to {high})"
 
 
