@@ -10,7 +10,6 @@ from calitune.calibration.by_label import FEWEST_OF_EACH, can_be_fitted
 from calitune.calibration.decisions import decide
 from calitune.calibration.thresholds import (
     FEWEST_POSITIVE_GROUPS,
-    label_referrals,
     label_sensitivities,
     own_set_thresholds,
     rows_for,
@@ -150,10 +149,6 @@ def _labels_beat_chance(probabilities: np.ndarray, targets: np.ndarray) -> bool:
     return bool(agreement.sum() > CHANCE_Z * np.linalg.norm(agreement) + 1e-12)
 
 
-def _labels_named(chosen: np.ndarray, val: Outputs) -> str:
-    return some(repr(val.classes[label]) for label in np.flatnonzero(chosen))
-
-
 def _about_referral(
     calibration: Calibration, val: Outputs, regime: str | None
 ) -> Iterator[Finding]:
@@ -172,12 +167,8 @@ def _about_referral(
             "independent rows without a mistake."
         )
     else:
-        which = ""
-        if isinstance(val.task, MultiLabel):
-            lacking = np.array([least is None for least in label_referrals(calibration, val)])
-            which = f" for {_labels_named(lacking, val)}"
         cause = (
-            f"No confidence threshold is shown to give {100 * target:g}% accuracy{which}: "
+            f"No confidence threshold is shown to give {100 * target:g}% accuracy: "
             f"{_name(val).lower()} is too small for that, or the confident predictions are wrong "
             "too often."
         )
@@ -216,7 +207,8 @@ def _about_label_sensitivities(calibration: Calibration, val: Outputs) -> Iterat
         return
     target = calibration.targets.target_sensitivity
     lacking = np.array([least is None for least in label_sensitivities(calibration, val)])
-    if names := _labels_named(lacking & can_be_fitted(val.targets), val):
+    named = np.flatnonzero(lacking & can_be_fitted(val.targets))
+    if names := some(repr(val.classes[label]) for label in named):
         yield Finding(
             "sensitivity_unsupported",
             None,

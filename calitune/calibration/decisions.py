@@ -44,22 +44,15 @@ def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decision
         return _each_label(calibration.thresholds, probabilities)
     labels = _labels(calibration.targets.rule, calibration, logits, probabilities)
     confidence = probabilities[np.arange(len(labels)), labels]
-    # Without a threshold no confidence is known to be enough, so every row is unsure.
-    least = calibration.thresholds.referral
-    unsure = confidence < (np.inf if least is None else least)
+    unsure = _unsure(confidence, calibration.thresholds)
     sets = probabilities >= _least_in_set(calibration.thresholds)
     return Decisions(probabilities, labels, confidence, unsure, sets)
 
 
-def confidence_by_label(probabilities: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """(N, K) the probability that each label's answer, yes or no, is right."""
-    return np.where(given, probabilities, 1 - probabilities)
-
-
 def _each_label(thresholds: Thresholds, probabilities: np.ndarray) -> Decisions:
     given = probabilities >= np.array(thresholds.present)
-    confidence = confidence_by_label(probabilities, given)
-    unsure = confidence < np.array(thresholds.referral_by_label or np.inf)
+    confidence = np.where(given, probabilities, 1 - probabilities)
+    unsure = _unsure(confidence, thresholds)
     return Decisions(
         probabilities=probabilities,
         labels=given.astype(np.int8),
@@ -67,6 +60,11 @@ def _each_label(thresholds: Thresholds, probabilities: np.ndarray) -> Decisions:
         unsure=unsure.any(axis=1),
         sets=given | unsure,
     )
+
+
+def _unsure(confidence: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+    """Without a threshold no confidence is known to be enough."""
+    return confidence < (np.inf if thresholds.referral is None else thresholds.referral)
 
 
 def _labels(

@@ -88,6 +88,11 @@ def among(groups: np.ndarray | None, chosen: np.ndarray) -> np.ndarray | None:
     return None if groups is None else groups[chosen]
 
 
+def of_cells(groups: np.ndarray | None, chosen: np.ndarray) -> np.ndarray:
+    """The group of each of the (N, K) cells that are `chosen`. One row's cells are never apart."""
+    return np.asarray(numbered(groups, len(chosen))[np.nonzero(chosen)[0]])
+
+
 def independent_units(groups: np.ndarray | None, rows: int) -> int:
     return rows if groups is None else len(np.unique(groups))
 

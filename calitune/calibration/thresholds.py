@@ -7,7 +7,7 @@ from scipy.special import expit, stdtrit
 
 from calitune.calibration import shares
 from calitune.calibration.by_label import can_be_fitted
-from calitune.calibration.decisions import confidence_by_label, decide
+from calitune.calibration.decisions import decide
 from calitune.calibration.shares import among
 from calitune.records.calibration import NO_THRESHOLDS, Calibration, Thresholds
 from calitune.records.outputs import Outputs
@@ -49,11 +49,16 @@ def _for_each_label(calibration: Calibration, val: Outputs) -> Thresholds:
             if least is not None:
                 present[label] = least
     thresholds = NO_THRESHOLDS.replace(present=present.tolist())
-    by_label = label_referrals(calibration.replace(thresholds=thresholds), val)
-    supported = [least for least in by_label if least is not None]
-    if len(supported) < len(by_label):
-        return thresholds
-    return thresholds.replace(referral=max(supported), referral_by_label=supported)
+    # The target is for the answers, yes or no, on images whose least sure answer is sure enough.
+    decisions = decide(calibration.replace(thresholds=thresholds), val.task, val.logits)
+    known = val.targets != UNKNOWN
+    referral = referral_threshold(
+        decisions.confidence[np.nonzero(known)[0]],
+        (decisions.labels == val.targets)[known],
+        shares.of_cells(val.groups, known),
+        calibration.targets.target_accuracy,
+    )
+    return thresholds.replace(referral=referral)
 
 
 def label_sensitivities(calibration: Calibration, val: Outputs) -> list[float | None]:
@@ -67,24 +72,10 @@ def label_sensitivities(calibration: Calibration, val: Outputs) -> list[float | 
     ]
 
 
-def label_referrals(calibration: Calibration, val: Outputs) -> list[float | None]:
-    """Each label's least confidence for the target accuracy, where its rows support one."""
-    decisions = decide(calibration, val.task, val.logits)
-    confidence = confidence_by_label(decisions.probabilities, decisions.labels == 1)
-    target, groups = calibration.targets.target_accuracy, val.groups
-    hits, known = decisions.labels == val.targets, val.targets != UNKNOWN
-    return [
-        referral_threshold(sure[rows], right[rows], among(groups, rows), target)
-        for sure, right, rows in zip(confidence.T, hits.T, known.T, strict=True)
-    ]
-
-
 def referral_threshold(
     confidence: np.ndarray, hits: np.ndarray, groups: np.ndarray | None, target: float
 ) -> float | None:
     """The lowest confidence above which accuracy's interval lies wholly at or over `target`."""
-    if len(hits) == 0:
-        return None
     for threshold in candidate_thresholds(confidence, REFERRAL_CANDIDATES):
         kept = confidence >= threshold
         low, _ = shares.share_interval(hits[kept], among(groups, kept))

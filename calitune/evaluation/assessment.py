@@ -67,7 +67,7 @@ def no_temperature_interval(calibration: Calibration, val: Outputs | None) -> st
     if val is None:
         return "it was fitted on other images"
     if calibration.offsets is not None:
-        return "it was fitted together with offsets"
+        return "it has offsets"
     units = independent_units(val.groups, len(val))
     if units < min(FEWEST_GROUPS_FOR_TEMPERATURE, len(val)):
         return f"there are fewer than {FEWEST_GROUPS_FOR_TEMPERATURE} groups"

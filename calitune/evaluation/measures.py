@@ -102,7 +102,7 @@ def _of_several_labels(outputs: Outputs, calibration: Calibration | None) -> Mea
     nll, brier = (labels.mean(score, pooled=True) for score in (scores.nll, scores.brier))
     assert nll is not None and brier is not None
     probability, known = outputs.task.probabilities(log_odds), outputs.targets != UNKNOWN
-    group_of_cell = shares.numbered(outputs.groups, len(outputs))[np.nonzero(known)[0]]
+    group_of_cell = shares.of_cells(outputs.groups, known)
     return Measures(
         correct=outputs.task.hits(log_odds, outputs.targets),
         nll=nll,

@@ -105,9 +105,8 @@ def _several_labels(
     """The fields of `Shipped` that only this task has."""
     wanted, hits = calibration.targets, decisions.labels == test.targets
     decided = (test.targets != UNKNOWN) & ~referred[:, None]
-    targets = {"accuracy": _check_labels(wanted.target_accuracy, hits, decided, test.groups)}
-    if calibration.thresholds.referral is None:
-        targets["accuracy"] = targets["accuracy"].replace(verdict="no threshold")
+    answers = share(hits[decided], shares.of_cells(test.groups, decided))
+    targets = {"accuracy": _check(wanted.target_accuracy, calibration.thresholds.referral, answers)}
     if wanted.rule == "sensitivity":
         present = test.targets == 1
         targets["sensitivity"] = _check_labels(

@@ -21,9 +21,7 @@ class Thresholds(Record):
     conformal: Probability | None  # the least probability that puts a class in the prediction set
     sensitivity: Probability | None  # the least probability that counts as positive; two classes
     conformal_by_class: list[Probability] | None = None  # where given, it replaces `conformal`
-    # With several labels an image there are no sets, and each label has its own thresholds.
-    present: list[Probability] | None = None  # the least probability from which it is given
-    referral_by_label: list[Probability] | None = None  # `referral` is then the highest of these
+    present: list[Probability] | None = None  # of several labels, from where each is given
 
 
 NO_THRESHOLDS = Thresholds(referral=None, conformal=None, sensitivity=None)
@@ -65,7 +63,7 @@ class Calibration(Versioned):
         for chosen in (self.thresholds, self.uncalibrated_thresholds):
             if (chosen.present is None) != single:
                 raise ValueError(f"its thresholds are not those of the task {self.task_name!r}")
-            lists += [chosen.conformal_by_class, chosen.present, chosen.referral_by_label]
+            lists += [chosen.conformal_by_class, chosen.present]
         for by_class in lists:
             if by_class is not None and len(by_class) != classes:
                 raise ValueError(f"it has {classes} frequencies, and a list of {len(by_class)}")

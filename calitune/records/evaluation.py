@@ -184,7 +184,7 @@ class TargetCheck(Record):
     target: float
     measured: Share
     verdict: Literal["met", "within noise", "missed", "no threshold", "no rows"]
-    label: int | None = None  # with several labels, the one that does worst, which was measured
+    label: int | None = None  # for the sensitivity of several labels: the weakest, measured here
 
 
 class ClassOutcomes(Record):

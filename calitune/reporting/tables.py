@@ -100,7 +100,9 @@ def target_rows(evaluation: Evaluation) -> list[Row]:
         title = TARGETS[name]
         if name == "sensitivity" and shipped.rule != "sensitivity":
             title += ", had that rule been chosen"
-        if check.label is not None and check.verdict != "no threshold":
+        if name == "accuracy" and shipped.labels:
+            title = "Right answers, yes or no, where not referred"
+        if check.label is not None:
             title += f", of the weakest label ({evaluation.classes[check.label]})"
         measured = (MISSING, "") if check.verdict == "no threshold" else share_cell(check.measured)
         target, verdict = f"{100 * check.target:g}%", TARGET_VERDICTS[check.verdict]
@@ -136,14 +138,14 @@ def label_score_rows(evaluation: Evaluation) -> list[Row]:
 
 
 def label_decision_rows(evaluation: Evaluation) -> list[Row]:
-    """Cells: the threshold, sensitivity, specificity, PPV, F1, and misses that are not referred."""
+    """Cells: the threshold, sensitivity, specificity, PPV, F1; unreferred, accuracy and misses."""
     shipped, rows = evaluation.shipped, []
     assert shipped is not None
     columns = evaluation.classes, shipped.labels, shipped.outcomes.escaped
     for name, label, escaped in zip(*columns, strict=True):
         shares = map(share_cell, (label.sensitivity, label.specificity, label.ppv))
         cells = [(f"{label.threshold:.3g}", ""), *shares, _label_cell(label, "f1")]
-        rows.append(Row(name, [*cells, (f"{escaped:,}", "")]))
+        rows.append(Row(name, [*cells, share_cell(label.decided_accuracy), (f"{escaped:,}", "")]))
     return rows
 
 

@@ -17,7 +17,7 @@ LABEL_RULES = {
     "balanced": "A label is given when it is more probable than for an average image.",
     "sensitivity": "Each label is given from a threshold chosen for sensitivity.",
 }
-NO_SETS = "Prediction sets and `decision.coverage` do not apply to several labels an image."
+NO_SETS = "Prediction sets and their coverage do not apply to several labels an image."
 
 # What most needs a person comes first. Codes that are in neither list come after these.
 URGENT = (
@@ -88,14 +88,16 @@ def how_good(evaluation: Evaluation) -> str:
     assert shipped is not None
     images = f"{with_interval(shipped.accuracy)} of {shipped.accuracy.rows:,} held-out images"
     right = f"{RULES[shipped.rule]} The model is right on {images}"
+    on_the_rest = "is right"
     if evaluation.task_name == "multi":
+        on_the_rest = "gets every label right"
         right = f"{LABEL_RULES[shipped.rule]} The model gets every label right on {images}"
     if shipped.decided_accuracy.rows == 0:
         return f"{right}, and refers every one to a person."
     if shipped.referred.count == 0:
         return f"{right}, and refers none to a person."
     return (
-        f"{right}. It refers {percent(shipped.referred.value)} to a person, and is right on "
+        f"{right}. It refers {percent(shipped.referred.value)} to a person, and {on_the_rest} on "
         f"{with_interval(shipped.decided_accuracy)} of the rest."
     )
 

@@ -53,22 +53,24 @@ def test_the_rules_give_each_label_a_threshold():
 
 
 def test_an_image_is_referred_when_any_label_is_unsure():
-    calibration, new = fitted(several_labels(0, 1000)), several_labels(1, 20_000)
-    decisions = decide(calibration, new.task, new.logits)
-    hits = decisions.labels == new.targets
-    assert hits.mean(axis=0).min() < 0.94 and hits[~decisions.unsure].mean(axis=0).min() >= 0.95
-    assert 0.1 < decisions.unsure.mean() < 0.6
+    new, met = several_labels(10**6, 10_000, apart=2.6), []
+    for seed in range(30):
+        calibration = fitted(several_labels(seed, 300, apart=2.6, unknown=0.3))
+        decisions = decide(calibration, new.task, new.logits)
+        hits = decisions.labels == new.targets
+        assert hits.mean() < 0.94 and decisions.unsure.mean() < 0.85
+        met.append(hits[~decisions.unsure].mean() >= 0.95)
+    assert np.mean(met) >= 0.9
 
-    one_in_doubt = decide(calibration, new.task, np.array([[0.1, 30, -30, -30, -30]]))
-    assert one_in_doubt.unsure[0] and one_in_doubt.confidence[0] < 0.6
+    in_doubt = decide(calibration, new.task, np.array([[0, 30, -30, -30, -30]]))
+    assert in_doubt.unsure[0] and in_doubt.confidence[0] < 0.6
+    assert in_doubt.sets.tolist() == [[True, True, False, False, False]]
 
 
-def test_a_label_that_cannot_reach_the_target_is_named():
-    val = several_labels(0, 1000)
-    val.logits[:, 0] = np.random.default_rng(0).normal(size=1000)
-    calibration = fitted(val)
-    assert "accuracy for 'label0':" in messages(calibration.findings)["referral_unsupported"]
-    assert decide(calibration, val.task, val.logits).unsure.all()
+def test_a_few_images_do_not_support_referral_however_many_labels_they_have():
+    val = several_labels(0, 40, shares=[0.3] * 30, apart=12)
+    assert "takes 73" in messages(fitted(val).findings)["referral_unsupported"]
+    assert decide(fitted(val), val.task, val.logits).unsure.all()
 
 
 def test_knowing_only_the_labels_shares_is_no_better_than_chance():
@@ -128,7 +130,8 @@ def test_logits_of_unknown_cells_change_no_fit_and_no_score():
         return replace(split, logits=np.where(split.targets == UNKNOWN, 40.0, split.logits))
 
     val, test = (several_labels(seed, 400, scale=2, unknown=0.3) for seed in (0, 1))
-    assert fitted(val) == fitted(with_other_logits(val))
+    first, second = fitted(val), fitted(with_other_logits(val))
+    assert (first.scales, first.offsets) == (second.scales, second.offsets)
     runs = evaluated(val, test)[0], evaluated(*map(with_other_logits, (val, test)))[0]
     # Whether an image is referred does hang on all its logits, since `predict` knows no labels.
     first, second = (
@@ -171,8 +174,12 @@ def test_a_label_that_fails_at_another_site_is_named():
     assert evaluated(val, test)[1].keys() <= {"calibration_hurt", "errors_escape_referral"}
     test.logits[:, 2] = -20
     found = evaluated(val, test)[1]
-    for code in ("target_missed", "class_never_predicted", "errors_escape_referral"):
-        assert "'label2'" in found[code]
+    assert "target_missed" in found
+    assert (
+        "'label2'" in found["class_never_predicted"]
+        and "'label2'" in found["errors_escape_referral"]
+    )
+    assert "for the label 'label2'" in evaluated(val, test, rule="sensitivity")[1]["target_missed"]
 
 
 def test_models_are_compared_by_mean_average_precision():

@@ -36,7 +36,7 @@ def test_several_labels_are_summed_up_by_mean_average_precision(several):
     assert (summary["finetune"]["verdict"], summary["bundled"]) == ("better", "finetune")
     printed = run_text(several.evaluation, several.findings)
     assert f"mean average precision went from {old:.1%} to {new:.1%}" in printed
-    assert "Prediction sets and `decision.coverage` do not apply" in printed
+    assert "Prediction sets and their coverage do not apply" in printed
 
 
 def test_a_fine_tune_below_the_probe_is_said_plainly(two):
