@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import expit, logit
 
 from calitune.calibration.temperature import TemperatureFit, fit_temperature
 from calitune.core.errors import CalituneError
@@ -42,7 +43,13 @@ def fit_offsets(outputs: Outputs) -> tuple[TemperatureFit, list[float]]:
 
 def estimate_shares(calibration: Calibration, probabilities: np.ndarray) -> np.ndarray:
     """(K,) the classes' shares among rows of calibrated probabilities (Saerens et al., 2002)."""
-    shares = _shares_of(calibration)
+    if calibration.task_name == "single":
+        return _likeliest_shares(_shares_of(calibration), probabilities)
+    labels = zip(calibration.frequencies, probabilities.T, strict=True)
+    return np.array([_likeliest_shares(np.r_[f, 1 - f], np.c_[p, 1 - p])[0] for f, p in labels])
+
+
+def _likeliest_shares(shares: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     likelihoods = probabilities / shares
     for _ in range(1000):
         weighted = likelihoods * shares
@@ -63,6 +70,8 @@ def complete_shares(
             f"the bundle has no class {some(map(repr, unknown))}. "
             f"Its classes are {some(map(repr, classes), 30)}."
         )
+    if calibration.task_name == "multi":  # its labels share no total, so the others stay
+        return np.array(list(map(stated.get, classes, calibration.frequencies)))
     shares = np.array([stated.get(name, 0.0) for name in classes])
     others = _shares_of(calibration) * [name not in stated for name in classes]
     total = shares.sum()
@@ -80,21 +89,26 @@ def complete_shares(
 
 def shift_to_shares(calibration: Calibration, shares: np.ndarray) -> Calibration:
     """Multiply each probability by its class's new share over its old, as Bayes' rule has it."""
-    ratios = shares / _shares_of(calibration)
     thresholds, positive = calibration.thresholds, calibration.positive
     caveat = (
         "The probabilities were shifted to other class shares without labels, so the thresholds "
         "for referral and for the prediction sets are no longer checked."
     )
-    if positive is not None and thresholds.sensitivity is not None:
-        # Shifted as the probabilities are, it calls the same images positive.
-        raised = thresholds.sensitivity * ratios[positive]
-        shifted = raised / (raised + (1 - thresholds.sensitivity) * ratios[1 - positive])
-        thresholds = thresholds.replace(sensitivity=shifted)
-        caveat += " The sensitivity threshold moved with them, and flags the same images."
+    # A threshold that is shifted as the probabilities are calls the same images positive.
+    if thresholds.present is not None:  # each label is a pair of classes
+        steps = logit(shares) - logit(calibration.frequencies)
+        if calibration.targets.rule != "most_probable":
+            present = expit(logit(thresholds.present) + steps)
+            thresholds = thresholds.replace(present=present.tolist())
+    else:
+        steps = np.log(shares / _shares_of(calibration))
+        if positive is not None and thresholds.sensitivity is not None:
+            step = steps[positive] - steps[1 - positive]
+            thresholds = thresholds.replace(sensitivity=expit(logit(thresholds.sensitivity) + step))
+            caveat += " The sensitivity threshold moved with them, and flags the same images."
     findings = [finding for finding in calibration.findings if finding.code != UNCHECKED]
     return calibration.replace(
-        offsets=(np.array(calibration.offsets or 0.0) + np.log(ratios)).tolist(),
+        offsets=(np.array(calibration.offsets or 0.0) + steps).tolist(),
         frequencies=shares.tolist(),
         thresholds=thresholds,
         findings=[*findings, Finding(UNCHECKED, None, caveat)],

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError
+from calitune.core.paths import PARAMS
 
 BundleFolder = Annotated[Path, Argument(help="A bundle, such as models/bundle.")]
 BundleOrGraph = Annotated[
@@ -50,6 +51,8 @@ def predict(
         write_csv(out, engine.bundle.classes, predictions, details)
         print(f"{out}: {tally.predicted} predicted, {tally.unreadable} unreadable.")
         print(tally.referrals(), flush=True)
+        if heatmaps and engine.bundle.task_name == "multi":
+            progress.say("Each heatmap is of the image's most probable label.")
         progress.say(tally.warnings())
     raise Exit(bool(tally.unreadable))
 
@@ -60,23 +63,43 @@ def export(
     details: Annotated[
         bool, Option("--details", help="Add the label, the referral and the set as outputs.")
     ] = False,
+    int8: Annotated[
+        bool, Option("--int8", help="In the bundle's project: a faster graph of 8-bit numbers.")
+    ] = False,
 ) -> None:
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""
+    from calitune.serving.bundle import open_bundle
+
     _check_target(target, ".onnx")
+    described = open_bundle(bundle)
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise CalituneError("export needs ONNX: install calitune's `onnx` extra.")
     from calitune.serving.decider import DETAILS
     from calitune.serving.export import export_onnx
 
-    rule = export_onnx(bundle, target, details).calibration.targets.rule
+    if int8:
+        _export_int8(bundle, target, details)
+    else:
+        export_onnx(bundle, target, details)
     print(f"{target}: uint8 images (N, size, size, 3) to calibrated probabilities (N, classes).")
     if details:
         print(f"Its other outputs are {', '.join(DETAILS)}.")
-    elif rule != "most_probable":
+    elif described.task_name == "multi":
+        print("A label is given where its probability reaches the metadata's label_thresholds.")
+    elif (rule := described.calibration.targets.rule) != "most_probable":
         print(
             f"The rule is {rule}, so the label is not always the most probable class. Get it from "
             "`Predictor`, from a graph exported with --details, or by the metadata's label_weights."
         )
+
+
+def _export_int8(bundle: Path, target: Path, details: bool) -> None:
+    from calitune.params.file import load_params
+    from calitune.serving.int8 import Training, comparison, export_int8
+
+    training = Training.of_project(bundle)
+    bins = load_params(PARAMS).calibration.bins
+    print(comparison(*export_int8(bundle, training, target, details), bins))
 
 
 def check_new_folder(path: Path) -> None:

@@ -32,6 +32,7 @@ class Provenance(Record):
     weights_sha256: str
     versions: dict[str, str]
     statistics_sha256: str | None = None
+    quantised: bool = False  # only in an exported graph
     recalibrations: list[Recalibration] = Field(default=[])  # the oldest first
 
 
@@ -54,6 +55,8 @@ class Bundle(Versioned):
         calibrated = len(self.calibration.frequencies)
         if len(self.classes) != calibrated:
             raise ValueError(f"it names {len(self.classes)} classes, and calibrates {calibrated}")
+        if self.task_name != self.calibration.task_name:
+            raise ValueError("its calibration is for another task")
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("it names a class twice")
         if (self.familiarity is None) != (self.provenance.statistics_sha256 is None):

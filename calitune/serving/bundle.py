@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,16 +36,6 @@ def write_bundle(
 ) -> Bundle:
     """Pack the saved `model` of `regime`, whose `features` of the pool show what is ordinary."""
     card, calibration = Card.load(model / CARD), calibrations[regime]
-    share = calibration.targets.unfamiliar_share
-    fitted = fit_familiarity(
-        pool, features, getattr(card, "widths", []) or [features.shape[1]], share
-    )
-    if share and not fitted:
-        progress.say(
-            f"No image will be referred as unfamiliar: a decision.unfamiliar_share of {share:g} "
-            f"needs at least {rows_needed(share):,} varied images that are not held out."
-        )
-    statistics = fitted[1].to_bytes() if fitted else None
     provenance = Provenance(
         regime=regime,
         backbone=card.backbone.name,
@@ -53,32 +43,60 @@ def write_bundle(
         training=card.training,
         calibrated_val_nll={name: each.val_nll for name, each in calibrations.items()},
         weights_sha256=sha256(model / WEIGHTS),
-        statistics_sha256=hashlib.sha256(statistics).hexdigest() if statistics else None,
         versions={"calitune": VERSION} | {name: version(name) for name in LIBRARIES},
     )
-    bundle = Bundle(
+    plain = Bundle(
         classes=card.classes,
+        task_name=card.task_name,
         preprocessing=preprocessing,
         calibration=calibration,
-        familiarity=fitted[0] if fitted else None,
         provenance=provenance,
     )
+    widths = getattr(card, "widths", []) or [features.shape[1]]
+    bundle, statistics = with_familiarity(plain, pool, features, widths)
     save_bundle(folder, bundle, model, statistics)
     return bundle
 
 
-def save_bundle(folder: Path, bundle: Bundle, model: Path, statistics: bytes | None) -> None:
+def with_familiarity(
+    bundle: Bundle, pool: Pool, features: np.ndarray, widths: Sequence[int]
+) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
+    """`features` are the pool's, and `widths` says how many each stage has."""
+    share = bundle.calibration.targets.unfamiliar_share
+    if fitted := fit_familiarity(pool, features, widths, share):
+        familiarity, statistics = fitted
+        digest = hashlib.sha256(statistics.to_bytes()).hexdigest()
+        provenance = bundle.provenance.replace(statistics_sha256=digest)
+        return bundle.replace(familiarity=familiarity, provenance=provenance), statistics
+    if share:
+        progress.say(
+            f"No image will be referred as unfamiliar: a decision.unfamiliar_share of {share:g} "
+            f"needs at least {rows_needed(share):,} varied images that are not held out."
+        )
+    return without_familiarity(bundle), None
+
+
+def without_familiarity(bundle: Bundle) -> Bundle:
+    provenance = bundle.provenance.replace(statistics_sha256=None)
+    return bundle.replace(familiarity=None, provenance=provenance)
+
+
+def save_bundle(
+    folder: Path, bundle: Bundle, model: Path, statistics: FeatureStatistics[np.ndarray] | None
+) -> None:
     """`model` is the folder that has the weights and their card."""
     with atomic(folder) as scratch:
         bundle.save(scratch / INDEX)
         for name in (CARD, WEIGHTS):
             shutil.copyfile(model / name, scratch / name)
         if statistics:
-            (scratch / STATISTICS).write_bytes(statistics)
+            (scratch / STATISTICS).write_bytes(statistics.to_bytes())
 
 
 def open_bundle(folder: Path) -> Bundle:
     """The bundle's description, once its files are known to belong together."""
+    if folder.suffix.lower() == ".onnx" and folder.is_file():
+        raise CalituneError(f"{folder} is an exported graph, and this needs the bundle's folder.")
     if not (folder / INDEX).is_file():
         raise CalituneError(f"{folder} is no bundle: it has no {INDEX}. Try models/bundle.")
     bundle = Bundle.load(folder / INDEX)
@@ -89,7 +107,7 @@ def open_bundle(folder: Path) -> Bundle:
             raise CalituneError(f"{folder} is damaged: it has no {name}.")
         if name in digests and sha256(folder / name) != digests[name]:
             raise CalituneError(f"{folder / name} is damaged, or from another bundle.")
-    if Card.load(folder / CARD).classes != bundle.classes:
+    if Card.load(folder / CARD).task != bundle.task:
         raise CalituneError(f"{folder / INDEX} is damaged: its classes are not those of {CARD}.")
     return bundle
 

@@ -1,4 +1,4 @@
-"""From features to decisions, in the operators that an exported graph can hold."""
+"""What `calibration.decisions.decide` does, in the operators that an exported graph can hold."""
 
 import numpy as np
 import torch
@@ -12,30 +12,59 @@ DETAILS = ("label", "confidence", "refer", "unfamiliar", "set")
 
 
 class Decider(nn.Module):
-    """What `calibration.decisions.decide` does. It gives probabilities, DETAILS and scores."""
+    """Maps features to the probabilities, then DETAILS, then the logits and the distances."""
 
     def __init__(self, scorer: Scorer, bundle: Bundle) -> None:
         super().__init__()
-        calibration, thresholds = bundle.calibration, bundle.calibration.thresholds
+        calibration = bundle.calibration
         self.scorer, self.temperature = scorer, calibration.temperature
+        self.scales = torch.tensor(calibration.scales or 1.0)
         self.offsets = torch.tensor(calibration.offsets or 0.0)
-        self.weights = torch.tensor(label_weights(calibration))
-        self.referral = np.inf if thresholds.referral is None else thresholds.referral
-        self.in_set = torch.tensor(thresholds.conformal_by_class or thresholds.conformal or 0.0)
         self.far = bundle.familiarity.threshold if bundle.familiarity else np.inf
+        self.rule = (_EachLabel if bundle.task_name == "multi" else _OneClass)(calibration)
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         logits, distances = self.scorer(features)
-        probabilities = (logits / self.temperature + self.offsets).softmax(1)
-        label = (probabilities * self.weights).argmax(1)
-        confidence = probabilities.gather(1, label[:, None])[:, 0]
+        calibrated = self.scales * logits / self.temperature + self.offsets
+        probabilities, label, confidence, unsure, in_set = self.rule.decide(calibrated)
         unfamiliar = distances > self.far
-        refer = (confidence < self.referral) | unfamiliar
-        in_set = probabilities >= self.in_set
+        refer = unsure | unfamiliar
         return probabilities, label, confidence, refer, unfamiliar, in_set, logits, distances
 
 
-def label_weights(calibration: Calibration) -> list[float]:
+class _OneClass:
+    def __init__(self, calibration: Calibration) -> None:
+        thresholds = calibration.thresholds
+        self.metadata = {"label_weights": _label_weights(calibration)}
+        self.weights = torch.tensor(self.metadata["label_weights"])
+        self.referral = np.inf if thresholds.referral is None else thresholds.referral
+        self.in_set = torch.tensor(thresholds.conformal_by_class or thresholds.conformal or 0.0)
+
+    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
+        probabilities = logits.softmax(1)
+        label = (probabilities * self.weights).argmax(1)
+        confidence = probabilities.gather(1, label[:, None])[:, 0]
+        unsure = confidence < self.referral
+        return probabilities, label, confidence, unsure, probabilities >= self.in_set
+
+
+class _EachLabel:
+    def __init__(self, calibration: Calibration) -> None:
+        thresholds = calibration.thresholds
+        assert thresholds.present is not None
+        self.metadata = {"label_thresholds": thresholds.present}
+        self.present = torch.tensor(thresholds.present)
+        self.referral = torch.tensor(thresholds.referral_by_label or np.inf)
+
+    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
+        probabilities = logits.sigmoid()
+        given = probabilities >= self.present
+        confidence = torch.where(given, probabilities, 1 - probabilities)
+        unsure = confidence < self.referral
+        return probabilities, given, confidence.amin(1), unsure.any(1), given | unsure
+
+
+def _label_weights(calibration: Calibration) -> list[float]:
     """Under every rule, the label is the class whose probability times its weight is largest."""
     rule = calibration.targets.rule
     if rule == "most_probable":

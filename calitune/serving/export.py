@@ -20,7 +20,7 @@ from calitune.core.files import atomic
 from calitune.network.classifier import Classifier
 from calitune.records.bundle import Bundle
 from calitune.serving.bundle import open_bundle, read_statistics
-from calitune.serving.decider import DETAILS, Decider, label_weights
+from calitune.serving.decider import DETAILS, Decider
 from calitune.serving.on_onnx import DISTANCES, LOGITS, OnnxEngine
 from calitune.serving.on_torch import Scorer
 
@@ -78,7 +78,7 @@ def write_graph(
         "preprocessing": bundle.preprocessing.model_dump_json(),
         "referral_threshold": json.dumps(bundle.calibration.thresholds.referral),
         "rule": json.dumps(bundle.calibration.targets.rule),
-        "label_weights": json.dumps(label_weights(bundle.calibration)),
+        **{key: json.dumps(values) for key, values in decider.rule.metadata.items()},
         "bundle": bundle.model_dump_json(),
     }
     onnx.helper.set_model_props(whole, metadata)

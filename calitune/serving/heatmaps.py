@@ -19,6 +19,7 @@ from calitune.network.taps import listening
 from calitune.records.heatmaps import Heatmaps
 from calitune.records.outputs import Outputs
 from calitune.records.split import Pictures, Split
+from calitune.records.task import MultiLabel
 
 SIDE = 64  # of a map
 KEPT = 36  # three times what the report shows, since the calibration and the rule pick those
@@ -27,7 +28,10 @@ KEPT = 36  # three times what the report shows, since the calibration and the ru
 def of_worst_mistakes(model: Classifier, split: Split, outputs: Outputs) -> Heatmaps:
     """Maps for the rows in which a wrong class is most probable, of that class's evidence."""
     wrong = outputs.task.log_probabilities(outputs.logits)
-    wrong[np.arange(len(outputs)), outputs.targets] = -np.inf
+    if isinstance(outputs.task, MultiLabel):
+        wrong[outputs.targets != 0] = -np.inf
+    else:
+        wrong[np.arange(len(outputs)), outputs.targets] = -np.inf
     rows = np.argsort(-wrong.max(axis=1), kind="stable")[:KEPT]
     labels = wrong[rows].argmax(axis=1)
     return Heatmaps(rows, labels, heat_of(model, split.take(rows).images, labels))
@@ -52,7 +56,9 @@ def _evidence(model: Classifier, taps: list[str], pictures: Tensor, labels: Tens
     with torch.enable_grad(), listening(model.backbone, taps) as outputs:
         pixels = pictures.float().requires_grad_()
         logits = model(pixels)
-        lead = logits.gather(1, labels[:, None]).sum() - logits.mean(1).sum()
+        lead = logits.gather(1, labels[:, None]).sum()
+        if not isinstance(model.card.task, MultiLabel):  # a softmax sees only differences
+            lead = lead - logits.mean(1).sum()
         # A backbone that shows no stage with positions still has its input.
         stages = [output for output in outputs.values() if output.ndim > 2] or [pixels]
         gradients = torch.autograd.grad(lead, stages, materialize_grads=True)

@@ -20,7 +20,7 @@ class Prediction:
     """For an unreadable image, `error` says why, there is no label, and `refer` is true."""
 
     path: str
-    label: str | None = None  # by the bundle's rule
+    label: str | None = None  # by the bundle's rule; several are joined with |
     confidence: float | None = None  # the probability of that label
     refer: bool = True  # whether a person should decide
     probabilities: dict[str, float] = field(default_factory=dict)
@@ -69,7 +69,10 @@ def _predicted(
     pixels = np.stack([picture.pixels for _, picture in batch])
     scored = engine.score(pixels)
     decisions, far = scored.decisions(bundle), scored.far(bundle)
-    heat = engine.heat(pixels, decisions.labels) if heatmaps else None
+    labels = bundle.task.as_text(decisions.labels)
+    # Of several labels, a map shows the most probable.
+    shown = decisions.labels if decisions.labels.ndim == 1 else decisions.probabilities.argmax(1)
+    heat = engine.heat(pixels, shown) if heatmaps else None
     for row, (name, picture) in enumerate(batch):
         reason: Literal["unsure", "unfamiliar"] | None = None
         # The confidence of an unfamiliar image means little, so that reason comes first.
@@ -80,7 +83,7 @@ def _predicted(
         probabilities = decisions.probabilities[row].tolist()
         yield Prediction(
             path=name,
-            label=bundle.classes[decisions.labels[row]],
+            label=labels[row],
             confidence=float(decisions.confidence[row]),
             refer=reason is not None,
             probabilities=dict(zip(bundle.classes, probabilities, strict=True)),

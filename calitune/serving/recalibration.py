@@ -1,6 +1,6 @@
 """Three ways from a bundle to one for another site. Each says what it did, and what it assumes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,37 +16,44 @@ from calitune.core.text import some
 from calitune.core.version import VERSION
 from calitune.params.schema import Params
 from calitune.records.bundle import Bundle, Method, Recalibration
-from calitune.reporting.words import number, percent
+from calitune.records.calibration import Calibration
+from calitune.records.outputs import Outputs
 from calitune.serving.batch import Tally
-from calitune.serving.bundle import INDEX, STATISTICS, save_bundle
+from calitune.serving.bundle import INDEX, read_statistics, save_bundle, without_familiarity
+from calitune.serving.change import side_by_side
 from calitune.serving.engine import Engine
 from calitune.serving.inputs import gather
 from calitune.serving.predictor import predictions_of
-from calitune.serving.refit import FOLDS, Gain, measure_gain, refit
+from calitune.serving.refit import FOLDS, out_of_fold, refit
 from calitune.serving.site import Site
 
 FEWEST = 20  # images or groups; fewer would leave a fold, or a share, to chance
+VERDICTS = {
+    "better": "NLL is lower, beyond noise.",
+    "worse": "NLL is higher, beyond noise: keep the old bundle, or label more images.",
+    "cannot tell": "The change in NLL is within noise.",
+}
 
 
 def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
     """Fit the temperature, class offsets and every threshold again."""
     outputs, targets = site.outputs, params.decision
-    present = np.bincount(outputs.targets, minlength=len(bundle.classes)) > 0
-    if independent_units(outputs.groups, len(outputs)) < FEWEST or present.sum() < 2:
+    kinds = len(np.unique(outputs.targets, axis=0))
+    if independent_units(outputs.groups, len(outputs)) < FEWEST or kinds < 2:
         raise CalituneError(
             f"recalibrating needs at least {FEWEST} labelled images, or groups of them, and two "
             "classes. With fewer, state the classes' shares with --prevalence."
         )
     old, new = bundle.calibration, refit(outputs, targets)
-    offsets = "They support class offsets" if new.offsets else "They do not support class offsets"
     progress.say(
         f"On these images the temperature goes from {old.temperature:.3f} to "
-        f"{new.temperature:.3f}. {offsets}. The thresholds were chosen again."
+        f"{new.temperature:.3f}, and the thresholds are chosen again. {_offsets_said(new, outputs)}"
     )
-    if new.offsets and not present.all():
-        absent = some(repr(name) for name in np.array(bundle.classes)[~present].tolist())
-        progress.say(f"No image here is {absent}, so the new bundle will seldom say so.")
-    progress.say("\n".join(_gain_lines(measure_gain(old, outputs, targets, params.calibration))))
+    before, after = out_of_fold(old, outputs, targets)
+    bins = params.calibration.bins
+    columns = {"before": before.figures(bins), "after": after.figures(bins)}
+    progress.say(side_by_side(f"Out of fold, in {FOLDS} folds:", columns))
+    progress.say(VERDICTS[after.nll_against(before).verdict])
     for finding in [*site.census.findings, *new.findings]:
         progress.say(f"- {finding.code}: {finding.message}")
     return _with_new_reach(bundle.replace(calibration=new), site, old.targets.unfamiliar_share)
@@ -86,9 +93,8 @@ def save_recalibrated(
         calitune=VERSION,
     )
     provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
-    statistics = (parent / STATISTICS).read_bytes() if bundle.familiarity else None
     recorded = bundle.replace(format=Bundle.FORMAT, provenance=provenance)
-    save_bundle(out, recorded, parent, statistics)
+    save_bundle(out, recorded, parent, read_statistics(parent, bundle))
 
 
 def _shifted(bundle: Bundle, shares: np.ndarray) -> Bundle:
@@ -114,8 +120,7 @@ def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
         progress.say("This bundle does not measure how familiar an image is; only training can.")
         return bundle
     if share == 0:
-        provenance = bundle.provenance.replace(statistics_sha256=None)
-        return bundle.replace(familiarity=None, provenance=provenance)
+        return without_familiarity(bundle)
     was_far = site.scored.far(bundle).mean()
     if familiarity := choose_threshold(site.scored.distances, share):
         progress.say(
@@ -132,17 +137,11 @@ def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
     return bundle.replace(calibration=bundle.calibration.replace(targets=unchanged))
 
 
-def _gain_lines(gain: Gain) -> Iterator[str]:
-    old, new = gain.before, gain.after
-    yield f"Out of fold ({FOLDS} folds), before -> after:"
-    yield f"  accuracy              {percent(old.accuracy)} -> {percent(new.accuracy)}"
-    yield f"  NLL                   {number(old.nll)} -> {number(new.nll)}"
-    yield f"  ECE                   {number(old.ece)} -> {number(new.ece)}"
-    yield f"  referred as unsure    {percent(old.unsure)} -> {percent(new.unsure)}"
-    rest = percent(old.decided_accuracy), percent(new.decided_accuracy)
-    yield f"  accuracy of the rest  {' -> '.join(rest)}"
-    yield {
-        "better": "NLL is lower, beyond noise.",
-        "worse": "NLL is higher, beyond noise: keep the old bundle, or label more images.",
-        "cannot tell": "The change in NLL is within noise.",
-    }[gain.nll.verdict]
+def _offsets_said(calibration: Calibration, outputs: Outputs) -> str:
+    if calibration.task_name == "multi":
+        return "Each label's scale and offset move as far as its images support."
+    if not calibration.offsets:
+        return "The images do not support class offsets."
+    absent = [repr(name) for k, name in enumerate(outputs.classes) if k not in outputs.targets]
+    seldom = f" No image here is {some(absent)}, so the new bundle will seldom say so."
+    return "The images support class offsets." + (seldom if absent else "")

@@ -30,7 +30,7 @@ from calitune.serving.engine import Engine, Scored
 SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
     *("data.window", "data.val_fraction", "data.test_fraction", "data.split_seed"),
-    *("data.held_out", "data.folds"),
+    *("data.held_out", "data.folds", "data.task"),
 )
 
 
@@ -58,14 +58,16 @@ def site_params(
         decision["positive_class"] = bundle.classes[calibration.positive]
     values = {"data": {"source": str(source), "table": table}, "decision": decision}
     params = parse_params(apply_overrides(values, overrides))
-    params.check_classes(bundle.classes)
+    params.check_classes(bundle.classes, bundle.task_name)
     return params
 
 
 def read_site(engine: Engine, params: Params, scratch: Path) -> Site:
     """The pictures are mapped from a file in `scratch`."""
     bundle = engine.bundle
-    split, census = read_labelled(params.data, bundle.preprocessing, bundle.classes, scratch)
+    split, census = read_labelled(
+        params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name
+    )
     progress.say(describe(census))
     starts = range(0, len(split), engine.batch_size)
     batches = (np.asarray(split.images[start : start + starts.step]) for start in starts)

@@ -1,0 +1,72 @@
+"""Two versions of one model on the same rows, before a change and after it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calitune.calibration.decisions import decide
+from calitune.evaluation import scores
+from calitune.evaluation.significance import compare
+from calitune.records.calibration import Calibration
+from calitune.records.evaluation import Comparison
+from calitune.records.outputs import Outputs
+from calitune.records.task import UNKNOWN, MultiLabel
+from calitune.reporting.words import number, percent
+
+
+@dataclass(frozen=True)
+class Judged:
+    """Rows under a calibration. Each fold's rows may have had a calibration of their own."""
+
+    calibrated: Outputs  # with the calibration folded into the logits
+    hits: np.ndarray  # (N,) whether the rule gets all of a row's known labels right
+    unsure: np.ndarray  # (N,)
+
+    @classmethod
+    def of(cls, calibration: Calibration, outputs: Outputs) -> "Judged":
+        decisions, targets = decide(calibration, outputs.task, outputs.logits), outputs.targets
+        right = (decisions.labels == targets) | (targets == UNKNOWN)
+        logits = calibration.shifted(outputs.logits) / calibration.temperature
+        calibrated = Outputs(logits, targets, outputs.rows, outputs.task)
+        return cls(calibrated, right.reshape(len(targets), -1).all(axis=1), decisions.unsure)
+
+    @classmethod
+    def join(cls, parts: Sequence["Judged"]) -> "Judged":
+        return cls(
+            Outputs.join(*(part.calibrated for part in parts)),
+            np.concatenate([part.hits for part in parts]),
+            np.concatenate([part.unsure for part in parts]),
+        )
+
+    def figures(self, bins: int) -> dict[str, str]:
+        outputs, decided = self.calibrated, self.hits[~self.unsure]
+        if isinstance(outputs.task, MultiLabel):
+            known = outputs.targets != UNKNOWN
+            stated = outputs.task.probabilities(outputs.logits)[known]
+            came_true, accuracy = outputs.targets[known] == 1, "every label right"
+        else:
+            top = scores.Predictions.of(outputs)
+            stated, came_true, accuracy = top.confidence, top.correct, "accuracy"
+        return {
+            accuracy: percent(self.hits.mean()),
+            "NLL": number(outputs.nll().mean()),
+            "ECE": number(scores.ece(stated, came_true, scores.equal_width_bins(stated, bins))),
+            "referred as unsure": percent(self.unsure.mean()),
+            "right among the rest": percent(decided.mean() if len(decided) else None),
+        }
+
+    def nll_against(self, old: "Judged") -> Comparison:
+        new_nll, old_nll = self.calibrated.nll(), old.calibrated.nll()
+        return compare(new_nll, old_nll, self.calibrated.groups, higher_is_better=False)
+
+    def hits_against(self, old: "Judged") -> Comparison:
+        return compare(self.hits, old.hits, self.calibrated.groups, higher_is_better=True)
+
+
+def side_by_side(title: str, columns: dict[str, dict[str, str]]) -> str:
+    """`columns` has each version's figures, under its heading."""
+    names = next(iter(columns.values()))
+    rows = [["", *columns], *([name, *(each[name] for each in columns.values())] for name in names)]
+    lines = (f"  {name:<26}" + "".join(f"{cell:>9}" for cell in cells) for name, *cells in rows)
+    return "\n".join([title, *lines])
