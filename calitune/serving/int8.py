@@ -53,7 +53,8 @@ class Training:
     @classmethod
     def of_project(cls, folder: Path) -> "Training":
         """From the project in the working directory, which must have made the bundle `folder`."""
-        provenance = open_bundle(folder).provenance
+        bundle = open_bundle(folder)
+        provenance = bundle.provenance
         if provenance.recalibrations:
             raise CalituneError(
                 f"{folder} was recalibrated, and --int8 would calibrate it on the project's own "
@@ -71,10 +72,12 @@ class Training:
                 f"--int8 needs the images that trained the model, and there is no {missing[0]}. "
                 "Run it in the bundle's project, after `dvc repro`."
             )
-        pool = Pool.load(paths.store("train"), paths.store("val"), DatasetInfo.load(paths.DATASET))
+        info = DatasetInfo.load(paths.DATASET)
+        pool = Pool.load(paths.store("train"), paths.store("val"), info)
         training = cls(pool, load_features(features), Outputs.load(val))
         is_current = (
-            len(training.features) == len(pool.split)
+            info.preprocessing == bundle.preprocessing
+            and len(training.features) == len(pool.split)
             and np.array_equal(training.val.ids, pool.split.ids[pool.validation])
             and sha256(weights) == provenance.weights_sha256
         )

@@ -29,12 +29,14 @@ def calitune():
 
 @pytest.fixture(scope="session")
 def make_bundle(tmp_path_factory):
-    def make_bundle(model, pool, **decision):
+    def make_bundle(model, pool, preprocessing=PREPROCESSING, val=None, **decision):
         folder = tmp_path_factory.mktemp("made")
         model.save(folder / "model")
         outputs, features = apply_model(model, pool.split)
-        calibration = fit_calibration(outputs.take(pool.validation), DecisionParams(**decision))
-        arguments = "probe", {"probe": calibration}, PREPROCESSING, pool, features
+        calibration = fit_calibration(
+            val or outputs.take(pool.validation), DecisionParams(**decision)
+        )
+        arguments = "probe", {"probe": calibration}, preprocessing, pool, features
         write_bundle(folder / "bundle", folder / "model", *arguments)
         return folder / "bundle"
 
