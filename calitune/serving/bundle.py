@@ -52,7 +52,7 @@ def write_bundle(
         calibration=calibration,
         provenance=provenance,
     )
-    widths = getattr(card, "widths", []) or [features.shape[1]]
+    widths = card.widths or [features.shape[1]]  # a card of format 1 has one stage
     bundle, statistics = with_familiarity(plain, pool, features, widths)
     save_bundle(folder, bundle, model, statistics)
     return bundle

@@ -1,17 +1,17 @@
 """Two versions of one model on the same rows, before a change and after it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calitune.calibration.decisions import decide
-from calitune.evaluation import scores
+from calitune.evaluation.assessment import row_hits
+from calitune.evaluation.measures import measure
 from calitune.evaluation.significance import compare
 from calitune.records.calibration import Calibration
 from calitune.records.evaluation import Comparison
 from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN, MultiLabel
 from calitune.reporting.words import number, percent
 
 
@@ -25,11 +25,10 @@ class Judged:
 
     @classmethod
     def of(cls, calibration: Calibration, outputs: Outputs) -> "Judged":
-        decisions, targets = decide(calibration, outputs.task, outputs.logits), outputs.targets
-        right = (decisions.labels == targets) | (targets == UNKNOWN)
+        decisions = decide(calibration, outputs.task, outputs.logits)
         logits = calibration.shifted(outputs.logits) / calibration.temperature
-        calibrated = Outputs(logits, targets, outputs.rows, outputs.task)
-        return cls(calibrated, right.reshape(len(targets), -1).all(axis=1), decisions.unsure)
+        hits = row_hits(decisions.labels, outputs.targets)
+        return cls(replace(outputs, logits=logits), hits, decisions.unsure)
 
     @classmethod
     def join(cls, parts: Sequence["Judged"]) -> "Judged":
@@ -41,17 +40,11 @@ class Judged:
 
     def figures(self, bins: int) -> dict[str, str]:
         outputs, decided = self.calibrated, self.hits[~self.unsure]
-        if isinstance(outputs.task, MultiLabel):
-            known = outputs.targets != UNKNOWN
-            stated = outputs.task.probabilities(outputs.logits)[known]
-            came_true, accuracy = outputs.targets[known] == 1, "every label right"
-        else:
-            top = scores.Predictions.of(outputs)
-            stated, came_true, accuracy = top.confidence, top.correct, "accuracy"
+        accuracy = "every label right" if outputs.task.name == "multi" else "accuracy"
         return {
             accuracy: percent(self.hits.mean()),
             "NLL": number(outputs.nll().mean()),
-            "ECE": number(scores.ece(stated, came_true, scores.equal_width_bins(stated, bins))),
+            "ECE": number(measure(outputs).claims.ece(bins)),
             "referred as unsure": percent(self.unsure.mean()),
             "right among the rest": percent(decided.mean() if len(decided) else None),
         }

@@ -58,7 +58,7 @@ def site_params(
         decision["positive_class"] = bundle.classes[calibration.positive]
     values = {"data": {"source": str(source), "table": table}, "decision": decision}
     params = parse_params(apply_overrides(values, overrides))
-    params.check_classes(bundle.classes, bundle.task_name)
+    params.decision.check_classes(bundle.classes, bundle.task_name)
     return params
 
 
@@ -106,6 +106,7 @@ def site_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         "rows": scores.rows,
         "accuracy": shipped.accuracy.value,
         "balanced_accuracy": shipped.balanced_accuracy,
+        "mean_average_precision": scores.mean_average_precision,
         "nll": scores.nll_after,
         "ece": scores.ece_after,
         "ece_floor": scores.ece_floor_after,

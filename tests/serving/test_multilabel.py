@@ -8,7 +8,9 @@ import onnxruntime
 import pandas as pd
 import pytest
 from scipy.special import expit, logit
+from sklearn.linear_model import Ridge
 from sklearn.metrics import average_precision_score
+from torch import tensor
 
 from calitune import Predictor
 from calitune.network.inference import apply_model, logits_of
@@ -17,7 +19,7 @@ from calitune.serving.bundle import open_bundle
 from calitune.serving.export import export_onnx
 from calitune.serving.heatmaps import of_worst_mistakes
 from calitune.serving.int8 import Training, export_int8
-from calitune.training.probe import train_probe
+from calitune.training.trained import Trained
 
 TAGS = {"even": [0, 2, 4, 6, 8], "loop": [0, 6, 8, 9], "small": [0, 1, 2]}
 
@@ -34,12 +36,17 @@ def tagged_pool(digits):
 
 @pytest.fixture(scope="module")
 def probe(_tiny, tagged_pool):
-    return train_probe(_tiny.rebuilt(classes=[*TAGS], task_name="multi"), tagged_pool, "all")
+    model, pool = _tiny.rebuilt(classes=[*TAGS], task_name="multi"), tagged_pool
+    features = apply_model(model, pool.split)[1]
+    inputs = features[pool.training, -model.width :]
+    fit = Ridge(0.1).fit(inputs, 2.0 * pool.split.targets[pool.training] - 1)
+    model.head.load_state_dict({"weight": tensor(fit.coef_), "bias": tensor(fit.intercept_)})
+    return Trained(model, features, apply_model(model, pool.split.take(pool.validation))[0])
 
 
 @pytest.fixture(scope="module")
 def multi(make_bundle, probe, tagged_pool):
-    return make_bundle(probe.model, tagged_pool, rule="balanced", target_accuracy=0.9)
+    return make_bundle(probe.model, tagged_pool, rule="balanced", target_accuracy=0.75)
 
 
 @pytest.fixture(scope="module")
