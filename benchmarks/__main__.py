@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-NAMES = ("temperature", "prepare", "inference", "training", "sweep", "scale")
+NAMES = ("tricks", "temperature", "prepare", "inference", "training", "sweep", "scale")
 
 
 def main() -> None:
