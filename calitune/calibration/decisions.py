@@ -57,7 +57,7 @@ def _each_label(thresholds: Thresholds, probabilities: np.ndarray) -> Decisions:
         probabilities=probabilities,
         labels=given.astype(np.int8),
         confidence=confidence.min(axis=1),
-        unsure=unsure.any(axis=1),
+        unsure=np.asarray(unsure.any(axis=1)),
         sets=given | unsure,
     )
 

@@ -1,6 +1,5 @@
 """Findings from held-out data. They only tell: nothing is chosen again because of them."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from calitune.calibration import shares
 from calitune.calibration.cautions import SMALL, is_small, size_in_words
 from calitune.core.text import some
+from calitune.evaluation.intervals import beyond_both_noises
 from calitune.evaluation.scores import membership
 from calitune.records.evaluation import Assessment, Comparison, HeldOut, Share, Shipped
 from calitune.records.findings import Finding
@@ -122,7 +122,7 @@ def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
 def _escapes(shipped: Shipped, test: Outputs) -> str:
     """Classes whose unreferred errors exceed what the target allows, beyond noise."""
     allowed = 1 - shipped.targets["accuracy"].target
-    judged = max(np.count_nonzero(shipped.per_class.rows), 1)
+    judged = sum(map(bool, shipped.per_class.rows)) or 1
     alpha = 2 * shares.ALPHA / judged  # one side of each class
     groups, members, named = test.groups, membership(test.targets, len(test.classes)), []
     counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
@@ -135,6 +135,8 @@ def _escapes(shipped: Shipped, test: Outputs) -> str:
     if not named:
         return ""
     other_rule = " `decision.rule: balanced` favours rare classes."
+    if shipped.labels:
+        other_rule = " A higher `decision.target_accuracy` refers more." + other_rule
     return (
         f"Many held-out images of {some(named)} do not get that label and are not referred. The "
         "accuracy target is an average over all images, and does not protect each class."
@@ -159,11 +161,9 @@ def _gaps(shipped: Shipped) -> str:
 
 def _unfamiliar(shipped: Shipped, expected: float, val_rows: int) -> str:
     found = shipped.unfamiliar
-    if found is None or found.value is None or found.interval is None:
+    if found is None or found.value is None or found.value <= expected:
         return ""
-    # The threshold came from a sample too, so both have noise (Newcombe, 1998).
-    threshold_noise = shares.wilson(expected, val_rows)[1] - expected
-    if found.value - expected <= math.hypot(found.value - found.interval[0], threshold_noise):
+    if not beyond_both_noises(found, expected, val_rows):
         return ""
     return (
         f"Of the held-out images, {_in_words(found)} are unlike the training images, where about "

@@ -23,6 +23,15 @@ def share(hits: np.ndarray, groups: np.ndarray | None, of: np.ndarray | None = N
     return Share(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
 
 
+def beyond_both_noises(found: Share, aim: float, val_units: int) -> bool:
+    """Whether a share is off the aim of a threshold that is noisy too (Newcombe, 1998)."""
+    assert found.value is not None and found.interval is not None
+    above = found.value > aim
+    own = found.value - found.interval[0 if above else 1]
+    of_threshold = shares.wilson(aim, val_units)[1 if above else 0] - aim
+    return abs(found.value - aim) > math.hypot(own, of_threshold)
+
+
 def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float | None]:
     """The temperatures that a likelihood-ratio test keeps; 0 or None for an open end.
 

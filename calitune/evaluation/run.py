@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from calitune.calibration.fitting import better_regime
+from calitune.calibration.shares import independent_units
 from calitune.core.errors import CalituneError
 from calitune.evaluation import findings as found
 from calitune.evaluation.assessment import assess
-from calitune.evaluation.shipped import measure_shipped
+from calitune.evaluation.shipped import measure_shipped, with_noisy_sets
 from calitune.evaluation.significance import compare_models
 from calitune.params.calibration import CalibrationParams
 from calitune.records.calibration import Calibration
@@ -54,6 +55,8 @@ def evaluate_run(
     shipped = verdict = None
     if test:
         shipped = measure_shipped(models[bundled], test[bundled], settings, unfamiliar)
+        if (chooser := val.get(bundled)) is not None:
+            shipped = with_noisy_sets(shipped, independent_units(chooser.groups, len(chooser)))
         findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
     if test and len(calibrations) > 1:
         first, *_, last = calibrations

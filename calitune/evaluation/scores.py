@@ -92,7 +92,7 @@ class ByLabel:
             pulls += [weights.max() * (end - mean.value) for end in mean.unseen]
         # The unseen row is extreme in the one label where that pulls most.
         unseen = total + self.rows * min(pulls), total + self.rows * max(pulls)
-        return Mean(total + self.rows * influence, unseen, limits=mean.limits)
+        return Mean(total + self.rows * influence, unseen, limits=parts[0][1].limits)
 
 
 def main_score(outputs: Outputs) -> float:

@@ -10,7 +10,7 @@ from calitune.evaluation import curves, scores
 from calitune.evaluation.assessment import confident_mistakes, hits_under, row_hits
 from calitune.evaluation.bootstrap import Bootstrap
 from calitune.evaluation.by_label import label_figures
-from calitune.evaluation.intervals import share
+from calitune.evaluation.intervals import beyond_both_noises, share
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.subgroups import by_subgroup
 from calitune.params.calibration import CalibrationParams
@@ -61,6 +61,17 @@ def measure_shipped(
     return Shipped.model_validate(
         figures | of_task(calibration, decisions, referred, test, settings)
     )
+
+
+def with_noisy_sets(shipped: Shipped, val_units: int) -> Shipped:
+    """Coverage is promised on average, so a miss that validation's own noise explains is none."""
+    check = shipped.targets.get("coverage")
+    if check is None or check.verdict != "missed":
+        return shipped
+    if beyond_both_noises(check.measured, check.target, val_units):
+        return shipped
+    targets = shipped.targets | {"coverage": check.replace(verdict="within noise")}
+    return shipped.replace(targets=targets)
 
 
 def _one_label(

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from calitune.records.evaluation import Assessment, HeldOut, Reliability, TwoClasses
 from calitune.records.training import Epoch
@@ -92,7 +92,7 @@ def risk_coverage(models: Mapping[str, Assessment]) -> bytes:
     axes.axhline(1 - model.targets.target_accuracy, color=GREY, linestyle=":", label="target")
     axes.set(xlim=(0, 1), ylim=(0, None))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     return _svg(axes)
 
 

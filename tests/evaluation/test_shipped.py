@@ -43,6 +43,15 @@ def test_a_healthy_model_has_no_findings():
     assert evaluated(softmax_model(0, 1000, scale=2), softmax_model(1, 1000, scale=2))[1] == {}
 
 
+def test_coverage_is_missed_only_beyond_the_noise_of_its_threshold():
+    def verdict(seed, test):
+        return evaluated(softmax_model(seed, 240), test)[0].shipped.targets["coverage"].verdict
+
+    alike = [verdict(seed, softmax_model(100 + seed, 1500)) for seed in range(20)]
+    assert "missed" not in alike and "within noise" in alike
+    assert verdict(0, softmax_model(100, 1500, spread=2, scale=2.3)) == "missed"
+
+
 def test_a_missed_sensitivity_is_named():
     val, test = (two_classes(seed, 1000, positives=0.1) for seed in (0, 1))
     fainter = test.logits - [0, 1.9] * (test.targets == 1)[:, None]

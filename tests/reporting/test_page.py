@@ -88,7 +88,7 @@ def test_several_labels_get_a_table_and_their_worst_errors(opened, several):
     for name, label in zip(evaluation.classes, evaluation.shipped.labels, strict=True):
         row = page.locator("h2:text('By label') ~ div tr", has_text=name).first.inner_text()
         assert f"{label.scores['average_precision'].value:.1%}" in row
-        errors = page.locator("details.aside", has_text=f"{name}: misses")
+        errors = page.locator("details.label", has_text=f"{name}: misses")
         shown = [image.get_attribute("alt") for image in errors.locator("img").all()]
         assert shown == [f"private-{row}.png" for row in label.misses.row + label.false_alarms.row]
     assert "400 training" in text and "Confusion" not in text
