@@ -109,6 +109,8 @@ def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
     noisy = minimize(loss, [0, 0.05], bounds=[temperatures, (1e-6, 0.8)])
     log_temperature, rate = noisy.x
     # A likelihood-ratio test at 5%. The rate cannot be negative, so the test has one side.
-    is_beyond_noise = 2 * len(outputs) * (clean.fun - noisy.fun) > chdtri(1, 2 * 0.05)
+    # A model that does no better than the classes' frequencies cannot judge a label.
+    gain = min(clean.fun, -np.log(at_random).mean()) - noisy.fun
+    is_beyond_noise = 2 * len(outputs) * gain > chdtri(1, 2 * 0.05)
     misses_its_class = 1 - frequencies @ frequencies  # a random label is sometimes right
     return float(np.exp(log_temperature)), float(rate * misses_its_class), bool(is_beyond_noise)

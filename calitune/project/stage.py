@@ -24,7 +24,7 @@ def run_stage(main: Callable[..., None]) -> None:
 
 
 def reuse_probe(regime: str, source: PathOf, *results: PathOf) -> bool:
-    """Copy the probe's `results` if the fine-tune's `source` is the probe's, and say whether it was.
+    """Copy the probe's `results` if the fine-tune's `source` is the probe's, and say if it was.
 
     It is after `finetune.epochs: 0`, and the same input would only give the same output again.
     """
