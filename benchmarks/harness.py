@@ -30,10 +30,10 @@ ENVIRONMENT = os.environ | {
 
 
 def show(what: str, figure: float, detail: str, least: float = -inf, most: float = inf) -> None:
-    """A figure, its mark, and the measurements behind it. A miss is printed, not raised."""
-    mark = f"at least {least:g}" if most == inf else f"at most {most:g}"
-    verdict = "met" if least <= figure <= most else "MISSED"
-    print(f"  {what}: {figure:.3g} ({mark}: {verdict}); {detail}", flush=True)
+    """A figure, its goal, and the measurements behind it. A miss is printed, not raised."""
+    goal = f"at least {least:g}" if most == inf else f"at most {most:g}"
+    verdict = "met" if least <= figure <= most else "not met"
+    print(f"  {what}: {figure:.3g} ({goal}: {verdict}); {detail}", flush=True)
 
 
 def fastest(*works: Callable[[], object], rounds: int = 3) -> list[float]:
@@ -71,20 +71,27 @@ class Project:
     root: Path
 
     @classmethod
-    def create(cls, root: Path, source: Path, *overrides: str) -> "Project":
+    def create(
+        cls, root: Path, source: Path, *overrides: str, code: Path = REPOSITORY
+    ) -> "Project":
         for name in ("calitune", "stages", "weights"):
-            shutil.copytree(REPOSITORY / name, root / name)
-        for name in ("dvc.yaml", "params.yaml", ".gitignore", ".dvcignore"):
-            shutil.copy(REPOSITORY / name, root)
+            shutil.copytree(code / name, root / name)
+        for name in ("dvc.yaml", "params.yaml", "corrections.csv", ".gitignore", ".dvcignore"):
+            if (code / name).exists():
+                shutil.copy(code / name, root)
+        # An installed package is compiled already, so that is no part of a run's time.
+        run(sys.executable, "-m", "compileall", "calitune", cwd=root)
         project = cls(root)
         project.set(f"data.source={json.dumps(str(source))}", *overrides)
         project.run("git", "init")
         project.run("dvc", "init")
+        # DVC would remember the source's hashes from one project to the next.
+        project.run("dvc", "config", "--local", "core.site_cache_dir", root / ".dvc/tmp/site")
         project.commit()
         return project
 
     def run(self, *command: object, **variables: str) -> Done:
-        return run(*command, cwd=self.root, **variables)
+        return run(*command, cwd=self.root, PYTHONPATH=str(self.root), **variables)
 
     def set(self, *overrides: str) -> None:
         yaml, path = YAML(), self.root / "params.yaml"
@@ -96,6 +103,37 @@ class Project:
 
     def json(self, name: str) -> Any:
         return json.loads((self.root / name).read_bytes())
+
+    def held_out(self) -> dict[str, float]:
+        """The held-out scores of the bundled regime."""
+        regime = self.json("models/bundle/bundle.json")["provenance"]["regime"]
+        return self.json("metrics/summary.json")[regime]["test"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line gave, for the benchmarks that run on a data set."""
+
+    table: Path  # path,label,split, in a folder that has just its images
+    loops: Sequence[float]
+    unit: Path  # the table on which a loop is timed
+
+    def project(self, root: Path, *overrides: str, code: Path = REPOSITORY) -> Project:
+        table = f"data.table={self.table.name}"
+        return Project.create(root, self.table.parent, table, *overrides, code=code)
+
+
+def first_release(folder: Path) -> Path:
+    """The source of 0.1.0, from git's history."""
+    run("git", "archive", "--output", folder / "release.zip", "d86056b")
+    shutil.unpack_archive(folder / "release.zip", folder / "release")
+    return folder / "release"
+
+
+def peer(recipe: str, table: Path, *options: object) -> tuple[dict[str, float], float]:
+    """The figures of benchmarks/peer.py, and its wall time."""
+    done = run("python", "-m", "benchmarks.peer", recipe, table, *options)
+    return json.loads(done.stdout.splitlines()[-1]), done.seconds
 
 
 def read_rows(table: Path) -> list[dict[str, str]]:

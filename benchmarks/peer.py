@@ -1,7 +1,8 @@
 """What people run instead of calitune, on a path,label,split table. It uses nothing of ours.
 
 `tuned` is an expert's own loop: the head starts from a linear probe, BatchNorm's statistics stay
-frozen, and AdamW trains every layer at 5e-4. `fastai` is that library's `fine_tune`.
+frozen, and AdamW trains every layer at 5e-4. `fastai` is that library's `fine_tune`. `bce` is a
+plain loop for labels that are joined by `|`: a new head, and binary cross-entropy.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import csv
 import json
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +19,9 @@ import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, interpolate
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, interpolate
 
 BACKBONE = "resnet18.a1_in1k"
 BATCH = 32
@@ -34,12 +38,17 @@ Split = tuple[list[Path], Tensor]  # files and class indices
 def read_table(table: Path) -> list[Split]:
     with table.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    classes = sorted({row["label"] for row in rows})
+    classes = sorted({name for row in rows for name in row["label"].split("|")} - {""})
+    several = any("|" in row["label"] for row in rows)
+
+    def target(cell: str) -> object:
+        return [float(c in cell.split("|")) for c in classes] if several else classes.index(cell)
+
     parts = [[row for row in rows if row["split"] == name] for name in ("train", "val", "test")]
     return [
         (
             [table.resolve().parent / row["path"] for row in part],
-            torch.tensor([classes.index(row["label"]) for row in part]),
+            torch.tensor([target(row["label"]) for row in part]),
         )
         for part in parts
     ]
@@ -82,19 +91,40 @@ def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tens
             best, head.weight.data, head.bias.data = loss, weight, bias
 
 
+def read_images(files: list[Path]) -> Tensor:
+    pixels = np.array([Image.open(file).convert("RGB") for file in files])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).to(DEVICE)
+
+
 def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
-    x, val_x, test_x = (
-        torch.from_numpy(np.array([Image.open(file).convert("RGB") for file in files]))
-        .permute(0, 3, 1, 2)
-        .to(DEVICE)
-        for files, _ in splits
-    )
+    x, val_x, test_x = (read_images(files) for files, _ in splits)
     y, val_y, test_y = (labels.to(DEVICE) for _, labels in splits)
     net = Network(options.size, int(y.max()) + 1).eval()  # eval freezes the statistics
     net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     start_head(net.head, net.embed_all(x), y, net.embed_all(val_x), val_y)
+    return {
+        "train_seconds": train(net, x, y, partial(cross_entropy, label_smoothing=0.1), options),
+        "val_accuracy": _accuracy(net.head(net.embed_all(val_x)), val_y),
+        "accuracy": _accuracy(net.head(net.embed_all(test_x)), test_y),
+    }
 
-    optimizer = torch.optim.AdamW(net.parameters(), 5e-4, weight_decay=0.01, fused=True)
+
+def bce(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+    (files, y), _, (test_files, test_y) = splits
+    net = Network(options.size, y.shape[1]).train()
+    net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    loss = binary_cross_entropy_with_logits
+    seconds = train(net, read_images(files), y.to(DEVICE), loss, options)
+    scores = net.head(net.eval().embed_all(read_images(test_files))).detach().cpu()
+    precision = average_precision_score(test_y, scores)
+    return {"train_seconds": seconds, "mean_average_precision": precision}
+
+
+def train(
+    net: Network, x: Tensor, y: Tensor, loss_of: Callable[..., Tensor], options: argparse.Namespace
+) -> float:
+    """Returns its seconds."""
+    optimizer = torch.optim.AdamW(net.parameters(), options.rate, weight_decay=0.01, fused=True)
     per_epoch = len(x) // BATCH
     steps = options.epochs * per_epoch
     rise = max(1, steps // 10)
@@ -111,18 +141,13 @@ def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
             for flip in options.flips:
                 chosen = torch.rand(BATCH, 1, 1, 1, device=DEVICE) < 0.5
                 batch = torch.where(chosen, FLIPS[flip](batch), batch)
-            loss = cross_entropy(net.head(net.embed(batch)), y[rows], label_smoothing=0.1)
+            loss = loss_of(net.head(net.embed(batch)), y[rows])
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
     loss.item()  # waits for a GPU
-    seconds = time.perf_counter() - start
-    return {
-        "train_seconds": seconds,
-        "val_accuracy": _accuracy(net.head(net.embed_all(val_x)), val_y),
-        "accuracy": _accuracy(net.head(net.embed_all(test_x)), test_y),
-    }
+    return time.perf_counter() - start
 
 
 def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
@@ -153,13 +178,14 @@ def _accuracy(scores: Tensor, labels: Tensor) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", choices=["tuned", "fastai"])
+    parser.add_argument("recipe", choices=["tuned", "fastai", "bce"])
     parser.add_argument("table", type=Path)
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--rate", type=float, default=5e-4)
     parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.manual_seed(options.seed)
-    recipe = tuned if options.recipe == "tuned" else fastai
+    recipe = {"tuned": tuned, "fastai": fastai, "bce": bce}[options.recipe]
     print(json.dumps(recipe(read_table(options.table), options)))

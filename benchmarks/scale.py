@@ -20,8 +20,8 @@ START_UP, SMALL, LARGE = 60, 2000, 20_000  # images
 SIDE = 224
 SETTINGS = ("model.backbone=timm:test_resnet", "model.weights=random", "finetune.epochs=1")
 STAGES = (
-    *("prepare", "probe", "finetune", "logits probe", "logits finetune"),
-    *("calibrate probe", "calibrate finetune", "bundle", "evaluate", "report"),
+    *("prepare", "probe", "audit", "finetune", "diagnose", "logits probe", "logits finetune"),
+    *("copies", "calibrate probe", "calibrate finetune", "bundle", "evaluate", "report"),
 )
 
 
