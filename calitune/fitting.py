@@ -18,7 +18,7 @@ from calitune.advice.audit import audit_labels
 from calitune.advice.budget import Budget, plan_within
 from calitune.advice.copies import find_copies
 from calitune.advice.diagnosis import diagnose
-from calitune.calibration.fitting import better_regime, fit_calibration
+from calitune.calibration.fitting import fit_calibration
 from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
@@ -29,6 +29,7 @@ from calitune.network.classifier import Classifier
 from calitune.network.inference import apply_model
 from calitune.params.file import with_values
 from calitune.params.schema import Params, parse_params
+from calitune.records.calibration import better_regime
 from calitune.records.diagnosis import Diagnosis
 from calitune.records.findings import Finding
 from calitune.records.pool import Pool

@@ -1,10 +1,9 @@
 """Pack the regime with the lower calibrated validation NLL, for prediction."""
 
-from calitune.calibration.fitting import better_regime
 from calitune.core import paths, progress
 from calitune.params.schema import Params
 from calitune.project.stage import run_stage
-from calitune.records.calibration import Calibration
+from calitune.records.calibration import Calibration, better_regime
 from calitune.records.dataset import DatasetInfo
 from calitune.records.features import load_features
 from calitune.records.pool import Pool

@@ -1,6 +1,5 @@
 """Score the regimes before and after calibration, and say what can be believed."""
 
-from calitune.calibration.fitting import better_regime
 from calitune.core import paths, progress
 from calitune.core.files import write_json, write_text
 from calitune.evaluation.run import evaluate_run
@@ -8,7 +7,7 @@ from calitune.params.schema import Params
 from calitune.project.stage import run_stage
 from calitune.records.audit import Audit
 from calitune.records.base import read, write
-from calitune.records.calibration import Calibration
+from calitune.records.calibration import Calibration, better_regime
 from calitune.records.dataset import Census
 from calitune.records.diagnosis import Diagnosis
 from calitune.records.features import load_features

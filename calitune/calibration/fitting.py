@@ -1,6 +1,6 @@
 """Fit a calibration. Validation chooses everything; held-out data never comes here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -93,11 +93,6 @@ def _completed(draft: Calibration, val: Outputs, regime: str | None) -> Calibrat
         uncalibrated_thresholds=choose_thresholds(draft.uncalibrated(), val),
     )
     return fitted.replace(findings=cautions(fitted, val, regime))
-
-
-def better_regime(calibrations: Mapping[str, Calibration]) -> str:
-    """The one with the lower calibrated validation NLL. On a tie the probe, else the first."""
-    return min(calibrations, key=lambda regime: (calibrations[regime].val_nll, regime != "probe"))
 
 
 def _positive_class(

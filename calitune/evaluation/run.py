@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from calitune.calibration.fitting import better_regime
 from calitune.calibration.shares import independent_units
 from calitune.core.errors import CalituneError
 from calitune.evaluation import findings as found
@@ -12,7 +11,7 @@ from calitune.evaluation.assessment import assess
 from calitune.evaluation.shipped import measure_shipped, with_noisy_sets
 from calitune.evaluation.significance import compare_models
 from calitune.params.calibration import CalibrationParams
-from calitune.records.calibration import Calibration
+from calitune.records.calibration import Calibration, better_regime
 from calitune.records.evaluation import OUTSIDE, Comparison, Evaluation
 from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs

@@ -1,5 +1,6 @@
 """All that validation decides about a model: its temperature and its thresholds."""
 
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -85,3 +86,8 @@ class Calibration(Versioned):
         """The same rule and targets on the model's raw probabilities."""
         thresholds = self.uncalibrated_thresholds
         return self.replace(temperature=1.0, offsets=None, scales=None, thresholds=thresholds)
+
+
+def better_regime(calibrations: Mapping[str, Calibration]) -> str:
+    """The one with the lower calibrated validation NLL. On a tie the probe, else the first."""
+    return min(calibrations, key=lambda regime: (calibrations[regime].val_nll, regime != "probe"))

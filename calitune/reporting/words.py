@@ -22,9 +22,12 @@ NO_SETS = "Prediction sets and their coverage do not apply to several labels an 
 # What most needs a person comes first. Codes that are in neither list come after these.
 URGENT = (
     "no_better_than_chance",
+    "ambiguous_layout",
+    "mask_like",
     "target_missed",
     "class_never_predicted",
     "errors_escape_referral",
+    "group_overlap",
     "duplicates",
     "near_duplicates",
     "unfamiliar_images",

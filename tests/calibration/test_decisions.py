@@ -11,9 +11,9 @@ from scipy.special import softmax
 
 from calitune import CalituneError
 from calitune.calibration.decisions import decide
-from calitune.calibration.fitting import better_regime, fit_thresholds
+from calitune.calibration.fitting import fit_thresholds
 from calitune.params.decision import DecisionParams
-from calitune.records.calibration import Calibration
+from calitune.records.calibration import Calibration, better_regime
 from tests.evaluation.simulated import (
     evaluated,
     fitted,

@@ -1,11 +1,13 @@
 """The terminal's text and the files under metrics/."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 from calitune.records.evaluation import Evaluation
-from calitune.reporting import metrics
+from calitune.reporting import metrics, words
 from calitune.reporting.terminal import model_text, run_text
 from tests.evaluation.simulated import evaluated, several_labels, softmax_model, two_classes
 from tests.reporting.conftest import HOSTILE
@@ -80,3 +82,11 @@ def test_one_model_s_text_has_the_figures_of_its_json(model, rows, held_out):
     judged = figures["test" if held_out else "val"]
     assert f"{judged['nll_before']:.3f} -> {judged['nll_after']:.3f}" in printed
     assert ("Add --test" in printed) != held_out
+
+
+def test_the_docs_list_every_finding():
+    root = Path(__file__).parents[2]
+    source = "".join(path.read_text("utf-8") for path in (root / "calitune").rglob("*.py"))
+    codes = {*re.findall(r'Finding\(\s*"(\w+)"', source), *words.URGENT, *words.FOR_INFORMATION}
+    page = (root / "docs/report.md").read_text("utf-8")
+    assert len(codes) > 20 and [code for code in codes if f"`{code}`" not in page] == []
