@@ -3,13 +3,14 @@
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from statistics import median
 
 from calitune.core.text import some
 from calitune.dataset.entries import PATIENT_ID, Entry
 from calitune.dataset.images import Traits
 from calitune.records.findings import Finding
 
-PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing", "-", "?"}
+PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing", "-", "-1", "?"}
 
 
 def check_images(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> list[Finding]:
@@ -93,9 +94,12 @@ def _torn_groups(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iter
 
 
 def _large_groups(entries: Sequence[Entry]) -> Iterator[str]:
-    for group in _sets(entries, lambda entry: entry.group):
+    groups = _sets(entries, lambda entry: entry.group)
+    usual = median(map(len, groups)) if groups else 0
+    largest = min(len(entries) / 2, max(len(entries) / 5, 10 * usual))
+    for group in groups:
         is_placeholder = str(group[0].group).casefold() in PLACEHOLDERS
-        if len(group) > (1 if is_placeholder else len(entries) / 2):
+        if len(group) > (1 if is_placeholder else largest):
             name = repr(group[0].group) if is_placeholder else f"of {group[0].id}"
             yield (
                 f"The group {name} holds {len(group):,} of {len(entries):,} images, which count "
@@ -105,7 +109,7 @@ def _large_groups(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _masks(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iterator[str]:
-    masks = [e.id for e in entries if traits[e.id].is_masklike and not traits[e.id].is_flat]
+    masks = [entry.id for entry in entries if traits[entry.id].is_masklike]
     if not 0.02 < len(masks) / len(entries) < 0.9:  # a stray one, or a data set of drawings
         return
     folders = Counter(posixpath.dirname(id) for id in masks)

@@ -49,7 +49,8 @@ def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Ta
             "held-out images have. Add training images of it, or take those out."
         )
     if len(classes) == 1:
-        raise CalituneError(f"{source} has one class only, {classes[0]!r}; it takes at least two.")
+        refusal = f"{source} has one class only, {classes[0]!r}; it takes at least two."
+        raise CalituneError("\n".join([refusal, *listing.advice]))
     if listing.class_names:
         classes.sort(key=listing.class_names.index)
     elif all(name.isdecimal() for name in classes):

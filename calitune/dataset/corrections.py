@@ -76,7 +76,8 @@ def read_corrections(path: Path, entries: Sequence[Entry], params: DataParams) -
     except CalituneError as error:
         raise CalituneError(f"{error}\nIts header is id,new_label. {form}") from None
     # Our own tables put an apostrophe before text that looks like a formula.
-    by_id = {text: e for e in entries for text in (spreadsheet_text(e.id), e.id.strip(), e.id)}
+    by_id = {tidy(text): e for e in entries for text in (spreadsheet_text(e.id), e.id)}
+    by_id |= {entry.id: entry for entry in entries}
     classes = sorted({label for entry in entries for label in entry.labels + entry.unknown})
     spellings = {text: name for name in classes for text in (spreadsheet_text(name), name)}
     spellings = {name.casefold(): name for name in classes} | spellings
@@ -93,7 +94,7 @@ def read_corrections(path: Path, entries: Sequence[Entry], params: DataParams) -
     seen: dict[str, tuple[int, tuple[str, ...] | None]] = {}
     rows = zip(table.index, column(table, "id"), map(tidy, column(table, "new_label")), strict=True)
     for line, id, cell in rows:
-        entry = by_id.get(id) or by_id.get(id.replace("\\", "/"))
+        entry = by_id.get(id) or by_id.get(tidy(id)) or by_id.get(tidy(id).replace("\\", "/"))
         labels, leaves = labels_in(cell), cell.casefold() == LEAVE_OUT
         if entry is None:
             faults.append(f"line {line}: no labelled image has the id {id!r}")

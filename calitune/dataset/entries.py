@@ -59,6 +59,7 @@ class Listing:
     class_names: list[str] | None = None  # in order, where the source numbers its classes
     task_name: TaskName = "single"
     columns: list[str] | None = None  # the labels, where each has a column of 0 and 1
+    advice: list[str] = field(default_factory=list)  # what to try if one class is too few
 
 
 def split_named(name: str) -> str | None:

@@ -11,7 +11,7 @@ from calitune.dataset.layouts import Place, other_readings
 from calitune.dataset.walk import is_image, is_paperwork, tables_among
 from calitune.records.dataset import Skipped
 
-_NO_LABEL = re.compile(r"no[_ -]?label|un[_ -]?labell?ed", re.IGNORECASE)
+_NO_LABEL = re.compile(r"(no[_ -]?labels?|un[_ -]?labell?ed)([_ -]?(images|data))?", re.IGNORECASE)
 _MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
 _CONTAINERS = {"images", "imgs", "img", "data", "unknown"}  # around unlabelled held-out images
 _OUTSIDE, _NO_CLASS = "outside the train, val and test folders", "not in a class folder"
@@ -72,7 +72,7 @@ def _find_places(source: Path, folders: Mapping[str, list[str]]) -> dict[str, Pl
             # Archives often repeat a level: seg_train/seg_train/forest, train/images/forest.
             if len(above) > wrappers + 2:
                 split, inner = above[wrappers : wrappers + 2]
-                if inner == "images" or split_named(inner) == split_named(split):
+                if inner in ("images", "data") or split_named(inner) == split_named(split):
                     layout.append("any")
         places[id] = _place(above, [*layout, "class"])
     return places

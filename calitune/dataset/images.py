@@ -121,13 +121,14 @@ def _read(source: Source, how: Preprocessing) -> Picked:
 def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarray]:
     picture = as_shown(picked)
     extremes = np.array(picture.getextrema())
+    is_on_black = not extremes[:, 0].any() and bool(extremes[:, 1].any())
     traits = Traits(
         _digest(picture.size, picture.tobytes()),
         picked.band_count,
         picked.raster.note,
         picked.raster.patient,
         is_flat=bool(np.ptp(extremes, axis=1).max() <= FLAT),
-        is_masklike=not extremes[:, 0].any() and picture.getcolors(MASK_COLOURS) is not None,
+        is_masklike=is_on_black and picture.getcolors(MASK_COLOURS) is not None,
     )
     return traits, square(picture, how.size, how.fit)
 

@@ -2,7 +2,6 @@
 
 import re
 from ast import literal_eval
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,10 +14,10 @@ from calitune.core.text import some
 from calitune.params.data import DataParams
 from calitune.records.task import JOINER, UNKNOWN, TaskName
 
-_FLAGS = {
-    1: re.compile(r"\+?1([.,]0+)?|true|yes", re.IGNORECASE),
-    0: re.compile(r"0([.,]0+)?|false|no", re.IGNORECASE),
-    UNKNOWN: re.compile(r"([-−]1([.,]0+)?|nan?|#?n/a|\?)?", re.IGNORECASE),
+_FLAG_WORDS = {
+    **dict.fromkeys(["true", "yes"], 1),
+    **dict.fromkeys(["false", "no"], 0),
+    **dict.fromkeys(["", "na", "nan", "n/a", "#n/a", "?"], UNKNOWN),
 }
 _LIST = re.compile(r'(?:\{"choices":\s*)?\[(.*)\]\}?')  # as Python, JSON and Label Studio write
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
@@ -53,22 +52,18 @@ def split_cell(cell: str, separator: str) -> tuple[str, ...]:
 
 
 def separator_in(cells: Sequence[str]) -> tuple[str, str] | None:
-    """The sign that seems to part several labels, and the first cell that shows it.
-
-    A bar or a comma may belong to a class's name, so the parts must be labels elsewhere too.
-    """
+    """The sign that seems to part several labels, and the first cell that shows it."""
     distinct = dict.fromkeys(cells)
-    for separator in (JOINER, ";", ",", " "):
+    for separator in (JOINER, ";", ",", "+", " "):
         parts = {cell: split_cell(cell, separator) for cell in distinct}
-        holders = Counter(part for found in parts.values() for part in found)
-        # Many classes have names of several words. Tags are few, and come in any number.
-        counts = {len(found) for found in parts.values()}
-        are_tags = counts >= {1, 2, 3} and len(holders) < len(distinct) / 2
-        for cell, found in parts.items():
-            recurs = separator in (JOINER, ";") and any(holders[part] > 1 for part in found)
-            stand_alone = separator != " " and all(part in distinct for part in found)
-            if len(found) > 1 and (recurs or stand_alone or are_tags or _LIST.fullmatch(cell)):
-                return separator, cell
+        several = [cell for cell in distinct if len(parts[cell]) > 1]
+        # Any sign but the bar is common in a class's name, so the parts must look like labels:
+        # they also stand alone, or a few of them come in ever other numbers and mixes.
+        alone = [cell for cell in several if all(part in distinct for part in parts[cell])]
+        are_few = len(set().union(*parts.values())) < len(distinct) / 2
+        are_mixed = are_few and {len(found) for found in parts.values()} >= {1, 2, 3}
+        if several and (separator == JOINER or len(alone) >= len(several) / 2 or are_mixed):
+            return separator, (alone or several)[0]
     return None
 
 
@@ -126,7 +121,13 @@ def why_unusable(row: Labels, task: TaskName, columns: Sequence[str] | None) -> 
 
 
 def _flag(cell: str) -> int | None:
-    return next((value for value, form in _FLAGS.items() if form.fullmatch(cell)), None)
+    if cell.lower() in _FLAG_WORDS:
+        return _FLAG_WORDS[cell.lower()]
+    try:
+        number = float(cell.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return None
+    return int(number) if number in (1, 0, UNKNOWN) else None
 
 
 def _unquoted(text: str) -> str:

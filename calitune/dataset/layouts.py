@@ -23,7 +23,7 @@ def other_readings(places: Sequence[Place]) -> list[Finding]:
         inside[place.label].update(place.below[:1])
     holders = Counter(name for names in inside.values() for name in names)
     if not holders:
-        return []
+        return _splits_in_names(places)
     layout = "/".join(next(place.layout for place in places if place.below))
     classes = some(inside, 4)
 
@@ -51,4 +51,16 @@ def other_readings(places: Sequence[Place]) -> list[Finding]:
     else:
         return []
     message = f"{doubt}. If all is as you meant it, set data.layout to {layout}."
+    return [Finding("ambiguous_layout", None, message)]
+
+
+def _splits_in_names(places: Sequence[Place]) -> list[Finding]:
+    splits = {name: split_named(name) for name in sorted({place.label for place in places})}
+    if len(set(splits.values()) - {None}) < 2:
+        return []
+    message = (
+        f"The folders {some(filter(splits.get, splits), 4)} were taken for classes, but are named "
+        "after splits. If they are splits, arrange them as train/CLASS and test/CLASS. If all is "
+        f"as you meant it, set data.layout to {'/'.join(places[0].layout)}."
+    )
     return [Finding("ambiguous_layout", None, message)]

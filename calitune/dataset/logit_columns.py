@@ -76,9 +76,9 @@ def _doubt_about_name(name: str, names: Sequence[str]) -> str | None:
     stems = [_NUMBERED.sub(r"\1#", other) for other in names]
     stem = stems[names.index(name)]
     commonest = max(stems, key=stems.count)
-    are_numbered = stems.count(commonest) > 1 and commonest.endswith("#") and commonest != "#"
+    are_numbered = stems.count(commonest) > 1 and commonest.endswith("#")
     if are_numbered and stem != commonest:
-        return f"the classes seem to be {commonest}"
+        return f"the classes are numbered, as {names[stems.index(commonest)]} is"
     return "by its name" if _NO_CLASS.fullmatch(name) else None
 
 
@@ -92,6 +92,8 @@ def _doubt_about_values(values: np.ndarray, place: int, has_spare: bool) -> str 
         return "it holds whole numbers"
     if not has_spare or are_probabilities(values):
         return None
+    if np.ptp(own) == 0 and others.shape[1] > 1:
+        return "it is constant, and no label names it"
     if others.shape[1] > 1 and are_probabilities(others):
         return "the others sum to 1 without it"
     if own.min() >= 0 and own.any() and (others < 0).mean() > 0.1:

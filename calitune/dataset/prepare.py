@@ -252,8 +252,7 @@ def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams
         lines = []
         for why, ids in by_reason.items():
             is_setting = "data." in why or "pip install" in why
-            lines += [f"  {names}: {why}\n" for names in ([some(ids, 5)] if is_setting else ids)]
-        raise CalituneError(
-            f"{len(files):,} of the images cannot be read:\n{''.join(lines)}"
-            "Mend or remove them, or set data.skip_unreadable to true to leave them out."
-        )
+            lines += [f"  {names}: {why}" for names in ([some(ids, 5)] if is_setting else ids)]
+        skipping = "Mend or remove them, or set data.skip_unreadable to true to leave them out."
+        lines += [skipping] if len(files) < listed else []
+        raise CalituneError(f"{len(files):,} of the images cannot be read:\n" + "\n".join(lines))

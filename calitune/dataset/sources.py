@@ -18,7 +18,7 @@ from calitune.dataset.formats import opened
 from calitune.dataset.label_table import list_frame, list_roboflow, list_table, roboflow_tables
 from calitune.dataset.suggest import table_options
 from calitune.dataset.threads import threaded_map
-from calitune.dataset.walk import EXCLUDED, files_by_id, is_excluded
+from calitune.dataset.walk import EXCLUDED, files_by_id, is_excluded, tables_among
 from calitune.params.data import DataParams
 from calitune.records.dataset import Skipped
 from calitune.records.findings import Finding
@@ -69,6 +69,8 @@ def _list_folder(source: Path, params: DataParams) -> Listing:
         _refuse_columns(params)
         kept = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
         listing = list_folders(source, kept, params.layout)
+        if len({entry.label for entry in listing.entries}) == 1:  # such as `images`, beside a table
+            listing.advice = table_options(source, files, tables_among(files), params)
         listing.skipped += [Skipped(id, EXCLUDED) for id in files if id not in kept]
     for pattern in params.exclude:
         if not any(is_excluded(id, [pattern]) for id in files):

@@ -52,21 +52,22 @@ def table_options(
 ) -> list[str]:
     """The `-S` options for the first of these tables that lists the images, if it needs any."""
     for name in names[:TABLES_TRIED]:
+        find = FileFinder(files, source, name).find
         try:
             table = read_label_table(source / name, [])
-            options = _fitting_columns(table, FileFinder(files, source, name).find, params)
+            options = _fitting_columns(table, find, params)
         except (CalituneError, OSError):
             continue  # `prepare` says what is wrong with it
         if options is None:
             continue
+        if find(str(options.get("path_column", ""))):
+            return [f"{name} starts with an image's row. Put a header above it: path,label"]
         if name != params.table:
             options = {"table": name} | options
         if options:
             flags = (f"-S {shlex.quote(f'data.{key}={_typed(options[key])}')}" for key in options)
-            return [
-                f"These options, for `calitune init` or `dvc exp run`, seem to fit {name}:",
-                "  " + " ".join(flags),
-            ]
+            advice = "Set them in params.yaml, or give them to `dvc exp run`"
+            return [f"These options seem to fit {name}. {advice}:", "  " + " ".join(flags)]
     return []
 
 

@@ -64,3 +64,8 @@ def test_a_copy_of_the_audits_suspects_is_not_taken_for_corrections(correct):
         correct("cat/1.png,cat,dog,0.93", header="id,label,suggested,score")
     result = correct("cat/1.png,cat,dog,0.93,dog", header="id,label,suggested,score,new_label")
     assert result.manifest["cat/1.png"][0] == "dog"
+
+
+def test_an_id_is_found_however_its_accent_is_stored(correct, put):
+    put("cat/cafe\u0301.png")
+    assert correct("cat\\caf\xe9.png,dog").manifest["cat/cafe\u0301.png"][0] == "dog"

@@ -5,11 +5,13 @@ import shlex
 
 import pandas as pd
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.suggest import suggest_options
 from calitune.params.data import DataParams
 from calitune.params.file import apply_overrides
+from calitune.project.init import create_project
 
 NAMES = [f"pet {n}" for n in range(12)]
 LABELS = ["MEL", "NA"] * 6
@@ -38,6 +40,7 @@ def suggested(source, **data):
     "save",
     [
         lambda path: ONE_HOT.to_csv(path, index=False),
+        lambda path: ONE_HOT.to_csv(path, float_format="%e"),
         lambda path: ONE_HOT.to_csv(path, sep=";", decimal=",", encoding="utf-8-sig"),
         lambda path: ONE_HOT.astype({"MEL": bool, "NA": bool}).to_csv(path, sep="\t", index=False),
         lambda path: ONE_HOT.to_excel(
@@ -123,7 +126,9 @@ def test_suggestions_find_the_group_and_the_split(clean, source):
     }
 
 
-@pytest.mark.parametrize("cell", ["MEL|Mass", "MEL; NA", '{"choices":["MEL","NA"]}'])
+@pytest.mark.parametrize(
+    "cell", ["MEL|Mass", "MEL; NA", "MEL NA", "MEL+NA", '{"choices":["MEL","NA"]}']
+)
 def test_several_labels_in_a_cell_are_refused_as_multi_label(run, clean, source, cell):
     PLAIN.assign(label=[cell] * 3 + LABELS[3:]).to_csv(source / "t.csv", index=False)
     with pytest.raises(CalituneError, match=r"multi-label.* line 2 "):
@@ -133,7 +138,9 @@ def test_several_labels_in_a_cell_are_refused_as_multi_label(run, clean, source,
 
 
 def test_a_comma_or_bar_may_belong_to_a_name(run, clean, source):
-    PLAIN.assign(label=["nevus", "nevus, blue", "a|b"] * 4).to_csv(source / "t.csv", index=False)
+    PLAIN.assign(label=["nevus", "nevus, blue", "blue nevus"] * 4).to_csv(
+        source / "t.csv", index=False
+    )
     assert len(run(table="t.csv").info.classes) == 3
     PLAIN.assign(label=["pea|sick", "pea|well"] * 6).to_csv(source / "t.csv", index=False)
     assert run(table="t.csv", task="single").info.classes == ["pea|sick", "pea|well"]
@@ -153,6 +160,26 @@ def test_split_names_are_not_merged_or_misread_in_silence(run, clean, source, ca
     PLAIN.assign(split=["train"] * 11 + ["not_train"]).to_csv(source / "t.csv")
     with pytest.raises(CalituneError, match="line 13: the split is 'not_train'"):
         run(table="t.csv")
+
+
+def test_a_table_that_was_not_named_or_has_no_header(run, clean, source):
+    PLAIN.to_csv(source / "t.csv", index=False)
+    with pytest.raises(CalituneError, match=r"(?s)one class only.*-S data\.table=t\.csv"):
+        run()
+    PLAIN.to_csv(source / "t.csv", index=False, header=False)
+    with pytest.raises(CalituneError, match="Put a header above it"):
+        run(table="t.csv")
+
+
+def test_init_prints_options_that_dvc_reads_too(clean, source, tmp_path):
+    ONE_HOT.rename(columns={"image": "IMAGE\\LABEL"}).to_csv(source / "t.csv", index=False)
+    options = create_project(tmp_path / "project", source, None, [])[1]
+    values = [
+        parsed.value()
+        for parsed in OverridesParser.create().parse_overrides(shlex.split(options)[1::2])
+    ]
+    assert values == list(suggested(source).values())
+    assert values == ["t.csv", "IMAGE\\LABEL", ["MEL", "NA", "UNK"]]
 
 
 def test_a_placeholder_in_the_group_column_is_named(run, clean, source):

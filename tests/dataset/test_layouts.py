@@ -18,6 +18,7 @@ def findings(result):
     [
         (["cat/images", "dog/images"], "cat/masks", "masks"),
         (["cat", "dog"], "no_label", "unlabelled"),
+        (["cat", "dog"], "Unlabeled_images", "unlabelled"),
         (["train/cat/images", "train/dog/images"], "val/images", "not in a class folder"),
         (["train/cat", "train/dog"], "not_train/cat", "outside"),
     ],
@@ -65,10 +66,16 @@ def test_a_folder_a_patient_is_no_doubt(run, fill):
     assert findings(run()) == {}
 
 
-def test_masks_beside_their_images_are_named(run, fill, put):
+def test_classes_named_after_splits(run, fill):
+    fill("cat_train", "cat_test", "dog_train", "dog_test")
+    assert "cat_test, cat_train" in findings(run())["ambiguous_layout"]
+
+
+@pytest.mark.parametrize("ink", [1, 255])
+def test_masks_beside_their_images_are_named(run, fill, put, ink):
     fill("cat", "dog")
     for number in range(1, 5):
-        put(f"cat/{number}_seg.png", np.tri(8, k=number, dtype=np.uint8) * 255)
+        put(f"cat/{number}_seg.png", np.tri(8, k=number, dtype=np.uint8) * ink)
     assert "cat/1_seg.png" in findings(run())["mask_like"]
     result = run(exclude=["*_seg.png"])
     assert (len(result.manifest), len(result.census["skipped"]), findings(result)) == (10, 4, {})
