@@ -216,6 +216,23 @@ def _about_label_sensitivities(calibration: Calibration, val: Outputs) -> Iterat
             f"{rows_for(target):,} images with the label. Such a label follows the balanced rule. "
             f"Lower the target sensitivity, or {_more(val)}.",
         )
+    units = [
+        shares.independent_units(shares.among(val.groups, rows), rows.sum())
+        for rows in val.targets.T == 1
+    ]
+    named = np.flatnonzero(~lacking & (np.array(units) < rows_for(target)))
+    if names := some(repr(val.classes[label]) for label in named):
+        yield _assumed(f"{_name(val)} has few groups with {names}", target)
+
+
+def _assumed(what_there_is: str, target: float) -> Finding:
+    return Finding(
+        "sensitivity_assumed",
+        None,
+        f"{what_there_is}, and {100 * target:g}% sensitivity takes {rows_for(target):,} groups to "
+        "show. The threshold assumes that their log odds are normally distributed. Check the "
+        "sensitivity on held-out images.",
+    )
 
 
 def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Finding]:
@@ -239,10 +256,4 @@ def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Findi
             )
         yield Finding("sensitivity_unsupported", None, message)
     elif shares.independent_units(positives.groups, len(positives)) < needed:
-        yield Finding(
-            "sensitivity_assumed",
-            None,
-            f"{_name(val)} has {size_in_words(positives)} of {name!r}, and {100 * target:g}% "
-            f"sensitivity takes {needed:,} groups to show. The threshold assumes that their log "
-            "odds are normally distributed. Check the sensitivity on held-out images.",
-        )
+        yield _assumed(f"{_name(val)} has {size_in_words(positives)} of {name!r}", target)

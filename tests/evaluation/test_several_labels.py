@@ -50,6 +50,10 @@ def test_the_rules_give_each_label_a_threshold():
     assert sensitivity == pytest.approx([0.95] * 5, abs=0.03)
     few = fitted(val.take(np.arange(200)), rule="sensitivity")
     assert "sensitivity to 'label4':" in messages(few.findings)["sensitivity_unsupported"]
+    grouped = fitted(
+        replace(val, rows=val.rows.assign(group=np.arange(3000) % 10)), rule="sensitivity"
+    )
+    assert "few groups with 'label0'" in messages(grouped.findings)["sensitivity_assumed"]
 
 
 def test_an_image_is_referred_when_any_label_is_unsure():
