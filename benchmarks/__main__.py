@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 from benchmarks.harness import Options
 from benchmarks.tables import digits, just_its_images
 
-ALONE = ("tricks", "temperature", "prepare", "inference", "familiarity", "int8", "sweep", "scale")
-ON_A_TABLE = ("training", "few_labels", "several_labels", "budget")
+ALONE = ("tricks", "temperature", "prepare", "inference", "familiarity", "sweep", "scale")
+ON_A_TABLE = ("training", "few_labels", "several_labels", "int8", "budget")
 NAMES = ALONE + ON_A_TABLE
 
 

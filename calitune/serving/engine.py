@@ -1,6 +1,6 @@
 """What prediction needs from a model, whether torch or ONNX Runtime runs it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from calitune.calibration.decisions import Decisions, decide
+from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.records.bundle import Bundle
 
@@ -18,11 +19,6 @@ class Scored:
 
     logits: np.ndarray  # (N, K)
     distances: np.ndarray  # (N,) from the training images; 0 for a bundle without familiarity
-
-    @classmethod
-    def join(cls, parts: Iterable["Scored"]) -> "Scored":
-        logits, distances = zip(*((part.logits, part.distances) for part in parts), strict=True)
-        return cls(np.concatenate(logits), np.concatenate(distances))
 
     def decisions(self, bundle: Bundle) -> Decisions:
         return decide(bundle.calibration, bundle.task, self.logits)
@@ -40,6 +36,19 @@ class Engine(Protocol):
     def score(self, pictures: np.ndarray) -> Scored: ...
 
     def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray: ...
+
+
+def batches_of(pictures: Sequence[np.ndarray] | np.ndarray, size: int) -> Iterator[np.ndarray]:
+    starts = range(0, len(pictures), size)
+    for start in progress.track(starts, "predicting", len(starts)):
+        yield np.asarray(pictures[start : start + size])
+
+
+def scores_of(engine: Engine, pictures: Sequence[np.ndarray] | np.ndarray) -> Scored:
+    """Of any number of pictures, a batch at a time."""
+    parts = [engine.score(batch) for batch in batches_of(pictures, engine.batch_size)]
+    logits, distances = zip(*((part.logits, part.distances) for part in parts), strict=True)
+    return Scored(np.concatenate(logits), np.concatenate(distances))
 
 
 def load_engine(path: Path) -> Engine:

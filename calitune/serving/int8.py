@@ -18,7 +18,7 @@ from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
 
 from calitune.calibration.fitting import fit_calibration
-from calitune.core import paths, progress
+from calitune.core import paths
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import sha256
 from calitune.network.classifier import Classifier
@@ -29,9 +29,9 @@ from calitune.records.dataset import DatasetInfo
 from calitune.records.features import load_features
 from calitune.records.outputs import Outputs
 from calitune.records.pool import Pool
-from calitune.records.split import Pictures
 from calitune.serving.bundle import open_bundle, read_statistics, with_familiarity
 from calitune.serving.change import Judged, side_by_side
+from calitune.serving.engine import batches_of
 from calitune.serving.export import quietly, trace_network, write_graph
 from calitune.serving.on_onnx import OnnxEngine, batch_size, open_session
 from calitune.serving.on_torch import Scorer
@@ -113,12 +113,11 @@ def export_int8(
     quantised = _quantised(network, pool.split.take(pool.training).sample(RANGE_IMAGES).batch())
     session = open_session(quantised.SerializeToString())
 
-    def embed(images: Pictures | Tensor) -> Tensor:
+    def embed(images: np.ndarray | Tensor) -> Tensor:
         return torch.from_numpy(session.run(None, {"images": np.asarray(images)})[0])
 
-    starts = range(0, len(pool.split), batch_size(old.preprocessing.size))
-    batches = (pool.split.images[start : start + starts.step] for start in starts)
-    features = np.concatenate([embed(b) for b in progress.track(batches, "features", len(starts))])
+    step = batch_size(old.preprocessing.size)
+    features = np.concatenate([embed(batch) for batch in batches_of(pool.split.images, step)])
     correction, val = _correct(model, features, training)
     calibrated = old.replace(
         format=Bundle.FORMAT,
@@ -130,7 +129,7 @@ def export_int8(
     scorer.correction = correction
     write_graph(target, quantised, embed, scorer, new, details)
 
-    pictures = pool.split.sample(starts.step).batch()
+    pictures = pool.split.sample(step).batch()
     with TemporaryDirectory() as scratch:
         plain = Path(scratch, "float.onnx")
         exact = Scorer(model, read_statistics(folder, old))
@@ -168,8 +167,7 @@ def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
 
 class _Batches(CalibrationDataReader):
     def __init__(self, pictures: np.ndarray) -> None:
-        step = batch_size(pictures.shape[1])
-        self.feeds = ({"images": pictures[at : at + step]} for at in range(0, len(pictures), step))
+        self.feeds = ({"images": x} for x in batches_of(pictures, batch_size(pictures.shape[1])))
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self.feeds, None)

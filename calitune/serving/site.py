@@ -24,7 +24,7 @@ from calitune.records.findings import Finding
 from calitune.records.outputs import Outputs
 from calitune.records.overlay import overlay
 from calitune.records.split import Split
-from calitune.serving.engine import Engine, Scored
+from calitune.serving.engine import Engine, Scored, scores_of
 
 # The bundle has settled how a file becomes a picture, and nothing here is split or trained.
 SETTLED = (
@@ -69,12 +69,9 @@ def read_site(engine: Engine, params: Params, scratch: Path) -> Site:
         params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name
     )
     progress.say(describe(census))
-    starts = range(0, len(split), engine.batch_size)
-    batches = (np.asarray(split.images[start : start + starts.step]) for start in starts)
-    scored = Scored.join(map(engine.score, progress.track(batches, "predicting", len(starts))))
-    return Site(
-        split, census, Outputs(scored.logits, split.targets, split.rows, bundle.task), scored
-    )
+    scored = scores_of(engine, split.images)
+    outputs = Outputs(scored.logits, split.targets, split.rows, bundle.task)
+    return Site(split, census, outputs, scored)
 
 
 def evaluate_site(bundle: Bundle, site: Site, params: Params) -> tuple[Evaluation, list[Finding]]:

@@ -1,0 +1,44 @@
+"""`export --int8` against the float graph of the same probe, on one thread and held-out images."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import Options, Project, fastest, show
+from calitune.core import paths
+from calitune.evaluation.measures import measure
+from calitune.records.outputs import Outputs
+from calitune.records.split import Split
+from calitune.serving.engine import scores_of
+from calitune.serving.on_onnx import OnnxEngine
+
+TIMED = 256  # images
+
+
+def on_table(scratch: Path, options: Options) -> None:
+    table = options.table
+    settings = f"data.table={table.name}", "finetune.epochs=0"
+    project = Project.create(scratch / "project", table.parent, *settings)
+    project.run("dvc", "repro", "bundle")
+    project.run("calitune", "export", paths.BUNDLE, "float.onnx")
+    project.run("calitune", "export", paths.BUNDLE, "int8.onnx", "--int8")
+    graphs = project.root / "float.onnx", project.root / "int8.onnx"
+    compare(*graphs, Split.load(project.root / paths.store("test")))
+
+
+def compare(float_graph: Path, int8_graph: Path, held_out: Split) -> None:
+    exact, rounded = OnnxEngine(float_graph, threads=1), OnnxEngine(int8_graph, threads=1)
+    pictures = np.asarray(held_out.images[:TIMED])
+    slow, fast = fastest(lambda: scores_of(exact, pictures), lambda: scores_of(rounded, pictures))
+    detail = f"{len(pictures) / fast:.0f} against {len(pictures) / slow:.0f} images a second"
+    show("speed", slow / fast, detail, least=2)
+    (old, old_ece), (new, new_ece) = _judged(exact, held_out), _judged(rounded, held_out)
+    show("points lost", 100 * (old - new), f"{new:.2%} against {old:.2%}", most=1)
+    show("ECE", new_ece, f"the float graph's is {old_ece:.3f}", most=0.025)
+
+
+def _judged(engine: OnnxEngine, split: Split) -> tuple[float, float]:
+    """Accuracy and ECE."""
+    logits, bundle = scores_of(engine, split.images).logits, engine.bundle
+    measured = measure(Outputs(logits, split.targets, split.rows, bundle.task), bundle.calibration)
+    return float(measured.correct.mean()), measured.claims.ece(bins=15)
