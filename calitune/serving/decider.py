@@ -54,7 +54,7 @@ class _EachLabel:
         assert thresholds.present is not None
         self.metadata = {"label_thresholds": thresholds.present}
         self.present = torch.tensor(thresholds.present)
-        self.referral = torch.tensor(thresholds.referral_by_label or np.inf)
+        self.referral = np.inf if thresholds.referral is None else thresholds.referral
 
     def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
         probabilities = logits.sigmoid()

@@ -81,6 +81,21 @@ def test_a_damaged_or_foreign_file_is_named(graph, tmp_path):
         Predictor(path)
 
 
+def test_a_file_of_0_1_0_gives_its_probabilities_and_referrals(graph, digits, tmp_path):
+    """It has no named inner tensors, and three keys of metadata."""
+    model = onnx.load_from_string(graph.read_bytes().replace(b"calitune_", b"anything_"))
+    stored = {entry.key: entry.value for entry in model.metadata_props}
+    kept = {key: stored[key] for key in ("classes", "referral_threshold")}
+    kept["preprocessing"] = '{"size": 32, "fit": "squash", "white": 65535}'
+    onnx.helper.set_model_props(model, kept)
+    onnx.save(model, tmp_path / "old.onnx")
+    [expected] = onnxruntime.InferenceSession(graph).run(None, {"images": digits[1].images})
+    predictions = list(Predictor(tmp_path / "old.onnx").predict(digits[1].images))
+    np.testing.assert_allclose([p.confidence for p in predictions], expected.max(1), atol=1e-5)
+    unsure = expected.max(1) < json.loads(kept["referral_threshold"])
+    assert 0 < unsure.sum() == pytest.approx(sum(p.refer for p in predictions), abs=1)
+
+
 def test_heatmaps_ask_for_the_bundle(graph, noise):
     with pytest.raises(CalituneError, match="give the bundle's folder"):
         list(Predictor(graph).predict(noise, heatmaps=True))
