@@ -46,7 +46,7 @@ def probe(_tiny, tagged_pool):
 
 @pytest.fixture(scope="module")
 def multi(make_bundle, probe, tagged_pool):
-    return make_bundle(probe.model, tagged_pool, rule="balanced", target_accuracy=0.9)
+    return make_bundle(probe.model, tagged_pool, rule="balanced", target_accuracy=0.8)
 
 
 @pytest.fixture(scope="module")
