@@ -20,6 +20,7 @@ import transformers
 
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, folded, logits_of
+from calitune.network.norms import batch_norms, estimate_statistics
 from calitune.params.finetune import FinetuneParams
 from calitune.params.model import ModelParams
 from calitune.records.dataset import DatasetInfo, Preprocessing
@@ -48,7 +49,7 @@ TRANSFORMERS: dict[str, dict] = {
     **dict.fromkeys(["vit", "deit", "beit", "vit_mae", "dinov2", "dinov3_vit"], _VIT),
     **dict.fromkeys(["clip_vision_model", "siglip_vision_model"], _VIT),
     **dict.fromkeys(["resnet", "convnextv2", "poolformer"], _STAGES),
-    "swin": {"embed_dim": 12, "depths": [1] * 4},
+    "swin": {"embed_dim": 12, "depths": [1] * 4, "window_size": 2},  # 7 would need 224 px
     "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
     "mobilenet_v2": {},
     "mobilevit": {},
@@ -68,6 +69,9 @@ def check(name: str, onnx: bool) -> None:
     images = pool.split.take(pool.validation).images
     with TemporaryDirectory() as scratch:
         blank = Classifier.create(_params(name, Path(scratch)), info, seed=0).place()
+        # As in a pretrained network. Otherwise the activations of some fade to nothing.
+        norms = list(batch_norms(blank).values())
+        estimate_statistics(blank, norms, torch.from_numpy(np.asarray(pool.split.images)))
         probe, _ = solve_probe(blank, pool_features(blank, pool), pool, "all")
         assert len(probe.widths) == len(probe.stages()) - 1 > 2, "a stage has no features"
 
@@ -145,7 +149,7 @@ def main() -> None:
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")  # imports once, for all of them
     context.set_forkserver_preload(
-        ["scripts.sweep_backbones", "timm", "transformers.modeling_utils"]
+        ["calitune.training.loop", "timm", "transformers.modeling_utils"]
     )
     passed = 0
     for name in options.names:

@@ -1,8 +1,9 @@
 """A backbone and a head: from uint8 pictures to logits, and to and from disk."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
@@ -174,6 +175,15 @@ class Classifier(nn.Module):
         """One for each stage below the top one, whose output is the backbone's own features."""
         lower_stages = [stage.parameters.values() for stage in self.stages()[:-2]]
         return find_taps(self.backbone, lower_stages, self.normalised(self._black_and_white()))
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Our files hold tensors alone. MNASNet also demands its version, as `state_dict` notes."""
+        versioned = self.state_dict()
+        versioned.clear()
+        versioned.update(state_dict)
+        return super().load_state_dict(versioned, strict, assign)
 
     def save(self, folder: Path) -> None:
         with atomic(folder) as scratch:

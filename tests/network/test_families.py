@@ -125,6 +125,11 @@ def test_torchvision_weights_load_as_they_are_published(tmp_path, name):
     assert all(torch.equal(original.get_parameter(k), loaded[k]) for k in loaded if "weight" in k)
 
 
+def test_a_saved_mnasnet_loads(create, tmp_path):
+    model = create("torchvision:mnasnet0_5")
+    assert torch.equal(reloaded(model, tmp_path).embed(PICTURES), model.embed(PICTURES))
+
+
 def test_a_torchvision_vit_takes_old_names_and_another_size(create, tmp_path, monkeypatch):
     def small(image_size=224, **_):
         return torchvision.models.VisionTransformer(image_size, 32, 12, 2, 16, 16)
