@@ -30,14 +30,14 @@ def main(scratch: Path) -> None:
 
     info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=SIZE, fit="squash"))
     stock = Classifier.create(ModelParams(weights="random"), info, seed=0)
-    stock = stock.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    stock = stock.to(memory_format=torch.channels_last)
     use_small_map_convolutions(ours := copy.deepcopy(stock))
     steps = {"a training step of 32": partial(_step, images=32, bfloat16=False)}
     if has_bfloat16(stock.device):
         steps["a training step of 64 in bfloat16"] = partial(_step, images=64, bfloat16=True)
     for name, step in steps.items():
         _compare(f"small maps, {name}", partial(step, stock), partial(step, ours))
-    _compare("small maps, inference", *(partial(_infer, folded(model)) for model in (stock, ours)))
+    _compare("small maps, inference", partial(_infer, folded(stock)), partial(_infer, folded(ours)))
 
 
 def _compare(

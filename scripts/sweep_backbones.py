@@ -66,11 +66,13 @@ LIMIT = 600  # seconds for one architecture
 def check(name: str, onnx: bool) -> None:
     info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=SIZE, fit="squash"))
     pool = Pool.of(_noise(seed=0), _noise(seed=1))
-    images = pool.split.take(pool.validation).images
+    images = pool.split.batch(pool.validation)
     with TemporaryDirectory() as scratch:
         blank = Classifier.create(_params(name, Path(scratch)), info, seed=0).place()
         # As in a pretrained network. Otherwise the activations of some fade to nothing.
         norms = list(batch_norms(blank).values())
+        for norm in norms:
+            torch.nn.init.ones_(norm.weight)
         estimate_statistics(blank, norms, torch.from_numpy(np.asarray(pool.split.images)))
         probe, _ = solve_probe(blank, pool_features(blank, pool), pool, "all")
         assert len(probe.widths) == len(probe.stages()) - 1 > 2, "a stage has no features"

@@ -64,7 +64,7 @@ def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[
             for owner, setting, value in (
                 (torch.backends.cudnn, "benchmark", not deterministic),
                 (torch.backends.cudnn, "deterministic", deterministic),
-                (torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+                (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
                 (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
             ):
                 restore.callback(setattr, owner, setting, getattr(owner, setting))

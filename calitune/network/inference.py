@@ -82,8 +82,11 @@ def folded(model: Classifier) -> Classifier:
     for conv, norm in norm_after.items():
         fast.set_submodule(conv, fuse_conv_bn_eval(layers[conv], layers[norm]))
         fast.set_submodule(norm, activation_of(layers[norm]))
-    error = np.abs(features_of(fast, noise) - expected).max()
-    return fast if error <= 1e-4 * np.abs(expected).max() else model
+    # Stage by stage, since the head may scale up one whose features are small.
+    firsts = np.cumsum([0, *model.card.widths[:-1]])
+    error = np.maximum.reduceat(np.abs(features_of(fast, noise) - expected).max(0), firsts)
+    size = np.maximum.reduceat(np.abs(expected).max(0), firsts)
+    return fast if (error <= 1e-4 * size).all() else model
 
 
 @contextmanager

@@ -120,7 +120,7 @@ def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
             return (y + self.norm(y)).mean((2, 3))
 
     tiny.backbone.net = Skip()
-    tiny.describe(taps=[])
+    tiny.describe(taps=[], widths=[4])
     assert folded(tiny) is tiny
 
 
