@@ -49,7 +49,7 @@ def _is_transparency(band: np.ndarray) -> bool:
     """Much of what shows is fully opaque, which a measurement such as near-infrared never is."""
     opaque = np.count_nonzero(band == opaque_value(band))
     is_even_veil = band.dtype == np.uint8 and band.min() == band.max()
-    return is_even_veil or opaque >= np.count_nonzero(band) / 4
+    return bool(is_even_veil or opaque >= np.count_nonzero(band) / 4)
 
 
 def as_shown(picked: Picked) -> Image.Image:

@@ -98,7 +98,7 @@ def _deal(
     for index in order:
         unit = units[index]
         crowding = sum(held[label] * images / totals[label] ** 2 for label, images in unit.items())
-        folds[index] = fold = int(np.lexsort((sizes, crowding))[0])  # on a tie, the smallest fold
+        folds[index] = fold = int(np.lexsort(np.array([sizes, crowding]))[0])  # ties: the smallest
         sizes[fold] += unit.total()
         for label, images in unit.items():
             held[label][fold] += images

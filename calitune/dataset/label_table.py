@@ -59,17 +59,17 @@ def list_roboflow(
     source: Path, files: Mapping[str, Path], tables: Mapping[str, str], params: DataParams
 ) -> Listing:
     """The splits' tables, joined into one."""
-    parts, labels = [], {}
+    parts = []
     for name, split in tables.items():
         table = read_table(files[name], ["filename"])
         titles = [title for title in table if title.lower() not in ("", "filename", "unlabeled")]
-        labels |= dict.fromkeys(titles)
         paths = [posixpath.join(posixpath.dirname(name), c) for c in column(table, "filename")]
         parts.append(table[titles].assign(filename=paths, **{_ROBOFLOW_SPLIT: split}))
     joined = pd.concat(parts).fillna("0")
     joined.attrs["name"] = f"the {ROBOFLOW_TABLE} files"
     columns = {"path_column": "filename", "split_column": _ROBOFLOW_SPLIT}
-    own = params.model_copy(update=columns | {"label_columns": params.label_columns or [*labels]})
+    labels = [title for title in joined if title not in columns.values()]
+    own = params.model_copy(update=columns | {"label_columns": params.label_columns or labels})
     listing = _list_rows(joined, files, FileFinder(files, source, "").find, own)
     listing.choices.append(f"Took the labels and splits from {some(tables)}.")
     return listing

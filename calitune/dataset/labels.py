@@ -78,7 +78,7 @@ def flags_in_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
                 f"{table.attrs['name']}, line {table.index[cells.index(odd[0])]}: {name!r} holds "
                 f"{odd[0]!r}. A label's column holds 1 or 0, and -1 or nothing where it is unknown."
             )
-        flags[:, place] = [values[cell] for cell in cells]
+        flags[:, place] = np.array([values[cell] for cell in cells])
     return flags
 
 

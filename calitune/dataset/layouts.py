@@ -18,7 +18,7 @@ class Place:
 
 
 def other_readings(places: Sequence[Place]) -> list[Finding]:
-    inside = defaultdict(set)  # a class -> the folders directly in it
+    inside: dict[str, set[str]] = defaultdict(set)  # a class -> the folders directly in it
     for place in places:
         inside[place.label].update(place.below[:1])
     holders = Counter(name for names in inside.values() for name in names)

@@ -101,7 +101,7 @@ def read_labelled(
     entries = [replace(entry, split="test") for entry in listed if entry.id in spool.digests]
     if not entries:
         raise CalituneError(f"{params.source} has no labelled images that can be read.")
-    info = DatasetInfo(classes=classes, preprocessing=preprocessing, task_name=task_name)
+    info = DatasetInfo(classes=list(classes), preprocessing=preprocessing, task_name=task_name)
     census = count_images(entries, info).replace(
         skipped=listing.skipped + spool.unreadable,
         findings=listing.findings + check_images(entries, spool.traits),
@@ -145,7 +145,7 @@ def _decode_and_split(
     # The size needs the splits, which need the copies, which only decoding shows. So the size
     # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
     size = _image_size(corrections.apply(assign_splits(listed, {}, params)), params)
-    draft = Preprocessing(size=size, fit=params.fit, bands=params.bands, window=params.window)
+    draft = Preprocessing(size=size, **params.model_dump(include={"fit", "bands", "window"}))
     spool = Spool(scratch / "pixels", listed, draft, cache)
     unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
     _refuse_unreadable(unreadable, len(listed), params)
@@ -163,7 +163,10 @@ def _decode_and_split(
     folds = assign_folds(entries, spool.digests, params, own_val="val" in given)
     preprocessing = spool.preprocessing(of_split("train", entries))
     info = DatasetInfo(
-        classes=task.classes, preprocessing=preprocessing, folds=folds.count, task_name=task.name
+        classes=list(task.classes),
+        preprocessing=preprocessing,
+        folds=folds.count,
+        task_name=task.name,
     )
     census = count_images(entries, info)
     held_out = dict(zip(task.classes, census.counts["test"], strict=True))

@@ -67,7 +67,8 @@ def _evident_top(raster: Raster, dark: float, bright: float) -> int | None:
 
 def apply_window(picked: Picked, window: Window, how: Preprocessing) -> np.ndarray:
     """(size, size, 3) uint8. Nodata is black."""
-    raster, planes = picked.raster, []
+    raster = picked.raster
+    planes: list[np.ndarray] = []
     is_grey = raster.values.shape[2] == 1
     for band, (low, high) in enumerate(window.bands):
         if is_grey and band and window.bands[band] == window.bands[0]:

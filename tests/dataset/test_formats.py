@@ -4,6 +4,7 @@ import io
 import struct
 import subprocess
 import sys
+import zlib
 
 import gdcm
 import imagecodecs
@@ -175,6 +176,23 @@ def huge_jpeg_2000():
     return content[:8] + struct.pack(">II", 20_000, 20_000) + content[16:]
 
 
+def huge(kind, layout):
+    """A file of Pillow's, whose header is edited to give 16,000 pixels a side."""
+    file = io.BytesIO()
+    Image.new("RGB", (77, 77)).save(file, kind)
+    small, large = struct.pack(layout, 77, 77), struct.pack(layout, 16_000, 16_000)
+    content = file.getvalue().replace(small, large, 1)
+    if kind == "PNG":
+        return content[:29] + struct.pack(">I", zlib.crc32(content[12:29])) + content[33:]
+    return content
+
+
+def huge_webp():
+    file = io.BytesIO()
+    Image.new("RGB", (77, 77)).save(file, "WEBP")
+    return file.getvalue().replace(struct.pack("<HH", 77, 77), struct.pack("<HH", 16_383, 16_383))
+
+
 def huge_heic():
     file = io.BytesIO()
     pillow_heif.from_pillow(Image.new("RGB", (64, 64))).save(file)
@@ -189,13 +207,19 @@ def huge_heic():
         huge_tiff,
         huge_jpeg_2000,
         huge_heic,
+        huge_webp,
+        lambda: huge("JPEG", ">HH"),
+        lambda: huge("PNG", ">II"),
+        lambda: huge("BMP", "<II"),
+        lambda: huge("GIF", "<HH"),
+        lambda: huge("AVIF", ">II"),
         lambda: dicom(noise(0, 0, 9), Rows=20_000, Columns=20_000),
         lambda: b"P6 20000 20000 4095\n",
         lambda: np.broadcast_to(np.uint8(0), (20_000, 20_000)),
     ],
 )
 def test_the_pixel_limit_holds_from_the_header(make):
-    with pytest.raises(CalituneError, match="limit of 250,000,000 pixels"):
+    with pytest.raises(CalituneError, match=r"limit of 250,000,000 pixels|Pillow's own limit"):
         read(make())
 
 
