@@ -46,6 +46,7 @@ stages:
       - calitune/dataset/folds.py
       - calitune/dataset/formats
       - calitune/dataset/images.py
+      - calitune/dataset/label_cells.py
       - calitune/dataset/label_table.py
       - calitune/dataset/labels.py
       - calitune/dataset/layouts.py

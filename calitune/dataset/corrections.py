@@ -13,7 +13,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.tables import column, read_table, spreadsheet_text
 from calitune.core.text import some
 from calitune.dataset.entries import Entry, tidy
-from calitune.dataset.labels import split_cell
+from calitune.dataset.label_cells import split_cell
 from calitune.params.data import DataParams
 from calitune.records.dataset import SPLITS, Relabelled, Skipped
 from calitune.records.task import JOINER

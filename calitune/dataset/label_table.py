@@ -14,13 +14,8 @@ from calitune.core.text import some
 from calitune.dataset.entries import PATIENT_ID, SPLIT_WORDS, Entry, Listing, split_named
 from calitune.dataset.exports import read_label_table
 from calitune.dataset.finder import FileFinder
-from calitune.dataset.labels import (
-    choose_task,
-    flags_in_columns,
-    labels_in_column,
-    labels_in_flags,
-    why_unusable,
-)
+from calitune.dataset.label_cells import flags_in_columns, labels_in_column
+from calitune.dataset.labels import choose_task, labels_in_flags, why_unusable
 from calitune.dataset.walk import EXCLUDED, id_of, is_excluded, is_image, tables_among
 from calitune.params.data import DataParams
 from calitune.records.dataset import Skipped

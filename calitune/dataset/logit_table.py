@@ -11,7 +11,7 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.tables import column, read_table, title_of
 from calitune.core.text import some
-from calitune.dataset.labels import flags_in_columns, split_cell
+from calitune.dataset.label_cells import flags_in_columns, split_cell
 from calitune.dataset.logit_columns import as_spelt_in, class_indices, in_order, refuse_strangers
 from calitune.records.task import JOINER
 

@@ -105,11 +105,20 @@ def read_labelled(
     census = count_images(entries, info).replace(
         skipped=listing.skipped + spool.unreadable,
         findings=listing.findings + check_images(entries, spool.traits),
-        choices=[*listing.choices, *label_choices(entries, info, params)],
+        choices=[*listing.choices, *label_choices(entries, info, params), *_all_scored(listed)],
     )
     split = _write(scratch / "labelled", entries, spool, info, params)
     split.rows["unlike"] = [entry.id in spool.unlike for entry in entries]
     return split, _with_pictures(census, spool)
+
+
+def _all_scored(entries: Sequence[Entry]) -> Iterator[str]:
+    sizes = {split: len(of_split(split, entries)) for split in ("train", "val")}
+    if parts := [f"{size:,} of {split}" for split, size in sizes.items() if size]:
+        yield (
+            f"Every image is scored, whatever its split: also the source's {' and '.join(parts)}. "
+            "Leave out any that trained or calibrated the model."
+        )
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from calitune.dataset.entries import split_named
 from calitune.dataset.exports import read_label_table
 from calitune.dataset.finder import FileFinder
 from calitune.dataset.folders import list_folders
+from calitune.dataset.label_cells import flags_in_columns, holds_flags, separator_in
 from calitune.dataset.label_table import required_columns, roboflow_tables
-from calitune.dataset.labels import flags_in_columns, holds_flags, separator_in
 from calitune.dataset.walk import files_by_id, is_excluded, tables_among
 from calitune.params.data import DataParams
 

@@ -155,3 +155,12 @@ def test_another_source_is_read_whole_under_a_models_classes(fill, source, tmp_p
     assert np.array_equal(split.images[3], load_image(source / split.ids[3], how).pixels)
     with pytest.raises(CalituneError, match="the class 'owl', which the model does not know"):
         read_labelled(params, how, ["cat", "dog"], tmp_path)
+
+
+def test_scoring_a_sources_training_images_is_said(run, fill, source, tmp_path):
+    fill("train/a", "train/b", "test/a")
+    info = run().info
+    _, census = read_labelled(
+        DataParams(source=str(source)), info.preprocessing, ["a", "b"], tmp_path
+    )
+    assert "also the source's 10 of train." in census.choices[0]
