@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, folded, logits_of
@@ -125,13 +126,14 @@ class _Embedding(torch.nn.Module):
 
 def _features_by_onnx(model: Classifier, images: np.ndarray) -> np.ndarray:
     """Traced on two pictures and run on more, as `calitune export` does."""
-    program = torch.onnx.export(
-        _Embedding(model).eval(),
-        (torch.from_numpy(images[:2]),),
-        dynamic_shapes=({0: torch.export.Dim("batch")},),
-        dynamo=True,
-        verbose=False,
-    )
+    with sdpa_kernel(SDPBackend.MATH):  # a fused kernel's strides stop the exporter on Swin
+        program = torch.onnx.export(
+            _Embedding(model).eval(),
+            (torch.from_numpy(images[:2]),),
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
     assert program is not None
     return program(torch.from_numpy(images))[0].numpy()
 
