@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from calitune.calibration import shares
 from calitune.calibration.cautions import SMALL, is_small, size_in_words
 from calitune.core.text import some

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from calitune.records.audit import Suspect
 from calitune.records.evaluation import OUTSIDE, Evaluation, HeldOut, Share
 from calitune.records.findings import Finding
+from calitune.records.task import JOINER
 
 MISSING = "–"
 RULES = {
@@ -168,6 +170,13 @@ def _bracket(interval: tuple[float, float] | None, scale: int, decimals: int) ->
         return ""
     low, high = (f"{scale * end:+z.{decimals}f}" for end in interval)
     return f" (95% interval {low} to {high})"
+
+
+def label_changes(suspect: Suspect) -> dict[str, str]:
+    """Of several labels, only those that the audit would change."""
+    given, suggested = ({*text.split(JOINER)} - {""} for text in (suspect.label, suspect.suggested))
+    changes = {"Perhaps add": suggested - given, "Perhaps remove": given - suggested}
+    return {change: ", ".join(sorted(names)) for change, names in changes.items() if names}
 
 
 def finding_title(finding: Finding) -> str:

@@ -91,6 +91,7 @@ def test_several_labels_get_a_table_and_their_worst_errors(opened, several):
         errors = page.locator("details.label", has_text=f"{name}: misses")
         shown = [image.get_attribute("alt") for image in errors.locator("img").all()]
         assert shown == [f"private-{row}.png" for row in label.misses.row + label.false_alarms.row]
+    assert "Perhaps add trees. Perhaps remove grass." in text
     assert "400 training" in text and "Confusion" not in text
 
 
