@@ -5,6 +5,7 @@ linear correction, fitted to give the float model's logits back, wins them again
 labels, so it serves any head and either task.
 """
 
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ from calitune.serving.on_torch import Scorer
 
 RANGE_IMAGES = 200  # training images that show the quantiser each tensor's range
 # Not Concat or ReduceMean: every stage's features would be rounded to one scale.
-OPERATORS = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool"]
+OF_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
 PENALTIES = np.logspace(-2, 6, 17)
 
 
@@ -159,7 +160,9 @@ def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
     if worse := [name for name, change in changes.items() if change.verdict == "worse"]:
         lines.append(f"warning: int8 is worse in {' and '.join(worse)}, beyond noise.")
     else:
-        lines.append("int8 loses nothing beyond noise.")
+        lines.append("int8 loses no accuracy or NLL beyond noise.")
+    if rounded.val.unsure.all() and not exact.val.unsure.all():
+        lines.append("warning: int8 refers every image: no confidence reaches the target accuracy.")
     if rounded.milliseconds > exact.milliseconds:
         lines.append("warning: int8 is slower for this backbone, on this machine.")
     return "\n".join(lines)
@@ -173,7 +176,18 @@ class _Batches(CalibrationDataReader):
         return next(self.feeds, None)
 
 
+def _linear_layers(graph: onnx.GraphProto) -> list[str]:
+    """Their nodes' names, if they hold most of the weights, as in a transformer. Else none."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    layers = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in sizes]
+    hold_most = 2 * sum(sizes[node.input[1]] for node in layers) > sum(sizes.values())
+    return [node.name for node in layers] if hold_most else []
+
+
 def _quantised(network: onnx.ModelProto, pictures: np.ndarray) -> onnx.ModelProto:
+    # A transformer's tokens have a few huge values, beside which the others would round to
+    # nothing. So only the inputs of its linear layers are rounded, and its sums stay exact.
+    products = _linear_layers(network.graph)
     with TemporaryDirectory() as scratch, quietly(""):
         source, target = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
         onnx.save(network, source)
@@ -182,7 +196,9 @@ def _quantised(network: onnx.ModelProto, pictures: np.ndarray) -> onnx.ModelProt
                 source,
                 target,
                 _Batches(pictures),
-                op_types_to_quantize=OPERATORS,
+                op_types_to_quantize=["MatMul"] if products else OF_CONVOLUTIONS,
+                nodes_to_quantize=products,
+                extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
                 activation_type=QuantType.QUInt8,
                 per_channel=True,
                 # Weights of 7 bits. With 8, sums overflow on processors without VNNI, and the

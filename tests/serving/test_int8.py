@@ -16,7 +16,7 @@ from calitune.params.data import DataParams
 from calitune.records.pool import Pool
 from calitune.serving.bundle import open_bundle
 from calitune.serving.change import Judged
-from calitune.serving.int8 import Measured, Training, _correct, comparison
+from calitune.serving.int8 import Measured, Training, _correct, _quantised, comparison
 from calitune.serving.on_onnx import OnnxEngine
 from calitune.training.probe import train_probe
 
@@ -76,6 +76,24 @@ def test_the_correction_undoes_a_shift_and_is_judged_out_of_fold(tiny, pool):
     assert _correct(tiny, unrelated, training)[1].hits().mean() < 0.3
 
 
+def test_a_huge_value_among_a_transformers_tokens_spoils_no_other(noise):
+    weights = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32) / 255
+    outlier = np.float32([1000] + [0] * 63)
+    network = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20]>
+        tokens (uint8[n, 32, 32, 3] images) => (float[n, 32, 32, 64] features) {
+            pixels = Cast <to = 1> (images)
+            product = MatMul (pixels, weights)
+            features = Add (product, outlier)
+        }""")
+    network.graph.node[1].name = "linear"
+    for name, values in {"weights": weights, "outlier": outlier}.items():
+        network.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    session = onnxruntime.InferenceSession(_quantised(network, noise).SerializeToString())
+    error = np.abs(session.run(None, {"images": noise})[0] - (noise @ weights + outlier)).max()
+    assert 1e-3 < error < 0.1
+
+
 def test_a_loss_beyond_noise_is_warned_of(made, tiny, digits):
     outputs, calibration = apply_model(tiny, digits[1])[0], open_bundle(made).calibration
     noisy = outputs.logits + np.random.default_rng(0).normal(0, 3, outputs.logits.shape)
@@ -84,6 +102,8 @@ def test_a_loss_beyond_noise_is_warned_of(made, tiny, digits):
     assert "warning" not in comparison(good, good, 15)
     assert "worse in accuracy and NLL" in comparison(good, bad, 15)
     assert "slower" in comparison(good, bad, 15)
+    unsure = replace(good, val=replace(good.val, unsure=np.ones(len(outputs), bool)))
+    assert "refers every image" in comparison(good, unsure, 15)
 
 
 def test_it_needs_the_bundles_own_project(calitune, built, made, tmp_path, monkeypatch):
