@@ -13,7 +13,7 @@ from calitune.network.classifier import serialise
 from calitune.network.inference import apply_model
 from calitune.params.decision import DecisionParams
 from calitune.records.dataset import Preprocessing
-from calitune.serving import export
+from calitune.serving import export, int8
 from calitune.serving.bundle import write_bundle
 from calitune.serving.export import export_onnx
 
@@ -88,18 +88,18 @@ def pictures_of():
     return lambda paths: np.stack([picture(path) for path in paths])
 
 
-NETWORKS = {}
-
-
-@pytest.fixture
-def traced_once(monkeypatch):
+@pytest.fixture(scope="session", autouse=True)
+def _traced_once():
     """Tracing takes seconds, and many bundles here share a backbone."""
-    trace = export.trace_network
+    trace, networks = export.trace_network, {}
 
     def remembered(model, bundle):
-        key = serialise(model.backbone.state_dict())
-        if key not in NETWORKS:
-            NETWORKS[key] = trace(model, bundle)
-        return NETWORKS[key]
+        key = serialise(model.backbone.state_dict()), *model.card.taps
+        if key not in networks:
+            networks[key] = trace(model, bundle)
+        return networks[key]
 
-    monkeypatch.setattr(export, "trace_network", remembered)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (export, int8):
+            patch.setattr(module, "trace_network", remembered)
+        yield

@@ -80,7 +80,7 @@ def test_predict_keeps_its_columns_and_joins_the_labels(calitune, multi, probe, 
     assert {"", "even|loop|small"} <= set(rows.label) and set(rows.refer) == {True, False}
 
 
-def test_a_graph_decides_as_the_bundle_does(multi, site, noise, pictures_of, tmp_path, traced_once):
+def test_a_graph_decides_as_the_bundle_does(multi, site, noise, pictures_of, tmp_path):
     export_onnx(multi, tmp_path / "model.onnx", details=True)
     pictures = np.concatenate([pictures_of(sorted(site.glob("*/*.png"))[::3]), noise])
     expected = list(Predictor(multi).predict(pictures))

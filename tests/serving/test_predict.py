@@ -138,7 +138,7 @@ def test_predict_never_overwrites_an_image(calitune, made, site, tmp_path):
         calitune("predict", made, site, "--out", tmp_path / "a.csv", "--heatmaps", site)
 
 
-def test_the_host_program_is_left_alone(made, graph, noise, tmp_path, traced_once):
+def test_the_host_program_is_left_alone(made, graph, noise, tmp_path):
     def state():
         return (
             random.getstate(),

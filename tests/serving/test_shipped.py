@@ -85,7 +85,7 @@ def test_evaluate_on_the_held_out_files_gives_the_reports_figures(calitune, run,
         assert figures[name]["count"] == getattr(shipped, name).count, name
 
 
-def test_the_graphs_own_outputs_follow_the_rule(run, source, tmp_path, pictures_of, traced_once):
+def test_the_graphs_own_outputs_follow_the_rule(run, source, tmp_path, pictures_of):
     bundle, _ = run
     export_onnx(bundle, tmp_path / "model.onnx", details=True)
     expected = list(Predictor(bundle).predict(source / "test"))
