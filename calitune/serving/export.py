@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
@@ -94,7 +95,8 @@ def _noise(bundle: Bundle, count: int) -> Tensor:
 
 def _traced(module: nn.Module, batch: Tensor, name: str, outputs: list[str]) -> onnx.ModelProto:
     try:
-        with quietly("torch.onnx"):
+        # A fused attention kernel's strides stop the exporter on Swin.
+        with quietly("torch.onnx"), sdpa_kernel(SDPBackend.MATH):
             program = torch.onnx.export(
                 module.eval(),
                 (batch,),
