@@ -81,6 +81,9 @@ class Project:
                 shutil.copy(code / name, root)
         # An installed package is compiled already, so that is no part of a run's time.
         run(sys.executable, "-m", "compileall", "calitune", cwd=root)
+        pipeline = YAML().load(root / "dvc.yaml")
+        del pipeline["stages"]["example"]  # as in a user's project
+        YAML().dump(pipeline, root / "dvc.yaml")
         project = cls(root)
         project.set(f"data.source={json.dumps(str(source))}", *overrides)
         project.run("git", "init")
