@@ -63,7 +63,8 @@ def copies_across(
         nearest = np.argpartition(-closeness, count - 1, axis=1)[:, :count]
         for row, candidates in zip(rows.tolist(), nearest, strict=True):
             for other in candidates[_are_copies(thumbnails[row], thumbnails[candidates])].tolist():
-                if parts[other] != parts[row]:
+                is_exact = np.array_equal(images[row], images[other])  # `prepare` names those
+                if parts[other] != parts[row] and not is_exact:
                     yield min(row, other), max(row, other)
 
 

@@ -49,7 +49,7 @@ class Entrant:
         rows = split.sample_indices(count).tolist()
         if new := [row for row in rows if row not in self.features]:
             size, fast = (self.speed.size,) * 2, folded(self.model)
-            pictures = [Image.fromarray(split.images[row]).resize(size) for row in new]
+            pictures = [np.asarray(Image.fromarray(split.images[row]).resize(size)) for row in new]
             started = time.perf_counter()
             self.features.update(zip(new, features_of(fast, np.stack(pictures)), strict=True))
             an_image = (time.perf_counter() - started) / len(new)

@@ -33,6 +33,7 @@ SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistic
 SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
 # What training on an image costs, in passes over it, until a real step has been timed.
 PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
+FOLD_STEP = 0.7  # of a whole step's time, since a fold's first stages are frozen
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Estimate:
         if not epochs:
             return 0.0
         # Together, the K folds train on each row K - 1 times.
-        fold_epochs = max(0, self.folds - 1) * min(epochs, self.most_fold_epochs)
+        fold_epochs = max(0, self.folds - 1) * min(epochs, self.most_fold_epochs) * FOLD_STEP
         return (1 + self.folds) * self.refitting + (epochs + fold_epochs) * self.epoch
 
     def total(self, epochs: int) -> float:

@@ -34,7 +34,7 @@ class Versioned(Record):
     """A record that users keep. A new one has the latest format, and older ones still open."""
 
     FORMAT: ClassVar[int] = 1
-    format: int
+    format: int = 0  # `__init__` sets it
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**{"format": self.FORMAT} | fields)

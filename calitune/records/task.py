@@ -81,7 +81,7 @@ class MultiLabel:
 
     def nll(self, logits: np.ndarray, targets: np.ndarray, temperature: float = 1.0) -> np.ndarray:
         """(N,) each row's share of the NLL: the mean over rows is the mean over known cells."""
-        known_per_row = max(1, np.count_nonzero(targets != UNKNOWN)) / len(targets)
+        known_per_row = max(1, int((targets != UNKNOWN).sum())) / len(targets)
         return self.cell_nll(logits, targets, temperature).sum(axis=1) / known_per_row
 
     def hits(self, logits: Array, targets: Array) -> Array:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
 from threadpoolctl import ThreadpoolController
 
 from calitune.records.outputs import Outputs
@@ -13,7 +13,6 @@ from calitune.records.pool import Pool
 from calitune.records.task import UNKNOWN, MultiLabel, Task
 
 INVERSE_PENALTIES = np.logspace(-4, 3, 15)  # scikit-learn's C, for standardised features
-_THREADS = ThreadpoolController()  # made once, since finding the libraries takes longer than a fit
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Softmax:
     """A regression over exclusive classes. Each fit starts from the one before."""
 
     def __init__(self, targets: np.ndarray, classes: int) -> None:
+        from sklearn.linear_model import LogisticRegression  # slow, and most fine-tunes need none
+
         self.targets, self.classes = targets, classes
         self.regression = LogisticRegression(max_iter=5000, warm_start=True)
 
@@ -63,6 +64,12 @@ class Sigmoids:
         return Head(weight, np.array([head.bias[1] - head.bias[0] for head in heads]))
 
 
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """Finding them takes longer than a fit."""
+    return ThreadpoolController()
+
+
 class Solver:
     """Solves for one set of rows, at one L2 penalty after another."""
 
@@ -77,7 +84,7 @@ class Solver:
 
     def solve(self, inverse_penalty: float) -> Head:
         """The head for the features as they were given."""
-        with _THREADS.limit(limits=1):  # on products this small, idle threads only get in the way
+        with _thread_pools().limit(limits=1):  # on products this small, threads only get in the way
             head = self.regression.fit(self.features, inverse_penalty)
         weight = head.weight / self.scale
         return Head(weight, head.bias - weight @ self.centre)
@@ -123,5 +130,7 @@ def standardisation(features: np.ndarray, widths: Sequence[int]) -> tuple[np.nda
     features stay small.
     """
     by_stage = np.split(features.std(0, dtype=np.float64), np.cumsum(widths)[:-1])
-    spread = np.concatenate([stage + (stage.mean() / 10 or 1.0) for stage in by_stage])
+    spread = np.concatenate(
+        [stage + (stage.mean() / 10 if stage.mean() > 1e-12 else 1.0) for stage in by_stage]
+    )
     return features.mean(0, dtype=np.float64).astype(np.float32), spread.astype(np.float32)

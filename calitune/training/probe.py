@@ -19,7 +19,7 @@ from calitune.training.trained import Trained
 
 # The deviation at which the head sees each standardised feature. Adam moves every weight by about
 # the rate, so at a deviation of 1 a rate that suits the backbone would throw the head about.
-DEVIATION = 0.1
+DEVIATION = 0.3
 
 
 @dataclass(frozen=True)

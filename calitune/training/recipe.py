@@ -16,8 +16,9 @@ from calitune.training.augment import FLIPS
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
 ENOUGH_FOR_STATISTICS = 10_000  # and from here on, BatchNorm's own statistics
-CROSS_VALIDATED_EPOCHS = 6
-ENOUGH_FOR_BFLOAT16 = 2**18  # pixels a batch; with fewer, converting weights eats a CPU's gain
+FOLD_EPOCHS = 7
+FOLD_FROZEN_STAGES = 2  # their rates are tiny, and their backward pass is a third of a step
+ENOUGH_FOR_BFLOAT16 = 2**17  # pixels a batch; with fewer, converting weights eats a CPU's gain
 
 
 class Recipe(FinetuneParams):
@@ -31,10 +32,14 @@ class Recipe(FinetuneParams):
     shift: float
     precision: Literal["float32", "bfloat16"]
     flips: list[str]  # type: ignore[assignment]
-    fold_epochs: int = 0  # of each fold's run, under cross-validation
+    # Of each fold's run, under cross-validation.
+    fold_epochs: int = 0
+    fold_freeze_stages: int = 0
 
     def for_folds(self) -> "Recipe":
-        return self.model_copy(update={"epochs": self.fold_epochs})
+        return self.model_copy(
+            update={"epochs": self.fold_epochs, "freeze_stages": self.fold_freeze_stages}
+        )
 
     def steps_per_epoch(self, images: int) -> int:
         """Batches are of even size, so no image is dropped and none is left alone in a batch."""
@@ -80,7 +85,10 @@ def resolve(
     choose("batch_size", 32 if few_images else 64)
     epochs = _epochs(model, images, values["batch_size"], cross_validated)
     choose("epochs", epochs)
-    values["fold_epochs"] = min(epochs, values["epochs"]) if cross_validated else 0
+    if cross_validated:
+        values["fold_epochs"] = min(values["epochs"], FOLD_EPOCHS if pretrained else epochs)
+        can_spare = min(FOLD_FROZEN_STAGES, len(model.stages()) - 2) if pretrained else 0
+        values["fold_freeze_stages"] = max(params.freeze_stages, can_spare)
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
@@ -104,7 +112,10 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     chosen = [f"{key}={values[key]}" for key, value in params if value == "auto"]
     lines = ["auto: " + ", ".join(chosen)] if chosen else []
     if recipe.fold_epochs:
-        lines.append(f"Each fold trains for {recipe.fold_epochs} epochs, then a last run on all.")
+        lines.append(
+            f"Each fold trains for {recipe.fold_epochs} epochs, with {recipe.fold_freeze_stages} "
+            "stages frozen. Then the bundled model trains on all the folds."
+        )
     if not batch_norms(model):
         lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
     if recipe.head_init != params.head_init:
@@ -123,9 +134,10 @@ def _is_transformer(model: Classifier) -> bool:
 def _epochs(model: Classifier, images: int, batch_size: int, cross_validated: bool) -> int:
     epochs_for_200_steps = round(200 * batch_size / images)
     fewest = 8 if images < MANY_IMAGES else 6
-    epochs = min(20, max(fewest, epochs_for_200_steps))
-    if cross_validated:
-        epochs = CROSS_VALIDATED_EPOCHS
+    if model.card.pretrained and model.card.features == "all" and images < MANY_IMAGES:
+        fewest = 4  # a head on every stage starts much nearer to the end
+    most = 14 if cross_validated else 20  # the folds take their share of the time
+    epochs = min(most, max(fewest, epochs_for_200_steps))
     return epochs if model.card.pretrained else 2 * epochs
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import nn
 
 from calitune.network import norms
@@ -15,6 +16,7 @@ from calitune.training.recipe import Recipe
 
 REFITTING = ("train", "groupnorm")  # policies that change the features before the first step
 NORM_FIT_PIXELS = 2**21  # 512 images of 64 px
+SMOOTHED_SCALE = 0.55  # about the temperature that a smoothed fine-tune ends with
 
 
 def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
@@ -31,9 +33,21 @@ def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
         model.replace_head(width=0, dropout=0.0)
     if recipe.head_init == "probe":
         assert isinstance(solved, nn.Linear)
+        if model.card.features == "all" and recipe.label_smoothing:
+            _soften(solved)
         start_from(model.head, solved)
     model.describe(training=recipe.model_dump())
     return model
+
+
+@torch.no_grad()
+def _soften(head: nn.Linear) -> None:
+    """Label smoothing asks for smaller logits than a probe gives, and changes no label by that.
+
+    Left to the optimizer, the first steps would bend the backbone to shrink them.
+    """
+    head.weight *= SMOOTHED_SCALE
+    head.bias *= SMOOTHED_SCALE
 
 
 def _adapt_norms(model: Classifier, recipe: Recipe, train: Split) -> None:

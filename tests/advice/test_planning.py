@@ -36,10 +36,11 @@ def test_scratch_has_caught_up_only_if_it_stays_level(scratch, size):
     assert catch_up_size(points) == size
 
 
-@pytest.mark.parametrize(("folds", "epochs", "seconds"), [(0, 10, 10), (5, 6, 30), (5, 10, 34)])
+@pytest.mark.parametrize(("folds", "epochs", "seconds"), [(0, 10, 10), (5, 6, 22.8), (5, 10, 26.8)])
 def test_an_estimate_counts_the_folds_runs(folds, epochs, seconds):
     others = {"probe": 0, "overhead": 0, "refitting": 0, "validation": 0}
-    assert Estimate(epoch=1, folds=folds, most_fold_epochs=6, **others).training(epochs) == seconds
+    estimate = Estimate(epoch=1, folds=folds, most_fold_epochs=6, **others)
+    assert estimate.training(epochs) == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(("seconds", "epochs"), [(4, 0), (7.9, 0), (8, 1), (11, 4), (99, 6)])

@@ -84,4 +84,5 @@ def test_the_folds_of_a_long_run_are_shorter(tiny):
         for epochs in ("auto", 50, 2)
     )
     assert (long.epochs, long.fold_epochs) == (50, automatic.fold_epochs)
+    assert (long.freeze_stages, long.for_folds().freeze_stages) == (0, 2)
     assert (short.epochs, short.fold_epochs) == (2, 2)
