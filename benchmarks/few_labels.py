@@ -42,8 +42,9 @@ def _whole_runs(scratch: Path, options: Options) -> None:
         scores, shipped = project.held_out(), project.json("metrics/details.json")["shipped"]
         decided = 1 - shipped["referred"]["value"]
         accuracy_there = shipped["decided_accuracy"]["value"] or np.nan
-        figures.append([scores["accuracy"], scores["ece_after"], decided, accuracy_there, wall])
-    names = ["accuracy", "ECE", "decided", "accuracy there", "seconds"]
+        referral = shipped["unfamiliar"]["value"], decided, accuracy_there
+        figures.append([scores["accuracy"], scores["ece_after"], *referral, wall])
+    names = ["accuracy", "ECE", "unfamiliar", "decided", "accuracy there", "seconds"]
     runs = pd.DataFrame(figures, columns=names)
     print(pd.concat([runs, runs.mean().to_frame("mean").T]).round(3))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Options, Project, fastest, show
+from benchmarks.harness import Options, fastest, show
 from calitune.core import paths
 from calitune.evaluation.measures import measure
 from calitune.records.outputs import Outputs
@@ -16,9 +16,7 @@ TIMED = 256  # images
 
 
 def on_table(scratch: Path, options: Options) -> None:
-    table = options.table
-    settings = f"data.table={table.name}", "finetune.epochs=0"
-    project = Project.create(scratch / "project", table.parent, *settings)
+    project = options.project(scratch / "project", "finetune.epochs=0")
     project.run("dvc", "repro", "bundle")
     project.run("calitune", "export", paths.BUNDLE, "float.onnx")
     project.run("calitune", "export", paths.BUNDLE, "int8.onnx", "--int8")
