@@ -63,6 +63,6 @@ decision:
   rule: most_probable      # what a predicted label is: most_probable, balanced or sensitivity
   target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
   coverage: 0.9            # share of prediction sets that should hold the true class
-  target_sensitivity: 0.95 # for two classes: share of positives to catch
+  target_sensitivity: 0.95 # for two classes, or several labels an image: share of positives to catch
   positive_class: null     # for two classes: the positive one; null takes the rarer
   unfamiliar_share: 0.02   # share of ordinary images that may be referred as unfamiliar; 0 is off

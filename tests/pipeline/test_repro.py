@@ -127,7 +127,7 @@ def test_calibration_and_decision_parameters_retrain_nothing(project):
     [
         ("bn_policy: auto", "bn_polcy: train", "finetune.bn_polcy is not a parameter"),
         (" decay: auto", " decay: 0", "finetune.decay is 0; it accepts a number above 0"),
-        ("positive_class: null", "positive_class: onw", "decision.positive_class"),
+        ("positive_class: ", "positive_class: onw #", "decision.positive_class"),
         ("seed: 0", "sead: 1\nseed: 0", "sead is not a parameter"),
     ],
 )

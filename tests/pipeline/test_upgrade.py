@@ -78,9 +78,10 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, released):
 
 
 def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
+    (old.root / ".gitattributes").unlink()
+    old.commit()
     for name in ("dvc.yaml", "params.yaml", "stages/probe.py"):
         (old.root / name).write_bytes(old.bytes(name).replace(b"\n", b"\r\n"))
-    (old.root / ".gitattributes").unlink()
     old.commit()
     upgrade_project(old.root)
     expected = template.scripts() | template.extras() | {"dvc.yaml": template.pipeline().text()}

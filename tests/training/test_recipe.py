@@ -69,5 +69,5 @@ def test_auto_precision_is_bfloat16_only_for_large_batches_on_hardware_that_has_
     tiny, recipe_for
 ):
     native = torch.cpu.get_capabilities().get("avx512_bf16")
-    assert recipe_for(tiny, batch_size=255).precision == "float32"
-    assert recipe_for(tiny, batch_size=256).precision == ("bfloat16" if native else "float32")
+    assert recipe_for(tiny, batch_size=127).precision == "float32"
+    assert recipe_for(tiny, batch_size=128).precision == ("bfloat16" if native else "float32")
