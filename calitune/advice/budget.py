@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from calitune.advice.entrants import CANDIDATES, SIZES, at_largest_sizes, enter
+from calitune.advice.entrants import CANDIDATES, SIZES, Candidate, enter
 from calitune.advice.plan import Overrides, Plan, Planner, Standing, settled_strategy
 from calitune.advice.race import Entrant, first_sample, race
 from calitune.advice.timing import Estimate, Job, Speed
@@ -24,6 +24,7 @@ from calitune.records.pool import Pool
 from calitune.training.recipe import Recipe
 
 RACE_SHARE = 0.15  # of a budget
+SLACK = 0.05  # of a budget: an entrant that proves this much too slow is not worth replacing
 USEFUL_EPOCHS = 3  # a size is raced for fine-tuning if this many fit
 LONGEST_RUN = 3  # times the automatic number of epochs
 FINETUNE_GAIN = {"near": 0.2, "far": 0.35}  # the share of a probe's loss that a long one removes
@@ -80,16 +81,26 @@ def _race_and_spend(planner: Planner, budget: Budget) -> Plan:
         estimate = entrant.speed.estimate(planner.job, recipe)
         return estimate, estimate.epochs_within(for_run, _most_epochs(planner, recipe))
 
+    def allowed_seconds() -> float:
+        return budget.seconds_left() + SLACK * 60 * budget.minutes
+
     def rank(entrant: Entrant) -> tuple[float, float]:
         """Last come those that are slower than they were first timed, and no longer fit."""
         estimate, epochs = prospects(entrant)
-        too_long = estimate.probe - (for_run + race_seconds)
+        too_long = estimate.probe - allowed_seconds()
         too_slow = entrant.speed.milliseconds - budget.most_milliseconds
         gain = FINETUNE_GAIN[planner.domain_of(entrant)] * epochs / (epochs + 1)
         return max(0.0, too_long, too_slow), entrant.trial.nll * (1 - gain)
 
-    entrants = _entrants(planner, budget, for_run, deadline)
-    ranked = race(entrants, planner.job.pool.split, planner.params.model.features, rank, deadline)
+    def shrink(entrant: Entrant) -> Entrant | None:
+        catching_up = len(entrant.features) * entrant.speed.an_image  # at most
+        fits = partial(_affords, planner, budget, allowed_seconds() - catching_up, 0)
+        candidate = candidates.get(entrant.model.card.backbone.name)
+        return candidate.largest(fits) if candidate else None
+
+    entrants, candidates = _entrants(planner, budget, for_run, deadline)
+    pool, stages = planner.job.pool.split, planner.params.model.features
+    ranked = race(entrants, pool, stages, rank, deadline, shrink)
     best = ranked[0]
     if best.speed.milliseconds > budget.most_milliseconds:
         raise CalituneError(
@@ -100,22 +111,27 @@ def _race_and_spend(planner: Planner, budget: Budget) -> Plan:
     return replace(_spend(planner, best, budget), candidates=standings)
 
 
-def _entrants(planner: Planner, budget: Budget, for_run: float, deadline: float) -> list[Entrant]:
+def _affords(
+    planner: Planner, budget: Budget, seconds: float, epochs: int, model: Classifier, speed: Speed
+) -> bool:
+    estimate = speed.estimate(planner.job, planner.recipe(model, "full", speed.size))
+    return speed.milliseconds <= budget.most_milliseconds and estimate.total(epochs) <= seconds
+
+
+def _entrants(
+    planner: Planner, budget: Budget, for_run: float, deadline: float
+) -> tuple[list[Entrant], dict[str, Candidate]]:
     """Each backbone at the largest size that a probe affords, and that a fine-tune does."""
     own, seed, info = planner.params.model, planner.params.seed, planner.info
     sample = first_sample(planner.job.pool.split, len(info.classes))
-
-    def affords(epochs: int, model: Classifier, speed: Speed) -> bool:
-        estimate = speed.estimate(planner.job, planner.recipe(model, "full", speed.size))
-        return speed.milliseconds <= budget.most_milliseconds and estimate.total(epochs) <= for_run
-
-    conditions = [partial(affords, 0), partial(affords, USEFUL_EPOCHS)]
+    conditions = [partial(_affords, planner, budget, for_run, n) for n in (0, USEFUL_EPOCHS)]
     usual = () if "model.backbone" in budget.given else CANDIDATES
     names = dict.fromkeys([*budget.candidates, *usual])
     others = [ModelParams(backbone=name) for name in names if name != own.backbone]
     size = planner.params.data.image_size
     sizes = (size,) if "data.image_size" in budget.given and size != "auto" else SIZES
     entrants: list[Entrant] = []
+    candidates: dict[str, Candidate] = {}
     # Weights of the user's own, or none, are a choice that other backbones cannot honour.
     for model in [own, *others] if own.weights == "pretrained" else [own]:
         first_round = sample * sum(entrant.speed.an_image for entrant in entrants)
@@ -123,14 +139,15 @@ def _entrants(planner: Planner, budget: Budget, for_run: float, deadline: float)
             progress.say(f"{model.backbone} is skipped: there is no time to race it.")
             continue
         try:
-            found = list(at_largest_sizes(model, info, seed, sizes, conditions))
+            candidate = candidates[model.backbone] = Candidate(model, info, seed, sizes)
         except CalituneError as error:
             progress.say(f"{model.backbone} is skipped: {error}")
             continue
+        found = dict.fromkeys(filter(None, map(candidate.largest, conditions)))
         if not found:
             progress.say(f"{model.backbone} is too slow for the budget at every size.")
         entrants += found
-    return entrants or [enter(own, info, min(sizes), seed)]
+    return entrants or [enter(own, info, min(sizes), seed)], candidates
 
 
 def _spend(planner: Planner, winner: Entrant, budget: Budget) -> Plan:

@@ -1,6 +1,6 @@
 """Which backbones enter the race, and at which sizes: the largest that the budget allows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from statistics import median_low
 
@@ -27,20 +27,32 @@ def enter(params: ModelParams, info: DatasetInfo, size: int, seed: int) -> Entra
     return Entrant(model, Speed(model.card.backbone.size, an_image, sum(model.widths)))
 
 
-def at_largest_sizes(
-    params: ModelParams,
-    info: DatasetInfo,
-    seed: int,
-    sizes: Sequence[int],
-    conditions: Sequence[Fits],
-) -> Iterator[Entrant]:
-    """For each of the `conditions`, this backbone at the largest size that meets it, if any."""
-    try:
-        timed = enter(params, info, median_low(sizes), seed)
-    except CalituneError:  # some networks take only the size that they were trained at
-        timed = enter(params, info, max(sizes), seed)
-    speeds = [timed.speed.at(size) for size in sorted(sizes, reverse=True)]
-    largest = [next((s.size for s in speeds if fits(timed.model, s)), None) for fits in conditions]
-    for size in dict.fromkeys(filter(None, largest)):
-        with suppress(CalituneError):  # as above
-            yield timed if size == timed.speed.size else enter(params, info, size, seed)
+class Candidate:
+    """One backbone, at any of `sizes`. A size is built and timed only once it seems to fit."""
+
+    def __init__(
+        self, params: ModelParams, info: DatasetInfo, seed: int, sizes: Sequence[int]
+    ) -> None:
+        self.params, self.info, self.seed, self.sizes = params, info, seed, sizes
+        self.timed: dict[int, Entrant] = {}
+        try:
+            self._at(median_low(sizes))
+        except CalituneError:  # some networks take only the size that they were trained at
+            self._at(max(sizes))
+
+    def largest(self, fits: Fits) -> Entrant | None:
+        for size in sorted(self.sizes, reverse=True):
+            _, nearest = min((abs(known - size), known) for known in self.timed)
+            guide = self.timed[nearest]
+            guess = guide.speed if nearest == size else guide.speed.at(size)
+            if fits(guide.model, guess):
+                with suppress(CalituneError):  # as above
+                    entrant = self._at(size)
+                    if fits(entrant.model, entrant.speed):
+                        return entrant
+        return None
+
+    def _at(self, size: int) -> Entrant:
+        if size not in self.timed:
+            self.timed[size] = enter(self.params, self.info, size, self.seed)
+        return self.timed[size]

@@ -31,7 +31,7 @@ class Trial:
     last_stage_nll: float
 
 
-@dataclass
+@dataclass(eq=False)
 class Entrant:
     """One backbone at one size. It keeps its features, so no image passes through it twice."""
 
@@ -68,16 +68,25 @@ def race(
     stages: str,
     rank: Callable[[Entrant], tuple[float, float]],
     deadline: float,
+    shrink: Callable[[Entrant], Entrant | None] = lambda entrant: None,
 ) -> list[Entrant]:
     """The entrants, the best first. After a round the better half goes on, with twice the images.
 
-    `deadline` is a time of `time.perf_counter`, which only the first round may pass.
+    `rank` gives by how much an entrant is too slow, and its loss. Where the lowest loss proves too
+    slow, `shrink` is asked for a smaller size that is not. `deadline` is a time of
+    `time.perf_counter`, after which no round starts but the first.
     """
     running, dropped = list(entrants), list[Entrant]()
     count = first_sample(split, len(entrants[0].model.card.classes))
     while True:
         for entrant in running:
             entrant.run(split, count, stages)
+        ranks = {entrant: rank(entrant) for entrant in running}
+        strongest = min(running, key=lambda entrant: ranks[entrant][1])
+        too_slow, _ = ranks[strongest]
+        if too_slow and (smaller := shrink(strongest)) and smaller not in running + dropped:
+            smaller.run(split, count, stages)
+            running.append(smaller)
         running.sort(key=rank)
         half = math.ceil(len(running) / 2)
         running, dropped = running[:half], running[half:] + dropped

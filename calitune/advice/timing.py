@@ -14,6 +14,7 @@ import torch
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded
 from calitune.network.inference import batch_size, features_of
+from calitune.records.heatmaps import MAPS_KEPT
 from calitune.records.pool import Pool
 from calitune.records.rows import numbered_rows
 from calitune.records.split import Split
@@ -33,6 +34,7 @@ SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistic
 SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
 # What training on an image costs, in passes over it, until a real step has been timed.
 PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
+PASSES_A_HEATMAP = 3
 FOLD_STEP = 0.7  # of a whole step's time, since a fold's first stages are frozen
 
 
@@ -101,7 +103,7 @@ class Speed:
         starting = (PROBE_STARTUPS + OTHER_STARTUPS) * job.startup
         storing = SECONDS_A_BYTE * images * 3 * self.size**2
         solving = SECONDS_A_FEATURE * self.features * len(pool.split) * max(1, folds)
-        every_image = self.an_image * images
+        every_image = self.an_image * (images + PASSES_A_HEATMAP * min(job.held_out, MAPS_KEPT))
         flip_test = self.an_image * len(FLIPS) * min(len(pool.validation), FLIP_TEST_IMAGES)
         refits = recipe.head_init == "probe" and recipe.bn_policy in REFITTING
         if epoch is None:

@@ -10,6 +10,8 @@ from calitune.records.overlay import overlay
 from calitune.records.rows import reading
 from calitune.records.split import Pictures
 
+MAPS_KEPT = 36  # three times what the report shows, since the calibration and the rule pick those
+
 
 @dataclass(frozen=True)
 class Heatmaps:

@@ -16,13 +16,12 @@ from calitune.network.classifier import Classifier
 from calitune.network.device import send
 from calitune.network.inference import batch_size
 from calitune.network.taps import listening
-from calitune.records.heatmaps import Heatmaps
+from calitune.records.heatmaps import MAPS_KEPT, Heatmaps
 from calitune.records.outputs import Outputs
 from calitune.records.split import Pictures, Split
 from calitune.records.task import MultiLabel
 
 SIDE = 64  # of a map
-KEPT = 36  # three times what the report shows, since the calibration and the rule pick those
 
 
 def of_worst_mistakes(model: Classifier, split: Split, outputs: Outputs) -> Heatmaps:
@@ -32,7 +31,7 @@ def of_worst_mistakes(model: Classifier, split: Split, outputs: Outputs) -> Heat
         wrong[outputs.targets != 0] = -np.inf
     else:
         wrong[np.arange(len(outputs)), outputs.targets] = -np.inf
-    rows = np.argsort(-wrong.max(axis=1), kind="stable")[:KEPT]
+    rows = np.argsort(-wrong.max(axis=1), kind="stable")[:MAPS_KEPT]
     labels = wrong[rows].argmax(axis=1)
     return Heatmaps(rows, labels, heat_of(model, split.take(rows).images, labels))
 

@@ -46,8 +46,8 @@ def _soften(head: nn.Linear) -> None:
 
     Left to the optimizer, the first steps would bend the backbone to shrink them.
     """
-    head.weight *= SMOOTHED_SCALE
-    head.bias *= SMOOTHED_SCALE
+    head.weight.mul_(SMOOTHED_SCALE)
+    head.bias.mul_(SMOOTHED_SCALE)
 
 
 def _adapt_norms(model: Classifier, recipe: Recipe, train: Split) -> None:

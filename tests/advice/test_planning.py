@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from calitune.advice.budget import Budget, plan_within
+from calitune.advice.entrants import Candidate
 from calitune.advice.learning_curve import Point, catch_up_size
 from calitune.advice.plan import Planner, rule_of_thumb
 from calitune.advice.race import Entrant, race
 from calitune.advice.timing import Estimate, Job, Speed
 from calitune.core import progress
 from calitune.core.errors import CalituneError
+from calitune.params.model import ModelParams
 from calitune.params.schema import Params, parse_params
+from calitune.records.dataset import DatasetInfo, Preprocessing
 from calitune.records.training import Cost
 
 
@@ -67,6 +70,30 @@ def test_losers_leave_the_race_early_and_a_deadline_ends_it(create, probe, pool)
     assert [len(each.features) for each in ranked] == [200, 200, 100]
     hurried = race(entrants(), pool.split, "auto", by_loss, deadline=0)
     assert [len(each.features) for each in hurried] == [100, 100, 100]
+
+
+def test_the_strongest_entrant_goes_on_at_a_smaller_size_if_it_proves_too_slow(create, probe, pool):
+    weak, strong, smaller = (entrant(m) for m in (create(size=2), probe.model, probe.model))
+
+    def rank(each):
+        return float(each is strong), each.trial.nll
+
+    assert race([weak, strong], pool.split, "auto", rank, deadline=0) == [weak, strong]
+    ranked = race([weak, strong], pool.split, "auto", rank, 0, shrink={strong: smaller}.get)
+    assert ranked == [smaller, weak, strong]
+
+
+def test_a_size_that_fits_by_a_guess_but_not_when_it_is_timed_does_not_enter():
+    params = ModelParams(backbone="timm:test_resnet", weights="random")
+    info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=32, fit="squash"))
+    candidate = Candidate(params, info, seed=0, sizes=(32, 48, 64))
+
+    def fits(model, speed):
+        return model.card.backbone.size < 64  # a guess is made with the model of another size
+
+    assert candidate.largest(fits).speed.size == 48
+    assert sorted(candidate.timed) == [48, 64]
+    assert candidate.largest(lambda model, speed: False) is None
 
 
 @pytest.mark.parametrize(("telling", "domain"), [(slice(10), "far"), (slice(-10, None), "near")])
