@@ -28,7 +28,7 @@ from calitune.training.trainer import Trainer
 # In start-ups of a stage that builds a network.
 PROBE_STARTUPS = 2  # probe and logits
 FINETUNE_STARTUPS = 3  # finetune, diagnose and logits
-OTHER_STARTUPS = 3  # all the stages without a network, and DVC, together
+OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
 # Small parts, for which a typical laptop's figure is good enough.
 SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
 SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing

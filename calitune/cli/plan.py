@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from tabulate import tabulate
@@ -20,8 +21,8 @@ from calitune.core.files import to_json
 if TYPE_CHECKING:
     from calitune.advice.plan import Plan
 
-# A stage's start-up, in times that importing torch takes: it also imports the backbone's library.
-STARTUP = 1.6
+# A stage's start-up, in times that its imports take: DVC checks it, and it builds a network too.
+STARTUP = 1.35
 SECONDS_A_FILE = 3e-4  # for DVC to hash a small one
 
 
@@ -127,6 +128,7 @@ def _by_race(
 
 def _time_a_startup() -> float:
     started = time.perf_counter()
-    import calitune.training.probe  # noqa: F401
+    for module in ("calitune.training.probe", "timm"):
+        import_module(module)
 
     return STARTUP * (time.perf_counter() - started)
