@@ -2,7 +2,8 @@
 
 `tuned` is an expert's own loop: the head starts from a linear probe, BatchNorm's statistics stay
 frozen, and AdamW trains every layer at 5e-4. `fastai` is that library's `fine_tune`. `bce` is a
-plain loop for labels that are joined by `|`: a new head, and binary cross-entropy.
+plain loop for labels that are joined by `|`: a new head, and binary cross-entropy. `autogluon` is
+AutoGluon MultiModal with a time limit; it needs an environment of its own.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import timm
@@ -172,20 +174,44 @@ def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]
     return {"train_seconds": seconds, "accuracy": _accuracy(torch.tensor(scores.numpy()), test_y)}
 
 
+def autogluon(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+    import pandas as pd
+    from autogluon.multimodal import MultiModalPredictor
+
+    train, val, test = (
+        pd.DataFrame({"image": list(map(str, files)), "label": labels.tolist()})
+        for files, labels in splits
+    )
+    settings = {
+        "model.names": ["timm_image"],
+        "model.timm_image.checkpoint_name": options.backbone,
+        "model.timm_image.image_size": options.size,
+    }
+    with TemporaryDirectory() as scratch:
+        predictor = MultiModalPredictor("label", "multiclass", path=f"{scratch}/model")
+        start = time.perf_counter()
+        predictor.fit(train, tuning_data=val, time_limit=options.seconds, hyperparameters=settings)
+        seconds = time.perf_counter() - start
+        accuracy = predictor.evaluate(test, metrics=["accuracy"])["accuracy"]
+    return {"train_seconds": seconds, "accuracy": accuracy}
+
+
 def _accuracy(scores: Tensor, labels: Tensor) -> float:
     return (scores.argmax(1) == labels).double().mean().item()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", choices=["tuned", "fastai", "bce"])
+    parser.add_argument("recipe", choices=["tuned", "fastai", "bce", "autogluon"])
     parser.add_argument("table", type=Path)
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--rate", type=float, default=5e-4)
     parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
+    parser.add_argument("--backbone", default=BACKBONE, help="for autogluon")
+    parser.add_argument("--seconds", type=int, default=180, help="for autogluon")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.manual_seed(options.seed)
-    recipe = {"tuned": tuned, "fastai": fastai, "bce": bce}[options.recipe]
+    recipe = {"tuned": tuned, "fastai": fastai, "bce": bce, "autogluon": autogluon}[options.recipe]
     print(json.dumps(recipe(read_table(options.table), options)))
