@@ -19,8 +19,7 @@ def main() -> None:
     parser.add_argument(
         "--table",
         type=Path,
-        help=f"for {', '.join(ON_A_TABLE)}: a path,label,split table of images of one size; "
-        "else the digits",
+        help=f"for {', '.join(ON_A_TABLE)}: a path,label,split table; else the digits",
     )
     parser.add_argument("--loops", nargs="+", type=float, default=[2, 6], help="for budget")
     parser.add_argument("--unit", type=Path, help="for budget: another table to time a loop on")

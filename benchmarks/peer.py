@@ -94,7 +94,8 @@ def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tens
 
 
 def read_images(files: list[Path]) -> Tensor:
-    pixels = np.array([Image.open(file).convert("RGB") for file in files])
+    size = Image.open(files[0]).size
+    pixels = np.array([Image.open(file).convert("RGB").resize(size) for file in files])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).to(DEVICE)
 
 

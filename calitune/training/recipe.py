@@ -16,7 +16,7 @@ from calitune.training.augment import FLIPS
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
 ENOUGH_FOR_STATISTICS = 10_000  # and from here on, BatchNorm's own statistics
-FOLD_EPOCHS = 7
+LARGE_SIZE = 128  # pixels; from here on images are like those of pretraining, and need less change
 FOLD_FROZEN_STAGES = 2  # their rates are tiny, and their backward pass is a third of a step
 ENOUGH_FOR_BFLOAT16 = 2**17  # pixels a batch; with fewer, converting weights eats a CPU's gain
 
@@ -83,10 +83,12 @@ def resolve(
     keeps_statistics = pretrained and images < ENOUGH_FOR_STATISTICS
     choose("bn_policy", "frozen_stats" if keeps_statistics else "train")
     choose("batch_size", 32 if few_images else 64)
-    epochs = _epochs(model, images, values["batch_size"], cross_validated)
+    fold_epochs = 7 if size < LARGE_SIZE else 5
+    most_epochs = 2 * fold_epochs if cross_validated else 20  # folds take their share of the time
+    epochs = _epochs(model, images, values["batch_size"], most_epochs)
     choose("epochs", epochs)
     if cross_validated:
-        values["fold_epochs"] = min(values["epochs"], FOLD_EPOCHS if pretrained else epochs)
+        values["fold_epochs"] = min(values["epochs"], fold_epochs if pretrained else epochs)
         can_spare = min(FOLD_FROZEN_STAGES, len(model.stages()) - 2) if pretrained else 0
         values["fold_freeze_stages"] = max(params.freeze_stages, can_spare)
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
@@ -131,12 +133,11 @@ def _is_transformer(model: Classifier) -> bool:
     )
 
 
-def _epochs(model: Classifier, images: int, batch_size: int, cross_validated: bool) -> int:
+def _epochs(model: Classifier, images: int, batch_size: int, most: int) -> int:
     epochs_for_200_steps = round(200 * batch_size / images)
     fewest = 8 if images < MANY_IMAGES else 6
     if model.card.pretrained and model.card.features == "all" and images < MANY_IMAGES:
         fewest = 4  # a head on every stage starts much nearer to the end
-    most = 14 if cross_validated else 20  # the folds take their share of the time
     epochs = min(most, max(fewest, epochs_for_200_steps))
     return epochs if model.card.pretrained else 2 * epochs
 

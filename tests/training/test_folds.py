@@ -86,3 +86,9 @@ def test_the_folds_of_a_long_run_are_shorter(tiny):
     assert (long.epochs, long.fold_epochs) == (50, automatic.fold_epochs)
     assert (long.freeze_stages, long.for_folds().freeze_stages) == (0, 2)
     assert (short.epochs, short.fold_epochs) == (2, 2)
+
+
+@pytest.mark.parametrize(("size", "epochs"), [(127, (14, 7)), (128, (10, 5)), (224, (10, 5))])
+def test_large_images_get_shorter_runs_under_folds(tiny, size, epochs):
+    recipe = resolve(FinetuneParams(), tiny, 200, [], cross_validated=True, size=size)
+    assert (recipe.epochs, recipe.fold_epochs) == epochs
