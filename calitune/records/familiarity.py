@@ -41,7 +41,8 @@ class FeatureStatistics(Generic[Array]):
 
         It takes NumPy's arrays or torch's, so that a graph computes what the pipeline does.
         """
-        scaled = (patterns(features, self.stages) - self.centre) * self.scale
+        described = features[:, : len(self.centre)]  # a fine-tune's top stage is not
+        scaled = (patterns(described, self.stages) - self.centre) * self.scale
         in_all = _squared_gaps(scaled, self.means)
         expected = _squared_gaps(scaled @ self.directions, self.means @ self.directions)
         return (in_all - expected) / len(self.centre)

@@ -63,6 +63,10 @@ def with_familiarity(
 ) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
     """`features` are the pool's, and `widths` says how many each stage has."""
     share = bundle.calibration.targets.unfamiliar_share
+    if bundle.provenance.regime == "finetune" and len(widths) > 1:
+        # Training draws each class's images together in the top stage. There, an ordinary image
+        # between two classes lies as far out as a strange one.
+        features, widths = features[:, : -widths[-1]], widths[:-1]
     if fitted := fit_familiarity(pool, features, widths, share):
         familiarity, statistics = fitted
         digest = hashlib.sha256(statistics.to_bytes()).hexdigest()

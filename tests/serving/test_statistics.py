@@ -18,7 +18,7 @@ from calitune.records.pool import Pool
 from calitune.records.rows import numbered_rows
 from calitune.records.split import Split
 from calitune.records.task import SingleLabel
-from calitune.serving.bundle import open_bundle
+from calitune.serving.bundle import open_bundle, with_familiarity
 from calitune.serving.refit import refit
 
 WIDTHS = [16, 48]
@@ -119,3 +119,18 @@ def test_a_new_prevalence_changes_no_label_under_the_other_rules(rule):
     old, new = (decide(each, site.task, site.logits) for each in (calibration, shifted))
     np.testing.assert_array_equal(new.labels, old.labels)
     assert (new.probabilities[:, 1] < old.probabilities[:, 1]).all()
+
+
+@pytest.mark.parametrize(("regime", "is_moved"), [("probe", True), ("finetune", False)])
+def test_a_fine_tunes_top_stage_plays_no_part(made, regime, is_moved):
+    bundle = open_bundle(made)
+    bundle = bundle.replace(provenance=bundle.provenance.replace(regime=regime))
+    features, targets = features_of(600, np.random.default_rng(0))
+    _, statistics = with_familiarity(bundle, pool_of(targets, 200), features, WIDTHS)
+    strange_top, strange_bottom = features.copy(), features.copy()
+    strange_top[:, WIDTHS[0] :] *= -1
+    strange_bottom[:, : WIDTHS[0]] *= -1
+    ordinary = statistics.distances(features)
+    assert (statistics.distances(strange_top) > 2 * ordinary).all() == is_moved
+    assert (statistics.distances(strange_top) == ordinary).all() != is_moved
+    assert (statistics.distances(strange_bottom) > 2 * ordinary).all()
