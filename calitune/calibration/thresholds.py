@@ -78,7 +78,9 @@ def referral_threshold(
     """The lowest confidence above which accuracy's interval lies wholly at or over `target`."""
     for threshold in candidate_thresholds(confidence, REFERRAL_CANDIDATES):
         kept = confidence >= threshold
-        low, _ = shares.share_interval(hits[kept], among(groups, kept))
+        # Among many tries, a small set of rows is the likeliest to pass by luck.
+        alpha = shares.ALPHA * math.sqrt(kept.mean())
+        low, _ = shares.share_interval(hits[kept], among(groups, kept), alpha)
         if low >= target:
             return float(threshold)
     return None

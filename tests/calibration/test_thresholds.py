@@ -8,7 +8,7 @@ from scipy.special import logit
 from scipy.stats import norm
 
 from calitune.calibration.decisions import decide
-from calitune.calibration.thresholds import conformal_threshold
+from calitune.calibration.thresholds import conformal_threshold, referral_threshold
 from tests.evaluation.simulated import fitted, messages, outputs, softmax_model, two_classes
 
 RUNS = int(os.environ.get("SIMULATIONS", 100))
@@ -104,3 +104,11 @@ def test_sensitivity_is_met_on_average(group_size, label_by_group):
     print(f"\n{group_size=}, {label_by_group=}: {np.mean(reached):.1%} in {len(reached)} runs")
     assert 0.935 <= np.mean(reached) <= 0.98 and len(reached) > 0.8 * RUNS
     assert assumed == (len(reached) if label_by_group else 0)
+
+
+@pytest.mark.parametrize(("sure", "doubtful", "supported"), [(35, 0, 1), (35, 65, 0), (45, 55, 1)])
+def test_a_small_share_of_the_rows_needs_more_evidence(sure, doubtful, supported):
+    """35 rows without a mistake show 90% when they are all the rows, not when they are the pick."""
+    hits = np.repeat([True, False], [sure, doubtful])
+    threshold = referral_threshold(np.where(hits, 0.99, 0.6), hits, None, target=0.9)
+    assert threshold == (0.99 if supported else None)
