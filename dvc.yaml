@@ -246,6 +246,7 @@ stages:
       - calitune/records/task.py
       - calitune/records/training.py
       - calitune/training/augment.py
+      - calitune/training/logistic.py
       - calitune/training/rates.py
       - calitune/training/recipe.py
       - calitune/training/trained.py

@@ -39,7 +39,8 @@ def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
     faults = {"below_probe": _below_probe(probe.val, tuned.val)}
     if probe.model.card.pretrained:
         faults["feature_drift"] = _feature_drift(stages)
-        faults["forgetting"] = _forgetting(before[-1], after[-1], sample, probe.val.task)
+        old, new = (measures.as_head_reads(t.model, t.features[rows]) for t in (probe, tuned))
+        faults["forgetting"] = _forgetting(old, new, sample, probe.val.task)
     advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
     if recipe.bn_policy == "train" and batch_norms(tuned.model) and len(sample) > 1:
         faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)

@@ -10,12 +10,21 @@ from calitune.network.device import send
 from calitune.records.outputs import Outputs
 from calitune.records.split import Split
 from calitune.records.task import UNKNOWN, Task
+from calitune.training.logistic import standardisation
 from calitune.training.recipe import Recipe
 
 
 def by_stage(model: Classifier, features: np.ndarray) -> list[np.ndarray]:
     """Features as `Classifier.embed` gives them, cut into each stage's own."""
     return np.split(features.astype(np.float64), np.cumsum(model.widths)[:-1], axis=1)
+
+
+def as_head_reads(model: Classifier, features: np.ndarray, stages: str | None = None) -> np.ndarray:
+    """The last stage's features, or all of them standardised. `stages` overrules the model's."""
+    if (stages or model.card.features) == "last":
+        return features[:, -model.widths[-1] :]
+    centre, spread = standardisation(features, model.widths)
+    return (features - centre) / spread
 
 
 def _gram(values: np.ndarray) -> np.ndarray:

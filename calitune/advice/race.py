@@ -9,13 +9,12 @@ import numpy as np
 from PIL import Image
 from scipy.optimize import minimize_scalar
 
-from calitune.advice.measures import fresh_probe
+from calitune.advice.measures import as_head_reads, fresh_probe
 from calitune.advice.timing import Speed
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, folded
 from calitune.records.outputs import Outputs
 from calitune.records.split import Split
-from calitune.training.logistic import standardisation
 
 FIRST_SAMPLE = 100
 LARGEST_SAMPLE = 1600  # the closed form's time grows with its cube
@@ -98,10 +97,9 @@ def race(
 
 
 def _try_heads(model: Classifier, features: np.ndarray, sample: Split, stages: str) -> Trial:
-    centre, spread = standardisation(features, model.widths)
-    inputs = {"last": features[:, -model.widths[-1] :], "all": (features - centre) / spread}
     best = {}
-    for name, values in inputs.items():
+    for name in ("last", "all"):
+        values = as_head_reads(model, features, name)
         tried = [fresh_probe(values, sample, model.card.task, penalty) for penalty in PENALTIES]
         best[name] = min(((_calibrated_nll(o), o) for o in tried), key=lambda pair: pair[0])
     choice = min(best, key=lambda name: best[name][0]) if stages == "auto" else stages

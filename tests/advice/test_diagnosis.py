@@ -1,6 +1,7 @@
 """Faults are planted in real fine-tunes of the default, pretrained backbone."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from calitune.records.rows import numbered_rows
 from calitune.records.split import Split
 from calitune.records.task import SingleLabel
 from calitune.training.finetune import finetune
+from calitune.training.probe import solve_probe
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,16 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
     run, diagnosis = examine(**planted | advice)
     assert codes(diagnosis) == set()
     assert run.history[-1].val_accuracy > 0.9
+
+
+def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
+    model, _ = solve_probe(probe.model, probe.features, pool, "all")
+    start = replace(probe, model=model)
+    run = finetune(start, pool, FinetuneParams(epochs=1, freeze_stages=4), seed=0)
+    shuffled, top = np.random.default_rng(0).permutation(run.features), model.widths[-1]
+    without_top = np.hstack([run.features[:, :-top], 0 * run.features[:, -top:]])
+    assert "forgetting" not in codes(diagnose(start, replace(run, features=without_top), pool))
+    assert "forgetting" in codes(diagnose(start, replace(run, features=shuffled), pool))
 
 
 def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
