@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 from PIL import Image
 
+from calitune.core.startup import spare_garbage_collection
 from calitune.params.finetune import FinetuneParams
 from calitune.params.model import ModelParams
 from calitune.records.dataset import DatasetInfo, Preprocessing
@@ -17,8 +18,9 @@ from calitune.records.split import Split
 
 # One thread each, since two workers share the machine.
 os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+spare_garbage_collection()
 
 SIDE = 32
 

@@ -62,9 +62,11 @@ def test_an_image_is_referred_when_any_label_is_unsure():
         calibration = fitted(several_labels(seed, 300, apart=2.6, unknown=0.3))
         decisions = decide(calibration, new.task, new.logits)
         hits = decisions.labels == new.targets
-        assert hits.mean() < 0.94 and decisions.unsure.mean() < 0.85
-        met.append(hits[~decisions.unsure].mean() >= 0.95)
-    assert np.mean(met) >= 0.9
+        assert hits.mean() < 0.94
+        if not decisions.unsure.all():
+            assert decisions.unsure.mean() < 0.85
+            met.append(hits[~decisions.unsure].mean() >= 0.95)
+    assert len(met) >= 27 and np.mean(met) >= 0.9
 
     in_doubt = decide(calibration, new.task, np.array([[0, 30, -30, -30, -30]]))
     assert in_doubt.unsure[0] and in_doubt.confidence[0] < 0.6

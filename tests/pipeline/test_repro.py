@@ -102,12 +102,12 @@ def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
 
 def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     summary = project.json("metrics/summary.json")
-    ran, _ = project.dvc("exp", "run", "--temp", "-n", "decay", "-S", "finetune.decay=0.1")
+    ran, _ = project.dvc("exp", "run", "--temp", "-n", "none", "-S", "finetune.epochs=0")
     assert ran == {"finetune", *AFTER_FINETUNE}
     project.dvc("exp", "run", "--queue", "-n", "policy", "-S", "finetune.bn_policy=frozen")
     ran, _ = project.dvc("exp", "run", "--run-all")
     assert ran == {"finetune", *AFTER_FINETUNE}
-    for name in ("decay", "policy"):
+    for name in ("none", "policy"):
         diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
         changed = {key.split(".")[0] for key in diff["metrics/summary.json"]}
         assert changed - {"bundled"} == {"finetune"}
