@@ -18,7 +18,7 @@ from calitune.records.split import Split
 
 # One thread each, since two workers share the machine.
 os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 spare_garbage_collection()
 
