@@ -1,9 +1,8 @@
 """Killed runs, and runs over several processes."""
 
-import os
-import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -23,8 +22,13 @@ def kill_after_an_epoch(project, *command):
     while not list(project.root.glob(".checkpoints/[!.]*.safetensors")):
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.01)
-    for child in [*psutil.Process(process.pid).children(recursive=True), process]:
-        os.kill(child.pid, signal.SIGKILL)
+    children = psutil.Process(process.pid).children(recursive=True)
+    # The launcher goes first. DVC answers a stage's death by rewriting its lock file, and a kill
+    # in the middle of that leaves the file empty.
+    process.kill()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):  # a worker may end when its peer does
+            child.kill()
     process.wait()
 
 
