@@ -9,15 +9,15 @@ import pandas as pd
 from benchmarks.harness import Options, first_release, show
 from calitune.calibration.decisions import decide
 from calitune.calibration.fitting import fit_calibration
+from calitune.calibration.params import DecisionParams
+from calitune.core.pool import Pool
+from calitune.core.split import Split
+from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, logits_from
-from calitune.params.data import DataParams
-from calitune.params.decision import DecisionParams
-from calitune.params.model import ModelParams
-from calitune.records.pool import Pool
-from calitune.records.split import Split
-from calitune.training.probe import solve_probe
+from calitune.network.params import ModelParams
+from calitune.probe.probe import solve_probe
 
 LABELS = 24  # a class
 TARGET = 0.9

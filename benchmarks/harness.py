@@ -15,7 +15,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from calitune.params.file import apply_overrides
+from calitune.pipeline.params import apply_overrides
 
 REPOSITORY = Path(__file__).parents[1]
 ENVIRONMENT = os.environ | {
@@ -48,20 +48,20 @@ def fastest(*works: Callable[[], object], rounds: int = 3) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Done:
+class Progress:
     seconds: float
     stdout: str
     stderr: str
 
 
-def run(*command: object, cwd: Path = REPOSITORY, **variables: str) -> Done:
+def run(*command: object, cwd: Path = REPOSITORY, **variables: str) -> Progress:
     start, words = time.perf_counter(), list(map(str, command))
     done = subprocess.run(
         words, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"`{' '.join(words)}` failed:\n{done.stdout}{done.stderr}")
-    return Done(time.perf_counter() - start, done.stdout, done.stderr)
+    return Progress(time.perf_counter() - start, done.stdout, done.stderr)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Project:
         project.commit()
         return project
 
-    def run(self, *command: object, **variables: str) -> Done:
+    def run(self, *command: object, **variables: str) -> Progress:
         return run(*command, cwd=self.root, PYTHONPATH=str(self.root), **variables)
 
     def set(self, *overrides: str) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from benchmarks.harness import fastest, show
+from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.network.classifier import Classifier
 from calitune.network.device import choose_device
-from calitune.network.inference import folded, logits_of
-from calitune.params.model import ModelParams
-from calitune.records.dataset import DatasetInfo, Preprocessing
+from calitune.network.inference import fuse_batchnorm, logits_of
+from calitune.network.params import ModelParams
 
 
 def main(scratch: Path) -> None:
@@ -26,7 +26,7 @@ def _compare(size: int, count: int, eager_batch: int, least: float) -> None:
     model = Classifier.create(ModelParams(), info, seed=0)
     for parameter in model.head.parameters():
         torch.nn.init.normal_(parameter)  # logits as large as a confident model's
-    fast = folded(copy.deepcopy(model).place())
+    fast = fuse_batchnorm(copy.deepcopy(model).place())
     images = np.random.default_rng(0).integers(256, size=(count, size, size, 3), dtype=np.uint8)
     pixels = torch.from_numpy(images).to(model.to(choose_device()).device)
     batches = model.normalised(pixels).contiguous().split(eager_batch)

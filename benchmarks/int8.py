@@ -6,11 +6,11 @@ import numpy as np
 
 from benchmarks.harness import Options, fastest, show
 from calitune.core import paths
-from calitune.evaluation.measures import measure
-from calitune.records.outputs import Outputs
-from calitune.records.split import Split
-from calitune.serving.engine import scores_of
-from calitune.serving.on_onnx import OnnxEngine
+from calitune.core.outputs import Outputs
+from calitune.core.split import Split
+from calitune.evaluation.forecasts import measure
+from calitune.prediction.engine import scores_of
+from calitune.prediction.on_onnx import OnnxEngine
 
 TIMED = 256  # images
 

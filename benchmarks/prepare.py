@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.harness import fastest, show
-from calitune.dataset.cache import DecodedCache
+from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.cache import DecodedCache
+from calitune.dataset.pixels.images import thread_count
 from calitune.dataset.prepare import prepare
-from calitune.dataset.threads import thread_count
-from calitune.params.data import DataParams
 
 PHOTOGRAPHS = 64
 NEW = 3

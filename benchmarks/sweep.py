@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import Project, show
+from calitune.dataset.pixels.images import thread_count
 from calitune.dataset.public import write_digits
-from calitune.dataset.threads import thread_count
 
 
 def main(scratch: Path) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import fastest, run, show
+from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.network.classifier import Classifier
+from calitune.network.cpu_kernels import use_small_map_convolutions
 from calitune.network.device import has_bfloat16
-from calitune.network.inference import batch_size, folded
-from calitune.network.small_maps import use_small_map_convolutions
-from calitune.params.model import ModelParams
-from calitune.records.dataset import DatasetInfo, Preprocessing
+from calitune.network.inference import batch_size, fuse_batchnorm
+from calitune.network.params import ModelParams
 
 SIZE = 64
 SPARE = "from calitune.core.startup import spare_garbage_collection as spare; spare(); "
@@ -37,7 +37,11 @@ def main(scratch: Path) -> None:
         steps["a training step of 64 in bfloat16"] = partial(_step, images=64, bfloat16=True)
     for name, step in steps.items():
         _compare(f"small maps, {name}", partial(step, stock), partial(step, ours))
-    _compare("small maps, inference", partial(_infer, folded(stock)), partial(_infer, folded(ours)))
+    _compare(
+        "small maps, inference",
+        partial(_infer, fuse_batchnorm(stock)),
+        partial(_infer, fuse_batchnorm(ours)),
+    )
 
 
 def _compare(

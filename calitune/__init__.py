@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from calitune.advice.inspector import inspect_training
     from calitune.calibration.temperature import fit_temperature
     from calitune.core.errors import CalituneError
     from calitune.fitting import fit
-    from calitune.serving.predictor import Predictor
+    from calitune.planning.inspector import inspect_training
+    from calitune.prediction.predictor import Predictor
 
 __all__ = ["CalituneError", "Predictor", "fit", "fit_temperature", "inspect_training"]
 
 _HOMES = {
     "CalituneError": "core.errors",
-    "Predictor": "serving.predictor",
+    "Predictor": "prediction.predictor",
     "fit": "fitting",
     "fit_temperature": "calibration.temperature",
-    "inspect_training": "advice.inspector",
+    "inspect_training": "planning.inspector",
 }
 
 

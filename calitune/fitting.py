@@ -14,33 +14,33 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 from pydantic import JsonValue
 
-from calitune.advice.audit import audit_labels
-from calitune.advice.budget import Budget, plan_within
-from calitune.advice.copies import find_copies
-from calitune.advice.diagnosis import diagnose
+from calitune.calibration.bundle import INDEX, unfamiliar_in, write_bundle
 from calitune.calibration.fitting import fit_calibration
+from calitune.calibration.stored import better_regime
+from calitune.checks.audit import audit_labels
+from calitune.checks.copies import find_copies
+from calitune.checks.diagnosis import diagnose
+from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
+from calitune.core.params import with_values
+from calitune.core.pool import Pool
+from calitune.core.records import Finding
 from calitune.core.tables import write_table
 from calitune.dataset.prepare import Prepared, prepare
 from calitune.evaluation.run import evaluate_run
+from calitune.finetune.run import Finetuned, finetune
 from calitune.network.classifier import Classifier
+from calitune.network.heatmaps import of_worst_mistakes
 from calitune.network.inference import apply_model
-from calitune.params.file import with_values
-from calitune.params.schema import Params, parse_params
-from calitune.records.calibration import better_regime
-from calitune.records.diagnosis import Diagnosis
-from calitune.records.findings import Finding
-from calitune.records.pool import Pool
+from calitune.pipeline.params import Params, parse_params
+from calitune.planning.budget import Budget, plan_within
+from calitune.prediction.predictor import Predictor
+from calitune.probe.probe import Probe, train_probe
 from calitune.reporting import metrics
 from calitune.reporting.page import Run, render
 from calitune.reporting.terminal import run_text
-from calitune.serving.bundle import INDEX, unfamiliar_in, write_bundle
-from calitune.serving.heatmaps import of_worst_mistakes
-from calitune.serving.predictor import Predictor
-from calitune.training.finetune import Finetuned, finetune
-from calitune.training.probe import Probe, train_probe
 
 AnyPath = str | os.PathLike[str]
 

@@ -19,17 +19,17 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.pool import Pool
+from calitune.core.split import Split
+from calitune.finetune.loop import train
+from calitune.finetune.params import FinetuneParams
+from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
-from calitune.network.inference import features_of, folded, logits_of
+from calitune.network.inference import features_of, fuse_batchnorm, logits_of
 from calitune.network.norms import batch_norms, estimate_statistics
-from calitune.params.finetune import FinetuneParams
-from calitune.params.model import ModelParams
-from calitune.records.dataset import DatasetInfo, Preprocessing
-from calitune.records.pool import Pool
-from calitune.records.split import Split
-from calitune.training.loop import train
-from calitune.training.probe import pool_features, solve_probe
-from calitune.training.recipe import resolve
+from calitune.network.params import ModelParams
+from calitune.probe.probe import pool_features, solve_probe
 
 TIMM = """
     resnet18 resnetv2_18 densenet121 regnetx_002 efficientnet_b0 tf_efficientnetv2_b0
@@ -86,7 +86,7 @@ def check(name: str, onnx: bool) -> None:
 
         model.save(Path(scratch, "model"))
         loaded = Classifier.load(Path(scratch, "model")).place()
-        _require_same(logits_of(folded(loaded), images), logits_of(model, images))
+        _require_same(logits_of(fuse_batchnorm(loaded), images), logits_of(model, images))
         if onnx:
             exported = _features_by_onnx(Classifier.load(Path(scratch, "model")), images)
             _require_same(exported, features_of(model, images))
@@ -153,7 +153,7 @@ def main() -> None:
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")  # imports once, for all of them
     context.set_forkserver_preload(
-        ["calitune.training.loop", "timm", "transformers.modeling_utils"]
+        ["calitune.finetune.loop", "timm", "transformers.modeling_utils"]
     )
     passed = 0
     for name in options.names:

@@ -1,11 +1,11 @@
 """Rank the training and validation labels by how wrong they look."""
 
-from calitune.advice.audit import audit_labels
+from calitune.checks.audit import audit_labels
 from calitune.core import paths, progress
+from calitune.core.outputs import Outputs
 from calitune.core.tables import write_table
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.outputs import Outputs
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params) -> None:

@@ -1,13 +1,13 @@
 """Pack the regime with the lower calibrated validation NLL, for prediction."""
 
+from calitune.calibration.bundle import write_bundle
+from calitune.calibration.stored import Calibration, better_regime
 from calitune.core import paths, progress
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.calibration import Calibration, better_regime
-from calitune.records.dataset import DatasetInfo
-from calitune.records.features import load_features
-from calitune.records.pool import Pool
-from calitune.serving.bundle import write_bundle
+from calitune.core.dataset import DatasetInfo
+from calitune.core.outputs import load_features
+from calitune.core.pool import Pool
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params) -> None:

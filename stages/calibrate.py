@@ -1,8 +1,8 @@
 """Fit one regime's temperature and decision thresholds, on validation alone."""
 
 from calitune.core import paths, progress
-from calitune.params.schema import Params
-from calitune.project.stage import reuse_probe, run_stage
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import reuse_probe, run_stage
 
 
 def main(params: Params, regime: str) -> None:
@@ -10,7 +10,7 @@ def main(params: Params, regime: str) -> None:
         return
     # Only now, since these imports take longer than the work.
     from calitune.calibration.fitting import fit_calibration
-    from calitune.records.outputs import Outputs
+    from calitune.core.outputs import Outputs
 
     val = Outputs.load(paths.logits(regime, "val"))
     calibration = fit_calibration(val, params.decision, regime)

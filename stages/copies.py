@@ -1,14 +1,14 @@
 """Find resized or recompressed copies of one picture in two splits."""
 
-from calitune.advice.copies import find_copies
+from calitune.checks.copies import find_copies
 from calitune.core import paths
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.base import write
-from calitune.records.dataset import DatasetInfo
-from calitune.records.features import load_features
-from calitune.records.pool import Pool
-from calitune.records.split import Split
+from calitune.core.dataset import DatasetInfo
+from calitune.core.outputs import load_features
+from calitune.core.pool import Pool
+from calitune.core.records import write
+from calitune.core.split import Split
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params) -> None:

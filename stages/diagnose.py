@@ -1,13 +1,13 @@
 """Look for the ways in which a fine-tune fails without an error."""
 
+from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.base import read
-from calitune.records.dataset import DatasetInfo
-from calitune.records.diagnosis import Diagnosis
-from calitune.records.pool import Pool
-from calitune.records.training import Epoch
+from calitune.core.card import Epoch
+from calitune.core.dataset import DatasetInfo
+from calitune.core.pool import Pool
+from calitune.core.records import read
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params) -> None:
@@ -15,8 +15,8 @@ def main(params: Params) -> None:
         Diagnosis().save(paths.DIAGNOSIS)
         return
     # Only now, since torch takes seconds to import.
-    from calitune.advice.diagnosis import diagnose
-    from calitune.training.trained import Trained
+    from calitune.checks.diagnosis import diagnose
+    from calitune.probe.probe import Trained
 
     pool = Pool.load(paths.store("train"), paths.store("val"), DatasetInfo.load(paths.DATASET))
     diagnosis = diagnose(Trained.load("probe"), Trained.load("finetune"), pool)

@@ -1,22 +1,19 @@
 """Score the regimes before and after calibration, and say what can be believed."""
 
+from calitune.calibration.bundle import unfamiliar_in
+from calitune.calibration.stored import Calibration, better_regime
+from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
+from calitune.core.card import Epoch
 from calitune.core.files import write_json, write_text
+from calitune.core.outputs import Outputs, load_features
+from calitune.core.records import Finding, read, write
+from calitune.dataset.census import Census
 from calitune.evaluation.run import evaluate_run
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.audit import Audit
-from calitune.records.base import read, write
-from calitune.records.calibration import Calibration, better_regime
-from calitune.records.dataset import Census
-from calitune.records.diagnosis import Diagnosis
-from calitune.records.features import load_features
-from calitune.records.findings import Finding
-from calitune.records.outputs import Outputs
-from calitune.records.training import Epoch
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 from calitune.reporting import metrics
 from calitune.reporting.terminal import run_text
-from calitune.serving.bundle import unfamiliar_in
 
 
 def main(params: Params) -> None:

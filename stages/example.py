@@ -3,8 +3,8 @@
 from calitune.core import paths
 from calitune.core.files import atomic
 from calitune.dataset.public import write_digits
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params) -> None:

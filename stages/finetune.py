@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from calitune.core import paths, progress
-from calitune.params.schema import Params
-from calitune.project.stage import copy_probe, run_stage
-from calitune.records.base import write
-from calitune.records.dataset import DatasetInfo
-from calitune.records.pool import Pool
-from calitune.records.training import Cost
+from calitune.core.card import Cost
+from calitune.core.dataset import DatasetInfo
+from calitune.core.pool import Pool
+from calitune.core.records import write
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import copy_probe, run_stage
 
 
 def main(params: Params) -> None:
@@ -18,9 +18,9 @@ def main(params: Params) -> None:
         keep_probe()
         return
     # Only now, since torch takes seconds to import.
-    from calitune.training import processes
-    from calitune.training.finetune import finetune
-    from calitune.training.trained import Trained
+    from calitune.finetune import processes
+    from calitune.finetune.run import finetune
+    from calitune.probe.probe import Trained
 
     info = DatasetInfo.load(paths.DATASET)
     params.check_classes(info.classes, info.task_name)

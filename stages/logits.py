@@ -3,10 +3,10 @@
 from functools import partial
 
 from calitune.core import paths
-from calitune.params.schema import Params
-from calitune.project.stage import reuse_probe, run_stage
-from calitune.records.features import save_features
-from calitune.records.split import Split
+from calitune.core.outputs import save_features
+from calitune.core.split import Split
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import reuse_probe, run_stage
 
 
 def main(params: Params, regime: str) -> None:
@@ -16,8 +16,8 @@ def main(params: Params, regime: str) -> None:
         return
     # Only now, since torch takes seconds to import.
     from calitune.network.classifier import Classifier
+    from calitune.network.heatmaps import of_worst_mistakes
     from calitune.network.inference import apply_model
-    from calitune.serving.heatmaps import of_worst_mistakes
 
     model = Classifier.load(paths.model(regime)).place()
     test = Split.load(paths.store("test"))

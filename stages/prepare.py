@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from calitune.core import paths
-from calitune.dataset.cache import DecodedCache
+from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.prepare import prepare
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params) -> None:

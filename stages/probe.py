@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from calitune.core import paths, progress
+from calitune.core.dataset import DatasetInfo
+from calitune.core.pool import Pool
 from calitune.network.classifier import Classifier
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.dataset import DatasetInfo
-from calitune.records.pool import Pool
-from calitune.training.probe import train_probe
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
+from calitune.probe.probe import train_probe
 
 
 def main(params: Params) -> None:

@@ -1,18 +1,16 @@
 """Write the offline report."""
 
+from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
+from calitune.core.card import Cost, Epoch
 from calitune.core.files import write_text
-from calitune.params.schema import Params
-from calitune.project.stage import run_stage
-from calitune.records.audit import Audit
-from calitune.records.base import read
-from calitune.records.dataset import Census
-from calitune.records.diagnosis import Diagnosis
-from calitune.records.evaluation import Evaluation
-from calitune.records.findings import Finding
-from calitune.records.heatmaps import Heatmaps
-from calitune.records.split import Split
-from calitune.records.training import Cost, Epoch
+from calitune.core.records import Finding, read
+from calitune.core.split import Split
+from calitune.dataset.census import Census
+from calitune.evaluation.stored import Evaluation
+from calitune.network.overlays import Heatmaps
+from calitune.pipeline.params import Params
+from calitune.pipeline.stage import run_stage
 from calitune.reporting.page import Run, render
 
 

@@ -9,18 +9,20 @@ import pytest
 from hypothesis import settings
 from PIL import Image
 
+from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.pool import Pool
+from calitune.core.split import Split
 from calitune.core.startup import spare_garbage_collection
-from calitune.params.finetune import FinetuneParams
-from calitune.params.model import ModelParams
-from calitune.records.dataset import DatasetInfo, Preprocessing
-from calitune.records.pool import Pool
-from calitune.records.split import Split
+from calitune.finetune.params import FinetuneParams
+from calitune.network.params import ModelParams
 
 # One thread each, since two workers share the machine.
 os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 spare_garbage_collection()
+
+pytest_plugins = ["tests.bundles"]
 
 SIDE = 32
 
@@ -63,7 +65,7 @@ def create():
 @pytest.fixture(scope="session")
 def probe(create, pool):
     """The default, pretrained backbone with a head on its last stage. Tests must not change it."""
-    from calitune.training.probe import train_probe
+    from calitune.probe.probe import train_probe
 
     return train_probe(create(ModelParams().backbone, "pretrained").place(), pool, "last")
 
@@ -74,7 +76,7 @@ def _tiny(create, digits, pool):
 
     from calitune.network.device import seeded
     from calitune.network.norms import batch_norms, estimate_statistics
-    from calitune.training.probe import train_probe
+    from calitune.probe.probe import train_probe
 
     model = create()
     norms = list(batch_norms(model).values())
@@ -82,7 +84,7 @@ def _tiny(create, digits, pool):
         for norm in norms:
             torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
     estimate_statistics(model, norms, torch.from_numpy(digits[0].images))
-    model.describe(pretrained=True)
+    model.update_card(pretrained=True)
     return train_probe(model, pool, "last").model
 
 
@@ -94,7 +96,7 @@ def tiny(_tiny):
 
 @pytest.fixture(scope="session")
 def recipe_for():
-    from calitune.training.recipe import resolve
+    from calitune.finetune.recipe import resolve
 
     def recipe_for(model, images=320, **settings):
         return resolve(FinetuneParams(**settings), model, images, safe_flips=[])

@@ -1,1 +1,1 @@
-"""What validation fits: the temperature and the thresholds. No torch, and no files."""
+"""What validation fits: the temperature, the decision thresholds, and the bundle. No torch."""

@@ -6,12 +6,11 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
+from calitune.calibration.stored import Calibration
 from calitune.calibration.temperature import TemperatureFit, fit_temperature
-from calitune.core.errors import CalituneError
-from calitune.core.text import some
-from calitune.records.calibration import Calibration
-from calitune.records.findings import Finding
-from calitune.records.outputs import Outputs
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.outputs import Outputs
+from calitune.core.records import Finding
 
 OFFSET_DEVIATION = 2.0  # of the offsets' prior, which keeps that of an absent class finite
 ROUNDING = 0.01  # stated shares may miss a sum of 1 by this much, as 0.33 three times does
@@ -67,8 +66,8 @@ def complete_shares(
     """(K,) the `stated` shares. The other classes divide the rest as they did before."""
     if unknown := [name for name in stated if name not in classes]:
         raise CalituneError(
-            f"the bundle has no class {some(map(repr, unknown))}. "
-            f"Its classes are {some(map(repr, classes), 30)}."
+            f"the bundle has no class {abridge(map(repr, unknown))}. "
+            f"Its classes are {abridge(map(repr, classes), 30)}."
         )
     if calibration.task_name == "multi":  # its labels share no total, so the others stay
         return np.array(list(map(stated.get, classes, calibration.frequencies)))
@@ -82,7 +81,7 @@ def complete_shares(
     if total > 1 - 1e-9:
         raise CalituneError(
             f"the shares add up to {total:g}, which leaves nothing for "
-            f"{some(repr(name) for name in classes if name not in stated)}."
+            f"{abridge(repr(name) for name in classes if name not in stated)}."
         )
     return shares + others / others.sum() * (1 - total)
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import expit
 
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN
 
 FEWEST_OF_EACH = 5  # rows with a label, and rows without it, from which it is fitted
 WIDTHS = (0.1, 0.3, 1.0, 3.0)  # how far the labels' offsets may lie from 0

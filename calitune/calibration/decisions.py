@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calitune.calibration.params import Rule
+from calitune.calibration.stored import Calibration, Thresholds
 from calitune.core.errors import CalituneError
-from calitune.params.decision import Rule
-from calitune.records.calibration import Calibration, Thresholds
-from calitune.records.task import MultiLabel, Task
+from calitune.core.task import MultiLabel, Task
 
 
 @dataclass(frozen=True)

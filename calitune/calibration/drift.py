@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calitune.calibration.shares import wilson
-from calitune.records.bundle import Bundle
+from calitune.calibration.bundle import Bundle
+from calitune.calibration.proportions import wilson
 
 ALPHA = 0.01
 # Some classes always lie further out than others, and a batch may hold one class alone.

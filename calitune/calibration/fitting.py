@@ -6,14 +6,14 @@ from typing import Literal
 import numpy as np
 
 from calitune.calibration.by_label import fit_scales_and_offsets
-from calitune.calibration.cautions import cautions
+from calitune.calibration.findings import cautions
+from calitune.calibration.params import DecisionParams
+from calitune.calibration.stored import NO_THRESHOLDS, Calibration, Outcome
 from calitune.calibration.temperature import fit_temperature
 from calitune.calibration.thresholds import choose_thresholds
 from calitune.core.errors import CalituneError
-from calitune.params.decision import DecisionParams
-from calitune.records.calibration import NO_THRESHOLDS, Calibration, Outcome
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN, MultiLabel
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN, MultiLabel
 
 
 def fit_calibration(

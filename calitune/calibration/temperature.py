@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calitune.records.calibration import Outcome
-from calitune.records.checks import checked
+from calitune.calibration.logits import checked
+from calitune.calibration.stored import Outcome
 
 CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's cache
 LARGE = 4_000_000  # values from which speed matters more than the sixth digit

@@ -5,13 +5,13 @@ import math
 import numpy as np
 from scipy.special import expit, stdtrit
 
-from calitune.calibration import shares
+from calitune.calibration import proportions
 from calitune.calibration.by_label import can_be_fitted
 from calitune.calibration.decisions import decide
-from calitune.calibration.shares import among
-from calitune.records.calibration import NO_THRESHOLDS, Calibration, Thresholds
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN, MultiLabel
+from calitune.calibration.proportions import among
+from calitune.calibration.stored import NO_THRESHOLDS, Calibration, Thresholds
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN, MultiLabel
 
 REFERRAL_CANDIDATES = 100
 FEWEST_POSITIVE_GROUPS = 3
@@ -55,7 +55,7 @@ def _for_each_label(calibration: Calibration, val: Outputs) -> Thresholds:
     referral = referral_threshold(
         decisions.confidence[np.nonzero(known)[0]],
         (decisions.labels == val.targets)[known],
-        shares.of_cells(val.groups, known),
+        proportions.of_cells(val.groups, known),
         calibration.targets.target_accuracy,
     )
     return thresholds.replace(referral=referral)
@@ -79,8 +79,8 @@ def referral_threshold(
     for threshold in candidate_thresholds(confidence, REFERRAL_CANDIDATES):
         kept = confidence >= threshold
         # Among many tries, a small set of rows is the likeliest to pass by luck.
-        alpha = shares.ALPHA * math.sqrt(kept.mean())
-        low, _ = shares.share_interval(hits[kept], among(groups, kept), alpha)
+        alpha = proportions.ALPHA * math.sqrt(kept.mean())
+        low, _ = proportions.share_interval(hits[kept], among(groups, kept), alpha)
         if low >= target:
             return float(threshold)
     return None
@@ -98,9 +98,9 @@ def conformal_threshold(
     if len(values) < rows_for(share):
         return None
     ordered = np.sort(values)
-    group = shares.numbered(groups, len(values))
+    group = proportions.numbered(groups, len(values))
     ranks = np.searchsorted(ordered, values)
-    block = shares.design_effect(group, shares.likeness(ranks, group))
+    block = proportions.kish_design_effect(group, proportions.intraclass_correlation(ranks, group))
     # A new value is equally likely to fall in each of the n + 1 gaps between the sorted ones.
     # Rows of one group fall together, in blocks, and so do those of the new value's group.
     rank = math.floor((len(values) + block) * (1 - share) - (block - 1) + 1e-9)
@@ -140,11 +140,11 @@ def sensitivity_threshold(
     log_odds: np.ndarray, groups: np.ndarray | None, target: float
 ) -> float | None:
     """The probability that a share `target` of new positive rows reach, from those at hand."""
-    units = shares.independent_units(groups, len(log_odds))
+    units = proportions.independent_units(groups, len(log_odds))
     if len(log_odds) < rows_for(target) or units < min(FEWEST_POSITIVE_GROUPS, rows_for(target)):
         return None
     if units < rows_for(target):
-        least = _normal_bound(log_odds, shares.numbered(groups, len(log_odds)), target)
+        least = _normal_bound(log_odds, proportions.numbered(groups, len(log_odds)), target)
     else:
         ranked = conformal_threshold(log_odds, groups, target)
         least = log_odds.min() if ranked is None else ranked

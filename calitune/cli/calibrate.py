@@ -53,10 +53,10 @@ def calibrate(
     """
     from calitune.calibration.fitting import fit_calibration
     from calitune.core import progress
-    from calitune.dataset.logit_files import read_splits
-    from calitune.dataset.logit_table import Form
+    from calitune.evaluation.logit_files import read_splits
+    from calitune.evaluation.logit_table import Form
     from calitune.evaluation.run import evaluate_model
-    from calitune.params.schema import parse_params
+    from calitune.pipeline.params import parse_params
     from calitune.reporting.metrics import model_json
     from calitune.reporting.terminal import model_text
 

@@ -7,12 +7,12 @@ import typer
 
 from calitune.cli import models, projects, site, tools
 from calitune.cli.calibrate import calibrate
-from calitune.cli.fetch import fetch
 from calitune.cli.plan import plan
+from calitune.cli.projects import fetch
 from calitune.core import progress
 from calitune.core.errors import plain_errors
 from calitune.core.startup import spare_garbage_collection
-from calitune.core.version import VERSION
+from calitune.version import VERSION
 
 app = typer.Typer(
     help="From a few labelled images to a classifier whose probabilities can be trusted.",

@@ -31,10 +31,9 @@ def predict(
     ] = None,
 ) -> None:
     """Write calibrated predictions. Exits with 1 if some images were unreadable."""
-    from calitune.serving.batch import Tally, saving_heatmaps, write_csv
-    from calitune.serving.engine import load_engine
-    from calitune.serving.inputs import gather
-    from calitune.serving.predictor import predictions_of
+    from calitune.prediction.batch import Tally, saving_heatmaps, write_csv
+    from calitune.prediction.inputs import gather
+    from calitune.prediction.predictor import load_engine, predictions_of
 
     _check_target(out, ".csv")
     if heatmaps:
@@ -68,14 +67,13 @@ def export(
     ] = False,
 ) -> None:
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""
-    from calitune.serving.bundle import open_bundle
+    from calitune.calibration.bundle import open_bundle
 
     _check_target(target, ".onnx")
     described = open_bundle(bundle)
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise CalituneError("export needs ONNX: install calitune's `onnx` extra.")
-    from calitune.serving.decider import DETAILS
-    from calitune.serving.export import export_onnx
+    from calitune.deployment.export import DETAILS, export_onnx
 
     if int8:
         _export_int8(bundle, target, details)
@@ -94,8 +92,8 @@ def export(
 
 
 def _export_int8(bundle: Path, target: Path, details: bool) -> None:
-    from calitune.params.file import load_params
-    from calitune.serving.int8 import Training, comparison, export_int8
+    from calitune.deployment.int8 import Training, comparison, export_int8
+    from calitune.pipeline.params import load_params
 
     training = Training.of_project(bundle)
     bins = load_params(PARAMS).calibration.bins

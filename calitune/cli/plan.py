@@ -19,7 +19,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import to_json
 
 if TYPE_CHECKING:
-    from calitune.advice.plan import Plan
+    from calitune.planning.plan import Plan
 
 # A stage's start-up, in times that its imports take: DVC checks it, and it builds a network too.
 STARTUP = 1.35
@@ -90,10 +90,10 @@ def plan_project(
 def _by_rules(overrides: list[str], domain: str | None) -> "Plan":
     params, info, train, val = open_project(overrides)
     startup = _time_a_startup()
-    from calitune.advice.plan import Planner
-    from calitune.advice.timing import Job
-    from calitune.records.pool import Pool
-    from calitune.records.split import Split
+    from calitune.core.pool import Pool
+    from calitune.core.split import Split
+    from calitune.planning.plan import Planner
+    from calitune.planning.timing import Job
 
     pool = Pool.of(train, val, cross_validate=info.folds > 0)
     job = Job(pool, len(Split.load(paths.store("test"))), startup)
@@ -108,7 +108,7 @@ def _by_race(
     max_ms: float,
     domain: str | None,
 ) -> "Plan":
-    from calitune.params.file import load_params
+    from calitune.pipeline.params import load_params
     from calitune.project.pin import check_pin
 
     check_pin()
@@ -118,7 +118,7 @@ def _by_race(
     for name in candidates:  # a misspelt one is refused by the schema, before anything is timed
         load_params(paths.PARAMS, [f"model.backbone={name}"])
     startup = _time_a_startup()
-    from calitune.advice.budget import Budget, plan_within
+    from calitune.planning.budget import Budget, plan_within
 
     given = [item.partition("=")[0] for item in overrides]
     files = sum(len(names) for _, _, names in os.walk(params.data.source))
@@ -128,7 +128,7 @@ def _by_race(
 
 def _time_a_startup() -> float:
     started = time.perf_counter()
-    for module in ("calitune.training.probe", "timm"):
+    for module in ("calitune.probe.probe", "timm"):
         import_module(module)
 
     return STARTUP * (time.perf_counter() - started)

@@ -26,10 +26,10 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a bundle on labelled images, and say whether its targets hold there."""
+    from calitune.deployment import site as sites
+    from calitune.prediction.predictor import load_engine
     from calitune.reporting.page import Run, render
     from calitune.reporting.terminal import run_text
-    from calitune.serving import site as sites
-    from calitune.serving.engine import load_engine
 
     if out and out.exists() and not out.is_dir():
         raise CalituneError(f"{out} is a file, and --out takes a folder.")
@@ -69,11 +69,10 @@ def recalibrate(
     overrides: Overrides = None,
 ) -> None:
     """Write a bundle with the same weights, calibrated for another site."""
-    from calitune.records.bundle import Method
-    from calitune.serving import recalibration
-    from calitune.serving.bundle import open_bundle
-    from calitune.serving.engine import load_engine
-    from calitune.serving.site import read_site, site_params
+    from calitune.calibration.bundle import Method, open_bundle
+    from calitune.deployment import recalibration
+    from calitune.deployment.site import read_site, site_params
+    from calitune.prediction.predictor import load_engine
 
     if sum(map(bool, (data, unlabelled, prevalence))) != 1:
         raise CalituneError("give exactly one of labelled DATA, --unlabelled and --prevalence.")

@@ -13,9 +13,9 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import to_json
 
 if TYPE_CHECKING:
-    from calitune.params.schema import Params
-    from calitune.records.dataset import DatasetInfo
-    from calitune.records.split import Split
+    from calitune.core.dataset import DatasetInfo
+    from calitune.core.split import Split
+    from calitune.pipeline.params import Params
 
 Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 
@@ -23,8 +23,7 @@ Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show what the fine-tune's first step trains, at which rates, and each norm layer's mode."""
     params, info, train, val = open_project(overrides)
-    from calitune.advice.first_step import first_step
-    from calitune.advice.inspector import inspect_training
+    from calitune.planning.inspector import first_step, inspect_training
 
     trainer, notes = first_step(params, info, train, val)
     result = inspect_training(trainer.model, trainer.optimizer)
@@ -37,13 +36,12 @@ def lr_range(
 ) -> None:
     """Find the rate at which each stage starts to diverge."""
     params, info, train, val = open_project(overrides, chart)
-    from calitune.advice.charts import draw_ranges
-    from calitune.advice.lr_range import RATES, find_ranges
+    from calitune.core.pool import Pool
+    from calitune.finetune.augment import safe_flips
+    from calitune.finetune.recipe import resolve
     from calitune.network.classifier import Classifier
-    from calitune.records.pool import Pool
-    from calitune.training.flips import safe_flips
-    from calitune.training.probe import train_probe
-    from calitune.training.recipe import resolve
+    from calitune.planning.lr_range import RATES, draw_ranges, find_ranges
+    from calitune.probe.probe import train_probe
 
     pool = Pool.of(train, val, cross_validate=info.folds > 0)
     quick = pool.cut_down()
@@ -73,9 +71,13 @@ def learning_curve(
 ) -> None:
     """Compare probe, fine-tune and scratch on validation, against training-set size."""
     params, info, train, val = open_project(overrides, chart)
-    from calitune.advice.charts import draw_learning_curve
-    from calitune.advice.learning_curve import catch_up_size, default_sizes, trace
     from calitune.evaluation.scores import MAIN_SCORE
+    from calitune.planning.learning_curve import (
+        catch_up_size,
+        default_sizes,
+        draw_learning_curve,
+        trace,
+    )
 
     sizes = size or default_sizes(len(train), len(info.classes))
     points, score = list(trace(params, info, train, val, sizes)), MAIN_SCORE[info.task_name]
@@ -100,10 +102,10 @@ def open_project(
     overrides: list[str] | None, chart: Path | None = None
 ) -> tuple["Params", "DatasetInfo", "Split", "Split"]:
     """The parameters, and the prepared training and validation data. Checks come before torch."""
-    from calitune.params.file import load_params
+    from calitune.core.dataset import DatasetInfo
+    from calitune.core.split import Split
+    from calitune.pipeline.params import load_params
     from calitune.project.pin import check_pin
-    from calitune.records.dataset import DatasetInfo
-    from calitune.records.split import Split
 
     check_pin()
     params = load_params(paths.PARAMS, overrides or [])

@@ -1,1 +1,1 @@
-"""What everything shares: errors, atomic files, paths, progress and tables. No torch."""
+"""What every folder shares: errors, files, tables, and the types that stages hand each other."""

@@ -1,9 +1,9 @@
-"""Faults that a user can fix, and how they reach the terminal."""
+"""Faults that a user can fix, how to word them, and how they reach the terminal."""
 
 import errno
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,3 +69,10 @@ def plain_errors() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             sys.exit("error: the disk is full. Free some space and run the command again.")
         sys.exit(f"error: {error}")
+
+
+def abridge(names: Iterable[str], most: int = 10, separator: str = ", ") -> str:
+    """The first few names and a count of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(names[:most]) + rest

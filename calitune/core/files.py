@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, reason
 
 DECIMALS = 6
 
@@ -86,3 +88,12 @@ def _rounded(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_rounded(item) for item in value]
     return value
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name `path` as damaged if the block cannot make sense of its arrays."""
+    try:
+        yield
+    except (ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+        raise CalituneError(f"{path} is damaged: {reason(error)}.") from None

@@ -1,8 +1,10 @@
-"""The one way in which library code tells a person anything. It is silent unless a caller asks."""
+"""How library code tells a person anything, and times itself. It is silent unless a caller asks."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
@@ -53,3 +55,14 @@ def track(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
         for item in items:
             yield item
             advance()
+
+
+@dataclass
+class Stopwatch:
+    seconds: float = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start

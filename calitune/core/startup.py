@@ -5,8 +5,6 @@ import gc
 import sys
 from typing import NoReturn
 
-from calitune.core.version import VERSION
-
 
 def spare_garbage_collection() -> None:
     """Keep the garbage collector from scanning again and again all that importing torch makes.
@@ -25,6 +23,6 @@ def start_lightly() -> NoReturn:
     They also import `errors.shorten_interrupts`, so both names must stay.
     """
     sys.exit(
-        f"error: this project's scripts are from calitune 0.1.0, and {VERSION} is installed. "
+        "error: this project's scripts are from calitune 0.1.0, and a later release is installed. "
         "Run `calitune upgrade`."
     )

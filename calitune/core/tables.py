@@ -16,9 +16,8 @@ from typing import Any
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from calitune.core.errors import CalituneError, reason
+from calitune.core.errors import CalituneError, abridge, reason
 from calitune.core.files import DECIMALS, atomic
-from calitune.core.text import some
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows; titles and notes may come before the header
@@ -120,7 +119,7 @@ def _as_text(value: Any) -> str:
 
 def _require(name: object, required: Sequence[str], header: Sequence[str]) -> None:
     if absent := [title for title in required if _key(title) not in map(_key, header)]:
-        shown = some((repr(title[:40]) for title in header if title), 30)
+        shown = abridge((repr(title[:40]) for title in header if title), 30)
         raise CalituneError(
             f"{name} has no column {' or '.join(map(repr, absent))}. Its columns are {shown}."
         )
@@ -159,7 +158,7 @@ def _read_sheet(path: Path, required: Sequence[str]) -> tuple[list[str], Records
     complete = [name for name, (best, _) in candidates.items() if best[0] == len(set(required))]
     if required and len(complete) > 1:
         raise CalituneError(
-            f"{path} has these columns on the sheets {some(map(repr, complete))}. Put all rows "
+            f"{path} has these columns on the sheets {abridge(map(repr, complete))}. Put all rows "
             "on one sheet, or save the right one as CSV."
         )
     _, [(_, header), *records] = max(candidates.values(), key=lambda found: found[0][:2])

@@ -2,13 +2,43 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from calitune.core.text import some
-from calitune.dataset.entries import Entry
-from calitune.params.data import DataParams
-from calitune.records.dataset import SPLITS, Census, DatasetInfo
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from pydantic import Field
+
+from calitune.core.dataset import SPLITS, DatasetInfo
+from calitune.core.errors import abridge
+from calitune.core.files import atomic
+from calitune.core.records import Finding, Record
+from calitune.core.split import Split
+from calitune.core.task import TaskName
+from calitune.dataset.entries import Entry, Relabelled, Skipped
+from calitune.dataset.params import DataParams
 
 CLASSES_SHOWN = 30
+
+MOST_CLASSES, COLUMNS = 20, 8
+SIDE, GAP, CAPTION = 112, 4, 22  # pixels
+
+
+class Census(Record):
+    classes: list[str]
+    counts: dict[str, list[int]]  # split -> images of each class
+    image_size: int
+    fit: str
+    grouped: bool
+    skipped: list[Skipped]
+    findings: list[Finding]
+    relabelled: list[Relabelled] = Field(default=[])
+    choices: list[str] = Field(default=[])  # what was decided for the user, in words
+    task_name: TaskName = "single"
+    images: dict[str, int] = Field(default={})  # by split; format 1 has only `counts`
+
+    def size(self, split: str) -> int:
+        """Under multi-label this is not the sum of `counts`."""
+        return self.images.get(split, sum(self.counts[split]))
 
 
 def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
@@ -47,11 +77,11 @@ def describe(census: Census) -> str:
     """Plain text for the terminal."""
     lines = [*_count_table(census), *census.choices]
     if changes := [f"{row.id} ({row.old} to {row.new})" for row in census.relabelled]:
-        lines.append(f"Relabelled {len(changes):,}: {some(changes, 5)}")
+        lines.append(f"Relabelled {len(changes):,}: {abridge(changes, 5)}")
     by_reason = defaultdict(list)
     for skipped in census.skipped:
         by_reason[skipped.reason].append(skipped.id)
-    lines += [f"Skipped {len(ids):,} ({why}): {some(ids, 5)}" for why, ids in by_reason.items()]
+    lines += [f"Skipped {len(ids):,} ({why}): {abridge(ids, 5)}" for why, ids in by_reason.items()]
     lines += [f"{finding.code}: {finding.message}" for finding in census.findings]
     return "\n".join(lines)
 
@@ -73,3 +103,25 @@ def _count_table(census: Census) -> list[str]:
     in_all = f"images, with {len(rows):,} labels" if is_multi else f"in all {len(rows):,} classes"
     total = line([census.size(split) for split in census.counts], in_all)
     return [line(list(census.counts), "label" if is_multi else "class"), *body, total]
+
+
+def write_contact_sheet(path: Path, pool: Split, classes: Sequence[str]) -> None:
+    shown = _spread(np.arange(len(classes)), MOST_CLASSES)
+    row_height = CAPTION + SIDE + GAP
+    sheet = Image.new("RGB", (GAP + COLUMNS * (SIDE + GAP), len(shown) * row_height), "#e8e8e8")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for row, label in enumerate(shown):
+        name = classes[label][:80]
+        # Pillow's own font has Latin letters only.
+        caption = name if name.isascii() else f"class {label + 1} of {len(classes)}"
+        pen.text((GAP, row * row_height + GAP), caption, "black", font)
+        has_it = pool.targets == label if pool.targets.ndim == 1 else pool.targets[:, label] == 1
+        for place, index in enumerate(_spread(np.flatnonzero(has_it), COLUMNS)):
+            picture = Image.fromarray(pool.images[index]).resize((SIDE, SIDE))
+            sheet.paste(picture, (GAP + place * (SIDE + GAP), row * row_height + CAPTION))
+    with atomic(path) as scratch:
+        sheet.save(scratch, "JPEG", quality=88)
+
+
+def _spread(items: np.ndarray, most: int) -> np.ndarray:
+    return items[np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]

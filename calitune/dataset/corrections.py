@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from calitune.core.errors import CalituneError
+from calitune.core.dataset import SPLITS
+from calitune.core.errors import CalituneError, abridge
 from calitune.core.tables import column, read_table, spreadsheet_text
-from calitune.core.text import some
-from calitune.dataset.entries import Entry, tidy
-from calitune.dataset.label_cells import split_cell
-from calitune.params.data import DataParams
-from calitune.records.dataset import SPLITS, Relabelled, Skipped
-from calitune.records.task import JOINER
+from calitune.core.task import JOINER
+from calitune.dataset.entries import Entry, Relabelled, Skipped, tidy
+from calitune.dataset.params import DataParams
+from calitune.dataset.sources.label_cells import split_cell
 
 LEAVE_OUT, NO_LABEL = "leave out", "no label"
 
@@ -55,11 +54,11 @@ class Corrections:
         remarks = []
         if held_out := [e.id for e in entries if e.split == "test" and e.id in changed]:
             remarks.append(
-                f"Corrections touch {len(held_out):,} held-out images ({some(held_out, 3)}). "
+                f"Corrections touch {len(held_out):,} held-out images ({abridge(held_out, 3)}). "
                 "If a model's mistakes pointed you to them, the scores are flattered."
             )
         if self.idle:
-            remarks.append(f"Corrections that repeat the source's label: {some(self.idle, 5)}.")
+            remarks.append(f"Corrections that repeat the source's label: {abridge(self.idle, 5)}.")
         return remarks
 
 
@@ -111,8 +110,8 @@ def read_corrections(path: Path, entries: Sequence[Entry], params: DataParams) -
             old, new = entry.label or NO_LABEL, JOINER.join(labels) or NO_LABEL
             corrections.relabelled[entry.id] = Relabelled(entry.id, old, new)
     if faults:
-        listed = some(faults, 50, "\n  ")
+        listed = abridge(faults, 50, "\n  ")
         raise CalituneError(
-            f"{path} cannot be applied:\n  {listed}\n{form} The classes are {some(classes)}."
+            f"{path} cannot be applied:\n  {listed}\n{form} The classes are {abridge(classes)}."
         )
     return corrections

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calitune.records.dataset import Skipped
-from calitune.records.findings import Finding
-from calitune.records.task import JOINER, TaskName
+from calitune.core.records import Finding
+from calitune.core.task import JOINER, TaskName
 
 PATIENT_ID = "PatientID"  # as data.group_column, where no table has such a column
 
@@ -20,6 +19,19 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
+
+
+@dataclass(frozen=True)
+class Relabelled:
+    id: str
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    id: str
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)

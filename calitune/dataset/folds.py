@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calitune.core.errors import CalituneError
-from calitune.core.text import some
+from calitune.core.errors import CalituneError, abridge
 from calitune.dataset.entries import Entry, of_split
+from calitune.dataset.params import DataParams
 from calitune.dataset.splits import ranked_units
-from calitune.params.data import DataParams
 
 AUTO_FOLDS = 5
 ENOUGH_VALIDATION = 200  # rows or groups
@@ -46,7 +45,7 @@ def assign_folds(
         confined = []  # one rare label is no reason to give up the others' folds
     if asked and confined:
         raise CalituneError(
-            f"data.folds is {asked}, and all images of {some(map(repr, confined))} fall in one "
+            f"data.folds is {asked}, and all images of {abridge(map(repr, confined))} fall in one "
             "fold, which leaves none to train on. A class needs two groups or different images: "
             "add some, or set data.folds to 0."
         )
@@ -62,7 +61,7 @@ def assign_folds(
     if independent >= ENOUGH_VALIDATION:
         return Folds(entries, 0, f"folds: 0 (auto, as validation has {size})")
     if confined:
-        names = some(map(repr, confined))
+        names = abridge(map(repr, confined))
         return Folds(entries, 0, f"folds: 0 (auto, as {names} would fall in one fold)")
     choice = f"folds: {count} (auto, as validation has only {size}); train and val are pooled"
     return Folds(entries, count, choice)

@@ -11,25 +11,29 @@ from statistics import median_low
 import pandas as pd
 
 from calitune.core import paths, progress
-from calitune.core.errors import CalituneError
+from calitune.core.dataset import SPLITS, DatasetInfo, Preprocessing
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.split import Split
 from calitune.core.tables import write_table
-from calitune.core.text import some
-from calitune.dataset.cache import DecodedCache
-from calitune.dataset.census import count_images, describe, label_choices
-from calitune.dataset.checks import check_images, check_pictures
+from calitune.core.task import TaskName
+from calitune.dataset.census import (
+    Census,
+    count_images,
+    describe,
+    label_choices,
+    write_contact_sheet,
+)
 from calitune.dataset.classes import as_model_knows, training_task, unlearnable_labels, within
-from calitune.dataset.contact_sheet import write_contact_sheet
 from calitune.dataset.corrections import Corrections, read_corrections
-from calitune.dataset.entries import Entry, of_split
+from calitune.dataset.entries import Entry, Skipped, of_split
+from calitune.dataset.findings import check_images, check_pictures
 from calitune.dataset.folds import assign_folds
-from calitune.dataset.images import short_side
-from calitune.dataset.pack import Spool, rows_of, targets_of, write_store
-from calitune.dataset.sources import list_source
+from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.cache import DecodedCache
+from calitune.dataset.pixels.images import short_side
+from calitune.dataset.sources.listing import list_source
 from calitune.dataset.splits import assign_splits, hold_out_val, rank
-from calitune.params.data import DataParams
-from calitune.records.dataset import SPLITS, Census, DatasetInfo, Preprocessing, Skipped
-from calitune.records.split import Split
-from calitune.records.task import TaskName
+from calitune.dataset.store import Spool, rows_of, targets_of, write_store
 
 AUTO_SIZES = (64, 224)
 SIZE_SAMPLE = 500  # headers read for the typical size
@@ -222,7 +226,9 @@ def _with_pictures(census: Census, spool: Spool) -> Census:
     by_conversion = defaultdict(list)
     for id, conversion in spool.converted.items():
         by_conversion[conversion].append(id)
-    said = [f"In {len(ids):,} files, {what}: {some(ids, 3)}" for what, ids in by_conversion.items()]
+    said = [
+        f"In {len(ids):,} files, {what}: {abridge(ids, 3)}" for what, ids in by_conversion.items()
+    ]
     findings = census.findings + check_pictures(spool.faults, spool.unlike)
     return census.replace(findings=findings, choices=census.choices + said)
 
@@ -252,7 +258,7 @@ def _split_choices(
         yield f"Took {' and '.join(missing)} out of train, as the source has none."
         absent = [repr(name) for name, count in held_out.items() if not count]
         if missing == ["test"] and absent and params.held_out == "stable":
-            yield f"No image of {some(absent)} is held out; data.held_out: exact would take one."
+            yield f"No image of {abridge(absent)} is held out; data.held_out: exact would take one."
 
 
 def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:
@@ -264,7 +270,7 @@ def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams
         lines = []
         for why, ids in by_reason.items():
             is_setting = "data." in why or "pip install" in why
-            lines += [f"  {names}: {why}" for names in ([some(ids, 5)] if is_setting else ids)]
+            lines += [f"  {names}: {why}" for names in ([abridge(ids, 5)] if is_setting else ids)]
         skipping = "Mend or remove them, or set data.skip_unreadable to true to leave them out."
         lines += [skipping] if len(files) < listed else []
         raise CalituneError(f"{len(files):,} of the images cannot be read:\n" + "\n".join(lines))

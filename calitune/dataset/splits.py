@@ -14,10 +14,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from calitune.core.errors import CalituneError
-from calitune.core.text import some
+from calitune.core.errors import CalituneError, abridge
 from calitune.dataset.entries import Entry
-from calitune.params.data import DataParams
+from calitune.dataset.params import DataParams
 
 Unit = list[Entry]  # images that must share a split
 
@@ -119,7 +118,7 @@ def _class_strata(units: Sequence[Unit], holders: Counter[str], splits: int) -> 
         )
         raise CalituneError(
             f"a class needs {splits} {'groups' if groups else 'different images'} to be split, "
-            f"and {some(scarce)}. Add images, or leave the class out.{largest}"
+            f"and {abridge(scarce)}. Add images, or leave the class out.{largest}"
         )
     strata = defaultdict(list)
     for unit in units:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from calitune.dataset.formats import SUFFIXES
+from calitune.dataset.pixels.formats import SUFFIXES
 
 EXCLUDED = "matches data.exclude"
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}

@@ -1,1 +1,1 @@
-"""What held-out data shows: scores, intervals and verdicts. No torch and no files."""
+"""What labelled data shows about a model: metrics, intervals and comparisons. No torch."""

@@ -5,27 +5,26 @@ from typing import get_args
 import numpy as np
 
 from calitune.calibration.decisions import Decisions, decide
-from calitune.calibration.shares import Interval, independent_units, share_interval
-from calitune.evaluation import curves, scores
-from calitune.evaluation.bootstrap import Bootstrap
-from calitune.evaluation.intervals import share, temperature_interval
-from calitune.evaluation.measures import Claims, Measures, measure
-from calitune.evaluation.significance import compare
-from calitune.params.calibration import CalibrationParams
-from calitune.params.decision import Rule
-from calitune.records.calibration import Calibration
-from calitune.records.evaluation import (
+from calitune.calibration.params import Rule
+from calitune.calibration.proportions import Interval, independent_units, share_interval
+from calitune.calibration.stored import Calibration
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN, MultiLabel
+from calitune.evaluation import forecasts, scores
+from calitune.evaluation.comparison import compare
+from calitune.evaluation.forecasts import Forecasts, Measures, measure
+from calitune.evaluation.intervals import Bootstrap, share, temperature_interval
+from calitune.evaluation.params import CalibrationParams
+from calitune.evaluation.stored import (
     Assessment,
+    DecisionScores,
     HeldOut,
     Mistakes,
     Referral,
     RuleScores,
     Scores,
     Sets,
-    Side,
 )
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN, MultiLabel
 
 MISTAKES_KEPT = 12
 FEWEST_GROUPS_FOR_TEMPERATURE = 30  # with fewer, its interval covers too seldom
@@ -133,7 +132,7 @@ def _held_out(calibration: Calibration, test: Outputs, settings: CalibrationPara
     )
 
 
-def _side(calibration: Calibration, claims: Claims, test: Outputs, bins: int) -> Side:
+def _side(calibration: Calibration, claims: Forecasts, test: Outputs, bins: int) -> DecisionScores:
     thresholds = calibration.thresholds
     decisions = decide(calibration, test.task, test.logits)
     hits = row_hits(decisions.labels, test.targets)
@@ -149,7 +148,7 @@ def _side(calibration: Calibration, claims: Claims, test: Outputs, bins: int) ->
         )
         has_threshold = thresholds.sensitivity is not None
         rules = [rule for rule in get_args(Rule) if rule != "sensitivity" or has_threshold]
-    return Side(
+    return DecisionScores(
         referral=Referral(
             threshold=thresholds.referral,
             kept=kept.rows / len(test),
@@ -159,8 +158,8 @@ def _side(calibration: Calibration, claims: Claims, test: Outputs, bins: int) ->
         sets=sets,
         sensitivity_threshold=thresholds.sensitivity,
         rules={RULE_KEYS.get(rule, rule): _rule_scores(rule, calibration, test) for rule in rules},
-        reliability=curves.reliability(claims.probability, claims.came_true, bins),
-        risk_coverage=curves.risk_coverage(decisions.confidence, hits),
+        reliability=forecasts.reliability(claims.probability, claims.came_true, bins),
+        risk_coverage=forecasts.risk_coverage(decisions.confidence, hits),
     )
 
 

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from calitune.calibration import shares
+from calitune.calibration import proportions
 from calitune.calibration.decisions import Decisions
+from calitune.calibration.stored import Calibration
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN
 from calitune.evaluation import scores
-from calitune.evaluation.bootstrap import Bootstrap
-from calitune.evaluation.intervals import share
-from calitune.evaluation.measures import Claims
-from calitune.params.calibration import CalibrationParams
-from calitune.records.calibration import Calibration
-from calitune.records.evaluation import Estimate, LabelFigures, Worst
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN
+from calitune.evaluation.forecasts import Forecasts
+from calitune.evaluation.intervals import Bootstrap, share
+from calitune.evaluation.params import CalibrationParams
+from calitune.evaluation.stored import Estimate, LabelFigures, Worst
 
 WORST_KEPT = 3  # misses of a label, and false alarms
 
@@ -39,7 +38,7 @@ def label_figures(
         if known.any():
             question = scores.Predictions.of_label(log_odds[known, label], truth[known])
             question = replace(question, predicted=given[known].astype(int))
-            estimates = _estimates(question, shares.among(groups, known), settings)
+            estimates = _estimates(question, proportions.among(groups, known), settings)
         figures.append(
             LabelFigures(
                 threshold=threshold,
@@ -65,7 +64,7 @@ def _estimates(
     values = {name: mean.value for name, mean in means.items()}
 
     probability, present = np.exp(question.log_probabilities[:, 1]), question.labels == 1
-    claims = Claims.of_presence(probability, present, groups)
+    claims = Forecasts.of_presence(probability, present, groups)
     values["ece"] = claims.ece(settings.bins)
     intervals["ece"], values["ece_floor"] = claims.ece_interval(settings.bins, settings.resamples)
     return {

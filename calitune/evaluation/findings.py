@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from calitune.calibration import shares
-from calitune.calibration.cautions import SMALL, is_small, size_in_words
-from calitune.core.text import some
+from calitune.calibration import proportions
+from calitune.calibration.findings import SMALL, is_small, size_in_words
+from calitune.core.errors import abridge
+from calitune.core.outputs import Outputs
+from calitune.core.records import Finding
 from calitune.evaluation.intervals import beyond_both_noises
 from calitune.evaluation.scores import membership
-from calitune.records.evaluation import Assessment, Comparison, HeldOut, Share, Shipped
-from calitune.records.findings import Finding
-from calitune.records.outputs import Outputs
+from calitune.evaluation.stored import Assessment, Comparison, HeldOut, Share, Shipped
 
 USELESS_SPECIFICITY = 0.2  # below this, a rule reaches its sensitivity by flagging nearly all
 ESCAPE_MARGIN = 2  # a class may escape this many times the errors that the target allows overall
@@ -114,21 +114,23 @@ def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
     if not never:
         return ""
     other_rule = ", or try `decision.rule: balanced`" if shipped.rule == "most_probable" else ""
-    return f"No held-out image is labelled {some(never)}. Add images of such a class{other_rule}."
+    return (
+        f"No held-out image is labelled {abridge(never)}. Add images of such a class{other_rule}."
+    )
 
 
 def _escapes(shipped: Shipped, test: Outputs) -> str:
     """Classes whose unreferred errors exceed what the target allows, beyond noise."""
     allowed = 1 - shipped.targets["accuracy"].target
     judged = sum(map(bool, shipped.per_class.rows)) or 1
-    alpha = 2 * shares.ALPHA / judged  # one side of each class
+    alpha = 2 * proportions.ALPHA / judged  # one side of each class
     groups, members, named = test.groups, membership(test.targets, len(test.classes)), []
     counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
     for label, (escaped, rows) in enumerate(counts):
         if escaped <= ESCAPE_MARGIN * allowed * rows:
             continue
-        units = shares.independent_units(shares.among(groups, members[:, label]), rows)
-        if shares.wilson(escaped / rows, units, alpha)[0] > allowed:
+        units = proportions.independent_units(proportions.among(groups, members[:, label]), rows)
+        if proportions.wilson(escaped / rows, units, alpha)[0] > allowed:
             named.append(f"{test.classes[label]!r} ({escaped:,} of {rows:,}, {escaped / rows:.0%})")
     if not named:
         return ""
@@ -136,7 +138,7 @@ def _escapes(shipped: Shipped, test: Outputs) -> str:
     if shipped.labels:
         other_rule = " A higher `decision.target_accuracy` refers more." + other_rule
     return (
-        f"Many held-out images of {some(named)} do not get that label and are not referred. The "
+        f"Many held-out images of {abridge(named)} do not get that label and are not referred. The "
         "accuracy target is an average over all images, and does not protect each class."
         + (other_rule if shipped.rule == "most_probable" else "")
     )
@@ -152,7 +154,7 @@ def _gaps(shipped: Shipped) -> str:
     if not gaps:
         return ""
     return (
-        f"Some subgroups do worse than other held-out images, beyond noise. {some(gaps, 5, ' ')}"
+        f"Some subgroups do worse than other held-out images, beyond noise. {abridge(gaps, 5, ' ')}"
         " Another mix of classes can cause this too."
     )
 

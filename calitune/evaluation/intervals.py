@@ -1,25 +1,125 @@
-"""95% intervals of what is no mean over rows: a share, and the temperature."""
+"""The interval of a mean, which holds on few rows, rare events and few groups.
+
+A plain bootstrap can only redraw what it has seen: from 50 rows without a mistake, it is sure that
+there are none. This is the Bayesian bootstrap with one unseen row added, as low as a row can be for
+the lower end and as high for the upper (Gaffke, 2005; Learned-Miller and Thomas, 2019). For a
+share of independent rows, that is Clopper and Pearson's exact interval.
+"""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
+from scipy.special import ndtr
 
-from calitune.calibration import shares
+from calitune.calibration import proportions
+from calitune.calibration.proportions import Interval
 from calitune.calibration.temperature import nll_derivatives
-from calitune.records.evaluation import Share
-from calitune.records.outputs import Outputs
+from calitune.core.outputs import Outputs
+from calitune.evaluation.stored import Share
+
+SEED = 0  # fixed, so that an interval moves only when the logits do
+CHUNK = 1_000_000  # random numbers at a time
+FEWEST_UNITS = 10
 
 REACH = math.log(1000)  # a temperature's interval that passes this many times the fit is open
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A score as a weighted mean over rows."""
+
+    values: np.ndarray  # (N,)
+    unseen: Interval  # how low and how high the value of a row that was not drawn could be
+    weights: np.ndarray | None = None  # (N,)
+    limits: Interval = (0.0, 1.0)  # of the score itself
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        return np.ones(len(self.values)) if self.weights is None else self.weights
+
+    @property
+    def value(self) -> float:
+        return float(np.clip(np.average(self.values, weights=self.weights), *self.limits))
+
+
+class Bootstrap:
+    """Seeded resamples of one split: of its groups where it has them, else of its rows.
+
+    `hits`, (N,) booleans, show how many rows go wrong together. Without them, one is assumed.
+    """
+
+    def __init__(
+        self, groups: np.ndarray | None, rows: int, resamples: int, hits: np.ndarray | None = None
+    ) -> None:
+        self.group = proportions.numbered(groups, rows)
+        self.units = int(self.group.max()) + 1
+        self.grouped = self.units < rows
+        self.resamples = resamples
+        self.clump = 1.0 if hits is None else proportions.design_effect(hits, self.group)
+
+    @property
+    def too_few(self) -> str | None:
+        """Why these rows give no interval, if they do not."""
+        if self.units >= FEWEST_UNITS:
+            return None
+        return f"there are fewer than {FEWEST_UNITS} {'groups' if self.grouped else 'rows'}"
+
+    def intervals(self, means: Sequence[Mean]) -> list[Interval]:
+        """Several at once, since drawing the resamples is most of the work."""
+        by_unit = [self._by_unit(mean) for mean in means]
+        sums, unseen = self.sums(np.hstack(by_unit))
+        by_mean = np.hsplit(sums, len(means))
+        return [self._ends(*parts, unseen) for parts in zip(means, by_unit, by_mean, strict=True)]
+
+    def _by_unit(self, mean: Mean) -> np.ndarray:
+        """(units, 2) each unit's summed deviation from the mean, and its weight."""
+        deviations = mean.row_weights * (mean.values - mean.value)
+        return np.column_stack([np.bincount(self.group, x) for x in (deviations, mean.row_weights)])
+
+    def _ends(
+        self, mean: Mean, by_unit: np.ndarray, sums: np.ndarray, unseen: np.ndarray
+    ) -> Interval:
+        deviations, sizes = by_unit.T
+        clump = min(self.clump * mean.row_weights.max(), sizes.max())
+        # The unseen unit is a clump of extreme rows, or the most extreme group if that pulls more.
+        lowest = min(clump * (mean.unseen[0] - mean.value), deviations.min())
+        highest = max(clump * (mean.unseen[1] - mean.value), deviations.max())
+        deviation, weight = sums[:, 0], sums[:, 1] + unseen * clump
+        down = np.quantile((deviation + unseen * lowest) / weight, self.tail())
+        up = np.quantile((deviation + unseen * highest) / weight, 1 - self.tail())
+        low, high = np.clip([mean.value + min(down, 0), mean.value + max(up, 0)], *mean.limits)
+        return float(low), float(high)
+
+    def sums(self, by_unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each resample's weighted sums of a (units, M) table, and its unseen unit's weight."""
+        parts = [(weights[:, 1:] @ by_unit, weights[:, 0].copy()) for weights in self._weights()]
+        sums, unseen = zip(*parts, strict=True)
+        return np.concatenate(sums), np.concatenate(unseen)
+
+    def tail(self) -> float:
+        """The share of resamples beyond each end; less for few groups (Hesterberg, 2015)."""
+        if not self.grouped:
+            return proportions.ALPHA / 2
+        units = proportions.even_units(self.group)
+        return float(ndtr(-proportions.student(units) * math.sqrt(units / (units - 1))))
+
+    def _weights(self) -> Iterator[np.ndarray]:
+        rng = np.random.default_rng(SEED)
+        step = max(CHUNK // self.units, 1)
+        for done in range(0, self.resamples, step):
+            yield rng.standard_exponential((min(step, self.resamples - done), self.units + 1))
 
 
 def share(hits: np.ndarray, groups: np.ndarray | None, of: np.ndarray | None = None) -> Share:
     """How many of the (N,) `hits` are true, among the rows `of` or among all."""
     if of is not None:
-        hits, groups = hits[of], shares.among(groups, of)
+        hits, groups = hits[of], proportions.among(groups, of)
     if len(hits) == 0:
         return Share(count=0, rows=0, value=None, interval=None)
-    interval = shares.share_interval(hits, groups)
+    interval = proportions.share_interval(hits, groups)
     return Share(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
 
 
@@ -28,7 +128,7 @@ def beyond_both_noises(found: Share, aim: float, val_units: int) -> bool:
     assert found.value is not None and found.interval is not None
     above = found.value > aim
     own = found.value - found.interval[0 if above else 1]
-    of_threshold = shares.wilson(aim, val_units)[1 if above else 0] - aim
+    of_threshold = proportions.wilson(aim, val_units)[1 if above else 0] - aim
     return abs(found.value - aim) > math.hypot(own, of_threshold)
 
 
@@ -39,16 +139,16 @@ def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float
     vary more than the model expects (the sandwich estimate), and for few groups.
     """
     slopes, curvatures = nll_derivatives(val.logits, val.targets, 1 / temperature)
-    group = shares.numbered(val.groups, len(val))
-    units = shares.even_units(group)
+    group = proportions.numbered(val.groups, len(val))
+    units = proportions.even_units(group)
     by_group = np.bincount(group, slopes)
     expected = max(float(curvatures.sum()), 1e-300)
     # The fit leans towards a heavy group, and so hides a part of that group's slope.
     leverage = np.minimum(np.bincount(group, curvatures) / expected, 0.5)
     dispersion = float(((by_group / (1 - leverage)) ** 2).sum()) / expected
     if val.groups is not None:
-        dispersion = max(dispersion, shares.clumping(val.hits(), group))
-    cut = val.nll(temperature).sum() + max(dispersion, 1) * shares.student(units) ** 2 / 2
+        dispersion = max(dispersion, proportions.design_effect(val.hits(), group))
+    cut = val.nll(temperature).sum() + max(dispersion, 1) * proportions.student(units) ** 2 / 2
 
     def excess(log_ratio: float) -> float:
         return float(val.nll(temperature * math.exp(log_ratio)).sum() - cut)

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from calitune.calibration.shares import independent_units
+from calitune.calibration.proportions import independent_units
+from calitune.calibration.stored import Calibration, better_regime
 from calitune.core.errors import CalituneError
+from calitune.core.outputs import Outputs
+from calitune.core.records import Finding
+from calitune.core.task import UNKNOWN
 from calitune.evaluation import findings as found
 from calitune.evaluation.assessment import assess
+from calitune.evaluation.comparison import compare_models
+from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.shipped import measure_shipped, with_noisy_sets
-from calitune.evaluation.significance import compare_models
-from calitune.params.calibration import CalibrationParams
-from calitune.records.calibration import Calibration, better_regime
-from calitune.records.evaluation import OUTSIDE, Comparison, Evaluation
-from calitune.records.findings import Finding
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN
+from calitune.evaluation.stored import OUTSIDE, Comparison, Evaluation
 
 NO_DIFFERENCE = Comparison(verdict="cannot tell", difference=0, interval=(0, 0), p_value=1)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calitune.evaluation.bootstrap import SEED, Mean
-from calitune.records.calibration import Calibration
-from calitune.records.evaluation import Confusion, PerClass
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN, MultiLabel, SingleLabel, Task
+from calitune.calibration.stored import Calibration
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN, MultiLabel, SingleLabel, Task
+from calitune.evaluation.intervals import SEED, Mean
+from calitune.evaluation.stored import Confusion, PerClass
 
 PERFECT_DRAWS = 200
 MAIN_SCORE = {"single": "accuracy", "multi": "mean average precision"}  # by the task's name

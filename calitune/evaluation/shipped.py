@@ -4,20 +4,19 @@ from typing import Literal
 
 import numpy as np
 
-from calitune.calibration import shares
+from calitune.calibration import proportions
 from calitune.calibration.decisions import Decisions, decide
-from calitune.evaluation import curves, scores
+from calitune.calibration.stored import Calibration
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN, MultiLabel
+from calitune.evaluation import forecasts, scores
 from calitune.evaluation.assessment import confident_mistakes, hits_under, row_hits
-from calitune.evaluation.bootstrap import Bootstrap
 from calitune.evaluation.by_label import label_figures
-from calitune.evaluation.intervals import beyond_both_noises, share
+from calitune.evaluation.intervals import Bootstrap, beyond_both_noises, share
+from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import Predictions
+from calitune.evaluation.stored import ClassOutcomes, Share, Shipped, TargetCheck, TwoClasses
 from calitune.evaluation.subgroups import by_subgroup
-from calitune.params.calibration import CalibrationParams
-from calitune.records.calibration import Calibration
-from calitune.records.evaluation import ClassOutcomes, Share, Shipped, TargetCheck, TwoClasses
-from calitune.records.outputs import Outputs
-from calitune.records.task import UNKNOWN, MultiLabel
 
 POSITIVE_BINS = 10  # at most; the positive class is often too rare to fill more
 
@@ -116,7 +115,7 @@ def _several_labels(
     """The fields of `Shipped` that only this task has."""
     wanted, hits = calibration.targets, decisions.labels == test.targets
     decided = (test.targets != UNKNOWN) & ~referred[:, None]
-    answers = share(hits[decided], shares.of_cells(test.groups, decided))
+    answers = share(hits[decided], proportions.of_cells(test.groups, decided))
     targets = {"accuracy": _check(wanted.target_accuracy, calibration.thresholds.referral, answers)}
     if wanted.rule == "sensitivity":
         present = test.targets == 1
@@ -140,8 +139,8 @@ def _check_labels(
 
     def standing(label: int) -> tuple[bool, float]:
         rows = scope[:, label]
-        own, alpha = hits[rows, label], shares.ALPHA / len(judged)
-        _, high = shares.share_interval(own, shares.among(groups, rows), alpha)
+        own, alpha = hits[rows, label], proportions.ALPHA / len(judged)
+        _, high = proportions.share_interval(own, proportions.among(groups, rows), alpha)
         return high >= target, float(own.mean())
 
     (could_meet, value), worst = min((standing(label), label) for label in judged)
@@ -177,7 +176,7 @@ def _two_classes(
     if is_positive.any() and not is_positive.all():
         # Calibration keeps the order of the log odds, and only that counts here.
         log_odds = test.logits[:, positive].astype(np.float64) - test.logits[:, 1 - positive]
-        roc, precision_recall = curves.ranking_curves(log_odds, is_positive)
+        roc, precision_recall = forecasts.ranking_curves(log_odds, is_positive)
         average_precision = scores.average_precision(Predictions.of_label(log_odds, is_positive))
     thresholds = {
         "most_probable": 0.5,
@@ -195,5 +194,5 @@ def _two_classes(
         average_precision=average_precision.value if average_precision else None,
         roc=roc,
         precision_recall=precision_recall,
-        calibration=curves.reliability(probability, is_positive, min(bins, POSITIVE_BINS)),
+        calibration=forecasts.reliability(probability, is_positive, min(bins, POSITIVE_BINS)),
     )

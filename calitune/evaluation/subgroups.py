@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from calitune.calibration import shares
+from calitune.calibration import proportions
+from calitune.core.outputs import Outputs
+from calitune.core.split import SUBGROUP
 from calitune.evaluation.intervals import share
-from calitune.records.evaluation import Subgroup, SubgroupColumn
-from calitune.records.outputs import Outputs
-from calitune.records.rows import SUBGROUP
+from calitune.evaluation.stored import Subgroup, SubgroupColumn
 
 MOST_VALUES = 20  # a column with more is summarised by its commonest values
 FEWEST_ROWS = 20  # for a line of its own in such a column
@@ -33,7 +33,7 @@ def by_subgroup(
         for figure, scope in scopes.items()
         if (rows & scope).any() and (~rows & scope).any()
     }
-    gaps = {key for key, p_value in p_values.items() if p_value * len(p_values) < shares.ALPHA}
+    gaps = {key for key, p_value in p_values.items() if p_value * len(p_values) < proportions.ALPHA}
 
     def subgroup(column: str, value: str | None, rows: np.ndarray) -> Subgroup:
         figures = {name: share(hits, groups, of=rows & scope) for name, scope in scopes.items()}
@@ -79,11 +79,11 @@ def _shortfall(
     )  # slow to import, and most runs have no use for it
 
     both = inside | outside
-    group = shares.numbered(groups, len(hits))
+    group = proportions.numbered(groups, len(hits))
     # From both sides together: a small subgroup cannot show how alike a group's rows are.
-    correlation = shares.likeness(hits[both].astype(float), group[both])
+    correlation = proportions.intraclass_correlation(hits[both].astype(float), group[both])
     table = []
     for rows in (inside, outside):
-        worth = shares.design_effect(group[rows], correlation)
+        worth = proportions.kish_design_effect(group[rows], correlation)
         table.append([round(hits[rows].sum() / worth), round((~hits[rows]).sum() / worth)])
     return float(fisher_exact(table, alternative="less").pvalue)

@@ -1,1 +1,1 @@
-"""Backbones and their stages, heads, BatchNorm policies and inference."""
+"""Backbones and their stages, heads, inference and heatmaps."""

@@ -10,18 +10,18 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from calitune.core.card import CARD, WEIGHTS, Card
+from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
+from calitune.network.cpu_kernels import use_small_map_convolutions
 from calitune.network.device import choose_device, layout_for, seeded
 from calitune.network.heads import Standardise, new_head
 from calitune.network.norms import BatchNorm, batch_norms, swap_in_groupnorm
-from calitune.network.small_maps import use_small_map_convolutions
+from calitune.network.params import ModelParams
 from calitune.network.taps import find_taps, listening, pooled
-from calitune.params.model import ModelParams
-from calitune.records.card import CARD, WEIGHTS, Card
-from calitune.records.dataset import DatasetInfo
 
 BODY_STAGES = 4
 
@@ -53,7 +53,7 @@ class Classifier(nn.Module):
         self.eval()
         with torch.no_grad():
             self.widths = [stage.shape[1] for stage in self.stage_features(self._black_and_white())]
-        self.describe(widths=self.widths)
+        self.update_card(widths=self.widths)
         reads_all = card.features == "all"
         self.width = sum(self.widths) if reads_all else self.widths[-1]
         self.standardise = Standardise(self.width).to(device) if reads_all else nn.Identity()
@@ -138,13 +138,13 @@ class Classifier(nn.Module):
         use_small_map_convolutions(self)
         return self
 
-    def describe(self, **changes: object) -> None:
+    def update_card(self, **changes: object) -> None:
         self.card = self.card.replace(**changes)
 
     def replace_head(self, width: int, dropout: float) -> None:
         head = new_head(self.width, len(self.card.classes), width, dropout)
         self.head: nn.Module = head.to(self.device).train(self.training)
-        self.describe(head_width=width, head_dropout=dropout)
+        self.update_card(head_width=width, head_dropout=dropout)
 
     def stages(self) -> list[Part]:
         """The stem, at most four stages, and the head. More groups than four are merged evenly."""

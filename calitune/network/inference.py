@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from calitune.core import progress
+from calitune.core.outputs import Outputs
+from calitune.core.split import Pictures, Split
 from calitune.network.classifier import Classifier
 from calitune.network.device import exact_kernels, send
 from calitune.network.norms import activation_of
-from calitune.records.outputs import Outputs
-from calitune.records.split import Pictures, Split
 
 
 def batch_size(side: int, device: torch.device) -> int:
@@ -60,12 +60,12 @@ def logits_from(model: Classifier, features: np.ndarray) -> np.ndarray:
 
 def apply_model(model: Classifier, split: Split) -> tuple[Outputs, np.ndarray]:
     """The model's outputs on `split`, and the features behind them, from one pass."""
-    features = features_of(folded(model), split.images, "logits")
+    features = features_of(fuse_batchnorm(model), split.images, "logits")
     logits = logits_from(model, features)
     return Outputs(logits, split.targets, split.rows, model.card.task), features
 
 
-def folded(model: Classifier) -> Classifier:
+def fuse_batchnorm(model: Classifier) -> Classifier:
     """For inference alone: a faster copy, with each BatchNorm folded into its convolution.
 
     Folding is wrong where a convolution's output has a second reader. The copy then disagrees

@@ -8,9 +8,8 @@ from pathlib import Path
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
-from calitune.dataset.suggest import suggest_options
-from calitune.params.file import apply_overrides
-from calitune.params.schema import parse_params
+from calitune.dataset.sources.suggest import suggest_options
+from calitune.pipeline.params import apply_overrides, parse_params
 from calitune.project import git, ignore, template
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from calitune.core.version import VERSION
+from calitune.version import VERSION
 
 PACKAGE = Path(__file__).parents[1]
 _PACKED_TEMPLATE = PACKAGE / "template"

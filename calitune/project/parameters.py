@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from calitune.core.files import write_text
-from calitune.params.file import apply_overrides
+from calitune.pipeline.params import apply_overrides
 from calitune.project import template
 from calitune.project.documents import Document, Remark
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
-from calitune.core.version import VERSION
-from calitune.params.schema import parse_params
+from calitune.pipeline.params import parse_params
 from calitune.project import git, ignore, installed, parameters, template
 from calitune.project.documents import Document
 from calitune.project.merge import merge_pipelines
 from calitune.project.pin import GENERATED
 from calitune.project.template import PIPELINE, Generated
+from calitune.version import VERSION
 
 _INTERNAL_IMPORT = re.compile(rb"^\s*(from|import) calitune\.", re.MULTILINE)
 

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from calitune.records.evaluation import Assessment, HeldOut, Reliability, TwoClasses
-from calitune.records.training import Epoch
+from calitune.core.card import Epoch
+from calitune.evaluation.stored import Assessment, HeldOut, Reliability, TwoClasses
 from calitune.reporting import words
 
 BLUE, ORANGE, GREY = "#0b62a4", "#c75b00", "#8a9099"

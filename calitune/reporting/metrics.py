@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
+from calitune.core.card import Epoch
 from calitune.core.files import DECIMALS, to_json
-from calitune.records.evaluation import Assessment, Evaluation, Scores
-from calitune.records.findings import Finding
-from calitune.records.training import Epoch
+from calitune.core.records import Finding
+from calitune.evaluation.stored import Assessment, Evaluation, Scores
 
 EPOCH_COLUMNS = ("epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy")
 

@@ -12,16 +12,15 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from calitune.core.version import VERSION
-from calitune.params.schema import Params
-from calitune.records.audit import Audit
-from calitune.records.dataset import Census
-from calitune.records.diagnosis import Diagnosis
-from calitune.records.evaluation import Confusion, Evaluation
-from calitune.records.findings import Finding
-from calitune.records.split import Split
-from calitune.records.training import Cost, Epoch
+from calitune.checks.stored import Audit, Diagnosis
+from calitune.core.card import Cost, Epoch
+from calitune.core.records import Finding
+from calitune.core.split import Split
+from calitune.dataset.census import Census
+from calitune.evaluation.stored import Confusion, Evaluation
+from calitune.pipeline.params import Params
 from calitune.reporting import charts, tables, words
+from calitune.version import VERSION
 
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "dvc")
 TABLE_CLASSES = 12  # with more, the confusion matrix is a picture

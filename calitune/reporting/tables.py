@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calitune.records.evaluation import (
+from calitune.evaluation.stored import (
     Assessment,
+    DecisionScores,
     Evaluation,
     LabelFigures,
     Scores,
     Share,
     Shipped,
-    Side,
     TwoClasses,
 )
 from calitune.reporting.words import MISSING, Style, number, percent, span
@@ -197,7 +197,7 @@ def _row(name: str, style: Style, values: Sequence[float | None]) -> Row:
     return Row(name, [(style(value), "") for value in values])
 
 
-def _rule_row(rule: str, figure: str, sides: Sequence[Side]) -> Row:
+def _rule_row(rule: str, figure: str, sides: Sequence[DecisionScores]) -> Row:
     scores = [side.rules[rule] for side in sides]
     cells = [(percent(getattr(each, figure)), span(each.intervals.get(figure))) for each in scores]
     return Row(figure.replace("_", " ").capitalize(), cells)

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from calitune.records.evaluation import Evaluation
-from calitune.records.findings import Finding
+from calitune.core.records import Finding
+from calitune.evaluation.stored import Evaluation
 from calitune.reporting import tables, words
 from calitune.reporting.tables import Row
 

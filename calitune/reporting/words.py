@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from calitune.records.audit import Suspect
-from calitune.records.evaluation import OUTSIDE, Evaluation, HeldOut, Share
-from calitune.records.findings import Finding
-from calitune.records.task import JOINER
+from calitune.checks.stored import Suspect
+from calitune.core.records import Finding
+from calitune.core.task import JOINER
+from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Share
 
 MISSING = "–"
 RULES = {

@@ -12,8 +12,8 @@ from scipy.special import softmax
 from calitune import CalituneError
 from calitune.calibration.decisions import decide
 from calitune.calibration.fitting import fit_thresholds
-from calitune.params.decision import DecisionParams
-from calitune.records.calibration import Calibration, better_regime
+from calitune.calibration.params import DecisionParams
+from calitune.calibration.stored import Calibration, better_regime
 from tests.evaluation.simulated import (
     evaluated,
     fitted,

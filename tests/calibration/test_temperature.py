@@ -14,8 +14,8 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
 from calitune import CalituneError, fit_temperature
+from calitune.calibration.logits import checked, logits_from_probabilities
 from calitune.calibration.temperature import nll_derivatives
-from calitune.records.checks import checked, logits_from_probabilities
 from tests.evaluation.simulated import outputs, softmax_model
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from calitune.core import paths, progress
+from calitune.core.dataset import DatasetInfo
+from calitune.core.split import Split
 from calitune.dataset.prepare import prepare
-from calitune.params.schema import parse_params
-from calitune.records.dataset import DatasetInfo
-from calitune.records.split import Split
+from calitune.pipeline.params import parse_params
 
 
 @pytest.fixture

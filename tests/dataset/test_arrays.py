@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.arrays import images_in
+from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
-from calitune.params.data import DataParams
+from calitune.dataset.sources.arrays import images_in
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (36, 16, 16, 3), dtype=np.uint8)
 GREY = PIXELS[..., :1].repeat(3, axis=3)

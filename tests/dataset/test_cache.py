@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from calitune.dataset.cache import DecodedCache
+from calitune.dataset.pixels.cache import DecodedCache
 from tests.dataset.writers import dicom, noise
 
 FOLDER = Path("decoded")

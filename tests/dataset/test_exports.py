@@ -8,9 +8,9 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.suggest import suggest_options
-from calitune.params.data import DataParams
-from calitune.params.file import apply_overrides
+from calitune.dataset.params import DataParams
+from calitune.dataset.sources.suggest import suggest_options
+from calitune.pipeline.params import apply_overrides
 from calitune.project.init import create_project
 
 NAMES = [f"pet {n}" for n in range(12)]

@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageOps
 
+from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.formats import opened
-from calitune.dataset.images import load_image
-from calitune.records.dataset import Preprocessing
+from calitune.dataset.pixels.formats import opened
+from calitune.dataset.pixels.images import load_image
 from tests.dataset.writers import dicom, noise, tiff
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.images import find_images, load_image, load_images
-from calitune.records.dataset import Preprocessing
+from calitune.dataset.pixels.images import find_images, load_image, load_images
 
 SQUASH = Preprocessing(size=16, fit="squash")
 RED, BLACK, WHITE = [255, 0, 0], [0, 0, 0], [255, 255, 255]

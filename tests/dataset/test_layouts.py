@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.suggest import suggest_options
-from calitune.params.data import DataParams
+from calitune.dataset.params import DataParams
+from calitune.dataset.sources.suggest import suggest_options
 from tests.dataset.writers import dicom, noise
 
 

@@ -10,9 +10,9 @@ import pytest
 from calitune.core.errors import CalituneError
 from calitune.dataset.entries import Entry
 from calitune.dataset.folds import assign_folds
+from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import read_labelled
 from calitune.dataset.splits import assign_splits
-from calitune.params.data import DataParams
 
 TAGS = ["car", "sea", "tree"]
 FLAGS = np.array([[n % 2, n % 3 == 0, n % 5 == 0] for n in range(30)], np.int8)

@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 
 from calitune.core import paths
+from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.images import load_image
+from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.images import load_image
 from calitune.dataset.prepare import read_labelled
-from calitune.params.data import DataParams
-from calitune.records.dataset import Preprocessing
 
 OWN_SPLITS = [f"{split}/{label}" for split in ["train", "val", "test"] for label in ["a", "b"]]
 

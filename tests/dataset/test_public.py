@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from calitune.cli.fetch import PublicSet, fetch
+from calitune.cli.projects import PublicSet, fetch
 from calitune.core.errors import CalituneError
 from calitune.dataset.public import write_class_folders
 

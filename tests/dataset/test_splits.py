@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.entries import Entry
+from calitune.dataset.params import DataParams
 from calitune.dataset.splits import assign_splits
-from calitune.params.data import DataParams
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 seeds = st.integers(0, 2**32 - 1)

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from calitune.core import paths
+from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.images import find_images, load_image, other_files
-from calitune.records.dataset import Preprocessing
+from calitune.dataset.pixels.images import find_images, load_image, other_files
 from tests.dataset.writers import dicom, noise, tiff
 
 
@@ -29,7 +29,7 @@ def train_on(run, source):
     return train_on
 
 
-def likeness(pixels, values):
+def intraclass_correlation(pixels, values):
     return np.corrcoef(pixels.ravel(), values.ravel())[0, 1]
 
 
@@ -90,7 +90,7 @@ def test_near_infrared_tagged_as_alpha_is_no_transparency(train_on, dtype, top):
     with pytest.raises(CalituneError, match=r"4 bands.*unlike transparency.*\[1, 2, 3\]"):
         train_on(make)
     pixels = load_image(make(0), train_on(make, bands=[1, 2, 3]).how).pixels
-    assert likeness(pixels, noise(0, 0, top, (16, 16, 4), dtype)[..., :3]) > 0.999
+    assert intraclass_correlation(pixels, noise(0, 0, top, (16, 16, 4), dtype)[..., :3]) > 0.999
 
 
 def test_real_transparency_is_white_at_any_depth():
@@ -153,7 +153,7 @@ def test_a_model_of_8_bit_files_converts_or_names_deeper_ones(train_on):
     for values in (grey.astype(np.uint16) * 16, grey / 255_000, grey - 100.0):
         picture = load_image(values, how)
         assert "the training files have 8 bits" in picture.unlike
-        assert likeness(picture.pixels[..., 0], grey) > 0.99
+        assert intraclass_correlation(picture.pixels[..., 0], grey) > 0.99
     assert load_image(np.dstack([grey] * 3), how).unlike is None
     assert "in colour" in load_image(noise(0, 0, 256, (16, 16, 3), "u1"), how).unlike
 

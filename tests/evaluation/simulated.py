@@ -4,12 +4,12 @@ import numpy as np
 from scipy.special import log_softmax
 
 from calitune.calibration.fitting import fit_calibration
+from calitune.calibration.params import DecisionParams
+from calitune.core.outputs import Outputs
+from calitune.core.split import numbered_rows
+from calitune.core.task import UNKNOWN, MultiLabel, SingleLabel
+from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.run import evaluate_model
-from calitune.params.calibration import CalibrationParams
-from calitune.params.decision import DecisionParams
-from calitune.records.outputs import Outputs
-from calitune.records.rows import numbered_rows
-from calitune.records.task import UNKNOWN, MultiLabel, SingleLabel
 
 QUICK = CalibrationParams(resamples=200)
 

@@ -14,9 +14,9 @@ from calitune import fit_temperature
 from calitune.evaluation import scores
 from calitune.evaluation.assessment import no_temperature_interval, split_scores
 from calitune.evaluation.intervals import share, temperature_interval
+from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.run import evaluate_model
 from calitune.evaluation.scores import Predictions
-from calitune.params.calibration import CalibrationParams
 from tests.evaluation.simulated import fitted, several_labels, softmax_model, two_classes
 
 RUNS = int(os.environ.get("SIMULATIONS", 100))

@@ -6,10 +6,10 @@ from scipy.special import softmax
 from scipy.stats import binomtest, norm
 from sklearn import metrics
 
-from calitune.calibration.shares import share_interval, wilson
-from calitune.evaluation import curves, scores
+from calitune.calibration.proportions import share_interval, wilson
+from calitune.evaluation import forecasts, scores
 from calitune.evaluation.assessment import assess
-from calitune.evaluation.bootstrap import Bootstrap, Mean
+from calitune.evaluation.intervals import Bootstrap, Mean
 from calitune.evaluation.scores import Predictions
 from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
 
@@ -84,7 +84,7 @@ def test_scores_agree_with_scikit_learn(classes):
 def test_ranking_curves_agree_with_scikit_learn(rows):
     split = two_classes(0, rows, positives=0.2)
     score, positive = split.logits[:, 1].round(2), split.targets == 1
-    roc, precision_recall = curves.ranking_curves(score, positive)
+    roc, precision_recall = forecasts.ranking_curves(score, positive)
     average = scores.average_precision(Predictions.of_label(score, positive)).value
     assert average == pytest.approx(metrics.average_precision_score(positive, score))
     area = metrics.roc_auc_score(positive, score)
@@ -103,7 +103,7 @@ def test_absent_classes_are_left_out_of_averages():
 
 
 def test_risk_against_coverage():
-    curve = curves.risk_coverage(np.array([0.9, 0.8, 0.7, 0.6]), np.array([1, 1, 0, 1], bool))
+    curve = forecasts.risk_coverage(np.array([0.9, 0.8, 0.7, 0.6]), np.array([1, 1, 0, 1], bool))
     assert curve.coverage == [1, 0.75, 0.5, 0.25]
     assert curve.risk == pytest.approx([1 / 4, 1 / 3, 0, 0])
 

@@ -9,12 +9,12 @@ from sklearn import metrics
 
 from calitune import CalituneError
 from calitune.calibration.decisions import decide
+from calitune.calibration.stored import Calibration
+from calitune.core.task import UNKNOWN, SingleLabel
 from calitune.evaluation import scores
+from calitune.evaluation.comparison import compare_models
 from calitune.evaluation.scores import Predictions
-from calitune.evaluation.significance import compare_models
-from calitune.records.calibration import Calibration
-from calitune.records.evaluation import Evaluation
-from calitune.records.task import UNKNOWN, SingleLabel
+from calitune.evaluation.stored import Evaluation
 from tests.evaluation.simulated import evaluated, fitted, messages, several_labels
 
 

@@ -7,10 +7,10 @@ import pytest
 from sklearn import metrics
 
 from calitune.calibration.decisions import decide
+from calitune.core.records import Finding
 from calitune.evaluation import run
 from calitune.evaluation.findings import merged
 from calitune.evaluation.subgroups import by_subgroup
-from calitune.records.findings import Finding
 from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
 
 

@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import save_file
 
 from calitune.core import progress
+from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import rebuild_backbone
 from calitune.network.backbones.base import fetching
 from calitune.network.classifier import Classifier
-from calitune.records.card import BackboneSpec
 
 PICTURES = torch.randint(256, (3, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2, "image_size": 56}

@@ -15,13 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from calitune.core.errors import CalituneError
+from calitune.core.pool import Pool
+from calitune.finetune import loop, processes
 from calitune.network import classifier
 from calitune.network.device import exact_kernels
 from calitune.network.inference import apply_model
 from calitune.network.norms import swap_in_groupnorm
-from calitune.records.pool import Pool
-from calitune.training import loop, processes
-from calitune.training.probe import train_probe
+from calitune.probe.probe import train_probe
 
 CUDA = torch.device("cuda", 0)
 

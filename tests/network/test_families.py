@@ -19,7 +19,7 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import create_backbone
 from calitune.network.classifier import Classifier
-from calitune.params.model import ModelParams
+from calitune.network.params import ModelParams
 
 PICTURES = torch.randint(256, (3, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4}

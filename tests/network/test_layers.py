@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from calitune.core.errors import CalituneError
+from calitune.finetune.start import starting_model
+from calitune.network.cpu_kernels import SmallMapConv2d, use_small_map_convolutions
 from calitune.network.heads import new_head, start_from
-from calitune.network.inference import batch_size, folded, logits_of
+from calitune.network.inference import batch_size, fuse_batchnorm, logits_of
 from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
-from calitune.network.small_maps import SmallMapConv2d, use_small_map_convolutions
-from calitune.training.start import starting_model
 
 
 @given(classes=st.integers(2, 12), width=st.integers(24, 70))
@@ -53,7 +53,7 @@ def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, str
 def test_folded_logits_are_the_eager_models(create, digits, size):
     eager = create("timm:resnet18.a1_in1k", "pretrained", size).rebuilt(features="all")
     nn.init.normal_(eager.head.weight)  # logits as large as a confident model's
-    fast = folded(copy.deepcopy(eager).place())
+    fast = fuse_batchnorm(copy.deepcopy(eager).place())
     pictures = digits[1].images[: batch_size(size, fast.device) + 1]  # a whole batch and a rest
     images = pictures.repeat(size // 32, axis=1).repeat(size // 32, axis=2)
     assert not batch_norms(fast)
@@ -103,7 +103,7 @@ def test_folding_removes_batchnorm_and_keeps_the_logits(create, digits, name):
     for norm in batch_norms(model).values():
         for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             nn.init.uniform_(values, 0.2, 1.0)
-    fast, images = folded(model), digits[1].images
+    fast, images = fuse_batchnorm(model), digits[1].images
     assert batch_norms(model) and not batch_norms(fast)
     np.testing.assert_allclose(logits_of(fast, images), logits_of(model, images), 1e-4, 1e-4)
 
@@ -120,8 +120,8 @@ def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
             return (y + self.norm(y)).mean((2, 3))
 
     tiny.backbone.net = Skip()
-    tiny.describe(taps=[], widths=[4])
-    assert folded(tiny) is tiny
+    tiny.update_card(taps=[], widths=[4])
+    assert fuse_batchnorm(tiny) is tiny
 
 
 def test_logits_do_not_depend_on_the_batch_or_on_the_mode_before(tiny, digits):

@@ -18,7 +18,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 from sklearn.datasets import load_digits
 
-from calitune.params.file import apply_overrides
+from calitune.pipeline.params import apply_overrides
 
 REPOSITORY = Path(__file__).parents[2]
 RELEASE = "d86056b"  # 0.1.0

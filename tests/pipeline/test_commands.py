@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from calitune.cli.main import app
-from calitune.params.file import load_params
+from calitune.pipeline.params import load_params
 
 
 @pytest.fixture

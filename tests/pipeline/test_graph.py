@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from calitune.params.schema import Params
+from calitune.pipeline.params import Params
 
 ROOT = Path(__file__).parents[2]
 PIPELINE = yaml.safe_load((ROOT / "dvc.yaml").read_text())

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calitune import CalituneError
-from calitune.params.file import read_yaml
+from calitune.pipeline.params import read_yaml
 from calitune.project import installed, parameters, template
 from calitune.project.documents import Document
 from calitune.project.merge import merge_pipelines

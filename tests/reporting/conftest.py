@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from calitune.checks.stored import Audit, Diagnosis, StageDrift, Suspect
+from calitune.core.card import Cost, Epoch
+from calitune.core.records import Finding
+from calitune.core.split import Split
+from calitune.core.task import task_named
+from calitune.dataset.census import Census
+from calitune.dataset.entries import Skipped
 from calitune.evaluation.run import evaluate_run
-from calitune.params.schema import Params
-from calitune.records.audit import Audit, Suspect
-from calitune.records.dataset import Census, Skipped
-from calitune.records.diagnosis import Diagnosis, StageDrift
-from calitune.records.findings import Finding
-from calitune.records.split import Split
-from calitune.records.task import task_named
-from calitune.records.training import Cost, Epoch
+from calitune.pipeline.params import Params
 from calitune.reporting.page import Run
 from tests.evaluation.simulated import QUICK, fitted, several_labels, softmax_model, two_classes
 

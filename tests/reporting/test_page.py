@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import sync_playwright
 
-from calitune.records.split import Split
+from calitune.core.split import Split
 from calitune.reporting.page import Run, render
 from tests.evaluation.simulated import evaluated, several_labels, two_classes
 from tests.reporting.conftest import HOSTILE

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from calitune.records.evaluation import Evaluation
+from calitune.evaluation.stored import Evaluation
 from calitune.reporting import metrics, words
 from calitune.reporting.terminal import model_text, run_text
 from tests.evaluation.simulated import evaluated, several_labels, softmax_model, two_classes

@@ -5,11 +5,11 @@ from importlib import import_module
 import torch
 
 from calitune.core import progress
+from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError, reason
 from calitune.network.backbones.base import Backbone, NotFetched
-from calitune.network.strided import subsample_before_convolving
-from calitune.params.model import ModelParams
-from calitune.records.card import BackboneSpec
+from calitune.network.cpu_kernels import subsample_before_convolving
+from calitune.network.params import ModelParams
 
 _MODULES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_transformers"}
 

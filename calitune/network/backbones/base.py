@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError, reason
-from calitune.params.model import ModelParams
-from calitune.records.card import BackboneSpec
+from calitune.network.params import ModelParams
 
 Groups = list[list[str]]  # names of parameters, from the stem up
 

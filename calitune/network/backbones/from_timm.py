@@ -15,9 +15,9 @@ from timm.models import (
     load_state_dict_from_hf,
 )
 
+from calitune.core.card import BackboneSpec
 from calitune.network.backbones import base
-from calitune.params.model import ModelParams
-from calitune.records.card import BackboneSpec
+from calitune.network.params import ModelParams
 
 HUB = "hf-hub:"
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
+from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import base
-from calitune.params.model import ModelParams
-from calitune.records.card import BackboneSpec
+from calitune.network.params import ModelParams
 
 # Published weights that are older than their layers' present names.
 RENAMED = {

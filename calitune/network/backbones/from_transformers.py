@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
 from calitune.network.backbones import base
-from calitune.params.model import ModelParams
-from calitune.records.card import BackboneSpec
+from calitune.network.params import ModelParams
 
 try:
     import transformers

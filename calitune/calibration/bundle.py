@@ -1,0 +1,193 @@
+"""The bundle: one folder with all that prediction needs. Writing it takes no torch."""
+
+import hashlib
+import shutil
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, model_validator
+
+from calitune.calibration.familiarity import (
+    Familiarity,
+    FeatureStatistics,
+    fit_familiarity,
+    rows_needed,
+)
+from calitune.calibration.stored import Calibration
+from calitune.core import progress
+from calitune.core.card import CARD, WEIGHTS, Card
+from calitune.core.dataset import Preprocessing
+from calitune.core.errors import CalituneError
+from calitune.core.files import atomic, sha256
+from calitune.core.records import Record, Settings, Versioned
+from calitune.core.task import Task, TaskName, task_named
+from calitune.version import VERSION
+
+if TYPE_CHECKING:  # prediction does without pandas
+    from calitune.core.pool import Pool
+
+Method = Literal["labelled", "unlabelled", "prevalence"]
+
+INDEX = "bundle.json"
+STATISTICS = "familiarity.safetensors"
+LIBRARIES = ("torch", "timm", "pillow")
+
+
+class Recalibration(Record):
+    """One use of `calitune recalibrate`."""
+
+    method: Method
+    parent_sha256: str  # of the bundle.json that it started from
+    data: str | None  # the name of the images' folder or file
+    images: NonNegativeInt
+    calitune: str  # the version
+
+
+class Provenance(Record):
+    regime: str
+    backbone: str
+    pretrained: bool
+    training: Settings
+    calibrated_val_nll: dict[str, float]  # by regime
+    weights_sha256: str
+    versions: dict[str, str]
+    statistics_sha256: str | None = None
+    quantised: bool = False  # only in an exported graph
+    recalibrations: list[Recalibration] = Field(default=[])  # the oldest first
+
+
+class Bundle(Versioned):
+    FORMAT: ClassVar[int] = 2  # format 1 has no familiarity and no recalibrations
+
+    classes: list[str] = Field(min_length=2)
+    task_name: TaskName = "single"
+    preprocessing: Preprocessing
+    calibration: Calibration
+    familiarity: Familiarity | None = None  # without it, no distance makes an image unfamiliar
+    provenance: Provenance
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.task_name, self.classes)
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        calibrated = len(self.calibration.frequencies)
+        if len(self.classes) != calibrated:
+            raise ValueError(f"it names {len(self.classes)} classes, and calibrates {calibrated}")
+        if self.task_name != self.calibration.task_name:
+            raise ValueError("its calibration is for another task")
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError("it names a class twice")
+        if (self.familiarity is None) != (self.provenance.statistics_sha256 is None):
+            raise ValueError("it has one of familiarity and statistics_sha256 without the other")
+        return self
+
+
+def write_bundle(
+    folder: Path,
+    model: Path,
+    regime: str,
+    calibrations: Mapping[str, Calibration],
+    preprocessing: Preprocessing,
+    pool: "Pool",
+    features: np.ndarray,
+) -> Bundle:
+    """Pack the saved `model` of `regime`, whose `features` of the pool show what is ordinary."""
+    card, calibration = Card.load(model / CARD), calibrations[regime]
+    provenance = Provenance(
+        regime=regime,
+        backbone=card.backbone.name,
+        pretrained=card.pretrained,
+        training=card.training,
+        calibrated_val_nll={name: each.val_nll for name, each in calibrations.items()},
+        weights_sha256=sha256(model / WEIGHTS),
+        versions={"calitune": VERSION} | {name: version(name) for name in LIBRARIES},
+    )
+    plain = Bundle(
+        classes=card.classes,
+        task_name=card.task_name,
+        preprocessing=preprocessing,
+        calibration=calibration,
+        provenance=provenance,
+    )
+    widths = card.widths or [features.shape[1]]  # a card of format 1 has one stage
+    bundle, statistics = with_familiarity(plain, pool, features, widths)
+    save_bundle(folder, bundle, model, statistics)
+    return bundle
+
+
+def with_familiarity(
+    bundle: Bundle, pool: "Pool", features: np.ndarray, widths: Sequence[int]
+) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
+    """`features` are the pool's, and `widths` says how many each stage has."""
+    share = bundle.calibration.targets.unfamiliar_share
+    if bundle.provenance.regime == "finetune" and len(widths) > 1:
+        # Training draws each class's images together in the top stage. There, an ordinary image
+        # between two classes lies as far out as a strange one.
+        features, widths = features[:, : -widths[-1]], widths[:-1]
+    if fitted := fit_familiarity(pool, features, widths, share):
+        familiarity, statistics = fitted
+        digest = hashlib.sha256(statistics.to_bytes()).hexdigest()
+        provenance = bundle.provenance.replace(statistics_sha256=digest)
+        return bundle.replace(familiarity=familiarity, provenance=provenance), statistics
+    if share:
+        progress.say(
+            f"No image will be referred as unfamiliar: a decision.unfamiliar_share of {share:g} "
+            f"needs at least {rows_needed(share):,} varied images that are not held out."
+        )
+    return without_familiarity(bundle), None
+
+
+def without_familiarity(bundle: Bundle) -> Bundle:
+    provenance = bundle.provenance.replace(statistics_sha256=None)
+    return bundle.replace(familiarity=None, provenance=provenance)
+
+
+def save_bundle(
+    folder: Path, bundle: Bundle, model: Path, statistics: FeatureStatistics[np.ndarray] | None
+) -> None:
+    """`model` is the folder that has the weights and their card."""
+    with atomic(folder) as scratch:
+        bundle.save(scratch / INDEX)
+        for name in (CARD, WEIGHTS):
+            shutil.copyfile(model / name, scratch / name)
+        if statistics:
+            (scratch / STATISTICS).write_bytes(statistics.to_bytes())
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """The bundle's description, once its files are known to belong together."""
+    if folder.suffix.lower() == ".onnx" and folder.is_file():
+        raise CalituneError(f"{folder} is an exported graph, and this needs the bundle's folder.")
+    if not (folder / INDEX).is_file():
+        raise CalituneError(f"{folder} is no bundle: it has no {INDEX}. Try models/bundle.")
+    bundle = Bundle.load(folder / INDEX)
+    provenance = bundle.provenance
+    digests = {WEIGHTS: provenance.weights_sha256, STATISTICS: provenance.statistics_sha256}
+    for name in (CARD, *filter(digests.get, digests)):
+        if not (folder / name).is_file():
+            raise CalituneError(f"{folder} is damaged: it has no {name}.")
+        if name in digests and sha256(folder / name) != digests[name]:
+            raise CalituneError(f"{folder / name} is damaged, or from another bundle.")
+    if Card.load(folder / CARD).task != bundle.task:
+        raise CalituneError(f"{folder / INDEX} is damaged: its classes are not those of {CARD}.")
+    return bundle
+
+
+def read_statistics(folder: Path, bundle: Bundle) -> FeatureStatistics[np.ndarray] | None:
+    if bundle.familiarity is None:
+        return None
+    return FeatureStatistics.from_bytes((folder / STATISTICS).read_bytes())
+
+
+def unfamiliar_in(folder: Path, features: np.ndarray) -> np.ndarray | None:
+    """(N,) whether the bundle refers each row of its model's features. None if it never does."""
+    bundle = open_bundle(folder)
+    statistics = read_statistics(folder, bundle)
+    if statistics is None or bundle.familiarity is None:
+        return None
+    return statistics.distances(features) > bundle.familiarity.threshold

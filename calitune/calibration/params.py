@@ -1,0 +1,43 @@
+"""The `decision` section of params.yaml."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from calitune.core.errors import CalituneError
+from calitune.core.params import OptionalText, Section, Share, ShareOrZero
+
+Rule = Literal["most_probable", "balanced", "sensitivity"]
+
+
+class DecisionParams(Section):
+    target_accuracy: Share = 0.95
+    coverage: Share = 0.9
+    target_sensitivity: Share = 0.95
+    positive_class: OptionalText = None
+    rule: Rule = "most_probable"
+    unfamiliar_share: ShareOrZero = 0.02
+
+    def check_classes(self, classes: Sequence[str], task_name: str = "single") -> None:
+        """Refuse settings that do not suit these classes."""
+        name = self.positive_class
+        if task_name == "multi":
+            if name is not None:
+                raise CalituneError(
+                    f"decision.positive_class is {name!r}, but with several labels an image every "
+                    "label is a positive class of its own. Leave it unset."
+                )
+            return
+        if self.rule == "sensitivity" and len(classes) != 2:
+            raise CalituneError(
+                f"decision.rule is 'sensitivity', but that is for two classes and there are "
+                f"{len(classes)}. Use most_probable, or balanced to favour rare classes."
+            )
+        if name is not None and len(classes) != 2:
+            raise CalituneError(
+                f"decision.positive_class is {name!r}, but it is for two classes and there are "
+                f"{len(classes)}. Leave it unset."
+            )
+        if name is not None and name not in classes:
+            raise CalituneError(
+                f"decision.positive_class is {name!r}; it accepts {classes[0]!r} or {classes[1]!r}."
+            )

@@ -1,0 +1,116 @@
+"""Which labels may be wrong, from the probe's out-of-fold logits. It changes no label.
+
+A model that never saw a row's label has no reason to agree with a wrong one. So the rows are
+ranked by how little probability their own label gets.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import minimize
+from scipy.special import chdtri
+
+from calitune.checks.stored import Audit, Suspect
+from calitune.core import paths
+from calitune.core.outputs import Outputs
+from calitune.core.records import Finding
+from calitune.core.split import numbered_rows
+from calitune.core.task import UNKNOWN, SingleLabel
+
+SUSPECTS_SHOWN = 12
+SMALLEST_SHARE = 0.01  # of wrong labels that raises a finding
+
+
+def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.DataFrame]:
+    """The result, and `id,label,suggested,score` for every row, the most suspect first.
+
+    The finding sends its reader to `table_path`, where the caller saves that table.
+    """
+    choices, row_of_choice = _choices(out_of_fold)
+    temperature, wrong_share, is_beyond_noise = _fit_noise(choices)
+    nll = np.zeros(len(out_of_fold))  # of each row's least likely choice
+    np.maximum.at(nll, row_of_choice, choices.nll(temperature))
+    task, targets = out_of_fold.task, out_of_fold.targets
+    suggested = np.where(targets == UNKNOWN, UNKNOWN, task.most_probable(out_of_fold.logits))
+    columns = {
+        "id": out_of_fold.ids,
+        "label": task.as_text(targets),
+        "suggested": task.as_text(suggested),
+        "score": 1 - np.exp(-nll),
+    }
+    # By NLL, which keeps its order where scores round to 1.
+    table = pd.DataFrame(columns).iloc[np.argsort(-nll, kind="stable")]
+    disputed = table[table["label"] != table["suggested"]].head(SUSPECTS_SHOWN)
+    suspects = [Suspect(row=row, **cells) for row, cells in disputed.iterrows()]
+
+    wrong, findings = round(wrong_share * len(choices)), []
+    if is_beyond_noise and wrong_share >= SMALLEST_SHARE:
+        most = max(wrong, _firmly_disputed(choices, temperature))
+        message = (
+            f"About {wrong:,} of the {len(choices):,} training and validation labels "
+            f"({wrong_share:.0%}) look wrong, and up to {most:,} ({most / len(choices):.0%}) if "
+            "the slips are between classes that look alike. "
+            f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
+            f"out in {paths.CORRECTIONS}."
+        )
+        findings.append(Finding("suspect_labels", None, message))
+    return Audit(
+        rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings
+    ), table
+
+
+def _choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
+    """Each choice that whoever gave the labels made, and its row.
+
+    With several labels an image, each known cell is a choice between absent and present.
+    """
+    if isinstance(outputs.task, SingleLabel):
+        return outputs, np.arange(len(outputs))
+    rows, labels = np.nonzero(outputs.targets != UNKNOWN)
+    logits = np.column_stack([np.zeros(len(rows)), outputs.logits[rows, labels]])
+    targets, task = outputs.targets[rows, labels], SingleLabel(("absent", "present"))
+    return Outputs(logits, targets, numbered_rows(len(rows)), task), rows
+
+
+def _firmly_disputed(outputs: Outputs, temperature: float) -> int:
+    """Rows that suit another class as well as that class's own rows do, on average.
+
+    This is the count of confident learning (Northcutt et al., 2021). It includes some of the
+    model's own mistakes, so it errs on the high side.
+    """
+    probabilities = outputs.task.probabilities(outputs.logits, temperature)
+    of_label = np.exp(-outputs.nll(temperature))
+    classes = len(outputs.classes)
+    rows = np.bincount(outputs.targets, minlength=classes)
+    usual = np.bincount(outputs.targets, of_label, classes) / np.maximum(rows, 1)
+    firm = np.where(probabilities >= usual, probabilities, 0)
+    return int((firm.any(axis=1) & (firm.argmax(axis=1) != outputs.targets)).sum())
+
+
+def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
+    """A temperature, the share of wrong labels, and whether that share is beyond noise.
+
+    Counting disagreements would blame the labels for a weak model's mistakes. So each label is
+    taken to follow the model's probabilities or else, at some rate, to be drawn at random, and
+    the likeliest rate is found. Only labels that a calibrated model would not give raise it,
+    so it errs on the low side where people confuse the same classes as the model.
+    """
+    frequencies = np.bincount(outputs.targets) / len(outputs)
+    at_random = frequencies[outputs.targets]
+
+    def loss(point: np.ndarray) -> float:
+        log_temperature, rate = point
+        by_model = np.exp(-outputs.nll(np.exp(log_temperature)))
+        return float(-np.log((1 - rate) * by_model + rate * at_random + 1e-300).mean())
+
+    temperatures = (-1.5, 3.0)  # in logarithms
+    clean = minimize(loss, [0, 0], bounds=[temperatures, (0, 0)])
+    noisy = minimize(loss, [0, 0.05], bounds=[temperatures, (1e-6, 0.8)])
+    log_temperature, rate = noisy.x
+    # A likelihood-ratio test at 5%. The rate cannot be negative, so the test has one side.
+    # A model that does no better than the classes' frequencies cannot judge a label.
+    gain = min(clean.fun, -np.log(at_random).mean()) - noisy.fun
+    is_beyond_noise = 2 * len(outputs) * gain > chdtri(1, 2 * 0.05)
+    misses_its_class = 1 - frequencies @ frequencies  # a random label is sometimes right
+    return float(np.exp(log_temperature)), float(rate * misses_its_class), bool(is_beyond_noise)

@@ -1,0 +1,140 @@
+"""Naming the ways in which a fine-tune fails without an error, from validation data."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from calitune.checks import probes
+from calitune.checks.stored import Diagnosis, StageDrift
+from calitune.core.outputs import Outputs
+from calitune.core.pool import Pool
+from calitune.core.records import Finding
+from calitune.core.split import Split
+from calitune.core.task import Task
+from calitune.evaluation.comparison import compare, compare_models
+from calitune.evaluation.scores import MAIN_SCORE, main_score
+from calitune.finetune.learning_rates import peak_learning_rates
+from calitune.finetune.params import FinetuneParams
+from calitune.finetune.recipe import Recipe, resolve
+from calitune.network.classifier import Classifier
+from calitune.network.inference import logits_from
+from calitune.network.norms import batch_norms
+from calitune.probe.probe import Trained
+
+# Alarms lie between planted faults and healthy runs: docs/results.md has both.
+LOWEST_EARLY_SIMILARITY = 0.5
+LARGEST_WEIGHT_CHANGE = 0.5
+SMALLEST_LOSS_GAP = 0.2
+SAMPLE = 512  # validation images
+
+
+def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
+    """Compare a fine-tune with the probe that it started from."""
+    recipe = Recipe.model_validate(tuned.model.card.training)
+    rows = pool.validation_sample(SAMPLE)
+    sample = pool.split.take(rows)
+    before, after = (probes.by_stage(t.model, t.features[rows]) for t in (probe, tuned))
+    stages = list(_drift(probe.model, tuned.model, recipe, before, after))
+
+    faults = {"below_probe": _below_probe(probe.val, tuned.val)}
+    if probe.model.card.pretrained:
+        faults["feature_drift"] = _feature_drift(stages)
+        old, new = (probes.as_head_reads(t.model, t.features[rows]) for t in (probe, tuned))
+        faults["forgetting"] = _forgetting(old, new, sample, probe.val.task)
+    advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
+    if recipe.bn_policy == "train" and batch_norms(tuned.model) and len(sample) > 1:
+        faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
+        policy = "frozen_stats" if probe.model.card.pretrained else "groupnorm"
+        advice["bn_collapse"] = f"-S finetune.bn_policy={policy}"
+    findings = [
+        Finding(code, "finetune", f"{fault} Try: dvc exp run {advice[code]}")
+        for code, fault in faults.items()
+        if fault
+    ]
+    return Diagnosis(recipe=recipe.model_dump(), stages=stages, findings=findings)
+
+
+def _drift(
+    probe: Classifier,
+    model: Classifier,
+    recipe: Recipe,
+    before: list[np.ndarray],
+    after: list[np.ndarray],
+) -> Iterator[StageDrift]:
+    rates = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
+    similarities = iter(map(probes.similarity, before, after))  # the head has none
+    for index, (old, new) in enumerate(zip(probe.stages(), model.stages(), strict=True)):
+        is_frozen = index < recipe.freeze_stages
+        yield StageDrift(
+            name=new.name,
+            rate=0.0 if is_frozen else max(rates[name] for name in new.parameters),
+            similarity=next(similarities, None),
+            weight_change=probes.weight_change(old, new),
+        )
+
+
+def _below_probe(probe: Outputs, tuned: Outputs) -> str | None:
+    if compare_models(tuned, probe).verdict != "worse":
+        return None
+    return (
+        f"The fine-tune's validation {MAIN_SCORE[tuned.task.name]}, {main_score(tuned):.1%}, is "
+        f"below the probe's {main_score(probe):.1%} by more than noise."
+    )
+
+
+def _feature_drift(stages: list[StageDrift]) -> str | None:
+    # A healthy fine-tune rewrites the top stages' outputs, so only the early ones can tell.
+    for stage in stages[:3]:
+        if stage.similarity is not None and stage.similarity < LOWEST_EARLY_SIMILARITY:
+            return (
+                f"The rate wrecked pretrained features: the output of {stage.name} has a "
+                f"similarity of {stage.similarity:.2f} to what it was (linear CKA, 1 is unchanged)."
+            )
+    for stage in stages[:-1]:
+        if (stage.weight_change or 0) > LARGEST_WEIGHT_CHANGE:
+            return (
+                f"The rate wrecked pretrained features: the weights of {stage.name} moved by "
+                f"{stage.weight_change:.1f} times their own size."
+            )
+    return None
+
+
+def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split, task: Task) -> str | None:
+    old, new = (probes.fresh_probe(features, sample, task) for features in (before, after))
+    if compare_models(new, old).verdict != "worse":
+        return None
+    return (
+        "The backbone has lost what it knew: a fresh linear classifier reaches a validation "
+        f"{MAIN_SCORE[task.name]} of {main_score(new):.0%} on its features, and of "
+        f"{main_score(old):.0%} on the pretrained ones."
+    )
+
+
+def _bn_collapse(
+    model: Classifier, sample: Split, features: np.ndarray, recipe: Recipe
+) -> str | None:
+    nll = model.card.task.nll
+    running = nll(logits_from(model, features), sample.targets)
+    batched = nll(probes.logits_with_batch_statistics(model, sample, recipe), sample.targets)
+    is_large = running.mean() - batched.mean() >= SMALLEST_LOSS_GAP
+    verdict = compare(running, batched, sample.groups, higher_is_better=False).verdict
+    if not is_large or verdict != "worse":
+        return None
+    return (
+        f"BatchNorm's running statistics do not fit the data: validation loss is "
+        f"{running.mean():.3g} with them, and {batched.mean():.3g} with each batch's own."
+    )
+
+
+def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> str:
+    """Overrides that undo the likeliest causes or, where all is as `auto` has it, a lower rate."""
+    defaults = FinetuneParams(optimizer=recipe.optimizer)
+    sound = resolve(defaults, probe, len(pool.training), [], pool.is_cross_validated)
+    changes: dict[str, object] = {}
+    if not 1 / 2 < recipe.base_lr / sound.base_lr < 2:
+        changes["base_lr"] = sound.base_lr
+    for key in ("lr_scheme", "decay", "bn_policy", "head_init"):
+        if getattr(recipe, key) != getattr(sound, key):
+            changes[key] = getattr(sound, key)
+    changes = changes or {"base_lr": f"{recipe.base_lr / 3:.1g}"}
+    return " ".join(f"-S finetune.{key}={value}" for key, value in changes.items())

@@ -1,0 +1,33 @@
+"""What the audit of the labels and the diagnosis of a fine-tune found."""
+
+from pydantic import Field
+
+from calitune.core.records import Finding, Record, Settings, Versioned
+
+
+class Suspect(Record):
+    row: int  # of the pool: the training rows, then the validation rows
+    id: str
+    label: str
+    suggested: str
+    score: float  # 1 less the calibrated, out-of-fold probability of `label`
+
+
+class Audit(Versioned):
+    rows: int
+    estimated_wrong: int
+    suspects: list[Suspect]  # the first few whose suggested label is another
+    findings: list[Finding]
+
+
+class StageDrift(Record):
+    name: str
+    rate: float
+    similarity: float | None
+    weight_change: float | None
+
+
+class Diagnosis(Versioned):
+    recipe: Settings = Field(default={})
+    stages: list[StageDrift] = Field(default=[])
+    findings: list[Finding] = Field(default=[])

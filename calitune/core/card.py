@@ -1,0 +1,62 @@
+"""What is saved beside a model's weights: enough to rebuild it, and what training took."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
+
+from calitune.core.records import Record, Settings, Versioned
+from calitune.core.task import Task, TaskName, task_named
+
+CARD = "model.json"
+WEIGHTS = "weights.safetensors"
+
+PerChannel = Field(min_length=1, max_length=3)
+
+
+class BackboneSpec(Record):
+    name: str = Field(pattern=r"^(timm|torchvision|hf):.+")
+    size: PositiveInt  # the side that the network sees: the pictures', rounded to whole patches
+    mean: Annotated[list[float], PerChannel]
+    std: Annotated[list[PositiveFloat], PerChannel]
+    bgr: bool = False  # it takes blue first; `mean` and `std` are in that order too
+    own_pooling: bool = False  # the tower's trained summary stands in for its class token
+    revision: str | None = None  # the commit on the Hugging Face Hub that the weights came from
+    config: dict[str, JsonValue] = Field(default={})  # its library's own, to rebuild it
+
+
+class Card(Versioned):
+    FORMAT = 2  # format 1 has no `task_name`, `taps`, `widths` or `features`
+
+    backbone: BackboneSpec
+    pretrained: bool
+    classes: list[str] = Field(min_length=2)
+    task_name: TaskName = "single"
+    taps: list[str] = Field(default=[])  # the modules that end the stages below the top one
+    # How many features each tap gives, and last the backbone itself.
+    widths: list[PositiveInt] = Field(default=[])
+    features: Literal["last", "all"] = "last"  # the stages that the head reads
+    head_width: NonNegativeInt = 0  # hidden units; 0 is a linear head
+    head_dropout: float = Field(default=0.0, ge=0, lt=1)
+    groupnorm: bool = False
+    training: Settings = Field(default={})
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.task_name, self.classes)
+
+
+class Cost(Record):
+    seconds: float = 0.0  # training work alone: no imports, loading, validation or diagnosis
+    trainable_parameters: int = 0
+    images_seen: int = 0
+    device: str = "cpu"
+
+
+class Epoch(Record):
+    """One row of a fine-tune's history."""
+
+    epoch: int  # from 1
+    train_loss: float
+    train_accuracy: float
+    val_loss: float
+    val_accuracy: float

@@ -1,0 +1,67 @@
+"""What `prepare` tells the later stages: the classes, and how a file becomes a picture."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
+
+from calitune.core.records import Record, Versioned
+from calitune.core.task import Task, TaskName, task_named
+
+SPLITS = ("train", "val", "test")
+
+
+def _rising(window: tuple[float, float]) -> tuple[float, float]:
+    if window[0] >= window[1]:
+        raise ValueError("a window's low end must be below its high end")
+    return window
+
+
+Window = Annotated[tuple[float, float], AfterValidator(_rising)]
+
+
+class Levels(Record):
+    """The values of the training files of one kind that has more than 8 bits."""
+
+    windows: list[Window] = Field(min_length=3, max_length=3)  # the automatic one, band by band
+    darkest: float  # of any one image, outliers aside
+    brightest: float
+    least_contrast: float
+
+
+class Preprocessing(Record):
+    """How a file becomes a square uint8 picture, in training and in prediction alike.
+
+    Format 1 has the first three fields only, and the others' defaults keep its meaning.
+    """
+
+    size: PositiveInt
+    fit: Literal["squash", "pad", "crop"]
+    white: PositiveInt = 65535  # under the window `bits`, the value that becomes 255
+    bands: list[PositiveInt] | None = None
+    window: Literal["bits", "auto"] | Window = "bits"
+    # What the training files were like.
+    levels: dict[str, Levels] = Field(default={})  # by kind of file, the commonest first
+    has_8_bits: bool = True
+    band_counts: list[PositiveInt] = Field(default=[])
+
+    @field_validator("bands")
+    @classmethod
+    def _one_or_three(cls, bands: list[int] | None) -> list[int] | None:
+        if bands is not None and len(bands) not in (1, 3):
+            raise ValueError("there must be one or three")
+        return bands
+
+
+class DatasetInfo(Versioned):
+    """Taken from the training images alone, so stages that train may depend on it."""
+
+    FORMAT = 2
+
+    classes: list[str] = Field(min_length=2)
+    preprocessing: Preprocessing
+    folds: NonNegativeInt = 0  # of the cross-validation; 0 where one validation split is used
+    task_name: TaskName = "single"
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.task_name, self.classes)

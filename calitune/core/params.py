@@ -1,0 +1,56 @@
+"""What the sections of params.yaml share. A field's description says what it accepts."""
+
+import copy
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from calitune.core.errors import CalituneError
+
+Auto = Literal["auto"]
+Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number from 0 to 4294967295")]
+Text = Annotated[str, Field(min_length=1, description="text")]
+OptionalText = Annotated[Text | None, Field(description="text, or null")]
+Share = Annotated[float, Field(gt=0, lt=1, description="a number above 0 and below 1")]
+ShareOrZero = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to below 1")]
+Switch = Annotated[bool, Field(description="true or false")]
+
+
+def or_auto(description: str) -> Any:
+    return Field(default="auto", description=f"{description}, or auto")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object, info: ValidationInfo) -> object:
+        """Keywords may be typed in any case. Other text, such as a path, keeps its own."""
+        field = cls.model_fields[str(info.field_name)]
+        if isinstance(value, bool) and field.annotation is not bool:
+            raise ValueError("true and false are not 1 and 0")
+        choices = [word for word in get_args(field.annotation) if isinstance(word, str)]
+        keywords = ["auto", "pretrained", "random", *choices]
+        takes_keywords = field.default in keywords
+        if takes_keywords and isinstance(value, str) and value.lower() in keywords:
+            return value.lower()
+        return value
+
+
+def with_values(values: Any, changes: Mapping[str, object]) -> Any:
+    """A copy of `values` with changes whose keys are dotted, such as `finetune.epochs`."""
+    values = copy.deepcopy(values)
+    for key, value in changes.items():
+        *sections, name = str(key).split(".")
+        try:
+            section = values
+            for part in sections:
+                section = section.setdefault(part, {})
+            section[name] = copy.deepcopy(value)
+        except (TypeError, AttributeError):
+            raise CalituneError(f"{key} is not a parameter.") from None
+    return values

@@ -1,0 +1,88 @@
+"""The rows that are not held out, and which of them train and validate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from calitune.core.dataset import DatasetInfo
+from calitune.core.outputs import Outputs
+from calitune.core.split import Split
+from calitune.core.task import Task, strata
+
+FOLDS_OF_FORMAT_1 = 5
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Indices into the pool."""
+
+    training: np.ndarray
+    validation: np.ndarray
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One validation split is the case of one fold, so the same code serves both."""
+
+    split: Split  # the training rows, then the validation rows
+    folds: list[Fold]
+
+    @classmethod
+    def of(cls, train: Split, val: Split, cross_validate: bool = False) -> "Pool":
+        split = Split.join(train, val)
+        rows = np.arange(len(split))
+        pool = cls(split, [Fold(rows[: len(train)], rows[len(train) :])])
+        return pool.cross_validated() if cross_validate else pool
+
+    @classmethod
+    def load(cls, train: Path, val: Path, info: DatasetInfo) -> "Pool":
+        return cls.of(Split.load(train), Split.load(val), cross_validate=info.folds > 0)
+
+    def cross_validated(self) -> "Pool":
+        """The same rows, in the folds that `prepare` gave them."""
+        if "fold" in self.split.rows:
+            numbers = self.split.rows["fold"].to_numpy()
+        else:  # prepared data of format 1
+            groups = self.split.groups
+            numbers = (np.arange(len(self.split)) if groups is None else groups) % FOLDS_OF_FORMAT_1
+        members = [numbers == number for number in np.unique(numbers)]
+        return Pool(self.split, [Fold(np.flatnonzero(~m), np.flatnonzero(m)) for m in members])
+
+    def only(self, fold: Fold) -> "Pool":
+        return Pool(self.split, [fold])
+
+    def cut_down(self) -> "Pool":
+        """The first fold, with just enough images for a rough probe, and every class among them."""
+        train = self.split.take(self.folds[0].training)
+        val = self.split.take(self.folds[0].validation)
+        classes = len(np.unique(strata(train.targets)))
+        return Pool.of(train.sample(max(1000, 2 * classes)), val.sample(300))
+
+    @property
+    def is_cross_validated(self) -> bool:
+        return len(self.folds) > 1
+
+    @property
+    def training(self) -> np.ndarray:
+        """The rows that the final model trains on."""
+        return np.arange(len(self.split)) if self.is_cross_validated else self.folds[0].training
+
+    @property
+    def validation(self) -> np.ndarray:
+        """The rows that have validation logits, in the order of `outputs`."""
+        return np.sort(np.concatenate([fold.validation for fold in self.folds]))
+
+    def validation_sample(self, count: int) -> np.ndarray:
+        return self.validation[self.split.take(self.validation).sample_indices(count)]
+
+    def outputs(self, logits: Sequence[np.ndarray], task: Task) -> Outputs:
+        """Each fold's logits on its own validation rows, put together in the pool's order."""
+        order = np.argsort(np.concatenate([fold.validation for fold in self.folds]))
+        val = self.split.take(self.validation)
+        # The column tells later stages that these logits are out of fold.
+        rows = (
+            val.rows if self.is_cross_validated else val.rows.drop(columns="fold", errors="ignore")
+        )
+        return Outputs(np.concatenate(logits)[order], val.targets, rows, task)

@@ -1,0 +1,133 @@
+"""What is known about each image besides its pixels, and how it is kept in an .npz file.
+
+`rows` is a DataFrame with one row an image. Only `id` is always there.
+
+    id             text that names the image in its source
+    group          text; rows of one group are not independent
+    fold           the cross-validation fold, from 0; held-out rows have none
+    subgroup:NAME  text from the user's column NAME
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from calitune.core.files import reading
+from calitune.core.task import strata
+
+SUBGROUP = "subgroup:"
+
+IMAGES = "images.npy"
+ROWS = "rows.npz"
+
+# Each is (size, size, 3) uint8. Those of a store are views of a mapped file, read only when used.
+Pictures = Sequence[np.ndarray] | np.ndarray
+
+
+class Labelled:
+    """What a split and a model's outputs on it have in common."""
+
+    targets: np.ndarray  # as the task defines them
+    rows: pd.DataFrame
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.rows["id"].to_numpy(str)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """(N,) each row's group, numbered from 0; None where there are no groups."""
+        if "group" not in self.rows:
+            return None
+        return np.unique(self.rows["group"].to_numpy(str), return_inverse=True)[1]
+
+    def row_arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"labels": self.targets, "ids": self.ids}
+        if self.groups is not None:
+            arrays |= {"groups": self.groups, "group_names": self.rows["group"].to_numpy(str)}
+        if "fold" in self.rows:
+            arrays["folds"] = self.rows["fold"].to_numpy(np.int64)
+        for name in self.rows.columns:
+            if name.startswith(SUBGROUP):
+                arrays[name] = self.rows[name].to_numpy(str)
+        return arrays
+
+
+def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """The reverse of `row_arrays`."""
+    columns = {"id": arrays["ids"]}
+    if "group_names" in arrays:
+        columns["group"] = arrays["group_names"]
+    elif "groups" in arrays:
+        # Format 1 has only numbers, which start again in each split. An id tells the splits apart.
+        first_id = columns["id"][0]
+        columns["group"] = np.array([f"{number:09d} {first_id}" for number in arrays["groups"]])
+    if "folds" in arrays:
+        columns["fold"] = arrays["folds"]
+    columns |= {name: arrays[name] for name in arrays if name.startswith(SUBGROUP)}
+    if len(arrays["labels"]) != len(columns["id"]):
+        raise ValueError("it has more labels than ids, or fewer")
+    return pd.DataFrame(columns)
+
+
+def numbered_rows(count: int) -> pd.DataFrame:
+    """Rows of which nothing is known but their order."""
+    return pd.DataFrame({"id": np.arange(count).astype(str)})
+
+
+def join_rows(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    rows = pd.concat(parts, ignore_index=True)
+    if "group" in rows:  # a row without a group is a group of its own
+        rows["group"] = rows["group"].fillna("id " + rows["id"])
+    return rows
+
+
+@dataclass(frozen=True)
+class Split(Labelled):
+    images: Pictures
+    targets: np.ndarray
+    rows: pd.DataFrame
+
+    @classmethod
+    def load(cls, folder: Path) -> "Split":
+        with reading(folder), np.load(folder / ROWS) as arrays:
+            images = np.asarray(np.load(folder / IMAGES, mmap_mode="r"))
+            if len(images) != len(arrays["labels"]):
+                raise ValueError(f"it has {len(images)} images and {len(arrays['labels'])} labels")
+            return cls(images, arrays["labels"], rows_from(arrays))
+
+    @classmethod
+    def join(cls, *splits: "Split") -> "Split":
+        images = [image for split in splits for image in split.images]
+        targets = np.concatenate([split.targets for split in splits])
+        return cls(images, targets, join_rows([split.rows for split in splits]))
+
+    def take(self, indices: np.ndarray) -> "Split":
+        """These rows, in this order. No picture is copied."""
+        rows = self.rows.iloc[indices].reset_index(drop=True)
+        return Split([self.images[index] for index in indices], self.targets[indices], rows)
+
+    def batch(self, indices: np.ndarray | None = None) -> np.ndarray:
+        """The pictures of these rows, or of all, in memory: (n, size, size, 3)."""
+        chosen = range(len(self)) if indices is None else indices
+        return np.stack([self.images[index] for index in chosen])
+
+    def sample(self, count: int) -> "Split":
+        """At most `count` rows, in the classes' proportions; always the same ones."""
+        return self if count >= len(self) else self.take(self.sample_indices(count))
+
+    def sample_indices(self, count: int) -> np.ndarray:
+        order = np.random.default_rng(0).permutation(len(self))
+        # Spread each class evenly over 0 to 1, so that any lowest part has the same proportions.
+        position = np.empty(len(self))
+        classes = strata(self.targets)
+        for label in np.unique(classes):
+            members = order[classes[order] == label]
+            position[members] = np.arange(len(members)) / len(members)
+        return np.sort(np.argsort(position, kind="stable")[:count])

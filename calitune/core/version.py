@@ -1,3 +1,0 @@
-"""The release's number. pyproject.toml reads it from here."""
-
-VERSION = "0.2.0"

@@ -1,0 +1,67 @@
+"""The `data` section of params.yaml."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from calitune.core.params import Auto, OptionalText, Section, Seed, Share, Switch, Text, or_auto
+
+MAX_IMAGE_SIZE = 1024
+MAX_FOLDS = 20
+
+
+def _one_or_three(bands: list[int]) -> list[int]:
+    if len(bands) not in (1, 3):
+        raise ValueError
+    return bands
+
+
+def _low_then_high(window: list[float]) -> list[float]:
+    if len(window) != 2 or window[0] >= window[1]:
+        raise ValueError
+    return window
+
+
+Names = list[Text]
+Band = Annotated[int, Field(ge=1, strict=True)]
+Bands = Annotated[list[Band], AfterValidator(_one_or_three)]
+Window = Annotated[list[float], AfterValidator(_low_then_high)]
+
+
+class DataParams(Section):
+    source: Text = "data/example"
+    table: OptionalText = None
+    layout: str = Field(
+        default="auto",
+        pattern=r"^(auto|(any/)*(split/(any/)*class|class((/any)*/split)?))$",
+        description="auto, or what each level of folders is: class, split/class, any/class, ...",
+    )
+    exclude: Names = Field(default=[], description="a list of patterns: [masks, '*_old.png']")
+    path_column: Text = "path"
+    label_column: Text = "label"
+    label_columns: Annotated[Names, Field(min_length=2)] | None = Field(
+        default=None, description="null, or a list of two or more columns of 0 and 1"
+    )
+    label_separator: OptionalText = None
+    unknown_labels: Literal["left_out", "absent", "present"] = "left_out"
+    task: Literal["auto", "single", "multi"] = "auto"
+    split_column: OptionalText = "split"
+    group_column: OptionalText = None
+    subgroup_columns: Names = Field(default=[], description="a list of columns: [site, sex]")
+    class_names: Names | None = Field(default=None, description="a list of names, or null")
+    image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] | Auto = or_auto(
+        f"a whole number from 16 to {MAX_IMAGE_SIZE}"
+    )
+    fit: Literal["squash", "pad", "crop"] = "squash"
+    bands: Bands | None = Field(
+        default=None, description="null, or one or three band numbers from 1, such as [4, 3, 2]"
+    )
+    window: Literal["auto", "bits"] | Window = or_auto("[low, high] with low below high, bits")
+    val_fraction: Share = 0.15
+    test_fraction: Share = 0.2
+    split_seed: Seed = 0
+    held_out: Literal["stable", "exact", "val"] = "stable"
+    folds: Literal[0] | Annotated[int, Field(ge=2, le=MAX_FOLDS)] | Auto = or_auto(
+        f"0, a whole number from 2 to {MAX_FOLDS}"
+    )
+    skip_unreadable: Switch = False

@@ -1,0 +1,1 @@
+"""From an image file of any format and depth to a square 8-bit picture."""

@@ -1,0 +1,116 @@
+"""The formats that Pillow reads. It cuts colour to 8 bits, so deeper files go another way."""
+
+import re
+import struct
+from contextlib import suppress
+from importlib import import_module
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.pixels.raster import Header, Raster, upright
+
+_PLUGINS = {
+    rb"\xff\xd8\xff": "Jpeg",
+    rb"\x89PNG": "Png",
+    rb"BM": "Bmp",
+    rb"GIF8": "Gif",
+    rb"P[1-6f]\s": "Ppm",
+    rb"II[*+]\0|MM\0[*+]": "Tiff",
+    rb"RIFF....WEBP": "WebP",
+    rb"\xff\x4f\xff\x51|....jP  ": "Jpeg2K",
+    rb"....ftyp": "Avif",
+}
+_DEEP_COLOUR_PNG = rb".{24}\x10[^\0]"  # 16 bits, and any colour type but plain grey
+_GAP = rb"(?:\s|#[^\r\n]*[\r\n])+"
+_NETPBM = re.compile(rb"P([356])%b(\d+)%b(\d+)%b(\d+)\s" % (_GAP, _GAP, _GAP))
+
+
+def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -> Header:
+    """Without `own_units`, JPEG 2000 and PPM are stretched to 8 or 16 bits, as Pillow does it."""
+    start = file.read(4096)
+    file.seek(0)
+    name = next((name for sign, name in _PLUGINS.items() if re.match(sign, start, re.DOTALL)), None)
+    if name is None:
+        raise CalituneError("not a known image format" if start else "empty file")
+    if own_units and name == "Jpeg2K" and (header := _deep_jpeg_2000(file)):
+        return header
+    if own_units and name == "Ppm" and (header := _deep_netpbm(file, start)):
+        return header
+
+    # Through the format's own class, since `Image.open` applies the host program's pixel limit.
+    picture = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")(file)
+
+    def read() -> Raster:
+        if name == "Png" and re.match(_DEEP_COLOUR_PNG, start, re.DOTALL):
+            return _deep_png(file, picture)
+        moves = getattr(picture, "is_animated", False)
+        if size:
+            picture.draft(None, (size, size))  # a JPEG decodes faster at down to 1/8 of its size
+        picture.load()
+        with suppress(Exception):  # viewers show a picture whose EXIF block is broken; so do we
+            ImageOps.exif_transpose(picture, in_place=True)
+        return as_raster(picture, "only the first frame is used" if moves else None)
+
+    return Header((picture.height, picture.width), read)
+
+
+def open_image(picture: Image.Image) -> Header:
+    """A caller's own image, which stays as it is."""
+    shape = (picture.height, picture.width)
+    return Header(shape, lambda: as_raster(ImageOps.exif_transpose(picture)))
+
+
+def as_raster(picture: Image.Image, note: str | None = None) -> Raster:
+    if picture.mode.startswith(("I", "F")):
+        return Raster(np.atleast_3d(np.asarray(picture)), note=note)
+    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
+    transparent = picture.has_transparency_data
+    if transparent or picture.mode != mode:
+        picture = picture.convert(f"{mode}A" if transparent else mode)
+    return Raster(np.atleast_3d(np.asarray(picture)), "yes" if transparent else "no", note=note)
+
+
+def _deep_png(file: BinaryIO, picture: Image.Image) -> Raster:
+    import imagecodecs
+
+    orientation = 1
+    with suppress(Exception):  # a broken EXIF block, as above
+        orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+    file.seek(0)
+    values = upright(imagecodecs.png_decode(file.read()), orientation)
+    return Raster(values, "yes" if values.shape[2] in (2, 4) else "no")
+
+
+def _deep_jpeg_2000(file: BinaryIO) -> Header | None:
+    content = file.read()
+    file.seek(0)
+    sizes = content.index(b"\xff\x4f\xff\x51") + 8  # the SIZ segment, which opens the codestream
+    right, bottom, left, top, bands, depth = struct.unpack_from(">4I16xHB", content, sizes)
+    if depth < 8 and bands <= 4:  # `depth` is the bits less one, plus 128 if they are signed
+        return None
+
+    def read() -> Raster:
+        import imagecodecs
+
+        values = np.atleast_3d(imagecodecs.jpeg2k_decode(content, planar=False))
+        return Raster(values, "perhaps" if bands in (2, 4) else "no")
+
+    return Header((bottom - top, right - left, bands), read)
+
+
+def _deep_netpbm(file: BinaryIO, start: bytes) -> Header | None:
+    found = _NETPBM.match(start)
+    if found is None or int(found[4]) < 256:
+        return None
+    if found[1] == b"3":
+        raise CalituneError("a PPM in plain text cannot be read at more than 8 bits")
+    shape = (int(found[3]), int(found[2]), 3 if found[1] == b"6" else 1)
+
+    def read() -> Raster:
+        file.seek(found.end())
+        return Raster(np.frombuffer(file.read(), ">u2", int(np.prod(shape))).reshape(shape))
+
+    return Header(shape, read)

@@ -1,0 +1,191 @@
+"""The one way from a file to a square uint8 picture, for training and prediction alike.
+
+A reader gives the file's values, `bands` picks one or three, and past 8 bits `window` scales them.
+"""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from calitune.core.dataset import Preprocessing
+from calitune.core.errors import CalituneError
+from calitune.dataset.pixels.bands import Picked, as_shown, pick_bands, square
+from calitune.dataset.pixels.formats import Source, opened
+from calitune.dataset.pixels.window import (
+    FLAT,
+    FULL_SCALES,
+    apply_window,
+    fault_of,
+    sample_of,
+    window_for,
+)
+from calitune.dataset.walk import is_image, is_paperwork, walk
+
+MASK_COLOURS = 8  # a mask has no more
+COLOURFUL = 8  # grey levels between a pixel's red, green and blue, on average
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: np.ndarray  # (size, size, 3) uint8
+    unlike: str | None = None  # how the file differs from the training files, beyond mending
+    converted: str | None = None  # what was assumed, or done to make it like them
+    fault: str | None = None  # "nearly constant" or "mostly clipped"
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a file shows of itself before the training files are known."""
+
+    digest: bytes  # of the pixels before resizing: equal for copies, whatever their metadata
+    band_count: int
+    note: str | None
+    patient: str | None
+    kind: str | None = None  # None for 8 bits
+    peak: float = 255
+    is_flat: bool = False
+    is_masklike: bool = False
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    return filter(is_image, walk(folder))
+
+
+def other_files(folder: Path) -> Iterator[Path]:
+    """The files that `find_images` leaves out, and that a person might take for images."""
+    return (path for path in walk(folder) if not is_image(path) and not is_paperwork(path))
+
+
+def load_image(source: Source, how: Preprocessing) -> Picture:
+    """An error gives the reason alone: the caller names the file."""
+    picked = _read(source, how)
+    if picked.raster.values.dtype == np.uint8:
+        return finish(*_survey_8_bits(picked, how), how)
+    sample = sample_of(picked.raster)
+    window = window_for(picked.raster, sample, how)
+    pixels = apply_window(picked, window, how)
+    unlike, converted = _compare_bands(picked.band_count, pixels, how)
+    converted = window.converted or converted or picked.raster.note
+    return Picture(pixels, window.unlike or unlike, converted, fault_of(sample, window))
+
+
+def load_images(sources: Iterable[Source], how: Preprocessing) -> Iterator[Picture | CalituneError]:
+    """Each picture in order, or in its place the reason why it cannot be read."""
+
+    def attempt(source: Source) -> Picture | CalituneError:
+        try:
+            return load_image(source, how)
+        except CalituneError as error:
+            return error
+
+    return threaded_map(attempt, sources)
+
+
+def survey(source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:
+    """With the traits comes an 8-bit file's picture, or a sample of a deeper file's values."""
+    picked = _read(source, how)
+    raster = picked.raster
+    if raster.values.dtype == np.uint8:
+        return _survey_8_bits(picked, how)
+    sample = sample_of(raster)
+    if how.window == "bits":
+        window_for(raster, sample, how)  # refuses now what it would refuse later
+    with np.errstate(over="ignore"):
+        values = raster.values.astype(np.float32)
+    digest, peak = _digest(values.shape, values.tobytes()), float(values.max())
+    return Traits(digest, picked.band_count, raster.note, raster.patient, raster.kind, peak), sample
+
+
+def finish(traits: Traits, pixels: np.ndarray, how: Preprocessing) -> Picture:
+    """An 8-bit file's picture, held against the training files."""
+    unlike, converted = _compare_bands(traits.band_count, pixels, how)
+    full_scales = [[(0, top)] * 3 for top in FULL_SCALES]
+    is_plain = how.window == "auto" and all(
+        kind.windows in full_scales for kind in how.levels.values()
+    )
+    if not how.has_8_bits and not is_plain:
+        unlike = "it has 8 bits, by an unknown window, and the training files have more"
+    fault = "nearly constant" if traits.is_flat else None
+    return Picture(pixels, unlike, converted or traits.note, fault)
+
+
+def short_side(source: Source) -> int:
+    """From the header alone."""
+    with opened(source) as header:
+        return min(header.shape[:2])
+
+
+def _read(source: Source, how: Preprocessing) -> Picked:
+    with opened(source, how.size, own_units=how.window != "bits") as header:
+        return pick_bands(header.read(), how.bands)
+
+
+def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarray]:
+    picture = as_shown(picked)
+    extremes = np.array(picture.getextrema())
+    is_on_black = not extremes[:, 0].any() and bool(extremes[:, 1].any())
+    traits = Traits(
+        _digest(picture.size, picture.tobytes()),
+        picked.band_count,
+        picked.raster.note,
+        picked.raster.patient,
+        is_flat=bool(np.ptp(extremes, axis=1).max() <= FLAT),
+        is_masklike=is_on_black and picture.getcolors(MASK_COLOURS) is not None,
+    )
+    return traits, square(picture, how.size, how.fit)
+
+
+def _compare_bands(
+    count: int, pixels: np.ndarray, how: Preprocessing
+) -> tuple[str | None, str | None]:
+    """How a file of `count` bands is unlike the training files, and how it was converted."""
+    if not how.band_counts or count in how.band_counts:
+        return None, None
+    if how.bands:
+        trained = " or ".join(map(str, how.band_counts))
+        return f"it has {count} bands, and the training files have {trained}", None
+    if count == 1:
+        return None, "the one band stands for red, green and blue"
+    is_colourful = np.ptp(pixels, axis=2).mean() > COLOURFUL
+    return "it is in colour, and the training files are grey" if is_colourful else None, None
+
+
+def _digest(shape: Sequence[int], pixels: bytes) -> bytes:
+    digest = hashlib.sha256(repr(shape).encode())
+    digest.update(pixels)
+    return digest.digest()
+
+
+def thread_count() -> int:
+    setting = os.environ.get("OMP_NUM_THREADS", "").strip()
+    if setting.isdecimal() and int(setting) > 0:
+        return int(setting)
+    if hasattr(os, "sched_getaffinity"):  # a container may get fewer cores than the host has
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threaded_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` in order. Unlike `Executor.map`, it runs only a little ahead of its reader."""
+    threads = thread_count()
+    if threads == 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) >= 4 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,80 @@
+"""TIFF and GeoTIFF of any depth, whose bands are interleaved, in planes or in pages."""
+
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.pixels import common
+from calitune.dataset.pixels.raster import Header, Raster, upright
+
+SIGNATURE = rb"II[*+]\0|MM\0[*+]"
+
+_ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB = 0, 1, 2  # the tag PhotometricInterpretation
+_PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # the tag ExtraSamples
+_OLD_JPEG = 6  # the tag Compression
+_GDAL_NODATA = 42113
+
+
+def open_file(file: BinaryIO) -> Header:
+    import tifffile
+
+    every_series: list[Any] = tifffile.TiffFile(file).series
+    whole = [s for s in every_series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
+    first = (whole or every_series)[0]
+    # Pages that were appended one by one are a series each.
+    alike = [s for s in whole if (s.shape, s.dtype) == (first.shape, first.dtype)] or [first]
+    page = first.keyframe
+    axes, shape = _axes(first, len(alike))
+    paged = set(axes) - set("YXS")
+    if len(axes) > 3 or paged & set("ZT"):
+        size = " × ".join(map(str, shape))
+        raise CalituneError(f"a volume or several frames ({size}); save one picture a file")
+    order = sorted(range(len(axes)), key=lambda place: {"Y": 0, "X": 1}.get(axes[place], 2))
+
+    if not paged and _is_for_screens(page):
+        file.seek(0)
+        return common.open_file(file)
+    if page.photometric > _RGB or page.bitspersample < 8 or first.dtype.kind not in "uif":
+        raise CalituneError(
+            f"a TIFF of {page.bitspersample} bits in {page.photometric.name} colours cannot be "
+            "read at its full depth; save it as grey or RGB"
+        )
+
+    def read() -> Raster:
+        stacked = np.stack([series.asarray(maxworkers=1) for series in alike])
+        values = np.atleast_3d(stacked.reshape(shape).transpose(order))
+        tagged = {_PREMULTIPLIED_ALPHA, _ALPHA}.intersection(page.extrasamples[-1:])
+        nodata = page.tags.valueof(_GDAL_NODATA)
+        top = 2**page.bitspersample - 1 if values.dtype.kind == "u" else 1
+        note = "pages are taken for bands" if paged else None
+        return Raster(
+            upright(values, page.tags.valueof("Orientation", 1)),
+            alpha="perhaps" if tagged and values.shape[2] in (2, 4) else "no",
+            nodata=None if nodata is None else float(nodata.replace(",", ".")),
+            mirror=top if page.photometric == _ZERO_IS_WHITE else None,
+            note="pages of another size are left out" if len(whole) > len(alike) else note,
+        )
+
+    return Header(tuple(shape[place] for place in order), read)
+
+
+def _axes(series: Any, count: int) -> tuple[str, tuple[int, ...]]:
+    """The letters and lengths of the axes of `count` such series. Y is down, and X across."""
+    named = [("Q", count), *zip(series.axes, series.shape, strict=True)]
+    letters, shape = zip(*((axis, n) for axis, n in named if n > 1 or axis in "YX"), strict=True)
+    axes = "".join(letters)
+    # Unless told otherwise, tifffile writes an (H, W, bands) array as H pages of W × bands.
+    if axes == "QYX" and series.kind == "shaped" and shape[2] < min(shape[:2]) and count == 1:
+        axes = "YXS"
+    return axes, shape
+
+
+def _is_for_screens(page: Any) -> bool:
+    """Palettes, CMYK, YCbCr, fax and the like, which Pillow turns into the colours they mean."""
+    return page.bitspersample <= 8 and (
+        page.photometric not in (_ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB)
+        or page.bitspersample < 8
+        or page.compression == _OLD_JPEG
+        or (page.extrasamples == (_PREMULTIPLIED_ALPHA,) and page.photometric == _RGB)
+    )

@@ -1,0 +1,167 @@
+"""A window turns values of more than 8 bits into grey levels: its low end black, its high white."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from calitune.core.dataset import Levels, Preprocessing
+from calitune.core.errors import CalituneError
+from calitune.dataset.pixels.bands import Picked, opaque_value, square
+from calitune.dataset.pixels.raster import PLAIN, Raster
+
+SAMPLE = 2048  # pixels of each image
+PERCENTILES = (0.5, 99.5)
+FULL_SCALES = (1, 255, 65535)
+
+FLAT = 3  # grey levels; a picture that spans no more is nearly constant
+
+
+def is_missing(values: np.ndarray, nodata: float | None) -> np.ndarray:
+    missing = ~np.isfinite(values)
+    return missing if nodata is None else missing | (values == nodata)
+
+
+def sample_of(raster: Raster) -> np.ndarray:
+    """(SAMPLE, 3) values that rise with brightness, with NaN for nodata."""
+    height, width, bands = raster.values.shape
+    if height * width <= SAMPLE:
+        places = np.arange(SAMPLE) % (height * width)
+    else:
+        places = np.random.default_rng(0).integers(height * width, size=SAMPLE)
+    values = raster.values[places // width, places % width]
+    sample = np.where(is_missing(values, raster.nodata), np.nan, values.astype(np.float64))
+    if raster.mirror is not None:
+        sample = raster.mirror - sample
+    return sample.repeat(3 // bands, axis=1)
+
+
+def ends(values: np.ndarray) -> tuple[float, float]:
+    """The dark and the bright end of some values, without nodata and outliers."""
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return 0.0, 0.0
+    # A fill value that no tag declares, such as 65535 or -9999, lies far beyond all the others.
+    inner = values[(values > values.min()) & (values < values.max())]
+    if len(inner) and (spread := np.ptp(inner)):
+        values = values[(values >= inner.min() - spread) & (values <= inner.max() + spread)]
+    low, high = np.percentile(values, PERCENTILES)
+    if low == high:  # a few marks on an even ground
+        low, high = values.min(), values.max()
+    return float(low), float(high)
+
+
+def measure(samples: Sequence[np.ndarray]) -> Levels:
+    pooled = np.concatenate(samples)
+    windows = np.array([ends(band) for band in pooled.T])
+    low, high = windows.min(), windows.max()
+    for top in FULL_SCALES:
+        if low >= 0 and high <= top and high - low > top / 2:
+            windows[:] = 0, top  # ordinary pictures in another type of number, best left alone
+    for window in windows:
+        if window[0] == window[1]:  # a constant band
+            window[:] = min(window[0], 0), max(window[1], 1)
+    of_images = np.array([ends(sample) for sample in samples])
+    contrasts = [bright - dark for dark, bright in of_images if bright > dark]
+    return Levels(
+        windows=windows.tolist(),
+        darkest=of_images.min(),
+        brightest=of_images.max(),
+        least_contrast=min(contrasts, default=0),
+    )
+
+
+def is_within(sample: np.ndarray, levels: Levels) -> bool:
+    """Whether an image is on the training images' scale. Each of those always is."""
+    dark, bright = ends(sample)
+    span = levels.brightest - levels.darkest
+    overlaps = bright >= levels.darkest - span / 10 and dark <= levels.brightest + span / 10
+    overflows = bright > levels.brightest + 2 * span or dark < levels.darkest - 2 * span
+    is_faint = 0 < bright - dark < min(levels.least_contrast / 4, span / 10)
+    return overlaps and not overflows and not is_faint
+
+
+@dataclass(frozen=True)
+class Window:
+    bands: Sequence[tuple[float, float]]  # three of (low, high), rising with brightness
+    unlike: str | None = None
+    converted: str | None = None
+
+
+def window_for(raster: Raster, sample: np.ndarray, how: Preprocessing) -> Window:
+    dark, bright = ends(sample)
+    found = f"its values run from {dark:.6g} to {bright:.6g}"
+    if how.window == "bits":
+        if not np.isfinite(raster.values).all() or raster.values.min() < 0:
+            raise CalituneError("has negative or non-finite values, which need data.window: auto")
+        fits = how.white / 16 < raster.values.max() and bright <= 2 * how.white
+        unlike = None if fits else f"{found}, and the model takes {how.white} for white"
+        return Window(_as_given(raster, 0, how.white), unlike)
+
+    levels = how.levels.get(raster.kind) or next(iter(how.levels.values()), None)
+    unlike = None
+    if levels and not is_within(sample, levels):
+        unlike = (
+            f"{found}, and the training files' from {levels.darkest:.6g} to {levels.brightest:.6g}"
+        )
+    if how.window != "auto":
+        unlike = unlike if levels else f"{found}, and the training files have 8 bits"
+        return Window(_as_given(raster, *how.window), unlike)
+    if levels:
+        return Window(levels.windows, unlike)
+    if top := _evident_top(raster, dark, bright):
+        return Window([(0, top)] * 3, converted=f"values are scaled to 8 bits, with {top} as white")
+    own = (dark, bright if bright > dark else dark + 1)
+    return Window([own] * 3, f"{found}, and the training files have 8 bits")
+
+
+def _as_given(raster: Raster, low: float, high: float) -> list[tuple[float, float]]:
+    """A window in the file's own units applies before the picture is inverted, as DICOM's does."""
+    if raster.mirror is not None:
+        low, high = raster.mirror - high, raster.mirror - low
+    return [(low, high)] * 3
+
+
+def _evident_top(raster: Raster, dark: float, bright: float) -> int | None:
+    """White, where only one scale fits. A 12-bit file, for one, could be a dark 16-bit file."""
+    if raster.kind != PLAIN or dark < 0:
+        return None
+    if raster.values.dtype.itemsize == 2 and raster.values.dtype.kind in "ui":
+        return 65535 if bright > 65535 / 2 else None
+    return next((top for top in (1, 255) if top / 10 < bright <= top), None)
+
+
+def apply_window(picked: Picked, window: Window, how: Preprocessing) -> np.ndarray:
+    """(size, size, 3) uint8. Nodata is black."""
+    raster = picked.raster
+    planes: list[np.ndarray] = []
+    is_grey = raster.values.shape[2] == 1
+    for band, (low, high) in enumerate(window.bands):
+        if is_grey and band and window.bands[band] == window.bands[0]:
+            planes.append(planes[0])
+            continue
+        stored = raster.values[..., 0 if is_grey else band]
+        values = stored.astype(np.result_type(stored.dtype, np.float32))
+        values = values - low if raster.mirror is None else (raster.mirror - low) - values
+        if how.window != "bits":
+            values = values.clip(0, high - low)  # before resizing, or a hot pixel would spread
+            values[is_missing(stored, raster.nodata)] = 0
+        if picked.alpha is not None:
+            opacity = picked.alpha / np.float32(opaque_value(picked.alpha))
+            values = values * opacity + (high - low) * (1 - opacity)
+        small = square(Image.fromarray(values.astype(np.float32)), how.size, how.fit)
+        planes.append(np.rint(small * (255 / (high - low))).clip(0, 255).astype(np.uint8))
+    return np.dstack(planes)
+
+
+def fault_of(sample: np.ndarray, window: Window) -> str | None:
+    """What the window has cost this picture, if it is most of it."""
+    lows, highs = np.array(window.bands).T
+    levels = (sample - lows) / (highs - lows) * 255
+    known = np.count_nonzero(np.isfinite(levels))
+    # A narrow window rightly leaves much of a scan black: the air around the body.
+    if np.count_nonzero(levels > 256) > 0.5 * known or np.count_nonzero(levels < -1) > 0.9 * known:
+        return "mostly clipped"
+    contrast = max(bright - dark for dark, bright in map(ends, levels.T))
+    return "nearly constant" if contrast <= FLAT else None

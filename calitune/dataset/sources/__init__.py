@@ -1,0 +1,1 @@
+"""Listing the labelled images of a source: class folders, label tables and arrays."""

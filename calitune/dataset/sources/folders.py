@@ -1,0 +1,182 @@
+"""A source of class folders, with or without split folders above them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.records import Finding
+from calitune.dataset.entries import Entry, Listing, Skipped, split_named
+from calitune.dataset.walk import is_image, is_paperwork, tables_among
+
+_NO_LABEL = re.compile(r"(no[_ -]?labels?|un[_ -]?labell?ed)([_ -]?(images|data))?", re.IGNORECASE)
+_MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
+_CONTAINERS = {"images", "imgs", "img", "data", "unknown"}  # around unlabelled held-out images
+_OUTSIDE, _NO_CLASS = "outside the train, val and test folders", "not in a class folder"
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    label: str
+    split: str | None
+    layout: Sequence[str]  # what each folder from the source down is: any, split or class
+    below: Sequence[str]  # the folders under those, such as one a patient
+
+
+def other_readings(places: Sequence[Place]) -> list[Finding]:
+    inside: dict[str, set[str]] = defaultdict(set)  # a class -> the folders directly in it
+    for place in places:
+        inside[place.label].update(place.below[:1])
+    holders = Counter(name for names in inside.values() for name in names)
+    if not holders:
+        return _splits_in_names(places)
+    layout = "/".join(next(place.layout for place in places if place.below))
+    classes = abridge(inside, 4)
+
+    splits = sorted(name for name in holders if split_named(name))
+    shared = sorted(name for name, count in holders.items() if count > 1)
+    misplaced = [
+        f"{a}/{b}" for a, names in inside.items() for b in sorted(names) if b in inside and b != a
+    ]
+    if splits and "split" not in layout:
+        doubt = (
+            f"The classes ({classes}) hold the folders {abridge(splits, 4)}, which were mixed and "
+            f"split anew. If those are your splits, set data.layout to {layout}/split"
+        )
+    elif misplaced:
+        doubt = (
+            f"The folders {abridge(misplaced, 4)} are named after one class and lie in another, "
+            "whose label their images got. If that is wrong, leave them out with data.exclude"
+        )
+    elif len(shared) > max(1, len(holders) / 2):
+        doubt = (
+            f"The folders {classes} were taken for the classes, but they hold the same folders: "
+            f"{abridge(shared, 4)}. If those are the classes, set data.layout to "
+            f"{layout.replace('class', 'any')}/class, or leave some folders out with data.exclude"
+        )
+    else:
+        return []
+    message = f"{doubt}. If all is as you meant it, set data.layout to {layout}."
+    return [Finding("ambiguous_layout", None, message)]
+
+
+def _splits_in_names(places: Sequence[Place]) -> list[Finding]:
+    splits = {name: split_named(name) for name in sorted({place.label for place in places})}
+    if len(set(splits.values()) - {None}) < 2:
+        return []
+    message = (
+        f"The folders {abridge(filter(splits.get, splits), 4)} were taken for classes, but are "
+        "named after splits. If they are splits, arrange them as train/CLASS and test/CLASS. If "
+        f"all is as you meant it, set data.layout to {'/'.join(places[0].layout)}."
+    )
+    return [Finding("ambiguous_layout", None, message)]
+
+
+def list_folders(source: Path, files: Mapping[str, Path], layout: str) -> Listing:
+    listing = Listing()
+    folders = {}  # an image's id -> the folders above it
+    for id, path in files.items():
+        if is_image(path):
+            folders[id] = id.split("/")[:-1]
+        elif not is_paperwork(path):
+            listing.skipped.append(Skipped(id, "not a known image extension"))
+    if not folders:
+        others = f" It holds {abridge(files, 3)}." if files else ""
+        raise CalituneError(f"{source} holds no images in a format that calitune reads.{others}")
+
+    if layout == "auto":
+        places = _without_unlabelled(_find_places(source, folders))
+        listing.findings += other_readings([p for p in places.values() if isinstance(p, Place)])
+    else:
+        places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
+    for id, place in places.items():
+        if isinstance(place, Place):
+            listing.entries.append(Entry(id, files[id], (place.label,), place.split))
+        else:
+            listing.skipped.append(Skipped(id, place))
+
+    if not listing.entries:
+        found = f" (it holds {abridge(tables, 3)})" if (tables := tables_among(files)) else ""
+        where = "" if layout == "auto" else f" where data.layout, {layout}, has them"
+        raise CalituneError(
+            f"{source} has no class folders to train on{where}. Put each class's images in a "
+            f"folder of its own, or set data.table to a label table inside the source{found}."
+        )
+    return listing
+
+
+def _place(folders: Sequence[str], layout: Sequence[str]) -> Place | str:
+    """Where an image is under a layout, or why it has no place in it."""
+    named = dict(zip(layout, folders, strict=False))
+    split = split_named(named.get("split", ""))
+    if "split" in layout and not split:
+        return _OUTSIDE
+    if "class" not in named:
+        return _NO_CLASS
+    return Place(named["class"], split, layout, folders[len(layout) :])
+
+
+def _find_places(source: Path, folders: Mapping[str, list[str]]) -> dict[str, Place | str]:
+    wrappers = _count_wrappers(list(folders.values()))
+    has_splits = _starts_with_splits(source, [above[wrappers:] for above in folders.values()])
+    places = {}
+    for id, above in folders.items():
+        layout = ["any"] * wrappers
+        if has_splits:
+            layout.append("split")
+            # Archives often repeat a level: seg_train/seg_train/forest, train/images/forest.
+            if len(above) > wrappers + 2:
+                split, inner = above[wrappers : wrappers + 2]
+                if inner in ("images", "data") or split_named(inner) == split_named(split):
+                    layout.append("any")
+        places[id] = _place(above, [*layout, "class"])
+    return places
+
+
+def _count_wrappers(folders: Sequence[list[str]]) -> int:
+    """The lone folders that unpacking an archive leaves around the real layout."""
+    depth = 0
+    while len({above[depth] for above in folders if len(above) > depth}) == 1 and any(
+        len(above) > depth + 1 for above in folders
+    ):
+        depth += 1
+    return depth
+
+
+def _starts_with_splits(source: Path, folders: Sequence[list[str]]) -> bool:
+    tops = sorted({above[0] for above in folders if above})
+    splits = {top: split for top in tops if (split := split_named(top))}
+    nested = {splits.get(above[0]) for above in folders if len(above) > 1}
+    named = set(splits.values())
+    # `train` beside `bus` is a class. It is a split if it holds folders, or only splits are near.
+    only_splits = len(named) == len(tops) and bool(nested or "train" in named)
+    if "train" not in nested and not only_splits:
+        return False
+    if len(named) < len(splits):
+        raise CalituneError(
+            f"{source} has more than one folder for a split: {abridge(splits)}. Leave some out "
+            "with data.exclude, or join them with data.layout: split/class."
+        )
+    return True
+
+
+def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | str]:
+    """Leave out the folders whose names say that they hold no class's images."""
+    found = [place for place in places.values() if isinstance(place, Place)]
+    trained = {place.label for place in found if place.split in (None, "train")}
+    with_images = {place.label for place in found if not any(map(_MASKS.fullmatch, place.below))}
+
+    def judged(place: Place | str) -> Place | str:
+        if isinstance(place, str):
+            return place
+        hint = f"data.layout: {'/'.join(place.layout)} keeps them"
+        if _NO_LABEL.fullmatch(place.label):
+            return f"in a folder of unlabelled images; {hint}"
+        if place.label in with_images and any(map(_MASKS.fullmatch, place.below)):
+            return f"in a folder of masks; {hint}"
+        is_container = place.label.lower() in _CONTAINERS or split_named(place.label)
+        return _NO_CLASS if is_container and place.label not in trained else place
+
+    return {id: judged(place) for id, place in places.items()}

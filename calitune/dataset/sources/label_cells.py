@@ -1,0 +1,97 @@
+"""Labels as a table's cells hold them: one or several in a cell, or a column of 0 and 1 each."""
+
+import re
+from ast import literal_eval
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from calitune.core.errors import CalituneError
+from calitune.core.tables import column
+from calitune.core.task import JOINER, UNKNOWN
+from calitune.dataset.params import DataParams
+from calitune.dataset.sources.labels import Labels
+
+_FLAG_WORDS = {
+    **dict.fromkeys(["true", "yes"], 1),
+    **dict.fromkeys(["false", "no"], 0),
+    **dict.fromkeys(["", "na", "nan", "n/a", "#n/a", "?"], UNKNOWN),
+}
+_LIST = re.compile(r'(?:\{"choices":\s*)?\[(.*)\]\}?')  # as Python, JSON and Label Studio write
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+
+
+def labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
+    cells = column(table, params.label_column)
+    if params.label_separator or params.task == "multi":
+        return [Labels(split_cell(cell, params.label_separator or JOINER)) for cell in cells]
+    if params.task == "auto" and (found := separator_in(cells)):
+        separator, cell = found
+        raise CalituneError(
+            f"{table.attrs['name']} looks multi-label: line {table.index[cells.index(cell)]} has "
+            f"{cell!r}. If that is several labels, set data.label_separator to {separator!r}. If "
+            "it is one class, set data.task to single."
+        )
+    return [Labels((cell,) if cell else ()) for cell in cells]
+
+
+def split_cell(cell: str, separator: str) -> tuple[str, ...]:
+    if listed := _LIST.fullmatch(cell):
+        parts = [_unquoted(text) for text in _QUOTED.findall(listed[1])] or listed[1].split(",")
+    else:
+        parts = cell.split(separator)
+    return tuple(sorted({part.strip() for part in parts} - {""}))
+
+
+def separator_in(cells: Sequence[str]) -> tuple[str, str] | None:
+    """The sign that seems to part several labels, and the first cell that shows it."""
+    distinct = dict.fromkeys(cells)
+    for separator in (JOINER, ";", ",", "+", " "):
+        parts = {cell: split_cell(cell, separator) for cell in distinct}
+        several = [cell for cell in distinct if len(parts[cell]) > 1]
+        # Any sign but the bar is common in a class's name, so the parts must look like labels:
+        # they also stand alone, or a few of them come in ever other numbers and mixes.
+        alone = [cell for cell in several if all(part in distinct for part in parts[cell])]
+        are_few = len(set().union(*parts.values())) < len(distinct) / 2
+        are_mixed = are_few and {len(found) for found in parts.values()} >= {1, 2, 3}
+        if several and (separator == JOINER or len(alone) >= len(several) / 2 or are_mixed):
+            return separator, (alone or several)[0]
+    return None
+
+
+def flags_in_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
+    """(N, K) of 1, 0 and UNKNOWN."""
+    flags = np.empty((len(table), len(names)), np.int8)
+    for place, name in enumerate(names):
+        cells = column(table, name)
+        values = {cell: _flag(cell) for cell in dict.fromkeys(cells)}
+        if odd := [cell for cell, value in values.items() if value is None]:
+            raise CalituneError(
+                f"{table.attrs['name']}, line {table.index[cells.index(odd[0])]}: {name!r} holds "
+                f"{odd[0]!r}. A label's column holds 1 or 0, and -1 or nothing where it is unknown."
+            )
+        flags[:, place] = np.array([values[cell] for cell in cells])
+    return flags
+
+
+def holds_flags(cells: Iterable[str]) -> bool:
+    values = {_flag(cell) for cell in set(cells)}
+    return None not in values and not values <= {UNKNOWN}
+
+
+def _flag(cell: str) -> int | None:
+    if cell.lower() in _FLAG_WORDS:
+        return _FLAG_WORDS[cell.lower()]
+    try:
+        number = float(cell.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return None
+    return int(number) if number in (1, 0, UNKNOWN) else None
+
+
+def _unquoted(text: str) -> str:
+    try:
+        return str(literal_eval(text))
+    except (SyntaxError, ValueError):  # a backslash that escapes nothing
+        return text[1:-1]

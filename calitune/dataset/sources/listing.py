@@ -1,0 +1,117 @@
+"""List the labelled images of any kind of source."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.records import Finding
+from calitune.dataset.classes import name_classes
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, tidy
+from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.formats import opened
+from calitune.dataset.pixels.images import threaded_map
+from calitune.dataset.sources.arrays import list_arrays
+from calitune.dataset.sources.folders import list_folders
+from calitune.dataset.sources.suggest import table_options
+from calitune.dataset.sources.tables import list_frame, list_roboflow, list_table, roboflow_tables
+from calitune.dataset.walk import EXCLUDED, files_by_id, is_excluded, tables_among
+
+
+def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
+    listing = _list_path(params, scratch) if frame is None else list_frame(frame, params)
+    listing.entries = [entry.renamed(tidy) for entry in listing.entries]
+    if params.task == "multi":  # class folders too, whose images have one label each
+        listing.task_name = "multi"
+    if params.group_column == PATIENT_ID and not any(entry.group for entry in listing.entries):
+        _group_by_patient(listing)
+    if names := params.class_names or listing.class_names:
+        name_classes(listing, [tidy(name) for name in names])
+    return listing
+
+
+def _list_path(params: DataParams, scratch: Path) -> Listing:
+    source = Path(params.source)
+    if source.is_dir():
+        listing = _list_folder(source, params)
+        listing.findings += _linked_folders(source, listing.entries)
+        return listing
+    if source.is_file() and source.suffix.lower() == ".npz":
+        if params.table:
+            raise CalituneError(f"{source} holds its own labels: set data.table to null.")
+        _refuse_columns(params)
+        return list_arrays(source, scratch, params)
+    if source.exists():
+        raise CalituneError(
+            f"data.source is {source}; it must be a folder or an .npz file. Unpack an archive "
+            "first. For a label table, give its folder here and its name in data.table."
+        )
+    raise CalituneError(f"data.source is {source}, which does not exist.")
+
+
+def _list_folder(source: Path, params: DataParams) -> Listing:
+    files = files_by_id(source)
+    if tables := roboflow_tables(files, params):
+        listing = list_roboflow(source, files, tables, params)
+    elif params.table:
+        try:
+            listing = list_table(source, files, params.table, params)
+        except CalituneError as error:
+            options = table_options(source, files, [params.table], params)
+            raise CalituneError("\n".join([str(error), *options])) from None
+    else:
+        _refuse_columns(params)
+        kept = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
+        listing = list_folders(source, kept, params.layout)
+        if len({entry.label for entry in listing.entries}) == 1:  # such as `images`, beside a table
+            listing.advice = table_options(source, files, tables_among(files), params)
+        listing.skipped += [Skipped(id, EXCLUDED) for id in files if id not in kept]
+    for pattern in params.exclude:
+        if not any(is_excluded(id, [pattern]) for id in files):
+            listing.choices.append(f"The pattern {pattern!r} in data.exclude matches nothing.")
+    return listing
+
+
+def _refuse_columns(params: DataParams) -> None:
+    for key in ("group_column", "subgroup_columns", "label_columns", "label_separator"):
+        if getattr(params, key) not in (None, [], PATIENT_ID):
+            raise CalituneError(
+                f"data.{key} is for a label table: set data.table too. Without a table, only "
+                f"DICOM files have groups, with data.group_column: {PATIENT_ID}."
+            )
+
+
+def _group_by_patient(listing: Listing) -> None:
+    def grouped(entry: Entry) -> Entry:
+        patient = None
+        with suppress(CalituneError), opened(entry.image) as header:  # decoding names bad files
+            patient = header.patient
+        return replace(entry, group=patient or None)
+
+    listing.entries = list(threaded_map(grouped, listing.entries))
+    groups = Counter(entry.group for entry in listing.entries)
+    lone = groups.pop(None, 0)
+    if not groups:
+        raise CalituneError(
+            f"data.group_column is {PATIENT_ID}, which neither a table nor a DICOM file has. "
+            "DICOM files need the extra calitune[dicom]."
+        )
+    rest = f"; {lone:,} files without one are groups of their own" if lone else ""
+    listing.choices.append(f"groups: {len(groups):,} patients, by DICOM's {PATIENT_ID}{rest}")
+
+
+def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Finding]:
+    holders = {entry.id.rpartition("/")[0] for entry in entries}
+    folders = {above for holder in holders for above in Path(holder, "image").parents[:-1]}
+    links = sorted(folder.as_posix() for folder in folders if (source / folder).is_symlink())
+    if not links:
+        return []
+    message = (
+        f"DVC does not look inside linked folders ({abridge(links)}), so it will not notice when "
+        "their images change. Use real folders, or run `dvc repro --force` after a change."
+    )
+    return [Finding("linked_folders", None, message)]

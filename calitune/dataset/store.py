@@ -1,0 +1,147 @@
+"""Decode every image into a spool file, then deal the pictures out to the stores.
+
+The spool is there because the splits and the window are known only after the last image. A file
+of more than 8 bits leaves only a sample of its values there, and is read again under the window.
+Both files get ordinary writes: under a writable memory map, a full disk kills the process.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calitune.core import progress
+from calitune.core.dataset import Preprocessing
+from calitune.core.errors import CalituneError
+from calitune.core.files import atomic
+from calitune.core.split import IMAGES, ROWS, SUBGROUP, Split
+from calitune.core.task import UNKNOWN, Task
+from calitune.dataset.entries import Entry, Skipped
+from calitune.dataset.pixels.cache import DecodedCache
+from calitune.dataset.pixels.images import Traits, finish, load_images, survey, threaded_map
+from calitune.dataset.pixels.window import measure
+from calitune.dataset.splits import rank
+
+WINDOW_SAMPLE = 1000  # training images of each kind
+
+
+class Spool:
+    """The decoded pictures of `entries` on disk, and what decoding found out about them, by id."""
+
+    def __init__(
+        self,
+        path: Path,
+        entries: Sequence[Entry],
+        draft: Preprocessing,
+        cache: DecodedCache | None = None,
+    ) -> None:
+        self.path, self.draft = path, draft
+        self.traits: dict[str, Traits] = {}
+        self.unreadable: list[Skipped] = []
+        self._places: dict[str, tuple[int, tuple[int, ...], np.dtype]] = {}  # offset, shape, type
+        # These three fill as `pictures` are taken.
+        self.faults: dict[str, str] = {}
+        self.unlike: dict[str, str] = {}
+        self.converted: dict[str, str] = {}
+
+        def attempt(entry: Entry) -> tuple[Traits, np.ndarray] | Skipped:
+            try:
+                return (cache.survey if cache else survey)(entry.image, draft)
+            except CalituneError as error:
+                return Skipped(entry.id, str(error))
+
+        results = progress.track(threaded_map(attempt, entries), "decoding", len(entries))
+        with path.open("wb") as file:
+            for entry, result in zip(entries, results, strict=True):
+                if isinstance(result, Skipped):
+                    self.unreadable.append(result)
+                    continue
+                self.traits[entry.id], array = result
+                self._places[entry.id] = (file.tell(), array.shape, array.dtype)
+                file.write(array.tobytes())
+        if cache:
+            cache.trim()
+        self.digests = {id: traits.digest for id, traits in self.traits.items()}
+
+    def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:
+        """The draft, completed by what the training files are like."""
+        by_kind = defaultdict(list)
+        for entry in sorted(train, key=lambda entry: rank(entry.id, 0)):
+            if kind := self.traits[entry.id].kind:
+                by_kind[kind].append(entry.id)
+        deep = [id for ids in by_kind.values() for id in ids]
+        if self.draft.window == "bits":
+            # The top of the fewest bits that hold every peak: 4095 for 12 bits, 1 for floats.
+            peak = max((self.traits[id].peak for id in deep), default=65535)
+            return self.draft.replace(white=2 ** max(1, round(peak)).bit_length() - 1)
+        kinds = Counter({kind: len(ids) for kind, ids in by_kind.items()})
+        return self.draft.replace(
+            levels={
+                kind: measure([self._array(id) for id in by_kind[kind][:WINDOW_SAMPLE]])
+                for kind, _ in kinds.most_common()
+            },
+            has_8_bits=len(deep) < len(train),
+            band_counts=sorted({self.traits[entry.id].band_count for entry in train}),
+        )
+
+    def pictures(self, entries: Sequence[Entry], how: Preprocessing) -> Iterator[np.ndarray]:
+        deep = [entry.image for entry in entries if self.traits[entry.id].kind]
+        windowed = progress.track(load_images(deep, how), "scaling", len(deep))
+        for entry in entries:
+            traits = self.traits[entry.id]
+            picture = next(windowed) if traits.kind else finish(traits, self._array(entry.id), how)
+            if isinstance(picture, CalituneError):
+                raise CalituneError(f"{entry.id} changed while it was being read: {picture}.")
+            if picture.fault:
+                self.faults[entry.id] = picture.fault
+            if picture.unlike:
+                self.unlike[entry.id] = picture.unlike
+            if picture.converted:
+                self.converted[entry.id] = picture.converted
+            yield picture.pixels
+
+    def _array(self, id: str) -> np.ndarray:
+        offset, shape, dtype = self._places[id]
+        return np.fromfile(self.path, dtype, math.prod(shape), offset=offset).reshape(shape)
+
+
+def write_store(
+    folder: Path, pictures: Iterable[np.ndarray], size: int, targets: np.ndarray, rows: pd.DataFrame
+) -> Split:
+    header = {"descr": "|u1", "fortran_order": False, "shape": (len(rows), size, size, 3)}
+    arrays: Any = Split([], targets, rows).row_arrays()
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        np.savez(scratch / ROWS, allow_pickle=False, **arrays)
+        with (scratch / IMAGES).open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            for pixels in pictures:
+                file.write(pixels.tobytes())
+    return Split.load(folder)
+
+
+def targets_of(entries: Sequence[Entry], task: Task) -> np.ndarray:
+    indices = {name: index for index, name in enumerate(task.classes)}
+    if task.name == "single":
+        return np.array([indices[entry.label] for entry in entries], dtype=np.int64)
+    targets = np.zeros((len(entries), len(indices)), np.int8)
+    for row, entry in zip(targets, entries, strict=True):
+        row[[indices[name] for name in entry.unknown]] = UNKNOWN
+        row[[indices[name] for name in entry.labels]] = 1
+    return targets
+
+
+def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.DataFrame:
+    rows = pd.DataFrame({"id": [entry.id for entry in entries]})
+    if any(entry.group for entry in entries):
+        # An image without a group is a group of its own.
+        rows["group"] = [f"group {e.group}" if e.group else f"id {e.id}" for e in entries]
+    if entries[0].fold is not None:
+        rows["fold"] = [entry.fold for entry in entries]
+    for place, name in enumerate(subgroup_columns):
+        rows[SUBGROUP + name] = [entry.subgroups[place] for entry in entries]
+    return rows

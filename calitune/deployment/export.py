@@ -1,0 +1,211 @@
+"""A bundle as one ONNX file, with normalisation, calibration and familiarity inside the graph.
+
+The graph is traced in two halves, which meet at the features, so that the first can be quantised.
+"""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from calitune.calibration.bundle import Bundle, open_bundle, read_statistics
+from calitune.calibration.stored import Calibration
+from calitune.core.errors import CalituneError, reason
+from calitune.core.files import atomic
+from calitune.network.classifier import Classifier
+from calitune.prediction.on_onnx import DISTANCES, LOGITS, OnnxEngine
+from calitune.prediction.on_torch import Scorer
+
+DETAILS = ("label", "confidence", "refer", "unfamiliar", "set")
+
+TOLERANCE = 1e-4
+DISTANCE_TOLERANCE = 1e-2  # relative; a distance is the difference of two large sums
+PREFIX = "network/"  # of the first half's names
+
+
+class Decider(nn.Module):
+    """Maps features to the probabilities, then DETAILS, then the logits and the distances."""
+
+    def __init__(self, scorer: Scorer, bundle: Bundle) -> None:
+        super().__init__()
+        calibration = bundle.calibration
+        self.scorer, self.temperature = scorer, calibration.temperature
+        self.scales = torch.tensor(calibration.scales or 1.0)
+        self.offsets = torch.tensor(calibration.offsets or 0.0)
+        self.far = bundle.familiarity.threshold if bundle.familiarity else np.inf
+        self.rule = (_EachLabel if bundle.task_name == "multi" else _OneClass)(calibration)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        logits, distances = self.scorer(features)
+        calibrated = self.scales * logits / self.temperature + self.offsets
+        probabilities, label, confidence, unsure, in_set = self.rule.decide(calibrated)
+        unfamiliar = distances > self.far
+        refer = unsure | unfamiliar
+        return probabilities, label, confidence, refer, unfamiliar, in_set, logits, distances
+
+
+class _OneClass:
+    def __init__(self, calibration: Calibration) -> None:
+        thresholds = calibration.thresholds
+        self.metadata = {"label_weights": _label_weights(calibration)}
+        self.weights = torch.tensor(self.metadata["label_weights"])
+        self.referral = np.inf if thresholds.referral is None else thresholds.referral
+        self.in_set = torch.tensor(thresholds.conformal_by_class or thresholds.conformal or 0.0)
+
+    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
+        probabilities = logits.softmax(1)
+        label = (probabilities * self.weights).argmax(1)
+        confidence = probabilities.gather(1, label[:, None])[:, 0]
+        unsure = confidence < self.referral
+        return probabilities, label, confidence, unsure, probabilities >= self.in_set
+
+
+class _EachLabel:
+    def __init__(self, calibration: Calibration) -> None:
+        thresholds = calibration.thresholds
+        assert thresholds.present is not None
+        self.metadata = {"label_thresholds": thresholds.present}
+        self.present = torch.tensor(thresholds.present)
+        self.referral = np.inf if thresholds.referral is None else thresholds.referral
+
+    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
+        probabilities = logits.sigmoid()
+        given = probabilities >= self.present
+        confidence = torch.where(given, probabilities, 1 - probabilities)
+        unsure = confidence < self.referral
+        return probabilities, given, confidence.amin(1), unsure.any(1), given | unsure
+
+
+def _label_weights(calibration: Calibration) -> list[float]:
+    """Under every rule, the label is the class whose probability times its weight is largest."""
+    rule = calibration.targets.rule
+    if rule == "most_probable":
+        return [1.0 for _ in calibration.frequencies]
+    if rule == "balanced":
+        return [1 / frequency for frequency in calibration.frequencies]
+    # p >= t is p (1 - t) >= (1 - p) t. The rule gives a tie to the positive class, so t yields a
+    # little: it is some validation row's own p, which a copy of that image would tie with.
+    least = (calibration.thresholds.sensitivity or 0.0) * (1 - 1e-6) - 1e-30
+    return [least, 1 - least] if calibration.positive == 1 else [1 - least, least]
+
+
+# A bundle as one ONNX file, with normalisation, calibration and familiarity inside the graph.
+#
+# The graph is traced in two halves, which meet at the features, so that the first can be quantised.
+
+
+class _Embedder(nn.Module):
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model.embed(images)
+
+
+def export_onnx(folder: Path, target: Path, details: bool = False) -> Bundle:
+    """The graph maps `images`, uint8 (N, size, size, 3), to `probabilities` (N, K)."""
+    bundle, model = open_bundle(folder), Classifier.load(folder)
+    scorer = Scorer(model, read_statistics(folder, bundle))
+    write_graph(target, trace_network(model, bundle), model.embed, scorer, bundle, details)
+    return bundle
+
+
+def trace_network(model: Classifier, bundle: Bundle) -> onnx.ModelProto:
+    """The first half: from `images` to the `features` of every stage."""
+    return _traced(_Embedder(model), _noise(bundle, 2), "images", ["features"])
+
+
+def write_graph(
+    target: Path,
+    network: onnx.ModelProto,
+    embed: Callable[[Tensor], Tensor],
+    scorer: Scorer,
+    bundle: Bundle,
+    details: bool = False,
+) -> None:
+    """Add the second half to `network`, which must give the features that `embed` gives."""
+    decider, noise = Decider(scorer, bundle), _noise(bundle, 3)
+    with torch.no_grad():
+        features = embed(noise)
+    names = ["probabilities", *DETAILS, LOGITS, DISTANCES]
+    rest = _traced(decider, features[:2], "features", names)
+    whole = onnx.compose.merge_models(
+        network, rest, [("features", "features")], prefix1=PREFIX, producer_name="calitune"
+    )
+    for node in whole.graph.node:
+        node.input[:] = ["images" if name == f"{PREFIX}images" else name for name in node.input]
+    whole.graph.input[0].name = "images"
+    # The others stay in the graph as inner tensors, where `Predictor` finds them by name.
+    del whole.graph.output[1 + len(DETAILS) if details else 1 :]
+    metadata = {
+        "classes": json.dumps(bundle.classes),
+        "preprocessing": bundle.preprocessing.model_dump_json(),
+        "referral_threshold": json.dumps(bundle.calibration.thresholds.referral),
+        "rule": json.dumps(bundle.calibration.targets.rule),
+        **{key: json.dumps(values) for key, values in decider.rule.metadata.items()},
+        "bundle": bundle.model_dump_json(),
+    }
+    onnx.helper.set_model_props(whole, metadata)
+    with atomic(target) as scratch:
+        scratch.write_bytes(whole.SerializeToString())
+        _verify(OnnxEngine(scratch), noise, decider, features)
+
+
+def _noise(bundle: Bundle, count: int) -> Tensor:
+    shape = (count, bundle.preprocessing.size, bundle.preprocessing.size, 3)
+    return torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+
+
+def _traced(module: nn.Module, batch: Tensor, name: str, outputs: list[str]) -> onnx.ModelProto:
+    try:
+        # A fused attention kernel's strides stop the exporter on Swin.
+        with quietly("torch.onnx"), sdpa_kernel(SDPBackend.MATH):
+            program = torch.onnx.export(
+                module.eval(),
+                (batch,),
+                input_names=[name],
+                output_names=outputs,
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise CalituneError(f"PyTorch cannot export this backbone: {reason(error)}") from None
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the exporting machine's paths
+    return program.model_proto
+
+
+@contextmanager
+def quietly(logger_name: str) -> Iterator[None]:
+    """The exporter and the quantiser warn of their own workings, which a user cannot change."""
+    logger = logging.getLogger(logger_name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+@torch.no_grad()
+def _verify(engine: OnnxEngine, images: Tensor, decider: Decider, features: Tensor) -> None:
+    """As `Predictor` runs it, and at another batch size than the traced one."""
+    scored = engine.score(images.numpy())
+    probabilities, *_, distances = (part.numpy() for part in decider(features))
+    error = np.abs(scored.decisions(engine.bundle).probabilities - probabilities).max()
+    if not error <= TOLERANCE:
+        raise CalituneError(f"the exported graph differs from the model by {error:.1g}.")
+    if not np.allclose(scored.distances, distances, rtol=DISTANCE_TOLERANCE):
+        raise CalituneError("the exported graph's distances differ from the model's.")

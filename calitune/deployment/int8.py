@@ -1,0 +1,249 @@
+"""An 8-bit graph, with all that follows the backbone fitted again on its own features.
+
+Rounding moves the features, and a head that was trained on the exact ones loses several points. A
+linear correction, fitted to give the float model's logits back, wins them again. It needs no
+labels, so it serves any head and either task.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from sklearn.linear_model import RidgeCV
+from torch import Tensor, nn
+
+from calitune.calibration.bundle import Bundle, open_bundle, read_statistics, with_familiarity
+from calitune.calibration.fitting import fit_calibration
+from calitune.core import paths
+from calitune.core.card import WEIGHTS
+from calitune.core.dataset import DatasetInfo
+from calitune.core.errors import CalituneError, reason
+from calitune.core.files import sha256
+from calitune.core.outputs import Outputs, load_features
+from calitune.core.pool import Pool
+from calitune.deployment.comparison import DecidedRows, side_by_side
+from calitune.deployment.export import quietly, trace_network, write_graph
+from calitune.network.classifier import Classifier
+from calitune.network.inference import logits_from
+from calitune.prediction.engine import batches_of
+from calitune.prediction.on_onnx import OnnxEngine, batch_size, open_session
+from calitune.prediction.on_torch import Scorer
+
+RANGE_IMAGES = 200  # training images that show the quantiser each tensor's range
+# Not Concat or ReduceMean: every stage's features would be rounded to one scale.
+OF_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
+PENALTIES = np.logspace(-2, 6, 17)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a project keeps of how its bundle was made. None of it is held out."""
+
+    pool: Pool
+    features: np.ndarray  # the float model's, of the pool
+    val: Outputs  # out of fold under cross-validation
+
+    @classmethod
+    def of_project(cls, folder: Path) -> "Training":
+        """From the project in the working directory, which must have made the bundle `folder`."""
+        bundle = open_bundle(folder)
+        provenance = bundle.provenance
+        if provenance.recalibrations:
+            raise CalituneError(
+                f"{folder} was recalibrated, and --int8 would calibrate it on the project's own "
+                "images again. Export it without --int8."
+            )
+        weights, val = (
+            paths.model(provenance.regime) / WEIGHTS,
+            paths.logits(provenance.regime, "val"),
+        )
+        features = paths.features(provenance.regime, "pool")
+        if missing := [
+            path for path in (paths.DATASET, weights, val, features) if not path.exists()
+        ]:
+            raise CalituneError(
+                f"--int8 needs the images that trained the model, and there is no {missing[0]}. "
+                "Run it in the bundle's project, after `dvc repro`."
+            )
+        info = DatasetInfo.load(paths.DATASET)
+        pool = Pool.load(paths.store("train"), paths.store("val"), info)
+        training = cls(pool, load_features(features), Outputs.load(val))
+        is_current = (
+            info.preprocessing == bundle.preprocessing
+            and len(training.features) == len(pool.split)
+            and np.array_equal(training.val.ids, pool.split.ids[pool.validation])
+            and sha256(weights) == provenance.weights_sha256
+        )
+        if not is_current:
+            raise CalituneError(
+                f"{folder} is not from this project's current data and model. Run `dvc repro`, "
+                f"and export {paths.BUNDLE}."
+            )
+        return training
+
+
+@dataclass(frozen=True)
+class Measured:
+    milliseconds: float  # an image, on one thread
+    megabytes: float
+    val: DecidedRows
+
+
+class _Corrected(Scorer):
+    correction: nn.Linear
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        logits, distances = super().forward(features)
+        return logits + self.correction(self.model.head_input(features)), distances
+
+
+def export_int8(
+    folder: Path, training: Training, target: Path, details: bool = False
+) -> tuple[Measured, Measured]:
+    """Write the quantised graph, and return the figures of the float one and its own."""
+    old, model, pool = open_bundle(folder), Classifier.load(folder), training.pool
+    network = trace_network(model, old)
+    quantised = _quantised(network, pool.split.take(pool.training).sample(RANGE_IMAGES).batch())
+    session = open_session(quantised.SerializeToString())
+
+    def embed(images: np.ndarray | Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"images": np.asarray(images)})[0])
+
+    step = batch_size(old.preprocessing.size)
+    features = np.concatenate([embed(batch) for batch in batches_of(pool.split.images, step)])
+    correction, val = _correct(model, features, training)
+    calibrated = old.replace(
+        format=Bundle.FORMAT,
+        calibration=fit_calibration(val, old.calibration.targets),
+        provenance=old.provenance.replace(quantised=True),
+    )
+    new, statistics = with_familiarity(calibrated, pool, features, model.widths)
+    scorer = _Corrected(model, statistics)
+    scorer.correction = correction
+    write_graph(target, quantised, embed, scorer, new, details)
+
+    pictures = pool.split.sample(step).batch()
+    with TemporaryDirectory() as scratch:
+        plain = Path(scratch, "float.onnx")
+        exact = Scorer(model, read_statistics(folder, old))
+        write_graph(plain, network, model.embed, exact, old, details)
+        slow, fast = _milliseconds([plain, target], pictures)
+        return (
+            Measured(
+                slow, plain.stat().st_size / 1e6, DecidedRows.of(old.calibration, training.val)
+            ),
+            Measured(fast, target.stat().st_size / 1e6, DecidedRows.of(new.calibration, val)),
+        )
+
+
+def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
+    """The two graphs side by side, with a warning for each thing that got worse."""
+    columns = {
+        name: {
+            "ms an image, one thread": f"{each.milliseconds:.2f}",
+            "megabytes": f"{each.megabytes:.1f}",
+            **each.val.figures(bins),
+        }
+        for name, each in {"float": exact, "int8": rounded}.items()
+    }
+    lines = [side_by_side(f"On {len(exact.val.hits):,} validation images:", columns)]
+    changes = {
+        "accuracy": rounded.val.hits_against(exact.val),
+        "NLL": rounded.val.nll_against(exact.val),
+    }
+    if worse := [name for name, change in changes.items() if change.verdict == "worse"]:
+        lines.append(f"warning: int8 is worse in {' and '.join(worse)}, beyond noise.")
+    else:
+        lines.append("int8 loses no accuracy or NLL beyond noise.")
+    if rounded.val.unsure.all() and not exact.val.unsure.all():
+        lines.append("warning: int8 refers every image: no confidence reaches the target accuracy.")
+    if rounded.milliseconds > exact.milliseconds:
+        lines.append("warning: int8 is slower for this backbone, on this machine.")
+    return "\n".join(lines)
+
+
+class _Batches(CalibrationDataReader):
+    def __init__(self, pictures: np.ndarray) -> None:
+        self.feeds = ({"images": x} for x in batches_of(pictures, batch_size(pictures.shape[1])))
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self.feeds, None)
+
+
+def _linear_layers(graph: onnx.GraphProto) -> list[str]:
+    """Their nodes' names, if they hold most of the weights, as in a transformer. Else none."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    layers = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in sizes]
+    hold_most = 2 * sum(sizes[node.input[1]] for node in layers) > sum(sizes.values())
+    return [node.name for node in layers] if hold_most else []
+
+
+def _quantised(network: onnx.ModelProto, pictures: np.ndarray) -> onnx.ModelProto:
+    # A transformer's tokens have a few huge values, beside which the others would round to
+    # nothing. So only the inputs of its linear layers are rounded, and its sums stay exact.
+    products = _linear_layers(network.graph)
+    with TemporaryDirectory() as scratch, quietly(""):
+        source, target = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
+        onnx.save(network, source)
+        try:
+            quantize_static(
+                source,
+                target,
+                _Batches(pictures),
+                op_types_to_quantize=["MatMul"] if products else OF_CONVOLUTIONS,
+                nodes_to_quantize=products,
+                extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+                activation_type=QuantType.QUInt8,
+                per_channel=True,
+                # Weights of 7 bits. With 8, sums overflow on processors without VNNI, and the
+                # graph would answer differently there than where it was calibrated.
+                reduce_range=True,
+            )
+        except Exception as error:  # ONNX Runtime's errors share no class
+            raise CalituneError(f"this backbone cannot be quantised: {reason(error)}") from None
+        return onnx.load(target)
+
+
+@torch.no_grad()
+def _correct(
+    model: Classifier, features: np.ndarray, training: Training
+) -> tuple[nn.Linear, Outputs]:
+    """The correction for the head on these quantised features, and its validation logits."""
+    pool, inputs = training.pool, model.head_input(torch.from_numpy(features)).numpy()
+    lost = logits_from(model, training.features) - logits_from(model, features)
+
+    def fitted(rows: np.ndarray) -> RidgeCV:
+        return RidgeCV(PENALTIES).fit(inputs[rows].astype(np.float64), lost[rows])
+
+    fits = [fitted(fold.training) for fold in pool.folds]
+    errors = [
+        fit.predict(inputs[fold.validation]) - lost[fold.validation]
+        for fit, fold in zip(fits, pool.folds, strict=True)
+    ]
+    # Under cross-validation the model has trained on every row, so its own logits are too sure.
+    # The folds' logits are not, and each gets the error that is left in its row.
+    left = pool.outputs(errors, training.val.task)
+    val = Outputs(training.val.logits + left.logits, left.targets, left.rows, left.task)
+
+    final = fitted(pool.training) if pool.is_cross_validated else fits[0]
+    correction = nn.Linear(inputs.shape[1], lost.shape[1])
+    correction.weight.copy_(torch.from_numpy(final.coef_))
+    correction.bias.copy_(torch.from_numpy(final.intercept_))
+    return correction, val
+
+
+def _milliseconds(graphs: list[Path], pictures: np.ndarray, rounds: int = 5) -> list[float]:
+    """Each graph's best time for an image. They take turns, so a slow spell hits them all."""
+    engines, best = [OnnxEngine(graph, threads=1) for graph in graphs], [np.inf] * len(graphs)
+    for _ in range(rounds):
+        for place, engine in enumerate(engines):
+            start = time.perf_counter()
+            engine.score(pictures)
+            best[place] = min(best[place], time.perf_counter() - start)
+    return [1000 * seconds / len(pictures) for seconds in best]

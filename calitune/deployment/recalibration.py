@@ -1,0 +1,153 @@
+"""Three ways from a bundle to one for another site. Each says what it did, and what it assumes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from calitune.calibration import adaptation
+from calitune.calibration.bundle import (
+    INDEX,
+    Bundle,
+    Method,
+    Recalibration,
+    read_statistics,
+    save_bundle,
+    without_familiarity,
+)
+from calitune.calibration.drift import drift_warning
+from calitune.calibration.familiarity import choose_threshold, rows_needed
+from calitune.calibration.proportions import independent_units
+from calitune.calibration.stored import Calibration
+from calitune.core import progress
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.files import sha256
+from calitune.core.outputs import Outputs
+from calitune.deployment.comparison import side_by_side
+from calitune.deployment.refit import FOLDS, out_of_fold, refit
+from calitune.deployment.site import Site
+from calitune.pipeline.params import Params
+from calitune.prediction.batch import Tally
+from calitune.prediction.engine import Engine
+from calitune.prediction.inputs import gather
+from calitune.prediction.predictor import predictions_of
+from calitune.version import VERSION
+
+FEWEST = 20  # images or groups; fewer would leave a fold, or a share, to chance
+VERDICTS = {
+    "better": "NLL is lower, beyond noise.",
+    "worse": "NLL is higher, beyond noise: keep the old bundle, or label more images.",
+    "cannot tell": "The change in NLL is within noise.",
+}
+
+
+def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
+    """Fit the temperature, class offsets and every threshold again."""
+    outputs, targets = site.outputs, params.decision
+    kinds = len(np.unique(outputs.targets, axis=0))
+    if independent_units(outputs.groups, len(outputs)) < FEWEST or kinds < 2:
+        raise CalituneError(
+            f"recalibrating needs at least {FEWEST} labelled images, or groups of them, and two "
+            "classes. With fewer, state the classes' shares with --prevalence."
+        )
+    old, new = bundle.calibration, refit(outputs, targets)
+    progress.say(
+        f"On these images the temperature goes from {old.temperature:.3f} to "
+        f"{new.temperature:.3f}, and the thresholds are chosen again. {_offsets_said(new, outputs)}"
+    )
+    before, after = out_of_fold(old, outputs, targets)
+    bins = params.calibration.bins
+    columns = {"before": before.figures(bins), "after": after.figures(bins)}
+    progress.say(side_by_side(f"Out of fold, in {FOLDS} folds:", columns))
+    progress.say(VERDICTS[after.nll_against(before).verdict])
+    for finding in [*site.census.findings, *new.findings]:
+        progress.say(f"- {finding.code}: {finding.message}")
+    return _with_new_reach(bundle.replace(calibration=new), site, old.targets.unfamiliar_share)
+
+
+def from_unlabelled(engine: Engine, source: Path) -> tuple[Bundle, int]:
+    """Shift to the shares that the model finds among these images. Also gives their number."""
+    bundle, tally = engine.bundle, Tally(engine.bundle)
+    images = list(gather(source))
+    predictions = progress.track(predictions_of(engine, images), "predicting", len(images))
+    rows = [[*p.probabilities.values()] for p in tally.counting(predictions) if p.error is None]
+    if len(rows) < FEWEST:
+        raise CalituneError(f"{source} has {len(rows)} readable images, and this needs {FEWEST}.")
+    shares = adaptation.estimate_shares(bundle.calibration, np.array(rows))
+    progress.say(f"The classes' shares were estimated from {len(rows):,} unlabelled images.")
+    shifted = _shifted(bundle, shares)
+    progress.say(tally.warnings())
+    if drift_warning(bundle, tally.distances):
+        progress.say("That speaks against the assumption, so these shares may be far out.")
+    return shifted, len(rows)
+
+
+def from_shares(bundle: Bundle, stated: Mapping[str, float]) -> Bundle:
+    return _shifted(bundle, adaptation.complete_shares(bundle.calibration, bundle.classes, stated))
+
+
+def save_recalibrated(
+    out: Path, bundle: Bundle, parent: Path, method: Method, data: Path | None, images: int
+) -> None:
+    """Write `bundle` with the weights of the bundle in `parent`, and record where it came from."""
+    step = Recalibration(
+        method=method,
+        parent_sha256=sha256(parent / INDEX),
+        # The name alone: a bundle travels, and a path tells of its maker's machine.
+        data=None if data is None else data.resolve().name.encode(errors="replace").decode(),
+        images=images,
+        calitune=VERSION,
+    )
+    provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
+    recorded = bundle.replace(format=Bundle.FORMAT, provenance=provenance)
+    save_bundle(out, recorded, parent, read_statistics(parent, bundle))
+
+
+def _shifted(bundle: Bundle, shares: np.ndarray) -> Bundle:
+    calibration = adaptation.shift_to_shares(bundle.calibration, shares)
+    changes = zip(bundle.classes, bundle.calibration.frequencies, shares, strict=True)
+    largest_first = sorted(changes, key=lambda change: -change[2])
+    lines = (f"  {name}: {old:.1%} -> {new:.1%}" for name, old, new in largest_first)
+    progress.say("Shares of the classes, before -> after:\n" + abridge(lines, 30, "\n"))
+    progress.say(
+        "This assumes that each class looks as it did in training, and only its share differs. "
+        f"{calibration.findings[-1].message} Check them with `calitune evaluate`."
+    )
+    if calibration.targets.rule != "most_probable":
+        progress.say(f"Under the {calibration.targets.rule} rule, no label changes.")
+    return bundle.replace(calibration=calibration)
+
+
+def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
+    """The site's own images become ordinary: the threshold of familiarity is chosen from them."""
+    targets = bundle.calibration.targets
+    share = targets.unfamiliar_share
+    if bundle.familiarity is None:
+        progress.say("This bundle does not measure how familiar an image is; only training can.")
+        return bundle
+    if share == 0:
+        return without_familiarity(bundle)
+    was_far = site.scored.far(bundle).mean()
+    if familiarity := choose_threshold(site.scored.distances, share):
+        progress.say(
+            f"{was_far:.1%} of these images were unfamiliar. They now count as ordinary: the "
+            f"distance that refers an image goes from {bundle.familiarity.threshold:.2f} to "
+            f"{familiarity.threshold:.2f}."
+        )
+        return bundle.replace(familiarity=familiarity)
+    progress.say(
+        f"{was_far:.1%} of these images are unfamiliar. That threshold stays as it was, since a "
+        f"new one needs {rows_needed(share):,} images."
+    )
+    unchanged = targets.model_copy(update={"unfamiliar_share": old_share})
+    return bundle.replace(calibration=bundle.calibration.replace(targets=unchanged))
+
+
+def _offsets_said(calibration: Calibration, outputs: Outputs) -> str:
+    if calibration.task_name == "multi":
+        return "Each label's scale and offset move as far as its images support."
+    if not calibration.offsets:
+        return "The images do not support class offsets."
+    absent = [repr(name) for k, name in enumerate(outputs.classes) if k not in outputs.targets]
+    seldom = f" No image here is {abridge(absent)}, so the new bundle will seldom say so."
+    return "The images support class offsets." + (seldom if absent else "")

@@ -1,0 +1,118 @@
+"""A bundle on another site's labelled images, judged by the calls that the pipeline makes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic_core import to_jsonable_python
+
+from calitune.calibration.adaptation import UNCHECKED
+from calitune.calibration.bundle import Bundle
+from calitune.core import progress
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.files import to_json
+from calitune.core.outputs import Outputs
+from calitune.core.records import Finding
+from calitune.core.split import Split
+from calitune.dataset.census import Census, describe
+from calitune.dataset.prepare import read_labelled
+from calitune.evaluation.run import evaluate_model
+from calitune.evaluation.stored import Evaluation
+from calitune.network.overlays import overlay
+from calitune.pipeline.params import Params, apply_overrides, parse_params
+from calitune.prediction.engine import Engine, Scored, scores_of
+
+# The bundle has settled how a file becomes a picture, and nothing here is split or trained.
+SETTLED = (
+    *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
+    *("data.window", "data.val_fraction", "data.test_fraction", "data.split_seed"),
+    *("data.held_out", "data.folds", "data.task"),
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Labelled images, and what a bundle's model makes of them."""
+
+    split: Split
+    census: Census
+    outputs: Outputs
+    scored: Scored
+
+
+def site_params(
+    bundle: Bundle, source: Path | None, table: str | None, overrides: Sequence[str], refits: bool
+) -> Params:
+    """The bundle's own targets, and `overrides`. Only a caller that `refits` may change those."""
+    settled = SETTLED if refits else (*SETTLED, "decision")
+    keys = [override.partition("=")[0] for override in overrides]
+    if idle := [key for key in keys if key in settled or key.partition(".")[0] in settled]:
+        raise CalituneError(
+            f"{abridge(idle)} would change nothing here: the bundle has settled it."
+        )
+    calibration = bundle.calibration
+    decision = calibration.targets.model_dump()
+    if calibration.positive is not None:  # or the class that is rarer here would take its place
+        decision["positive_class"] = bundle.classes[calibration.positive]
+    values = {"data": {"source": str(source), "table": table}, "decision": decision}
+    params = parse_params(apply_overrides(values, overrides))
+    params.decision.check_classes(bundle.classes, bundle.task_name)
+    return params
+
+
+def read_site(engine: Engine, params: Params, scratch: Path) -> Site:
+    """The pictures are mapped from a file in `scratch`."""
+    bundle = engine.bundle
+    split, census = read_labelled(
+        params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name
+    )
+    progress.say(describe(census))
+    scored = scores_of(engine, split.images)
+    outputs = Outputs(scored.logits, split.targets, split.rows, bundle.task)
+    return Site(split, census, outputs, scored)
+
+
+def evaluate_site(bundle: Bundle, site: Site, params: Params) -> tuple[Evaluation, list[Finding]]:
+    unfamiliar = site.scored.far(bundle) | site.split.rows["unlike"].to_numpy(bool)
+    measured = unfamiliar if bundle.familiarity or unfamiliar.any() else None
+    caveats = [finding for finding in bundle.calibration.findings if finding.code == UNCHECKED]
+    earlier = [*site.census.findings, *caveats]
+    return evaluate_model(
+        bundle.calibration, None, site.outputs, params.calibration, earlier, measured
+    )
+
+
+def mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
+    """By row, heatmaps of the mistakes that the report shows."""
+    assert evaluation.shipped is not None
+    mistakes = evaluation.shipped.mistakes
+    if not engine.has_gradients or not mistakes.row:
+        return {}
+    pictures = site.split.batch(np.array(mistakes.row))
+    heat = engine.heat(pictures, np.array(mistakes.predicted))
+    return dict(zip(mistakes.row, map(overlay, pictures, heat), strict=True))
+
+
+def site_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """What `calitune evaluate --json` prints. Accuracy is that of `predict`'s labels."""
+    shipped, scores = evaluation.shipped, evaluation.regimes[evaluation.chosen].test
+    assert shipped is not None and scores is not None
+    figures = {
+        "rows": scores.rows,
+        "accuracy": shipped.accuracy.value,
+        "balanced_accuracy": shipped.balanced_accuracy,
+        "mean_average_precision": scores.mean_average_precision,
+        "nll": scores.nll_after,
+        "ece": scores.ece_after,
+        "ece_floor": scores.ece_floor_after,
+        "auroc": scores.auroc_after,
+        "referred": shipped.referred.value,
+        "unfamiliar": shipped.unfamiliar and shipped.unfamiliar.value,
+        "targets": {name: check.verdict for name, check in shipped.targets.items()},
+        "findings": findings,
+        "classes": evaluation.classes,
+        "shipped": shipped,
+        "details": scores,
+    }
+    return to_json(to_jsonable_python(figures))

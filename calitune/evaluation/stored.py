@@ -1,0 +1,304 @@
+"""What held-out data shows about a run's models: metrics/details.json.
+
+Columns of equal length stand in for lists of objects, which keeps that file short. Fields that
+0.1.0 did not write have defaults.
+"""
+
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+
+from calitune.calibration.params import DecisionParams, Rule
+from calitune.core.records import Record, Versioned
+from calitune.core.task import TaskName
+from calitune.evaluation.params import CalibrationParams
+
+Interval = tuple[float, float]  # 95%
+OUTSIDE = "model"  # in place of a regime, for a model from outside a pipeline
+
+
+class _Sparse(Record):
+    """Fields that were never set do not apply, and the file leaves them out."""
+
+    @model_serializer(mode="wrap")
+    def _only_set(self, dump: SerializerFunctionWrapHandler) -> dict[str, object]:
+        return {name: value for name, value in dump(self).items() if name in self.model_fields_set}
+
+
+class Comparison(Record):
+    """A paired difference on the same rows, new less old."""
+
+    verdict: Literal["better", "worse", "cannot tell"]
+    difference: float
+    interval: Interval | None
+    p_value: float | None = None
+
+
+class Share(Record):
+    """So many rows of so many. Of no rows there is no value."""
+
+    count: NonNegativeInt
+    rows: NonNegativeInt
+    value: float | None
+    interval: Interval | None
+
+
+class PerClass(Record):
+    rows: list[int]
+    recall: list[float | None]
+    precision: list[float | None]
+    f1: list[float | None]
+
+
+class Confusion(Record):
+    """The matrix's cells that are not zero, so its size is bounded by the rows."""
+
+    true: list[NonNegativeInt]
+    predicted: list[NonNegativeInt]
+    count: list[int]
+
+
+class Mistakes(Record):
+    """The most confident ones. With several labels, false alarms, and `true` is empty."""
+
+    row: list[NonNegativeInt]
+    true: list[NonNegativeInt]
+    predicted: list[NonNegativeInt]
+    confidence: list[float]
+
+
+class Scores(Record):
+    """Of one split. Labels here are the most probable classes, whatever the rule.
+
+    With several labels an image, a row is accurate when all of its labels are right. NLL, Brier
+    score and ECE are over all known cells, and the other scores are means over the labels.
+    """
+
+    rows: PositiveInt
+    accuracy: float
+    balanced_accuracy: float
+    macro_f1: float | None
+    mean_average_precision: float | None = None  # only with several labels
+    nll_before: float
+    brier_before: float
+    ece_before: float
+    nll_after: float
+    brier_after: float
+    ece_after: float
+    ece_equal_mass_before: float
+    ece_floor_before: float
+    auroc_before: float | None
+    ece_equal_mass_after: float
+    ece_floor_after: float
+    auroc_after: float | None
+    intervals: dict[str, Interval | None]  # by score
+    withheld: dict[str, str] = Field(default={})  # by score, why it has no interval
+    per_class: PerClass
+    confusion: Confusion | None  # None with several labels
+
+    @property
+    def several_labels(self) -> bool:
+        return self.confusion is None
+
+    @property
+    def main_score(self) -> float | None:
+        """What models are compared by."""
+        return self.mean_average_precision if self.several_labels else self.accuracy
+
+
+class Referral(Record):
+    threshold: float | None
+    kept: float
+    accuracy: float | None  # of the rows kept
+    interval: Interval | None
+
+
+class Sets(Record):
+    threshold: float | None
+    coverage: float
+    size: float
+    empty: float
+
+
+class RuleScores(_Sparse):
+    accuracy: float
+    balanced_accuracy: float
+    sensitivity: float | None = None
+    specificity: float | None = None
+    intervals: dict[str, Interval | None] = Field(default={})  # of those last two
+
+
+class Reliability(Record):
+    """Of each bin that is not empty: the mean probability, and how often it came true."""
+
+    confidence: list[float]
+    accuracy: list[float]
+    rows: list[int]
+
+
+class RiskCoverage(Record):
+    coverage: list[float]
+    risk: list[float]
+
+
+class DecisionScores(Record):
+    """The thresholds at work on held-out rows, before calibration or after it."""
+
+    referral: Referral
+    sets: Sets | None  # None with several labels
+    sensitivity_threshold: float | None
+    rules: dict[str, RuleScores]
+    reliability: Reliability
+    risk_coverage: RiskCoverage
+
+
+class HeldOut(Scores):
+    calibration_verdict: Comparison
+    before: DecisionScores
+    after: DecisionScores
+    mistakes: Mistakes
+
+
+class Assessment(_Sparse):
+    """One model's figures."""
+
+    temperature: PositiveFloat
+    temperature_interval: tuple[float, float | None] | None  # 0 or None for an open end
+    temperature_withheld: str | None = None  # why there is no interval
+    targets: DecisionParams  # with the positive class named
+    val: Scores | None = None
+    test: HeldOut | None = None
+
+
+class TargetCheck(Record):
+    """`missed` means that the whole interval is below the target."""
+
+    target: float
+    measured: Share
+    verdict: Literal["met", "within noise", "missed", "no threshold", "no rows"]
+    label: int | None = None  # for the sensitivity of several labels: the weakest, measured here
+
+
+class ClassOutcomes(Record):
+    """For each class, how many of its rows are..."""
+
+    referred: list[int]
+    escaped: list[int]  # wrong, and not referred
+    covered: list[int]  # in their own prediction set
+
+
+class Curve(Record):
+    x: list[float]
+    y: list[float]
+
+
+class TwoClasses(Record):
+    positive: Literal[0, 1]
+    threshold: float  # the probability from which the rule calls a row positive
+    sensitivity: Share
+    specificity: Share
+    ppv: Share
+    npv: Share
+    average_precision: float | None
+    roc: Curve | None  # sensitivity against 1 - specificity; None unless both classes have rows
+    precision_recall: Curve | None
+    calibration: Reliability  # of the positive class's probability
+
+
+class Estimate(Record):
+    value: float
+    interval: Interval | None
+
+
+class Worst(Record):
+    row: list[NonNegativeInt]
+    probability: list[float]
+
+
+class LabelFigures(Record):
+    """One of several labels, on the rows where it is known."""
+
+    threshold: float  # the probability from which it is given
+    sensitivity: Share
+    specificity: Share
+    ppv: Share
+    decided_accuracy: Share  # on the rows that are not referred
+    scores: dict[str, Estimate]  # average_precision, auroc, f1, nll, ece and ece_floor, if defined
+    misses: Worst
+    false_alarms: Worst
+
+
+class Subgroup(Record):
+    value: str | None  # None for all the values that have no line of their own
+    figures: dict[str, Share]  # accuracy and referred; for two classes, sensitivity and specificity
+    gaps: list[str]  # the figures that are below the other rows', beyond noise
+
+
+class SubgroupColumn(Record):
+    name: str
+    values: int  # how many different ones it holds
+    subgroups: list[Subgroup]
+
+
+class Shipped(Record):
+    """The bundled model under its rule, on held-out rows: what `predict` gives on those files."""
+
+    rule: Rule
+    accuracy: Share
+    balanced_accuracy: float
+    balanced_accuracy_interval: Interval | None
+    referred: Share  # unsure, unfamiliar or both
+    unfamiliar: Share | None  # None where familiarity was not measured
+    decided_accuracy: Share
+    coverage: Share | None = None  # of the prediction sets, which need one label an image
+    set_size: float | None = None
+    targets: dict[str, TargetCheck]  # accuracy, coverage and, for two classes, sensitivity
+    per_class: PerClass
+    outcomes: ClassOutcomes
+    confusion: Confusion | None = None
+    mistakes: Mistakes
+    two_classes: TwoClasses | None = None
+    labels: list[LabelFigures] = Field(default=[])  # only with several labels an image
+    subgroups: list[SubgroupColumn]
+
+
+class Evaluation(Versioned):
+    classes: list[str] = Field(min_length=2)
+    task_name: TaskName = "single"
+    grouped: bool
+    folds: NonNegativeInt = 0  # if not 0, `val` is out of fold, over all rows not held out
+    settings: CalibrationParams
+    bundled: str | None = None  # 0.1.0 did not record it
+    shipped: Shipped | None = None  # None without held-out rows
+    finetune_verdict: Comparison | None  # the last regime's main score against the first's
+    same_as: dict[str, str] = Field(default={})  # regimes that only repeat an earlier one
+    regimes: dict[str, Assessment] = Field(min_length=1)
+
+    @property
+    def models(self) -> dict[str, Assessment]:
+        """The regimes that are models of their own."""
+        return {name: each for name, each in self.regimes.items() if name not in self.same_as}
+
+    @property
+    def chosen(self) -> str:
+        """The bundled regime. For 0.1.0's files, the one that its rule chose."""
+        losses = {name: each.val.nll_after for name, each in self.regimes.items() if each.val}
+        return self.bundled or min(self.regimes, key=lambda name: losses.get(name, 0.0))
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.chosen not in self.models:
+            raise ValueError(f"it has no figures for the bundled {self.chosen!r}")
+        splits = [split for each in self.regimes.values() for split in (each.val, each.test)]
+        for split in filter(None, splits):
+            if len(split.per_class.rows) != len(self.classes):
+                raise ValueError(f"its figures are not for its {len(self.classes)} classes")
+        return self

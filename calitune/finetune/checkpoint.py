@@ -1,0 +1,110 @@
+"""What a fine-tune has done so far, so that a killed one goes on where it stopped."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from calitune.core import progress
+from calitune.core.card import Cost, Epoch
+from calitune.core.files import atomic
+from calitune.core.pool import Pool
+from calitune.core.records import Record
+from calitune.finetune import processes
+from calitune.network.classifier import Classifier, serialise
+
+PACKAGE = Path(__file__).parents[1]
+
+Tensors = dict[str, Tensor]
+
+
+class Progress(Record):
+    """How far one run of the loop has come."""
+
+    epochs: int = 0
+    history: list[Epoch] = Field(default=[])  # empty for a run without validation rows
+    cost: Cost = Cost()
+
+
+def fingerprint(probe: Classifier, pool: Pool, settings: object) -> str:
+    """A name for everything that decides the result: data, probe, settings and code."""
+    digest = hashlib.sha256()
+    digest.update(repr((settings, probe.card, torch.__version__, processes.count())).encode())
+    digest.update(serialise(probe.state_dict()))
+    for array in (*pool.split.images, pool.split.targets, *(f.validation for f in pool.folds)):
+        digest.update(np.ascontiguousarray(array).data)
+    for package in ("network", "probe", "finetune"):
+        for source in sorted((PACKAGE / package).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    def of_fold(self, number: int) -> "Checkpoint":
+        return Checkpoint(self.path.with_stem(f"{self.path.stem}-fold{number}"))
+
+    def save(self, tensors: Tensors, done: Progress) -> None:
+        if not processes.is_first():
+            return
+        text = json.dumps(done.model_dump())
+        with atomic(self.path) as scratch:
+            metadata = {"done": text, "checksum": _checksum(tensors, text)}
+            scratch.write_bytes(serialise(tensors, metadata))
+
+    def load(self) -> tuple[Tensors, Progress] | None:
+        """None where nothing was saved, or where what was saved is damaged."""
+        if not self.path.exists():
+            return None
+        try:
+            with safe_open(self.path, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                metadata = file.metadata() or {}
+        except SafetensorError:
+            tensors, metadata = {}, {}
+        # safetensors checks only its header, so a block of zeros would pass for weights.
+        if metadata.get("checksum") != _checksum(tensors, metadata.get("done", "")):
+            progress.say(f"The checkpoint {self.path} is damaged, so that run starts again.")
+            return None
+        return tensors, Progress(**json.loads(metadata["done"]))
+
+
+def _checksum(tensors: Tensors, text: str) -> str:
+    checksum = zlib.crc32(repr((text, sorted(tensors))).encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].detach().cpu().contiguous().numpy().data, checksum)
+    return str(checksum)
+
+
+@contextmanager
+def checkpoint_in(folder: Path, name: str) -> Iterator[Checkpoint]:
+    """A checkpoint that is deleted, with its folds', once the block has succeeded.
+
+    Queued experiments with the same inputs have the same name, so they take turns.
+    """
+    checkpoint = Checkpoint(folder / f"{name}.safetensors")
+    if not processes.is_first():
+        processes.wait_for_all()
+        yield checkpoint
+        processes.wait_for_all()
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+    with FileLock(folder / f"{name}.lock"):
+        processes.wait_for_all()
+        yield checkpoint
+        processes.wait_for_all()
+        for path in folder.glob(f"{name}*.safetensors"):
+            path.unlink()

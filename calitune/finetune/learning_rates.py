@@ -1,0 +1,34 @@
+"""Learning rates: across the network's depth, and over the run."""
+
+import math
+
+from calitune.network.classifier import Classifier
+
+TABLE = [1 / 100, 1 / 100, 1 / 10, 1 / 3, 1, 1]  # stem, four stages, head
+
+
+def peak_learning_rates(
+    model: Classifier, scheme: str, base_lr: float, decay: float
+) -> dict[str, float]:
+    """Each parameter's rate at the top of the schedule."""
+    parts = model.layers() if scheme == "layer" else model.stages()
+    top = len(parts) - 1
+    if scheme == "table":
+        factors = [TABLE[0], *TABLE[-top:]]
+    elif scheme == "layer":  # the last block shares the head's rate
+        factors = [decay ** max(0, top - 1 - depth) for depth in range(len(parts))]
+    else:
+        factors = [decay ** (top - depth) for depth in range(len(parts))]
+    return {
+        name: base_lr * factor
+        for part, factor in zip(parts, factors, strict=True)
+        for name in part.parameters
+    }
+
+
+def schedule(step: int, steps: int, warmup: float) -> float:
+    """The share of the peak at `step`: a linear rise, then half a cosine. One for all stages."""
+    rise = int(warmup * steps)
+    if step < rise:
+        return (step + 1) / rise
+    return 0.5 + 0.5 * math.cos(math.pi * (step - rise) / (steps - rise))

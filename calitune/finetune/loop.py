@@ -1,0 +1,144 @@
+"""The one training loop: for a fine-tune and its folds, for scratch and for learning curves."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calitune.core import progress
+from calitune.core.card import Cost, Epoch
+from calitune.core.errors import CalituneError
+from calitune.core.pool import Pool
+from calitune.core.progress import Stopwatch
+from calitune.core.split import Split
+from calitune.finetune import processes
+from calitune.finetune.augment import DRAWS
+from calitune.finetune.checkpoint import Checkpoint, Progress
+from calitune.finetune.learning_rates import schedule
+from calitune.finetune.recipe import Recipe
+from calitune.finetune.start import starting_model
+from calitune.finetune.trainer import Trainer
+from calitune.network.classifier import Classifier
+from calitune.network.device import exact_kernels, seeded
+from calitune.network.inference import logits_of
+
+STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Classifier
+    done: Progress
+    val_logits: np.ndarray | None  # after the last epoch
+
+
+def train(
+    probe: Classifier,
+    recipe: Recipe,
+    pool: Pool,
+    seed: int,
+    checkpoint: Checkpoint | None = None,
+    label: str = "",
+) -> Run:
+    """Train a copy of `probe`. The result is the last epoch, not the best, so a failure shows.
+
+    A cross-validated pool trains on every row, which leaves none to validate on.
+    """
+    training = pool.split.take(pool.training)
+    val = None if pool.is_cross_validated else pool.split.take(pool.validation)
+    steps_per_epoch = recipe.steps_per_epoch(len(training))
+    if len(training) // steps_per_epoch < processes.count():
+        raise CalituneError("finetune.batch_size must give every process an image.")
+    stopwatch = Stopwatch()
+    with stopwatch.running(), seeded(seed), exact_kernels(probe.device):
+        model = starting_model(probe, recipe, pool)
+    trainer, done, val_logits = Trainer(model, recipe), Progress(), None
+    if checkpoint and (saved := checkpoint.load()):
+        tensors, done = saved
+        trainer.restore(tensors)
+        stopwatch = Stopwatch(done.cost.seconds)
+        progress.say(f"Resuming after epoch {done.epochs} of {recipe.epochs}.")
+
+    steps, steps_done = recipe.epochs * steps_per_epoch, done.epochs * steps_per_epoch
+    with progress.steps(f"{label}training", steps, steps_done) as advance:
+        for epoch in range(done.epochs + 1, recipe.epochs + 1):
+            with stopwatch.running():
+                loss, accuracy = train_one_epoch(trainer, training, seed, epoch - 1, advance)
+            line = f"epoch {epoch}/{recipe.epochs}: train loss {loss:.3f}, accuracy {accuracy:.1%}"
+            history = list(done.history)
+            if val is not None:
+                val_logits = logits_of(model, val.images)
+                val_loss, val_accuracy = _scores(model, val_logits, val, recipe)
+                figures = {"train_loss": loss, "train_accuracy": accuracy}
+                figures |= {"val_loss": val_loss, "val_accuracy": val_accuracy}
+                history.append(Epoch(epoch=epoch, **figures))
+                line += f"; validation loss {val_loss:.3f}, accuracy {val_accuracy:.1%}"
+            cost = _cost(model, stopwatch, images_seen=epoch * len(training))
+            done = Progress(epochs=epoch, history=history, cost=cost)
+            if checkpoint:
+                checkpoint.save(trainer.state(), done)
+            progress.say(label + line)
+    if val is not None and val_logits is None:  # no epoch was left to run
+        val_logits = logits_of(model, val.images)
+    return Run(model.eval(), done, val_logits)
+
+
+def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.ndarray, Tensor]]:
+    """An epoch's rows and augmentation draws. They depend on the seed and the epoch alone."""
+    random = np.random.default_rng([seed, epoch])
+    return [
+        (rows, torch.from_numpy(random.random((len(rows), DRAWS), np.float32)))
+        for rows in np.array_split(random.permutation(images), count)
+    ]
+
+
+def train_one_epoch(
+    trainer: Trainer, training: Split, seed: int, epoch: int, advance: Callable[[], object]
+) -> tuple[float, float]:
+    """Returns the mean loss, with label smoothing, and the accuracy on the augmented batches."""
+    recipe, device = trainer.recipe, trainer.model.device
+    count = recipe.steps_per_epoch(len(training))
+    # Seeded afresh each epoch, so that dropout in a resumed run repeats an unbroken run's.
+    [epoch_seed] = np.random.SeedSequence([seed, epoch, processes.rank()]).generate_state(1)
+    sums = torch.zeros(2, device=device)
+    epoch_batches = batches(len(training), count, seed, epoch)
+    with seeded(int(epoch_seed)), exact_kernels(device, recipe.deterministic):
+        for step, (rows, draws) in enumerate(epoch_batches, start=epoch * count):
+            trainer.open_stages(recipe.stages_at(step, len(training), len(trainer.stages)))
+            rate_factor = schedule(step, recipe.epochs * count, recipe.warmup)
+            sums += trainer.step(training, rows, draws, rate_factor)
+            if (step + 1) % STEPS_BETWEEN_CHECKS == 0:
+                require_finite(processes.total(sums)[0].item(), recipe)
+            advance()
+    loss, accuracy = (processes.total(sums) / len(training)).tolist()
+    require_finite(loss, recipe)
+    return loss, accuracy
+
+
+def require_finite(value: float, recipe: Recipe) -> None:
+    if not math.isfinite(value):
+        raise CalituneError(
+            f"the loss became {value}, so training stopped. finetune.base_lr ({recipe.base_lr:g}) "
+            "is probably too high: try -S finetune.base_lr=auto, or a tenth of this one."
+        )
+
+
+def _scores(
+    model: Classifier, logits: np.ndarray, val: Split, recipe: Recipe
+) -> tuple[float, float]:
+    """The loss, without label smoothing, and the accuracy."""
+    require_finite(float(np.abs(logits).max()), recipe)
+    task = model.card.task
+    return float(task.nll(logits, val.targets).mean()), float(task.hits(logits, val.targets).mean())
+
+
+def _cost(model: Classifier, stopwatch: Stopwatch, images_seen: int) -> Cost:
+    return Cost(
+        seconds=stopwatch.seconds,
+        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        images_seen=images_seen,
+        device=model.device.type,
+    )

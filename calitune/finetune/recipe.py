@@ -1,0 +1,179 @@
+"""The fine-tune's settings, with every `auto` decided."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import nn
+
+from calitune.core.errors import CalituneError
+from calitune.finetune.augment import FLIPS
+from calitune.finetune.params import FinetuneParams
+from calitune.network.classifier import Classifier
+from calitune.network.device import choose_device, has_bfloat16
+from calitune.network.norms import batch_norms
+
+MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
+ENOUGH_FOR_STATISTICS = 10_000  # and from here on, BatchNorm's own statistics
+LARGE_SIZE = 128  # pixels; from here on images are like those of pretraining, and need less change
+FOLD_FROZEN_STAGES = 2  # their rates are tiny, and their backward pass is a third of a step
+ENOUGH_FOR_BFLOAT16 = 2**17  # pixels a batch; with fewer, converting weights eats a CPU's gain
+
+
+class Recipe(FinetuneParams):
+    epochs: int
+    base_lr: float
+    decay: float
+    lr_scheme: Literal["stage", "layer", "table"]
+    bn_policy: Literal["train", "frozen_stats", "frozen", "groupnorm"]
+    weight_decay: float
+    batch_size: int
+    shift: float
+    precision: Literal["float32", "bfloat16"]
+    flips: list[str]  # type: ignore[assignment]
+    # Of each fold's run, under cross-validation.
+    fold_epochs: int = 0
+    fold_freeze_stages: int = 0
+
+    def for_folds(self) -> "Recipe":
+        return self.model_copy(
+            update={"epochs": self.fold_epochs, "freeze_stages": self.fold_freeze_stages}
+        )
+
+    def steps_per_epoch(self, images: int) -> int:
+        """Batches are of even size, so no image is dropped and none is left alone in a batch."""
+        most = images if self.batch_size == 1 else images // 2
+        return max(1, min(math.ceil(images / self.batch_size), most))
+
+    def stages_at(self, step: int, images: int, stages: int) -> range:
+        """Which of the `stages`, the head being the last, train at `step`."""
+        lowest, head = self.freeze_stages, stages - 1
+        if self.unfreeze == "progressive" and lowest < head:
+            # One more stage an epoch, or sooner if the run would end before the last.
+            steps_per_epoch = self.steps_per_epoch(images)
+            steps, stages_to_open = max(1, self.epochs) * steps_per_epoch, head - lowest
+            opened_by_epochs = step // steps_per_epoch
+            opened_evenly = ((step + 1) * stages_to_open - 1) // steps
+            top_stage = head - 1
+            lowest = max(lowest, top_stage - max(opened_by_epochs, opened_evenly))
+        return range(lowest, stages)
+
+
+def resolve(
+    params: FinetuneParams,
+    model: Classifier,
+    images: int,
+    safe_flips: Sequence[str],
+    cross_validated: bool = False,
+    size: int | None = None,
+) -> Recipe:
+    """Numbers stay exactly as given. docs/training.md gives the reason for each `auto`.
+
+    `size` asks what the recipe would be at another image size than the model's.
+    """
+    size = size or model.card.backbone.size
+    values = params.model_dump()
+
+    def choose(key: str, value: object) -> None:
+        if values[key] == "auto":
+            values[key] = value
+
+    pretrained, few_images = model.card.pretrained, images < MANY_IMAGES
+    keeps_statistics = pretrained and images < ENOUGH_FOR_STATISTICS
+    choose("bn_policy", "frozen_stats" if keeps_statistics else "train")
+    choose("batch_size", 32 if few_images else 64)
+    fold_epochs = 7 if size < LARGE_SIZE else 5
+    most_epochs = 2 * fold_epochs if cross_validated else 20  # folds take their share of the time
+    epochs = _epochs(model, images, values["batch_size"], most_epochs)
+    choose("epochs", epochs)
+    if cross_validated:
+        values["fold_epochs"] = min(values["epochs"], fold_epochs if pretrained else epochs)
+        can_spare = min(FOLD_FROZEN_STAGES, len(model.stages()) - 2) if pretrained else 0
+        values["fold_freeze_stages"] = max(params.freeze_stages, can_spare)
+    choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
+    choose("decay", _decay(model, values["lr_scheme"]))
+    steps = values["epochs"] * images / values["batch_size"]
+    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps, size))
+    choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
+    choose("shift", 0.0 if pretrained and few_images else 0.1)
+    choose("precision", _precision(values["batch_size"] * size**2))
+    flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
+    values["flips"] = list(flips[params.flips])
+    if not pretrained:
+        values["head_init"] = "random"  # a probe of random features is nothing to build on
+    recipe = Recipe(**values)
+    if recipe.freeze_stages >= (stages := len(model.stages())):
+        raise CalituneError(f"finetune.freeze_stages accepts 0 to {stages - 1} for this backbone.")
+    return recipe
+
+
+def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
+    """What each `auto` became, for the terminal."""
+    values = recipe.model_dump() | {"flips": "+".join(recipe.flips) or "none"}
+    chosen = [f"{key}={values[key]}" for key, value in params if value == "auto"]
+    lines = ["auto: " + ", ".join(chosen)] if chosen else []
+    if recipe.fold_epochs:
+        lines.append(
+            f"Each fold trains for {recipe.fold_epochs} epochs, with {recipe.fold_freeze_stages} "
+            "stages frozen. Then the bundled model trains on all the folds."
+        )
+    if not batch_norms(model):
+        lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
+    if recipe.head_init != params.head_init:
+        lines.append("The backbone starts at random, so the head does too.")
+    if recipe.lr_scheme == "table" and params.decay != "auto":
+        lines.append("lr_scheme table has fixed ratios, so decay is not used.")
+    return "\n".join(lines)
+
+
+def _is_transformer(model: Classifier) -> bool:
+    return not batch_norms(model) and any(
+        "attention" in type(module).__name__.lower() for module in model.modules()
+    )
+
+
+def _epochs(model: Classifier, images: int, batch_size: int, most: int) -> int:
+    epochs_for_200_steps = round(200 * batch_size / images)
+    fewest = 8 if images < MANY_IMAGES else 6
+    if model.card.pretrained and model.card.features == "all" and images < MANY_IMAGES:
+        fewest = 4  # a head on every stage starts much nearer to the end
+    epochs = min(most, max(fewest, epochs_for_200_steps))
+    return epochs if model.card.pretrained else 2 * epochs
+
+
+def _precision(pixels: int) -> str:
+    device = choose_device()
+    pays = device.type != "cpu" or pixels >= ENOUGH_FOR_BFLOAT16
+    return "bfloat16" if pays and has_bfloat16(device) else "float32"
+
+
+def _decay(model: Classifier, scheme: str) -> float:
+    if not model.card.pretrained:
+        return 1.0
+    return 0.85 if scheme == "layer" else 0.5
+
+
+def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, size: int) -> float:
+    normalised = bool(batch_norms(model))
+    if not model.card.pretrained:
+        return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
+    if optimizer == "sgd":
+        return 0.02 if normalised else 1e-3
+    # Adam moves each weight by about the rate, whatever its size, and sizes differ several
+    # times between pretraining recipes. So the rate is a share of the typical weight.
+    share = 0.016 if normalised else 0.002
+    rate = float(f"{share * _typical_weight(model):.1g}")
+    if normalised:
+        # Larger images are more like those of pretraining, so the features need less change.
+        rate *= max(0.5, min(1, 64 / size))
+    if normalised and bn_policy == "train":
+        # New statistics disturb the features, and a short run needs a higher rate to recover.
+        # A long run must not keep it: weights wander with the square root of the steps.
+        rate *= min(4, max(1, math.sqrt(5000 / max(1, steps))))
+    return float(f"{rate:.2g}")
+
+
+def _typical_weight(model: Classifier) -> float:
+    layers = [m for m in model.backbone.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    return statistics.median(layer.weight.detach().std().item() for layer in layers)

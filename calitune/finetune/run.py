@@ -1,0 +1,96 @@
+"""The fine-tune: one run of the loop or, under cross-validation, one a fold and a last on all."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from calitune.core import progress
+from calitune.core.card import Cost, Epoch
+from calitune.core.pool import Pool
+from calitune.finetune.augment import safe_flips
+from calitune.finetune.checkpoint import Checkpoint, Progress, checkpoint_in, fingerprint
+from calitune.finetune.loop import require_finite, train
+from calitune.finetune.params import FinetuneParams
+from calitune.finetune.recipe import Recipe, describe, resolve
+from calitune.network.inference import features_of, fuse_batchnorm
+from calitune.probe.probe import Trained, with_head_for
+
+
+@dataclass(frozen=True)
+class Finetuned(Trained):
+    history: list[Epoch]  # under cross-validation, the mean of the folds'
+    cost: Cost
+
+
+def finetune(
+    probe: Trained,
+    pool: Pool,
+    params: FinetuneParams,
+    seed: int,
+    checkpoints: Path | None = None,
+) -> Finetuned:
+    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
+    flips = safe_flips(probe, pool) if params.flips == "auto" else []
+    recipe = resolve(params, probe.model, len(pool.training), flips, pool.is_cross_validated)
+    progress.say(describe(params, recipe, probe.model))
+    with (
+        checkpoint_in(checkpoints, fingerprint(probe.model, pool, (recipe, seed)))
+        if checkpoints
+        else nullcontext()
+    ) as checkpoint:
+        folds = []
+        if pool.is_cross_validated:
+            for number in range(len(pool.folds)):
+                folds.append(_fold(probe, recipe, pool, number, seed, checkpoint))
+        final = train(probe.model, recipe, pool, seed, checkpoint)
+        features = features_of(fuse_batchnorm(final.model), pool.split.images, "features")
+        require_finite(float(np.abs(features).max()), recipe)
+
+    validated = folds if final.val_logits is None else [(final.val_logits, final.done)]
+    val = pool.outputs([logits for logits, _ in validated], probe.val.task)
+    history = _mean_history([done for _, done in validated], pool)
+    costs = [final.done.cost, *(done.cost for _, done in folds)]
+    cost = final.done.cost.replace(
+        seconds=sum(cost.seconds for cost in costs),
+        images_seen=sum(cost.images_seen for cost in costs),
+    )
+    return Finetuned(final.model, features, val, history, cost)
+
+
+def _fold(
+    probe: Trained,
+    recipe: Recipe,
+    pool: Pool,
+    number: int,
+    seed: int,
+    checkpoint: Checkpoint | None,
+) -> tuple[np.ndarray, Progress]:
+    """A fold's validation logits. Only those are kept, so its model is never written to disk."""
+    name = f"fold {number + 1} of {len(pool.folds)}"
+    kept = checkpoint.of_fold(number) if checkpoint else None
+    if kept and (saved := kept.load()):
+        tensors, done = saved
+        progress.say(f"Resuming after {name}.")
+        return tensors["logits"].numpy(), done
+    own = pool.only(pool.folds[number])
+    # The probe's head has seen this fold's labels, so the fold starts from one that has not.
+    start = with_head_for(probe.model, probe.features, own)
+    run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ")
+    assert run.val_logits is not None
+    if kept:
+        kept.save({"logits": torch.from_numpy(run.val_logits)}, run.done)
+    return run.val_logits, run.done
+
+
+def _mean_history(runs: list[Progress], pool: Pool) -> list[Epoch]:
+    """Folds count by their validation rows, so the last figures are those of all the logits."""
+    rows = [len(fold.validation) for fold in pool.folds]
+    names = [name for name in Epoch.model_fields if name != "epoch"]
+    history = []
+    for epochs in zip(*(run.history for run in runs), strict=True):
+        means = {n: np.average([getattr(e, n) for e in epochs], weights=rows) for n in names}
+        history.append(Epoch(epoch=epochs[0].epoch, **means))
+    return history

@@ -1,0 +1,113 @@
+"""One training step, and the optimizer that takes it."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from calitune.core.errors import CalituneError
+from calitune.core.split import Split
+from calitune.finetune import processes
+from calitune.finetune.augment import augment
+from calitune.finetune.learning_rates import peak_learning_rates
+from calitune.finetune.recipe import Recipe
+from calitune.network.classifier import Classifier
+from calitune.network.device import send
+from calitune.network.norms import batch_norms
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Trainer:
+    """Holds a model and an optimizer that has exactly the model's trainable parameters."""
+
+    def __init__(self, model: Classifier, recipe: Recipe) -> None:
+        self.model, self.recipe = model, recipe
+        self.stages = model.stages()
+        self.peaks = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
+        self.runner: nn.Module = model
+        self.open: set[int] = set()
+        model.update_statistics = recipe.bn_policy == "train"
+        if model.update_statistics and batch_norms(model) and recipe.batch_size < 2:
+            raise CalituneError(
+                "finetune.bn_policy train needs a finetune.batch_size of 2 or more. "
+                "For tiny batches use frozen or groupnorm."
+            )
+        model.requires_grad_(False)
+        self.optimizer = _optimizer(recipe)
+
+    def open_stages(self, stages: range) -> None:
+        """Make these stages trainable. Those already open keep their optimizer state."""
+        new = [index for index in stages if index not in self.open]
+        norms = batch_norms(self.model).values() if self.recipe.bn_policy == "frozen" else []
+        held_still = {id(p) for norm in norms for p in norm.parameters()}
+        for index in new:
+            groups: dict[tuple[float, float], list[Tensor]] = {}
+            for name, parameter in self.stages[index].parameters.items():
+                if id(parameter) not in held_still:
+                    is_matrix = parameter.ndim > 1 and name.endswith("weight")
+                    weight_decay = self.recipe.weight_decay if is_matrix else 0.0
+                    settings = self.peaks[name], weight_decay
+                    groups.setdefault(settings, []).append(parameter.requires_grad_())
+            for (peak, weight_decay), parameters in groups.items():
+                self.optimizer.add_param_group(
+                    {"params": parameters, "lr": peak, "peak": peak, "weight_decay": weight_decay}
+                )
+        self.open.update(new)
+        self.model.train()
+        if new and processes.count() > 1:
+            self.runner = self.model  # lets go of the old wrapper, which knows fewer parameters
+            self.runner = DistributedDataParallel(self.model, find_unused_parameters=True)
+
+    def step(self, train: Split, rows: np.ndarray, draws: Tensor, rate_factor: float) -> Tensor:
+        """Train on one batch. Returns this process's summed loss and hits, still on the device."""
+        recipe, device, task = self.recipe, self.model.device, self.model.card.task
+        mine = slice(processes.rank(), None, processes.count())
+        pictures = send(train.batch(rows[mine]), device)
+        targets = send(train.targets[rows[mine]], device)
+        pictures = augment(pictures, send(draws[mine], device), recipe.flips, recipe.shift)
+        with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
+            logits = self.runner(pictures)
+        loss = task.training_loss(logits.float(), targets, recipe.label_smoothing)
+        # DistributedDataParallel averages over processes, whose shares may differ in size.
+        (loss * processes.count() / len(rows)).backward()
+        if recipe.clip_gradients:
+            nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * rate_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return torch.stack([loss.detach(), task.hits(logits, targets).sum().float()])
+
+    def state(self) -> dict[str, Tensor]:
+        """The model's and the optimizer's tensors, for a checkpoint."""
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                tensors[f"{key}/{name}"] = value
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        parameters = dict(self.model.named_parameters())
+        weights = {}
+        for entry, value in tensors.items():
+            key, name = entry.split("/")
+            if key == "model":
+                weights[name] = value
+                continue
+            # Fused optimizers need their state in the parameter's own memory layout.
+            like = parameters[name] if value.ndim else parameters[name].new_empty(())
+            self.optimizer.state[parameters[name]][key] = torch.empty_like(like).copy_(value)
+        self.model.load_state_dict(weights)
+
+
+def _optimizer(recipe: Recipe) -> torch.optim.Optimizer:
+    """It starts with no parameters: `open_stages` adds them."""
+    empty: list[dict] = [{"params": [], "peak": 0.0}]
+    optimizer: torch.optim.Optimizer
+    if recipe.optimizer == "sgd":
+        optimizer = torch.optim.SGD(empty, momentum=0.9, nesterov=True, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(empty, betas=(0.9, 0.95), fused=True)
+    optimizer.param_groups.clear()
+    return optimizer

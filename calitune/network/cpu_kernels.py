@@ -1,0 +1,111 @@
+"""A faster CPU convolution for the tiny feature maps at the top of a network on small images.
+
+At 64 px a ResNet's last stage works on 2×2 maps. There most of a 3×3 kernel lies on padding,
+and the stock kernel's time goes into repacking weights. One matrix product for each position
+of the kernel, over just the pixels that it reaches, gives the same sums sooner.
+"""
+
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The largest output side at which this wins. It gains most in the backward pass.
+LARGEST_SIDE = {"training": 4, "inference": 2}
+FEWEST_CHANNELS = 128
+
+SAFE_CHANNELS = 16  # a whole vector register of them, under AVX-512
+
+
+def use_small_map_convolutions(model: nn.Module) -> None:
+    """Parameters and their names stay as they are."""
+    for conv in model.modules():
+        if type(conv) is nn.Conv2d and _suits(conv):
+            conv.__class__ = SmallMapConv2d
+
+
+def _suits(conv: nn.Conv2d) -> bool:
+    plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+    square = conv.kernel_size == (3, 3) and conv.padding == (1, 1) and len(set(conv.stride)) == 1
+    return plain and square and conv.in_channels >= FEWEST_CHANNELS
+
+
+class SmallMapConv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        largest = LARGEST_SIDE["training" if torch.is_grad_enabled() else "inference"]
+        if not x.is_cpu or x.shape[2] != x.shape[3] or x.shape[2] > largest * self.stride[0]:
+            return super().forward(x)
+        y = _ByTaps.apply(x, self.weight.to(x.dtype), self.stride[0])  # x may be bfloat16
+        return y if self.bias is None else y + self.bias[:, None, None]
+
+
+def _taps(side: int, stride: int) -> list[tuple[tuple[int, int], Any, Any]]:
+    """Each position of the kernel, the outputs that it adds to and the inputs that it reads."""
+    spans = []
+    for tap in range(3):
+        outputs = [o for o in range(-(-side // stride)) if 0 <= o * stride + tap - 1 < side]
+        if outputs:
+            first, last = outputs[0], outputs[-1]
+            inputs = slice(first * stride + tap - 1, last * stride + tap, stride)
+            spans.append((tap, slice(first, last + 1), inputs))
+    return [
+        ((i, j), (slice(None), out_y, out_x), (slice(None), in_y, in_x))
+        for (i, out_y, in_y), (j, out_x, in_x) in product(spans, spans)
+    ]
+
+
+def _by_pixel(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1)  # (N, H, W, C)
+
+
+def _by_tap(weight: Tensor) -> Tensor:
+    return weight.permute(2, 3, 0, 1)  # (3, 3, out, in)
+
+
+class _ByTaps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.taps = _taps(x.shape[2], stride)
+        side = -(-x.shape[2] // stride)
+        shape = (len(x), len(weight), side, side)
+        y = torch.empty(shape, dtype=x.dtype, memory_format=torch.channels_last).zero_()
+        for tap, outputs, inputs in ctx.taps:
+            _by_pixel(y)[outputs].add_(_by_pixel(x)[inputs].contiguous() @ _by_tap(weight)[tap].T)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        x_grad, weight_grad = torch.zeros_like(x), torch.zeros_like(weight)
+        for tap, outputs, inputs in ctx.taps:
+            grad = _by_pixel(grads[0])[outputs].contiguous()
+            read = _by_pixel(x)[inputs].flatten(0, 2)
+            _by_tap(weight_grad)[tap].addmm_(grad.flatten(0, 2).T, read)
+            _by_pixel(x_grad)[inputs].add_(grad @ _by_tap(weight)[tap])
+        return x_grad, weight_grad, None
+
+
+# A way around a crash in oneDNN, PyTorch's CPU kernels (uxlfoundation/oneDNN#6035).
+#
+# The weight gradient of a strided 1×1 convolution on a few channels, stored channels last, is
+# written out of bounds. The stems of RepVGG, MobileOne and FastViT have such a convolution.
+
+
+def subsample_before_convolving(model: nn.Module) -> None:
+    """Have those convolutions read every n-th pixel at a stride of 1, which gives the same sums."""
+    for conv in model.modules():
+        if isinstance(conv, nn.Conv2d) and _at_risk(conv):
+            conv.register_forward_pre_hook(partial(_subsample, conv.stride))
+            conv.stride = (1, 1)
+
+
+def _at_risk(conv: nn.Conv2d) -> bool:
+    pointwise = conv.kernel_size == (1, 1) and conv.padding == (0, 0)
+    return pointwise and conv.stride != (1, 1) and conv.in_channels // conv.groups < SAFE_CHANNELS
+
+
+def _subsample(stride: tuple[int, ...], _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][:, :, :: stride[0], :: stride[1]]

@@ -1,0 +1,1 @@
+"""The frame around a stage: the schema of params.yaml as a whole, and running a script."""

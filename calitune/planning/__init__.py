@@ -1,0 +1,1 @@
+"""Choosing what to run: `plan`, `inspect`, `lr-range` and `learning-curve`."""

@@ -1,0 +1,90 @@
+"""The rate at which each stage, trained alone, starts to make the model worse."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from calitune.core import progress
+from calitune.core.files import atomic
+from calitune.core.pool import Pool
+from calitune.core.split import Split
+from calitune.finetune.learning_rates import peak_learning_rates
+from calitune.finetune.loop import batches
+from calitune.finetune.recipe import Recipe
+from calitune.finetune.start import starting_model
+from calitune.finetune.trainer import Trainer
+from calitune.network.classifier import Classifier
+from calitune.network.device import seeded
+from calitune.network.inference import logits_of
+
+RATES = np.logspace(-6, 1, 29)  # one step at each, four to a factor of ten
+WATCHED_IMAGES = 64
+
+
+@dataclass(frozen=True)
+class StageRange:
+    name: str
+    planned: float  # its peak rate under the current parameters
+    diverges_at: float | None  # None if no rate tried did
+    rates: list[float]
+    losses: list[float]
+
+
+def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> list[StageRange]:
+    """The loss is that of fixed validation images, so a noisy batch cannot pass for divergence."""
+    training = pool.split.take(pool.training)
+    watched = pool.split.take(pool.validation).sample(WATCHED_IMAGES)
+    flat = recipe.model_copy(update={"base_lr": 1.0, "decay": 1.0, "lr_scheme": "stage"})
+    ranges = []
+    with seeded(seed):
+        start = starting_model(probe, recipe, pool)
+        planned = peak_learning_rates(start, recipe.lr_scheme, recipe.base_lr, recipe.decay)
+        stages = start.stages()
+        for index, stage in enumerate(progress.track(stages, "stages", len(stages))):
+            trainer = Trainer(copy.deepcopy(start), flat)
+            trainer.open_stages(range(index, index + 1))
+            losses, diverges_at = _raise_rate(trainer, training, watched, seed)
+            peak = max(planned[name] for name in stage.parameters)
+            rates = RATES[: len(losses)].tolist()
+            ranges.append(StageRange(stage.name, peak, diverges_at, rates, losses))
+    return ranges
+
+
+def _raise_rate(
+    trainer: Trainer, training: Split, watched: Split, seed: int
+) -> tuple[list[float], float | None]:
+    """The loss after a step at each rate, and the rate at which it shot up."""
+    model = trainer.model
+    steps = batches(len(training), trainer.recipe.steps_per_epoch(len(training)), seed, epoch=0)
+    losses: list[float] = []
+    for step, rate in enumerate(RATES.tolist()):
+        trainer.step(training, *steps[step % len(steps)], rate)
+        logits = logits_of(model, watched.images)
+        if not np.isfinite(logits).all():
+            return losses, rate
+        losses.append(float(model.card.task.nll(logits, watched.targets).mean()))
+        if losses[-1] > 1.5 * min(losses) + 0.2:
+            return losses, rate
+    return losses, None
+
+
+def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for stage in ranges:
+        [line] = axes.loglog(stage.rates, stage.losses, label=stage.name)
+        if stage.diverges_at:
+            axes.axvline(stage.diverges_at, color=line.get_color(), linestyle=":")
+    axes.set(xlabel="learning rate of the one stage that trains", ylabel="validation loss")
+    axes.set_title("Dotted: where the stage starts to diverge")
+    axes.legend()
+    save_chart(figure, path)
+
+
+def save_chart(figure: Figure, path: Path) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, dpi=120)

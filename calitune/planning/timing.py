@@ -1,0 +1,158 @@
+"""How long a run will take on this machine, from a few real batches."""
+
+import copy
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from calitune.core.pool import Pool
+from calitune.core.split import Split, numbered_rows
+from calitune.finetune.augment import FLIP_TEST_IMAGES, FLIPS
+from calitune.finetune.loop import batches
+from calitune.finetune.recipe import Recipe
+from calitune.finetune.start import REFITTING
+from calitune.finetune.trainer import Trainer
+from calitune.network.classifier import Classifier
+from calitune.network.device import seeded
+from calitune.network.inference import batch_size, features_of
+from calitune.network.overlays import MAPS_KEPT
+
+# In start-ups of a stage that builds a network.
+PROBE_STARTUPS = 2  # probe and logits
+FINETUNE_STARTUPS = 3  # finetune, diagnose and logits
+OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
+# Small parts, for which a typical laptop's figure is good enough.
+SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
+SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
+# What training on an image costs, in passes over it, until a real step has been timed.
+PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
+PASSES_A_HEATMAP = 3
+FOLD_STEP = 0.7  # of a whole step's time, since a fold's first stages are frozen
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a run has to do, whichever the model."""
+
+    pool: Pool
+    held_out: int  # of held-out data, only the number of images is used
+    startup: float = 0.0  # seconds for a stage to import torch and build a network
+    preparing: float = 0.0  # seconds to hash and decode the source, where that is still to come
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In seconds, for any number of epochs."""
+
+    probe: float  # a whole run without a fine-tune
+    overhead: float  # what a fine-tune of any length adds, outside training
+    refitting: float  # of the head, where the BatchNorm policy changes the features
+    epoch: float
+    validation: float  # after an epoch
+    folds: int  # 0 without cross-validation
+    most_fold_epochs: int
+
+    def training(self, epochs: int) -> float:
+        if not epochs:
+            return 0.0
+        # Together, the K folds train on each row K - 1 times.
+        fold_epochs = max(0, self.folds - 1) * min(epochs, self.most_fold_epochs) * FOLD_STEP
+        return (1 + self.folds) * self.refitting + (epochs + fold_epochs) * self.epoch
+
+    def total(self, epochs: int) -> float:
+        if not epochs:
+            return self.probe
+        validations = min(epochs, self.most_fold_epochs) if self.folds else epochs
+        return self.probe + self.overhead + self.training(epochs) + validations * self.validation
+
+    def epochs_within(self, seconds: float, most: int) -> int:
+        return max(
+            (epochs for epochs in range(most + 1) if self.total(epochs) <= seconds), default=0
+        )
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of one model at one size."""
+
+    size: int
+    an_image: float  # seconds of a pass, in batches
+    features: int
+
+    @property
+    def milliseconds(self) -> float:
+        return 1000 * self.an_image
+
+    def at(self, size: int) -> "Speed":
+        """A guess: the time goes with the number of pixels."""
+        return Speed(size, self.an_image * (size / self.size) ** 2, self.features)
+
+    def estimate(self, job: Job, recipe: Recipe, epoch: float | None = None) -> Estimate:
+        """`epoch` is its measured seconds. Without it they are guessed."""
+        pool = job.pool
+        images = len(pool.split) + job.held_out
+        folds = len(pool.folds) if pool.is_cross_validated else 0
+        starting = (PROBE_STARTUPS + OTHER_STARTUPS) * job.startup
+        storing = SECONDS_A_BYTE * images * 3 * self.size**2
+        solving = SECONDS_A_FEATURE * self.features * len(pool.split) * max(1, folds)
+        every_image = self.an_image * (images + PASSES_A_HEATMAP * min(job.held_out, MAPS_KEPT))
+        flip_test = self.an_image * len(FLIPS) * min(len(pool.validation), FLIP_TEST_IMAGES)
+        refits = recipe.head_init == "probe" and recipe.bn_policy in REFITTING
+        if epoch is None:
+            epoch = self.an_image * PASSES_A_STEP[recipe.precision] * len(pool.training)
+        return Estimate(
+            probe=job.preparing + starting + storing + every_image + solving,
+            overhead=FINETUNE_STARTUPS * job.startup + flip_test + every_image,
+            refitting=self.an_image * len(pool.split) if refits else 0.0,
+            epoch=epoch,
+            validation=self.an_image * len(pool.validation),
+            folds=folds,
+            most_fold_epochs=recipe.fold_epochs,
+        )
+
+
+def time_a_pass(model: Classifier) -> float:
+    """Seconds an image."""
+    size = model.card.backbone.size
+    pictures = _noise(max(4, batch_size(size, model.device) // 4), size)
+    return _seconds(partial(features_of, model, pictures)) / len(pictures)
+
+
+def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
+    """The mean over the run, from real steps with each set of stages that it will train."""
+    images = len(pool.training)
+    count = recipe.steps_per_epoch(images)
+    rows, draws = batches(images, count, seed=0, epoch=0)[0]
+    pictures = _noise(len(rows), model.card.backbone.size)
+    batch = Split(pictures, pool.split.targets[rows], numbered_rows(len(rows)))
+    trainer = Trainer(copy.deepcopy(model), recipe)
+    all_steps = range(recipe.epochs * count)
+    phases = Counter(recipe.stages_at(step, images, len(trainer.stages)) for step in all_steps)
+    seconds = 0.0
+    with seeded(0):
+        for stages, steps in phases.items():
+            trainer.open_stages(stages)
+            step = partial(trainer.step, batch, np.arange(len(rows)), draws, rate_factor=0.0)
+            seconds += steps * _seconds(step, at_least=1 / len(phases))
+    return seconds / recipe.epochs
+
+
+def _noise(count: int, size: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(256, size=(count, size, size, 3), dtype=np.uint8)
+
+
+def _seconds(work: Callable[[], object], at_least: float = 0.1) -> float:
+    work()  # the first call allocates, and picks kernels
+    times: list[float] = []
+    while sum(times) < at_least:
+        start = time.perf_counter()
+        if isinstance(result := work(), torch.Tensor):
+            result.cpu()  # waits for a GPU
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -1,0 +1,1 @@
+"""`Predictor`, and the two engines that run a model for it."""

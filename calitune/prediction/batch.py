@@ -1,0 +1,108 @@
+"""What `calitune predict` makes of many predictions: a table, pictures, and a few closing lines."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+from PIL import Image
+
+from calitune.calibration.adaptation import UNCHECKED
+from calitune.calibration.bundle import Bundle
+from calitune.calibration.drift import drift_warning
+from calitune.core import progress
+from calitune.core.errors import abridge
+from calitune.core.files import atomic
+from calitune.core.tables import write_table
+from calitune.prediction.predictor import Prediction
+
+COLUMNS = ["path", "label", "confidence", "refer"]
+DETAILS = ["reason", "set"]
+ROWS_A_PART = 1000
+
+
+def write_csv(
+    path: Path, classes: list[str], predictions: Iterable[Prediction], details: bool = False
+) -> None:
+    """A row for each prediction that has a label."""
+    columns = COLUMNS + DETAILS if details else COLUMNS
+    if {name.casefold() for name in classes} & set(columns):
+        classes = [f"p_{name}" for name in classes]  # or two columns would have one name
+
+    def cells(each: Prediction) -> list[object]:
+        more = [each.reason or "", "|".join(each.set)] if details else []
+        first = [each.path, each.label, each.confidence, each.refer]
+        return [*first, *more, *each.probabilities.values()]
+
+    def parts() -> Iterator[pd.DataFrame]:
+        rows = (cells(each) for each in predictions if each.error is None)
+        yield pd.DataFrame(columns=columns + classes)
+        while part := list(islice(rows, ROWS_A_PART)):
+            yield pd.DataFrame(part, columns=columns + classes, dtype=object)
+
+    write_table(path, parts())
+
+
+def saving_heatmaps(folder: Path, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
+    """Pass the predictions on. Each picture's name starts with its row of the table, from 1."""
+    row = 0
+    for each in predictions:
+        if each.heatmap is not None:
+            row += 1
+            name = Path(each.path).name if "#" in each.path else Path(each.path).stem
+            plain = re.sub(r"[^\w-]+", "_", name)[:50]
+            with atomic(folder / f"{row:05d}-{plain}.png") as scratch:
+                Image.fromarray(each.heatmap).save(scratch, "PNG")
+        yield each
+
+
+@dataclass
+class Tally:
+    bundle: Bundle
+    predicted: int = 0
+    unreadable: int = 0
+    reasons: Counter[str | None] = field(default_factory=Counter)
+    distances: list[float] = field(default_factory=list)
+    notes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def counting(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
+        """Pass the predictions on. An unreadable image is named at once."""
+        for each in predictions:
+            if each.error is not None:
+                self.unreadable += 1
+                progress.say(f"unreadable: {each.path}: {each.error}")
+            else:
+                self.predicted += 1
+                self.reasons[each.reason] += 1
+            if each.distance is not None:
+                self.distances.append(each.distance)
+            if each.unlike:
+                self.notes[f"referred as unfamiliar, {each.unlike}"].append(each.path)
+            if each.converted:
+                self.notes[f"converted, {each.converted}"].append(each.path)
+            yield each
+
+    def referrals(self) -> str:
+        unsure, unfamiliar = self.reasons["unsure"], self.reasons["unfamiliar"]
+        referred, calibration = unsure + unfamiliar, self.bundle.calibration
+        text = (
+            f"{referred:,} referred ({referred / max(self.predicted, 1):.1%}): "
+            f"{unsure:,} unsure, {unfamiliar:,} unfamiliar."
+        )
+        if calibration.thresholds.referral is None:
+            text += " No confidence is known to reach the target accuracy, so all are referred."
+        if self.bundle.familiarity is None:
+            text += " This bundle does not measure how familiar an image is."
+        return text
+
+    def warnings(self) -> str:
+        lines = [
+            f"{note} ({len(names):,}): {abridge(names, 3)}" for note, names in self.notes.items()
+        ]
+        findings = self.bundle.calibration.findings
+        lines += [finding.message for finding in findings if finding.code == UNCHECKED]
+        drift = drift_warning(self.bundle, self.distances)
+        return "\n".join(filter(None, [abridge(lines, 20, "\n"), drift and f"warning: {drift}"]))

@@ -1,0 +1,109 @@
+"""An exported file, run by ONNX Runtime. Nothing here needs torch, or the onnx package."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from calitune.calibration.bundle import Bundle, Provenance
+from calitune.calibration.params import DecisionParams
+from calitune.calibration.stored import NO_THRESHOLDS, Calibration
+from calitune.core.errors import CalituneError, reason
+from calitune.core.records import parse
+from calitune.dataset.pixels.images import thread_count
+from calitune.prediction.engine import Scored
+
+# The graph's own names for two of its inner tensors.
+LOGITS, DISTANCES = "calitune_logits", "calitune_distances"
+PIXELS_A_BATCH = 2**17
+
+
+class OnnxEngine:
+    has_gradients = False
+
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        if not path.is_file():
+            raise CalituneError(f"there is no file {path}.")
+        content = path.read_bytes()
+        self._has_logits = LOGITS.encode() in content  # files of 0.1.0 have not
+        if self._has_logits:
+            content += _as_outputs(LOGITS, DISTANCES)
+        try:
+            self._session = open_session(content, threads)
+        except Exception as error:  # ONNX Runtime's errors share no class
+            raise CalituneError(f"{path} is damaged, or no ONNX file: {reason(error)}") from None
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if "bundle" in metadata and not self._has_logits:
+            raise CalituneError(f"{path} was changed after its export, and has lost its logits.")
+        try:
+            stored = json.loads(metadata["bundle"]) if self._has_logits else _of_0_1_0(metadata)
+        except (KeyError, TypeError, ValueError):
+            raise CalituneError(f"{path} is damaged, or is not from `calitune export`.") from None
+        self.bundle = parse(Bundle, stored, path)
+        self.batch_size = batch_size(self.bundle.preprocessing.size)
+
+    def score(self, pictures: np.ndarray) -> Scored:
+        if self._has_logits:
+            return Scored(*self._session.run([LOGITS, DISTANCES], {"images": pictures}))
+        [probabilities] = self._session.run(None, {"images": pictures})
+        logits = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
+        return Scored(logits, np.zeros(len(logits)))
+
+    def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        raise CalituneError("heatmaps need gradients: give the bundle's folder, not an .onnx file.")
+
+
+def batch_size(side: int) -> int:
+    return max(1, PIXELS_A_BATCH // side**2)
+
+
+def open_session(content: bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or thread_count()
+    options.log_severity_level = 4  # what goes wrong is raised, and need not be printed too
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def _as_outputs(*names: str) -> bytes:
+    """Bytes that, after a model's own, add these inner tensors to its outputs.
+
+    Protocol Buffers merge messages that follow one another, and append to their lists.
+    """
+
+    def field(number: int, content: bytes) -> bytes:
+        assert len(content) < 128, "a longer field's length takes two bytes"
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    graph, output, name = 7, 12, 1  # the fields' numbers in onnx.proto
+    return b"".join(field(graph, field(output, field(name, each.encode()))) for each in names)
+
+
+def _of_0_1_0(metadata: Mapping[str, str]) -> Bundle:
+    """Its temperature is inside the graph, and of its thresholds it kept only the referral's."""
+    classes = json.loads(metadata["classes"])
+    calibration = Calibration(
+        temperature=1.0,
+        outcome="minimum",
+        val_nll=0.0,
+        targets=DecisionParams(),
+        thresholds=NO_THRESHOLDS.replace(referral=json.loads(metadata["referral_threshold"])),
+        uncalibrated_thresholds=NO_THRESHOLDS,
+        frequencies=[1 / len(classes) for _ in classes],
+        positive=1 if len(classes) == 2 else None,
+        findings=[],
+    )
+    unknown = Provenance(
+        regime="",
+        backbone="",
+        pretrained=False,
+        training={},
+        calibrated_val_nll={},
+        weights_sha256="",
+        versions={"calitune": "0.1.0"},
+    )
+    preprocessing = json.loads(metadata["preprocessing"])
+    return Bundle(
+        classes=classes, preprocessing=preprocessing, calibration=calibration, provenance=unknown
+    )

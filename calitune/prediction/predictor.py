@@ -1,0 +1,112 @@
+"""Calibrated predictions from a bundle or an exported file, on any number of images."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import compress, islice, tee
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from calitune.core.errors import CalituneError
+from calitune.dataset.pixels.images import Picture, load_images
+from calitune.network.overlays import overlay
+from calitune.prediction.engine import Engine
+from calitune.prediction.inputs import AnyPath, Images, Named, gather
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For an unreadable image, `error` says why, there is no label, and `refer` is true."""
+
+    path: str
+    label: str | None = None  # by the bundle's rule; several are joined with |
+    confidence: float | None = None  # the probability of that label
+    refer: bool = True  # whether a person should decide
+    probabilities: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    reason: Literal["unsure", "unfamiliar"] | None = None  # why it is referred
+    set: list[str] = field(default_factory=list)  # the classes that cannot be ruled out
+    distance: float | None = None  # from the training images, if the bundle measures it
+    unlike: str | None = None  # how the file differs from the training files, which refers it
+    converted: str | None = None  # what was done to make it like them
+    heatmap: np.ndarray | None = field(default=None, compare=False, repr=False)  # uint8 RGB
+
+
+class Predictor:
+    """A bundle's folder or an exported .onnx file, loaded. It needs no network and no project."""
+
+    def __init__(self, bundle: AnyPath) -> None:
+        self._engine = load_engine(Path(bundle))
+        self.classes = list(self._engine.bundle.classes)
+
+    def predict(self, paths: Images, *, heatmaps: bool = False) -> Iterator[Prediction]:
+        """A prediction for each image, in order, as they come.
+
+        It takes files, folders, .npz files, Pillow images, arrays and the bytes of image files.
+        """
+        return predictions_of(self._engine, gather(paths), heatmaps)
+
+
+def predictions_of(
+    engine: Engine, images: Iterable[Named], heatmaps: bool = False
+) -> Iterator[Prediction]:
+    named, to_load = tee(images)
+    pictures = load_images((image.source for image in to_load), engine.bundle.preprocessing)
+    loaded = zip((image.name for image in named), pictures, strict=True)
+    while batch := list(islice(loaded, engine.batch_size)):
+        readable = [(name, picture) for name, picture in batch if isinstance(picture, Picture)]
+        predicted = _predicted(engine, readable, heatmaps)
+        for name, picture in batch:
+            failed = isinstance(picture, CalituneError)
+            yield Prediction(name, error=str(picture)) if failed else next(predicted)
+
+
+def _predicted(
+    engine: Engine, batch: list[tuple[str, Picture]], heatmaps: bool
+) -> Iterator[Prediction]:
+    bundle = engine.bundle
+    pixels = np.stack([picture.pixels for _, picture in batch])
+    scored = engine.score(pixels)
+    decisions, far = scored.decisions(bundle), scored.far(bundle)
+    labels = bundle.task.as_text(decisions.labels)
+    # Of several labels, a map shows the most probable.
+    shown = decisions.labels if decisions.labels.ndim == 1 else decisions.probabilities.argmax(1)
+    heat = engine.heat(pixels, shown) if heatmaps else None
+    for row, (name, picture) in enumerate(batch):
+        reason: Literal["unsure", "unfamiliar"] | None = None
+        # The confidence of an unfamiliar image means little, so that reason comes first.
+        if far[row] or picture.unlike:
+            reason = "unfamiliar"
+        elif decisions.unsure[row]:
+            reason = "unsure"
+        probabilities = decisions.probabilities[row].tolist()
+        yield Prediction(
+            path=name,
+            label=labels[row],
+            confidence=float(decisions.confidence[row]),
+            refer=reason is not None,
+            probabilities=dict(zip(bundle.classes, probabilities, strict=True)),
+            reason=reason,
+            set=list(compress(bundle.classes, decisions.sets[row])),
+            distance=float(scored.distances[row]) if bundle.familiarity else None,
+            unlike=picture.unlike,
+            converted=picture.converted,
+            heatmap=None if heat is None else overlay(picture.pixels, heat[row]),
+        )
+
+
+def load_engine(path: Path) -> Engine:
+    """A folder runs on torch, and an exported file on ONNX Runtime. Only that one is imported."""
+    is_graph = path.suffix.lower() == ".onnx" and not path.is_dir()
+    try:
+        if is_graph:
+            from calitune.prediction.on_onnx import OnnxEngine
+
+            return OnnxEngine(path)
+        from calitune.prediction.on_torch import TorchEngine
+
+        return TorchEngine(path)
+    except ModuleNotFoundError as error:
+        fix = "calitune's `onnx` extra" if is_graph else "all of calitune, or use an exported .onnx"
+        raise CalituneError(f"{path} needs {error.name}: install {fix}.") from None

@@ -1,0 +1,136 @@
+"""The probe's head: logistic regression on cached features. No torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from calitune.core.outputs import Outputs
+from calitune.core.pool import Pool
+from calitune.core.task import UNKNOWN, MultiLabel, Task
+
+INVERSE_PENALTIES = np.logspace(-4, 3, 15)  # scikit-learn's C, for standardised features
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: np.ndarray  # (K, D)
+    bias: np.ndarray  # (K,)
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weight.T + self.bias
+
+
+class Softmax:
+    """A regression over exclusive classes. Each fit starts from the one before."""
+
+    def __init__(self, targets: np.ndarray, classes: int) -> None:
+        from sklearn.linear_model import LogisticRegression  # slow, and most fine-tunes need none
+
+        self.targets, self.classes = targets, classes
+        self.regression = LogisticRegression(max_iter=5000, warm_start=True)
+
+    def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
+        present = np.unique(self.targets)
+        weight = np.zeros((self.classes, features.shape[1]), np.float32)
+        # A fold may lack a rare class. That class gets about the probability of one more row.
+        bias = np.full(self.classes, -math.log(len(self.targets) + 1), np.float32)
+        bias[present] = 0
+        if len(present) > 1:
+            fit = self.regression.set_params(C=inverse_penalty).fit(features, self.targets)
+            # scikit-learn gives two classes one logit, the second's less the first's.
+            shares = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
+            weight[present] = shares[:, None] * fit.coef_
+            bias[present] = shares * fit.intercept_
+        return Head(weight, bias)
+
+
+class Sigmoids:
+    """For each label, a regression of absent against present on the rows where it is known."""
+
+    def __init__(self, targets: np.ndarray) -> None:
+        self.known = targets.T != UNKNOWN
+        self.labels = [Softmax(column[column != UNKNOWN], classes=2) for column in targets.T]
+
+    def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
+        heads = [
+            label.fit(features if known.all() else features[known], inverse_penalty)
+            for label, known in zip(self.labels, self.known, strict=True)
+        ]
+        weight = np.array([head.weight[1] - head.weight[0] for head in heads])
+        return Head(weight, np.array([head.bias[1] - head.bias[0] for head in heads]))
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """Finding them takes longer than a fit."""
+    return ThreadpoolController()
+
+
+class Solver:
+    """Solves for one set of rows, at one L2 penalty after another."""
+
+    def __init__(self, features: np.ndarray, targets: np.ndarray, task: Task) -> None:
+        self.centre = features.mean(0, dtype=np.float64).astype(np.float32)
+        self.features = features - self.centre
+        # One scale for all: a scale each would give nearly dead features huge weights.
+        self.scale = float(self.features.std(0, ddof=min(1, len(features) - 1)).mean()) or 1.0
+        self.features /= self.scale
+        is_multi = isinstance(task, MultiLabel)
+        self.regression = Sigmoids(targets) if is_multi else Softmax(targets, len(task.classes))
+
+    def solve(self, inverse_penalty: float) -> Head:
+        """The head for the features as they were given."""
+        with _thread_pools().limit(limits=1):  # on products this small, threads only get in the way
+            head = self.regression.fit(self.features, inverse_penalty)
+        weight = head.weight / self.scale
+        return Head(weight, head.bias - weight @ self.centre)
+
+
+@dataclass(frozen=True)
+class Validated:
+    """One penalty, tried on every fold of a pool."""
+
+    inverse_penalty: float
+    heads: list[Head]  # one a fold
+    outputs: Outputs
+
+    @property
+    def nll(self) -> float:
+        return float(self.outputs.nll().mean())
+
+
+def best_penalty(
+    features: np.ndarray,
+    pool: Pool,
+    task: Task,
+    candidates: Sequence[float] | np.ndarray = INVERSE_PENALTIES,
+) -> Validated:
+    """Try ever weaker penalties until validation NLL rises. `features` are the pool's."""
+    targets = pool.split.targets
+    solvers = [Solver(features[f.training], targets[f.training], task) for f in pool.folds]
+    tried: list[Validated] = []
+    for inverse_penalty in map(float, candidates):
+        heads = [solver.solve(inverse_penalty) for solver in solvers]
+        pairs = zip(heads, pool.folds, strict=True)
+        logits = [head.logits(features[fold.validation]) for head, fold in pairs]
+        tried.append(Validated(inverse_penalty, heads, pool.outputs(logits, task)))
+        if len(tried) > 1 and tried[-1].nll > tried[-2].nll:
+            break  # past the minimum; weaker penalties only take longer to solve
+    return min(tried, key=lambda trial: trial.nll)
+
+
+def standardisation(features: np.ndarray, widths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's centre and spread, where `widths` says how many each stage has.
+
+    A tenth of its stage's mean deviation is added to a feature's own, so that nearly dead
+    features stay small.
+    """
+    by_stage = np.split(features.std(0, dtype=np.float64), np.cumsum(widths)[:-1])
+    spread = np.concatenate(
+        [stage + (stage.mean() / 10 if stage.mean() > 1e-12 else 1.0) for stage in by_stage]
+    )
+    return features.mean(0, dtype=np.float64).astype(np.float32), spread.astype(np.float32)

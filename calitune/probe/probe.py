@@ -1,0 +1,121 @@
+"""The linear probe: one pass over the images, then a head solved on their features."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from calitune.core import paths, progress
+from calitune.core.card import Cost
+from calitune.core.errors import CalituneError
+from calitune.core.outputs import Outputs, load_features, save_features
+from calitune.core.pool import Pool
+from calitune.core.progress import Stopwatch
+from calitune.network.classifier import Classifier
+from calitune.network.inference import features_of, fuse_batchnorm
+from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
+
+# The deviation at which the head sees each standardised feature. Adam moves every weight by about
+# the rate, so at a deviation of 1 a rate that suits the backbone would throw the head about.
+DEVIATION = 0.3
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Classifier
+    features: np.ndarray  # the model's own, of every row of the pool
+    val: Outputs  # out of fold under cross-validation
+
+    def save(self, regime: str) -> None:
+        self.model.save(paths.model(regime))
+        save_features(paths.features(regime, "pool"), self.features)
+        self.val.save(paths.logits(regime, "val"))
+
+    @staticmethod
+    def load(regime: str) -> "Trained":
+        model = Classifier.load(paths.model(regime)).place()
+        features = load_features(paths.features(regime, "pool"))
+        return Trained(model, features, Outputs.load(paths.logits(regime, "val")))
+
+
+@dataclass(frozen=True)
+class Probe(Trained):
+    out_of_fold: Outputs  # of every row of the pool, for the audit of the labels
+    cost: Cost
+
+
+def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
+    """The best linear head for the backbone of `blank`. `stages` is `model.features`."""
+    stopwatch = Stopwatch()
+    with stopwatch.running():
+        features = pool_features(blank, pool)
+        model, validated = solve_probe(blank, features, pool, stages)
+    cost = Cost(
+        seconds=stopwatch.seconds,
+        trainable_parameters=sum(p.numel() for p in model.head.parameters()),
+        images_seen=len(pool.training),
+        device=model.device.type,
+    )
+    out_of_fold = validated.outputs
+    if not pool.is_cross_validated:
+        inputs, penalty = head_inputs(model, features), [validated.inverse_penalty]
+        out_of_fold = best_penalty(inputs, pool.cross_validated(), model.card.task, penalty).outputs
+    return Probe(model, features, validated.outputs, out_of_fold, cost)
+
+
+def pool_features(model: Classifier, pool: Pool) -> np.ndarray:
+    features = features_of(fuse_batchnorm(model), pool.split.images, "features")
+    if not np.isfinite(features).all():
+        raise CalituneError("the backbone's features are not finite: check model.weights.")
+    return features
+
+
+def solve_probe(
+    blank: Classifier, features: np.ndarray, pool: Pool, stages: str
+) -> tuple[Classifier, Validated]:
+    """Validation chooses the penalty and, for `auto`, the stages that the head reads."""
+    task, training = blank.card.task, pool.training
+    choices = ["last", "all"] if stages == "auto" else [stages]
+    models = {choice: _reading(blank, choice, features[training]) for choice in choices}
+    tried = {
+        choice: best_penalty(head_inputs(model, features), pool, task)
+        for choice, model in models.items()
+    }
+    choice = min(tried, key=lambda choice: tried[choice].nll)
+    model, best = models[choice], tried[choice]
+    if stages == "auto":
+        losses = ", ".join(f"{name} {trial.nll:.3f}" for name, trial in tried.items())
+        progress.say(f"auto: features={choice} (validation NLL: {losses})")
+    model.update_card(training={"inverse_penalty": best.inverse_penalty})
+    if pool.is_cross_validated:
+        return with_head_for(model, features, pool), best
+    return _with_head(model, best.heads[0]), best
+
+
+def with_head_for(probe: Classifier, features: np.ndarray, pool: Pool) -> Classifier:
+    """`probe` with its head solved again, at its own penalty, on the pool's training rows alone."""
+    inverse_penalty = probe.card.training["inverse_penalty"]
+    assert isinstance(inverse_penalty, float)
+    inputs, targets = head_inputs(probe, features[pool.training]), pool.split.targets[pool.training]
+    return _with_head(probe, Solver(inputs, targets, probe.card.task).solve(inverse_penalty))
+
+
+def head_inputs(model: Classifier, features: np.ndarray) -> np.ndarray:
+    return model.head_input(torch.from_numpy(features).to(model.device)).cpu().numpy()
+
+
+def _reading(blank: Classifier, stages: str, training_features: np.ndarray) -> Classifier:
+    """A classifier whose head reads these stages."""
+    model = blank.rebuilt(features=stages, head_width=0, head_dropout=0.0)
+    if stages == "all":
+        centre, spread = map(torch.from_numpy, standardisation(training_features, model.widths))
+        model.standardise.load_state_dict({"centre": centre, "spread": spread / DEVIATION})
+    return model
+
+
+def _with_head(model: Classifier, head: Head) -> Classifier:
+    model = copy.deepcopy(model)
+    weight, bias = torch.from_numpy(head.weight), torch.from_numpy(head.bias)
+    model.head.load_state_dict({"weight": weight, "bias": bias})
+    return model

@@ -1,1 +1,0 @@
-"""The bundle, prediction and export."""

@@ -1,1 +1,0 @@
-"""The probe, and the one training loop with its rates and checkpoints."""

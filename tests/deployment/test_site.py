@@ -1,0 +1,137 @@
+"""`calitune evaluate` and `calitune recalibrate`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss
+
+from calitune import CalituneError, Predictor
+from calitune.calibration.bundle import open_bundle
+from calitune.core.files import sha256
+
+
+def predicted(bundle, folder):
+    """The probabilities, and the classes that the folders name."""
+    predictions = list(Predictor(bundle).predict(folder))
+    truth = np.array([int(p.path.split("/")[-2]) for p in predictions])
+    return np.array([[*p.probabilities.values()] for p in predictions]), truth
+
+
+def nll(bundle, folder):
+    probabilities, truth = predicted(bundle, folder)
+    return log_loss(truth, probabilities, labels=range(10))
+
+
+@pytest.fixture
+def overconfident(bundle):
+    described = open_bundle(bundle)
+    sharper = described.calibration.replace(temperature=described.calibration.temperature / 4)
+    described.replace(calibration=sharper).save(bundle / "bundle.json")
+    return bundle
+
+
+@pytest.fixture(scope="module")
+def skewed(site, tmp_path_factory):
+    """Nearly all are 3 or 8."""
+    folder = shutil.copytree(site, tmp_path_factory.mktemp("skewed") / "site")
+    for digit in "01245679":
+        for file in sorted(folder.glob(f"{digit}/*"))[1:]:
+            file.unlink()
+    return folder
+
+
+def test_evaluate_agrees_with_predict_and_names_a_target_that_fails(
+    calitune, overconfident, site, tmp_path
+):
+    result = calitune("evaluate", overconfident, site, "--json", "--out", tmp_path / "out")
+    figures, predictions = json.loads(result.stdout), list(Predictor(overconfident).predict(site))
+    assert figures["rows"] == 400
+    right = np.mean([p.label == p.path.split("/")[-2] for p in predictions])
+    assert figures["accuracy"] == pytest.approx(right)
+    assert figures["referred"] == pytest.approx(np.mean([p.refer for p in predictions]))
+    assert figures["nll"] == pytest.approx(nll(overconfident, site), abs=1e-3)
+    assert figures["targets"]["coverage"] == "missed" and 0.5 < figures["auroc"] < 1
+    assert "target_missed" in [finding["code"] for finding in figures["findings"]]
+    assert "bundle on site" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_table_and_a_graph_give_what_folders_and_the_bundle_give(
+    calitune, made, graph, skewed, tmp_path
+):
+    folder = shutil.copytree(skewed, tmp_path / "site")
+    lines = [f"{file.name};{file.parent.name}" for file in sorted(folder.glob("*/*"))]
+    (folder / "truth.csv").write_text("\r\n".join(["image;dx", *lines]), encoding="utf-8-sig")
+    columns = ["-S", "data.path_column=image", "-S", "data.label_column=dx"]
+    new = calitune("evaluate", graph, folder, "--table", "truth.csv", *columns, "--json").stdout
+    old = calitune("evaluate", made, skewed, "--json").stdout
+    for key in ("rows", "accuracy", "nll", "ece", "referred"):
+        assert json.loads(new)[key] == pytest.approx(json.loads(old)[key], abs=1e-3)
+
+
+def test_labels_mend_an_overconfident_bundle_and_keep_its_weights(
+    calitune, overconfident, site, tmp_path
+):
+    other, new = tmp_path / "other", tmp_path / "new"
+    half = shutil.copytree(site, tmp_path / "half")
+    for file in sorted(half.glob("*/*"))[::2]:
+        (other / file.parent.name).mkdir(parents=True, exist_ok=True)
+        file.rename(other / file.parent.name / file.name)
+    said = calitune("recalibrate", overconfident, half, "--out", new).stdout
+    assert "Out of fold" in said and "NLL is lower, beyond noise" in said
+    assert nll(new, other) < 0.7 * nll(overconfident, other)
+    for name in ("weights.safetensors", "model.json", "familiarity.safetensors"):
+        assert sha256(new / name) == sha256(overconfident / name)
+    [step] = open_bundle(new).provenance.recalibrations
+    assert (step.method, step.data, step.images) == ("labelled", "half", 200)
+    assert step.parent_sha256 == sha256(overconfident / "bundle.json")
+
+
+def test_a_stated_prevalence_follows_bayes_rule(calitune, made, skewed, tmp_path):
+    stated = ["--prevalence", "3=45%", "--prevalence", "8 = 0.45"]
+    said = calitune("recalibrate", made, *stated, "--out", tmp_path / "new").stdout
+    assert "assumes" in said and "no longer checked" in said
+    old = np.array(open_bundle(made).calibration.frequencies)
+    shares = old * 0.1 / (1 - old[[3, 8]].sum())
+    shares[[3, 8]] = 0.45
+    expected = predicted(made, skewed)[0] * shares / old
+    expected /= expected.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(predicted(tmp_path / "new", skewed)[0], expected, atol=1e-6)
+    later = calitune("predict", tmp_path / "new", skewed, "--out", tmp_path / "a.csv")
+    assert "no longer checked" in later.stderr
+
+
+def test_unlabelled_images_show_the_new_shares(calitune, made, skewed, tmp_path):
+    calitune("recalibrate", made, "--unlabelled", skewed, "--out", tmp_path / "new")
+    shares = np.array(open_bundle(tmp_path / "new").calibration.frequencies)
+    assert shares[[3, 8]].sum() > 0.7
+    assert nll(tmp_path / "new", skewed) < 0.85 * nll(made, skewed)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "exactly one of"),
+        (["--prevalence", "3=45"], "above 0 and below 1"),
+        (["--prevalence", "3=0,4"], "such as ill=0.05"),
+        (["--prevalence", "cat=0.4"], "no class 'cat'"),
+        (["--prevalence", "3=0.6", "--prevalence", "8=0.6"], "add up to 1.2"),
+        (["--prevalence", "3=0.1", "--prevalence", "3=0.2"], "twice"),
+        (["{site}", "-S", "data.image_size=99"], "would change nothing"),
+        (["{site}/3"], "class"),
+        (["--unlabelled", "{site}/none"], "0 readable images"),
+    ],
+)
+def test_a_bad_request_is_refused_and_writes_nothing(
+    calitune, made, site, tmp_path, arguments, message
+):
+    words = [word.format(site=site) for word in arguments]
+    with pytest.raises(CalituneError, match=message):
+        calitune("recalibrate", made, *words, "--out", tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bundle_is_never_overwritten(calitune, bundle):
+    with pytest.raises(CalituneError, match="no empty folder"):
+        calitune("recalibrate", bundle, "--prevalence", "3=0.5", "--out", bundle)

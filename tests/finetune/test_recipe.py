@@ -1,0 +1,73 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calitune.finetune.loop import batches
+from calitune.finetune.params import FinetuneParams
+from calitune.finetune.recipe import describe
+
+
+def test_given_numbers_are_used_exactly(tiny, recipe_for):
+    given = {"base_lr": 1.234e-5, "decay": 0.3, "epochs": 7, "batch_size": 5, "weight_decay": 0}
+    assert recipe_for(tiny, **given).model_dump(include=set(given)) == given
+
+
+@pytest.mark.parametrize(("images", "policy"), [(9999, "frozen_stats"), (10_000, "train")])
+def test_auto_batchnorm_goes_by_the_number_of_images_and_says_so(tiny, recipe_for, images, policy):
+    recipe = recipe_for(tiny, images)
+    assert f"bn_policy={policy}," in describe(FinetuneParams(), recipe, tiny)
+
+
+def test_the_auto_rate_follows_the_size_of_the_weights(tiny, recipe_for):
+    before = recipe_for(tiny).base_lr
+    with torch.no_grad():
+        for parameter in tiny.parameters():
+            parameter /= 10
+    assert recipe_for(tiny).base_lr == pytest.approx(before / 10)
+
+
+@pytest.mark.parametrize(("size", "share"), [(64, 1), (80, 0.8), (128, 0.5), (224, 0.5)])
+def test_larger_images_lower_the_auto_rate_to_half(create, recipe_for, size, share):
+    small, large = create(size=32), create(size=size)
+    for model in (small, large):
+        model.update_card(pretrained=True)
+    assert recipe_for(large).base_lr == pytest.approx(share * recipe_for(small).base_lr)
+
+
+@pytest.mark.parametrize(("epochs", "boost"), [(0, 4), (10, 4), (125, 2), (1000, 1)])
+def test_batch_statistics_raise_the_auto_rate_of_short_runs(tiny, recipe_for, epochs, boost):
+    frozen, updating = (
+        recipe_for(tiny, bn_policy=policy, epochs=epochs).base_lr
+        for policy in ("frozen_stats", "train")
+    )
+    assert updating == pytest.approx(boost * frozen)
+
+
+def test_random_weights_get_a_recipe_for_scratch(create, tiny, recipe_for):
+    scratch = recipe_for(create())
+    assert (scratch.bn_policy, scratch.decay, scratch.head_init) == ("train", 1, "random")
+    assert scratch.epochs > recipe_for(tiny).epochs
+
+
+def test_a_transformer_gets_rates_by_layer_and_hears_that_it_has_no_batchnorm(create, recipe_for):
+    vit = create("timm:test_vit")
+    recipe = recipe_for(vit, bn_policy="frozen")
+    assert recipe.lr_scheme == "layer"
+    assert "frozen has nothing to act on" in describe(FinetuneParams(), recipe, vit)
+
+
+@given(images=st.integers(2, 300), size=st.integers(2, 80))
+def test_an_epoch_has_every_image_once_and_no_batch_of_one(_tiny, recipe_for, images, size):
+    count = recipe_for(_tiny, images, batch_size=size).steps_per_epoch(images)
+    rows = [rows for rows, _ in batches(images, count, seed=0, epoch=0)]
+    assert sorted(row for batch in rows for row in batch) == list(range(images))
+    assert all(2 <= len(batch) <= max(size, 3) for batch in rows)
+
+
+def test_auto_precision_is_bfloat16_only_for_large_batches_on_hardware_that_has_it(
+    tiny, recipe_for
+):
+    native = torch.cpu.get_capabilities().get("avx512_bf16")
+    assert recipe_for(tiny, batch_size=127).precision == "float32"
+    assert recipe_for(tiny, batch_size=128).precision == ("bfloat16" if native else "float32")

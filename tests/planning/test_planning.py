@@ -1,0 +1,134 @@
+import io
+import math
+import time
+
+import numpy as np
+import pytest
+
+from calitune.core import progress
+from calitune.core.card import Cost
+from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.errors import CalituneError
+from calitune.network.params import ModelParams
+from calitune.pipeline.params import Params, parse_params
+from calitune.planning.budget import Budget, plan_within
+from calitune.planning.learning_curve import Point, catch_up_size
+from calitune.planning.plan import Planner, rule_of_thumb
+from calitune.planning.race import Candidate, Entrant, race
+from calitune.planning.timing import Estimate, Job, Speed
+
+
+@pytest.mark.parametrize(
+    ("images", "near", "far"),
+    [(999, "probe", "progressive"), (1000, "partial", "full"), (10_000, "full", "full")],
+)
+def test_rules_of_thumb(images, near, far):
+    assert [rule_of_thumb(images, domain)[0] for domain in ("near", "far")] == [near, far]
+
+
+@pytest.mark.parametrize(
+    ("scratch", "size"), [([0.5, 0.8, 0.9], 200), ([0.9, 0.5, 0.8], 400), ([0.9, 0.9, 0.7], None)]
+)
+def test_scratch_has_caught_up_only_if_it_stays_level(scratch, size):
+    points = [
+        Point(images, regime, accuracy, accuracy, Cost())
+        for images, own in zip((100, 200, 400), scratch, strict=True)
+        for regime, accuracy in {"probe": 0.6, "finetune": 0.8, "scratch": own}.items()
+    ]
+    assert catch_up_size(points) == size
+
+
+@pytest.mark.parametrize(("folds", "epochs", "seconds"), [(0, 10, 10), (5, 6, 22.8), (5, 10, 26.8)])
+def test_an_estimate_counts_the_folds_runs(folds, epochs, seconds):
+    others = {"probe": 0, "overhead": 0, "refitting": 0, "validation": 0}
+    estimate = Estimate(epoch=1, folds=folds, most_fold_epochs=6, **others)
+    assert estimate.training(epochs) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(("seconds", "epochs"), [(4, 0), (7.9, 0), (8, 1), (11, 4), (99, 6)])
+def test_epochs_fill_what_the_probe_and_the_overhead_leave(seconds, epochs):
+    estimate = Estimate(5, 2, refitting=0, epoch=1, validation=0, folds=0, most_fold_epochs=0)
+    assert estimate.epochs_within(seconds, most=6) == epochs
+
+
+def entrant(model):
+    return Entrant(model, Speed(model.card.backbone.size, 1.0, sum(model.widths)))
+
+
+def by_loss(entrant):
+    return 0.0, entrant.trial.nll
+
+
+def test_losers_leave_the_race_early_and_a_deadline_ends_it(create, probe, pool):
+    def entrants():
+        blurred = [create(size=size) for size in (2, 3)]  # too few pixels to tell digits apart
+        return [entrant(model) for model in (*blurred, probe.model)]
+
+    ranked = race(entrants(), pool.split, "auto", by_loss, deadline=math.inf)
+    assert ranked[0].model is probe.model
+    assert [len(each.features) for each in ranked] == [200, 200, 100]
+    hurried = race(entrants(), pool.split, "auto", by_loss, deadline=0)
+    assert [len(each.features) for each in hurried] == [100, 100, 100]
+
+
+def test_the_strongest_entrant_goes_on_at_a_smaller_size_if_it_proves_too_slow(create, probe, pool):
+    weak, strong, smaller = (entrant(m) for m in (create(size=2), probe.model, probe.model))
+
+    def rank(each):
+        return float(each is strong), each.trial.nll
+
+    assert race([weak, strong], pool.split, "auto", rank, deadline=0) == [weak, strong]
+    ranked = race([weak, strong], pool.split, "auto", rank, 0, shrink={strong: smaller}.get)
+    assert ranked == [smaller, weak, strong]
+
+
+def test_a_size_that_fits_by_a_guess_but_not_when_it_is_timed_does_not_enter():
+    params = ModelParams(backbone="timm:test_resnet", weights="random")
+    info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=32, fit="squash"))
+    candidate = Candidate(params, info, seed=0, sizes=(32, 48, 64))
+
+    def fits(model, speed):
+        return model.card.backbone.size < 64  # a guess is made with the model of another size
+
+    assert candidate.largest(fits).speed.size == 48
+    assert sorted(candidate.timed) == [48, 64]
+    assert candidate.largest(lambda model, speed: False) is None
+
+
+@pytest.mark.parametrize(("telling", "domain"), [(slice(10), "far"), (slice(-10, None), "near")])
+def test_images_are_far_where_only_the_early_stages_tell_them_apart(tiny, pool, telling, domain):
+    features = np.random.default_rng(0).normal(size=(520, sum(tiny.widths)))
+    features[:, telling] += 5 * np.eye(10)[pool.split.targets]
+    planted = entrant(tiny)
+    planted.features = dict(enumerate(features))
+    planted.run(pool.split, 520, "auto")
+    assert Planner(Params(), None, Job(pool, 0)).domain_of(planted) == domain
+
+
+@pytest.fixture
+def plan(digits, tmp_path):
+    np.savez(tmp_path / "a.npz", images=digits[0].images[:150], labels=digits[0].targets[:150])
+    data = {"source": str(tmp_path / "a.npz"), "image_size": 32, "folds": 0}
+
+    def plan(minutes, **options):
+        given = ["model.backbone", "data.image_size"]
+        budget = Budget(minutes, time.perf_counter(), given=given, **options)
+        with progress.shown(said := io.StringIO()):
+            return plan_within(budget, parse_params({"data": data})), said.getvalue()
+
+    return plan
+
+
+def test_a_long_budget_buys_fine_tuning_and_an_unknown_candidate_costs_a_line(plan):
+    result, said = plan(60, candidates=["timm:resnet19"])
+    assert "timm:resnet19 is skipped" in said and len(result.candidates) == 1
+    assert result.strategy == "full" and result.overrides["finetune.epochs"] > 3
+    assert result.overrides["data.image_size"] == 32 and "model.backbone" not in result.overrides
+    assert 0 < result.training_seconds < result.total_seconds < 3600
+
+
+def test_bounds_that_nothing_meets_are_said(plan):
+    result, _ = plan(0)
+    assert result.overrides["finetune.epochs"] == 0 and "over the budget" in result.reasons[-1]
+    with pytest.raises(CalituneError, match="no candidate takes under 1e-06 ms"):
+        plan(60, most_milliseconds=1e-6)

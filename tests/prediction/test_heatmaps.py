@@ -1,0 +1,80 @@
+"""Heatmaps find a planted mark."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from calitune import Predictor
+from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.pool import Pool
+from calitune.core.split import Split
+from calitune.network.classifier import Classifier
+from calitune.network.heatmaps import heat_of, of_worst_mistakes
+from calitune.network.inference import apply_model
+from calitune.network.params import ModelParams
+from calitune.probe.probe import train_probe
+
+MARK = 8
+
+
+def planted(count, seed):
+    """Grey noise. Every other picture has a yellow square somewhere, whose centre is returned."""
+    random = np.random.default_rng(seed)
+    images = random.integers(60, 140, size=(count, 32, 32, 1), dtype=np.uint8).repeat(3, axis=3)
+    corners, targets = random.integers(32 - MARK, size=(count, 2)), np.arange(count) % 2
+    for image, (top, left) in zip(images[1::2], corners[1::2], strict=True):
+        image[top : top + MARK, left : left + MARK] = (255, 255, 0)
+    rows = pd.DataFrame({"id": [f"{seed}-{row}" for row in range(count)]})
+    return Split(images, targets, rows), corners[1::2] + MARK / 2
+
+
+def found(maps, centres):
+    """The share of maps that are hottest on the mark or beside it. By chance it is a sixth."""
+    peaks = np.array([np.unravel_index(each.argmax(), each.shape) for each in maps])
+    return (
+        np.abs((peaks + 0.5) * 32 / len(maps[0]) - centres).max(axis=1) <= MARK / 2 + 2.5
+    ).mean()
+
+
+@pytest.fixture(scope="module")
+def marked():
+    return Pool.of(planted(120, 0)[0], planted(60, 1)[0])
+
+
+def trained(backbone, pool, size=32):
+    preprocessing = Preprocessing(size=size, fit="squash")
+    info = DatasetInfo(classes=["clean", "marked"], preprocessing=preprocessing)
+    blank = Classifier.create(ModelParams(backbone=backbone, weights="random"), info, seed=0)
+    return train_probe(blank, pool, "all").model
+
+
+@pytest.fixture(scope="module")
+def model(marked):
+    return trained("timm:test_resnet", marked)
+
+
+def test_a_transformers_map_is_hottest_on_the_mark(marked):
+    split, centres = planted(40, 2)
+    model = trained("timm:test_vit", marked, size=128)  # 8 × 8 patches
+    assert found(heat_of(model, split.images[1::2], np.ones(20, int)), centres) >= 0.9
+
+
+def test_the_command_draws_red_on_the_mark(calitune, make_bundle, model, marked, tmp_path):
+    split, centres = planted(40, 2)
+    np.savez(tmp_path / "new.npz", images=split.images[1::2])
+    bundle, maps = make_bundle(model, marked), tmp_path / "maps"
+    calitune(
+        "predict", bundle, tmp_path / "new.npz", "--out", tmp_path / "a.csv", "--heatmaps", maps
+    )
+    pictures = [np.asarray(Image.open(file), int) for file in sorted(maps.iterdir())]
+    assert found([each[..., 0] - each[..., 2] for each in pictures], centres) >= 0.9
+    assert next(Predictor(bundle).predict(split.images[0])).heatmap is None
+
+
+def test_the_worst_mistakes_are_mapped_for_the_class_that_was_given(model):
+    split, centres = planted(60, 3)
+    split.targets[[1, 3, 5]] = 0  # marked, and labelled clean
+    maps = of_worst_mistakes(model, split, apply_model(model, split)[0])
+    assert sorted(maps.rows[:3]) == [1, 3, 5] and maps.labels[:3].tolist() == [1, 1, 1]
+    assert found(maps.heat[:3], centres[maps.rows[:3] // 2]) == 1
