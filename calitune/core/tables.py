@@ -151,8 +151,8 @@ def _read_sheet(path: Path, required: Sequence[str]) -> tuple[list[str], Records
     for name, sheet in sheets.items():
         rows = [[_as_text(cell) for cell in row] for row in sheet.itertuples(index=False)]
         if records := [(line, cells) for line, cells in enumerate(rows, 1) if any(cells)]:
-            likeness = [_likeness(cells, line, required) for line, cells in records[:HEADER_WITHIN]]
-            candidates[name] = (max(likeness), records[likeness.index(max(likeness)) :])
+            scores = [_score(cells, line, required) for line, cells in records[:HEADER_WITHIN]]
+            candidates[name] = (max(scores), records[scores.index(max(scores)) :])
     if not candidates:
         raise CalituneError(f"{path} holds no table.")
     complete = [name for name, (best, _) in candidates.items() if best[0] == len(set(required))]
@@ -174,7 +174,7 @@ def _read_csv(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
             for row in islice(reader, HEADER_WITHIN):
                 if any(cells := [cell.strip() for cell in row]):
                     line = reader.line_num
-                    candidates.append((_likeness(cells, line, required), separator, line, cells))
+                    candidates.append((_score(cells, line, required), separator, line, cells))
         except csv.Error:
             continue  # under a wrong separator, a wide row is one cell past csv's limit
     if not candidates:
@@ -183,7 +183,7 @@ def _read_csv(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
     return header, _records(path, text, separator, header_line, len(header))
 
 
-def _likeness(cells: list[str], line: int, required: Sequence[str]) -> tuple[int, ...]:
+def _score(cells: list[str], line: int, required: Sequence[str]) -> tuple[int, ...]:
     """How much a row looks like the header."""
     named = len(set(map(_key, required)).intersection(map(_key, cells)))
     filled = sum(map(bool, cells))

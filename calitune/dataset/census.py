@@ -1,7 +1,7 @@
-"""What `prepare` found: its counts, and how they are shown."""
+"""What `prepare` found, and how it is shown: the counts as text, and a contact sheet."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,12 @@ from calitune.core.errors import abridge
 from calitune.core.files import atomic
 from calitune.core.records import Finding, Record
 from calitune.core.split import Split
-from calitune.core.task import TaskName
+from calitune.core.task import Task, TaskName
 from calitune.dataset.entries import Entry, Relabelled, Skipped
-from calitune.dataset.params import DataParams
 
-CLASSES_SHOWN = 30
-
-MOST_CLASSES, COLUMNS = 20, 8
-SIDE, GAP, CAPTION = 112, 4, 22  # pixels
+CLASSES_SHOWN = 30  # in the terminal
+SHEET_ROWS, SHEET_COLUMNS = 20, 8  # a row a class
+SIDE, GAP, CAPTION = 112, 4, 22  # pixels on the sheet
 
 
 class Census(Record):
@@ -59,20 +57,6 @@ def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
     )
 
 
-def label_choices(entries: Sequence[Entry], info: DatasetInfo, params: DataParams) -> Iterator[str]:
-    if info.task_name == "single":
-        return
-    auto = " (auto)" if params.task == "auto" else ""
-    average = sum(len(entry.labels) for entry in entries) / len(entries)
-    without = sum(not entry.labels for entry in entries)
-    yield f"task: multi{auto}; {average:.1f} labels an image, and {without:,} images have none"
-    if unknown := sum(len(entry.unknown) for entry in entries):
-        share = unknown / (len(entries) * len(info.classes))
-        yield f"unknown_labels: left_out; {unknown:,} cells ({share:.0%}) are blank or -1"
-    elif params.unknown_labels != "left_out":
-        yield f"unknown_labels: {params.unknown_labels}"
-
-
 def describe(census: Census) -> str:
     """Plain text for the terminal."""
     lines = [*_count_table(census), *census.choices]
@@ -105,18 +89,21 @@ def _count_table(census: Census) -> list[str]:
     return [line(list(census.counts), "label" if is_multi else "class"), *body, total]
 
 
-def write_contact_sheet(path: Path, pool: Split, classes: Sequence[str]) -> None:
-    shown = _spread(np.arange(len(classes)), MOST_CLASSES)
+def write_contact_sheet(path: Path, pool: Split, task: Task) -> None:
+    classes, flags = task.classes, task.one_hot(pool.targets)
+    shown = _spread(np.arange(len(classes)), SHEET_ROWS)
     row_height = CAPTION + SIDE + GAP
-    sheet = Image.new("RGB", (GAP + COLUMNS * (SIDE + GAP), len(shown) * row_height), "#e8e8e8")
+    sheet = Image.new(
+        "RGB", (GAP + SHEET_COLUMNS * (SIDE + GAP), len(shown) * row_height), "#e8e8e8"
+    )
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
     for row, label in enumerate(shown):
         name = classes[label][:80]
         # Pillow's own font has Latin letters only.
         caption = name if name.isascii() else f"class {label + 1} of {len(classes)}"
         pen.text((GAP, row * row_height + GAP), caption, "black", font)
-        has_it = pool.targets == label if pool.targets.ndim == 1 else pool.targets[:, label] == 1
-        for place, index in enumerate(_spread(np.flatnonzero(has_it), COLUMNS)):
+        has_it = flags[:, label] == 1
+        for place, index in enumerate(_spread(np.flatnonzero(has_it), SHEET_COLUMNS)):
             picture = Image.fromarray(pool.images[index]).resize((SIDE, SIDE))
             sheet.paste(picture, (GAP + place * (SIDE + GAP), row * row_height + CAPTION))
     with atomic(path) as scratch:

@@ -4,20 +4,18 @@ Its column is `new_label`, not `label`, so that a copy of the audit's suspects, 
 the doubted one, cannot pass for corrections.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.tables import column, read_table, spreadsheet_text
 from calitune.core.task import JOINER
 from calitune.dataset.entries import Entry, Relabelled, Skipped, tidy
 from calitune.dataset.params import DataParams
-from calitune.dataset.sources.label_cells import split_cell
+from calitune.dataset.tasks import NO_LABEL, Labelling
 
-LEAVE_OUT, NO_LABEL = "leave out", "no label"
+LEAVE_OUT = "leave out"
 
 
 @dataclass(frozen=True)
@@ -36,16 +34,15 @@ class Corrections:
                 kept[place] = replace(entry, labels=labels, unknown=unknown)
         return kept
 
-    def before_splitting(self, entries: Sequence[Entry]) -> list[Entry]:
+    def before_splitting(self, entries: Sequence[Entry], labelling: Labelling) -> list[Entry]:
         """Correct only the classes that are too small to split, such as a misspelling makes.
 
         The rest wait until the splits are made, so that no correction moves another image.
         """
-        units = {(entry.label, entry.group or entry.id) for entry in entries}
-        sizes = Counter(label for label, _ in units)
+        too_small = labelling.too_small_to_split(entries)
         kept = []
         for entry in entries:
-            kept += self.apply([entry]) if sizes[entry.label] < len(SPLITS) else [entry]
+            kept += self.apply([entry]) if entry.label in too_small else [entry]
         return kept
 
     def remarks(self, entries: Sequence[Entry]) -> list[str]:
@@ -62,13 +59,12 @@ class Corrections:
         return remarks
 
 
-def read_corrections(path: Path, entries: Sequence[Entry], params: DataParams) -> Corrections:
-    """`params.task` is settled: single or multi."""
-    is_multi = params.task == "multi"
-    several = f"all the image's labels with {JOINER} between them, the words {NO_LABEL!r}"
+def read_corrections(
+    path: Path, entries: Sequence[Entry], labelling: Labelling, params: DataParams
+) -> Corrections:
     form = (
         "Each row holds an id as manifest.csv gives it, and a new_label: "
-        f"{several if is_multi else 'a class'}, or the words {LEAVE_OUT!r}."
+        f"{labelling.correction_form}, or the words {LEAVE_OUT!r}."
     )
     try:
         table = read_table(path, ["id", "new_label"])
@@ -82,12 +78,11 @@ def read_corrections(path: Path, entries: Sequence[Entry], params: DataParams) -
     spellings = {name.casefold(): name for name in classes} | spellings
 
     def labels_in(cell: str) -> tuple[str, ...] | None:
-        if is_multi and cell.casefold() == NO_LABEL and NO_LABEL not in spellings:
-            return ()
-        separator = JOINER if JOINER in cell else params.label_separator or JOINER
-        parts = split_cell(cell, separator) if is_multi and cell not in spellings else [cell]
-        names = [spellings.get(part) or spellings.get(part.casefold(), "") for part in parts]
-        return tuple(sorted(set(names))) if names and all(names) else None
+        if name := spellings.get(cell) or spellings.get(cell.casefold()):
+            return (name,)
+        parts = labelling.correction_parts(cell, params.label_separator)
+        names = [spellings.get(part) or spellings.get(part.casefold(), "") for part in parts or []]
+        return tuple(sorted(set(names))) if parts is not None and all(names) else None
 
     corrections, faults = Corrections(), []
     seen: dict[str, tuple[int, tuple[str, ...] | None]] = {}

@@ -1,4 +1,4 @@
-"""What a source lists, whichever kind it is."""
+"""What a source lists, whichever kind it is: its images, and those that are left out."""
 
 import re
 import unicodedata
@@ -57,6 +57,11 @@ class Entry:
         """What splits and folds spread evenly. Having no label is one such thing."""
         return self.labels or ("",)
 
+    @property
+    def is_trainable(self) -> bool:
+        """Whether it is, or may become, a training image."""
+        return self.split in (None, "train")
+
     def renamed(self, new_name: Callable[[str], str]) -> "Entry":
         labels = tuple(dict.fromkeys(map(new_name, self.labels)))
         return replace(self, labels=labels, unknown=tuple(map(new_name, self.unknown)))
@@ -86,6 +91,10 @@ def split_named(name: str) -> str | None:
 
 def of_split(split: str, entries: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.split == split]
+
+
+def labels_among(entries: Iterable[Entry]) -> set[str]:
+    return {label for entry in entries for label in entry.labels}
 
 
 def tidy(label: str) -> str:

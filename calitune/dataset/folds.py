@@ -89,7 +89,7 @@ def _best_deal(units: Sequence[Counter[str]], count: int, seed: int) -> tuple[li
 def _deal(
     units: Sequence[Counter[str]], order: Sequence[int], count: int
 ) -> tuple[list[int], list[str]]:
-    """Give each unit in turn to the fold that has the smallest share of its classes."""
+    """Give each unit in turn to the fold that has the smallest proportion of its classes."""
     totals = Counter(label for unit in units for label in unit.elements())
     held = {label: np.zeros(count) for label in sorted(totals)}  # its images in each fold
     sizes = np.zeros(count)

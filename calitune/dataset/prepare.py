@@ -20,10 +20,9 @@ from calitune.dataset.census import (
     Census,
     count_images,
     describe,
-    label_choices,
     write_contact_sheet,
 )
-from calitune.dataset.classes import as_model_knows, training_task, unlearnable_labels, within
+from calitune.dataset.classes import as_model_knows, training_task, within
 from calitune.dataset.corrections import Corrections, read_corrections
 from calitune.dataset.entries import Entry, Skipped, of_split
 from calitune.dataset.findings import check_images, check_pictures
@@ -33,7 +32,8 @@ from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.images import short_side
 from calitune.dataset.sources.listing import list_source
 from calitune.dataset.splits import assign_splits, hold_out_val, rank
-from calitune.dataset.store import Spool, rows_of, targets_of, write_store
+from calitune.dataset.store import Spool, rows_of, write_store
+from calitune.dataset.tasks import labelling_for
 
 AUTO_SIZES = (64, 224)
 SIZE_SAMPLE = 500  # headers read for the typical size
@@ -56,7 +56,7 @@ def prepare(
     corrections: Path | None = None,
     cache: DecodedCache | None = None,
 ) -> Prepared:
-    """Write the stores, the manifest, the two records and the contact sheet into `folder`.
+    """Write each split's arrays, the manifest, the two records and the contact sheet into `folder`.
 
     `frame` is a label table in memory, which takes the place of data.source.
     """
@@ -73,7 +73,7 @@ def prepare(
         ]
     census = _with_pictures(census, spool)
     contact_sheet = folder / paths.CONTACT_SHEET.name
-    write_contact_sheet(contact_sheet, Split.join(train, val), info.classes)
+    write_contact_sheet(contact_sheet, Split.join(train, val), info.task)
     manifest = [(entry.id, entry.label, entry.split) for entry in entries]
     columns = ["id", "label", "split"]
     write_table(folder / paths.MANIFEST.name, [pd.DataFrame(manifest, columns=columns)])
@@ -98,7 +98,8 @@ def read_labelled(
     `rows["unlike"]` marks the files that prediction would refer as unlike the training files.
     """
     params = params.model_copy(update={"task": task_name})
-    listing = list_source(params, scratch)
+    labelling = labelling_for(task_name)
+    listing = labelling.for_model(list_source(params, scratch), classes)
     listed = as_model_knows(classes, listing, params.source)
     spool = Spool(scratch / "pixels", listed, preprocessing)
     _refuse_unreadable(spool.unreadable, len(listed), params)
@@ -109,7 +110,11 @@ def read_labelled(
     census = count_images(entries, info).replace(
         skipped=listing.skipped + spool.unreadable,
         findings=listing.findings + check_images(entries, spool.traits),
-        choices=[*listing.choices, *label_choices(entries, info, params), *_all_scored(listed)],
+        choices=[
+            *listing.choices,
+            *labelling.choices(entries, classes, params),
+            *_all_scored(listed),
+        ],
     )
     split = _write(scratch / "labelled", entries, spool, info, params)
     split.rows["unlike"] = [entry.id in spool.unlike for entry in entries]
@@ -147,12 +152,12 @@ def _decode_and_split(
     listing = list_source(params, scratch, frame)
     listed = hold_out_val(listing.entries) if params.held_out == "val" else listing.entries
     asked, params = params, params.model_copy(update={"task": listing.task_name})
+    labelling = labelling_for(listing.task_name)
     corrections = Corrections()
     if corrections_path:
-        corrections = read_corrections(corrections_path, listed, params)
+        corrections = read_corrections(corrections_path, listed, labelling, params)
     training_task(corrections.apply(listed), source, listing)  # refuses before the long wait
-    if params.task == "single":
-        listed = corrections.before_splitting(listed)
+    listed = corrections.before_splitting(listed, labelling)
     given = {entry.split for entry in listed}
 
     # The size needs the splits, which need the copies, which only decoding shows. So the size
@@ -166,7 +171,7 @@ def _decode_and_split(
     uncorrected = assign_splits(readable, spool.digests, params)
     entries = corrections.apply(uncorrected)
     task = training_task(entries, source, listing)
-    unlearnable = list(unlearnable_labels(entries, task, listing))
+    unlearnable = list(labelling.findings(entries, task.classes, listing))
     entries = within(task.classes, entries)
     if empty := [split for split in SPLITS if not of_split(split, entries)]:
         raise CalituneError(f"no image is left in {' or '.join(empty)}. Leave fewer out.")
@@ -191,7 +196,7 @@ def _decode_and_split(
         choices=[
             f"image_size: {size}{auto}, fit: {params.fit}",
             *listing.choices,
-            *label_choices(entries, info, asked),
+            *labelling.choices(entries, task.classes, asked),
             *_window_choices(preprocessing, any(file.kind for file in spool.traits.values())),
             *_split_choices(params, given, held_out),
             folds.choice,
@@ -205,7 +210,9 @@ def _write(
     folder: Path, entries: Sequence[Entry], spool: Spool, info: DatasetInfo, params: DataParams
 ) -> Split:
     pictures = spool.pictures(entries, info.preprocessing)
-    targets, rows = targets_of(entries, info.task), rows_of(entries, params.subgroup_columns)
+    indices = {name: index for index, name in enumerate(info.classes)}
+    targets = labelling_for(info.task_name).targets(entries, indices)
+    rows = rows_of(entries, params.subgroup_columns)
     return write_store(folder, pictures, info.preprocessing.size, targets, rows)
 
 

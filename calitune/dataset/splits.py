@@ -28,22 +28,24 @@ def assign_splits(
 
     `digests` maps ids to a hash of their pixels, by which copies are known.
     """
-    shares = {"test": params.test_fraction, "val": params.val_fraction}
+    proportions = {"test": params.test_fraction, "val": params.val_fraction}
     given = {entry.split for entry in entries}
-    shares = {split: share for split, share in shares.items() if split not in given}
-    if not shares:
+    proportions = {split: value for split, value in proportions.items() if split not in given}
+    if not proportions:
         return list(entries)
-    if sum(shares.values()) >= 1:
+    if sum(proportions.values()) >= 1:
         raise CalituneError("data.val_fraction and data.test_fraction must add up to less than 1.")
 
-    trainable = [entry for entry in entries if entry.split in (None, "train")]
+    trainable = [entry for entry in entries if entry.is_trainable]
     units = ranked_units(trainable, digests, params.split_seed)
     holders = Counter(label for unit in units for label in _strata_of(unit))
     stratify = _label_strata if params.task == "multi" else _class_strata
-    strata = stratify(units, holders, splits=len(shares) + 1)
-    cuts = [_cut(stratum, shares) for stratum in strata]
-    if list(shares) == ["test"] and params.held_out == "stable":
-        stable = [_cut_by_rank(stratum, shares["test"], params.split_seed) for stratum in strata]
+    strata = stratify(units, holders, splits=len(proportions) + 1)
+    cuts = [_cut(stratum, proportions) for stratum in strata]
+    if list(proportions) == ["test"] and params.held_out == "stable":
+        stable = [
+            _cut_by_rank(stratum, proportions["test"], params.split_seed) for stratum in strata
+        ]
         if any("test" in splits for splits in stable):  # a handful of images may all miss it
             cuts = stable
 
@@ -147,15 +149,15 @@ def _keep_each_label_in_train(units: Sequence[Unit], chosen: dict[str, str]) -> 
             trained |= _strata_of(unit)
 
 
-def _cut(units: Sequence[Unit], shares: Mapping[str, float]) -> list[str]:
-    """Each unit's split. Shares count images, and every split gets a unit, training first."""
+def _cut(units: Sequence[Unit], proportions: Mapping[str, float]) -> list[str]:
+    """Each unit's split. Proportions count images, and every split gets a unit, training first."""
     sizes = np.array([len(unit) for unit in units])
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()  # of each unit, from 0 to 1
-    asked_ends = np.searchsorted(middles, np.cumsum(list(shares.values())))
+    asked_ends = np.searchsorted(middles, np.cumsum(list(proportions.values())))
 
     splits: list[str] = []
-    splits_to_come = len(shares)  # after this one, counting train
-    for split, asked_end in zip(shares, asked_ends, strict=True):
+    splits_to_come = len(proportions)  # after this one, counting train
+    for split, asked_end in zip(proportions, asked_ends, strict=True):
         start = len(splits)
         end = max(asked_end, start + 1)  # at least one unit
         end = min(end, len(units) - splits_to_come)  # and one left for each of the others
@@ -164,11 +166,11 @@ def _cut(units: Sequence[Unit], shares: Mapping[str, float]) -> list[str]:
     return splits + ["train"] * (len(units) - len(splits))
 
 
-def _cut_by_rank(units: Sequence[Unit], share: float, seed: int) -> list[str]:
+def _cut_by_rank(units: Sequence[Unit], proportion: float, seed: int) -> list[str]:
     """Hold out the units whose own rank is low, whatever other units there are.
 
     With no validation split between them, a cut that moved would move images from test to train.
     """
-    lowest_in_train = int(share * 2**256).to_bytes(32)
+    lowest_in_train = int(proportion * 2**256).to_bytes(32)
     splits = ["test" if rank(_name(unit), seed) < lowest_in_train else "train" for unit in units]
     return [*splits[:-1], "train"]  # a class must keep a unit to train on

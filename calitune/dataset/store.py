@@ -1,4 +1,4 @@
-"""Decode every image into a spool file, then deal the pictures out to the stores.
+"""Decode every image into a spool file, then write one array file per split.
 
 The spool is there because the splits and the window are known only after the last image. A file
 of more than 8 bits leaves only a sample of its values there, and is read again under the window.
@@ -19,7 +19,6 @@ from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic
 from calitune.core.split import IMAGES, ROWS, SUBGROUP, Split
-from calitune.core.task import UNKNOWN, Task
 from calitune.dataset.entries import Entry, Skipped
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.images import Traits, finish, load_images, survey, threaded_map
@@ -122,17 +121,6 @@ def write_store(
             for pixels in pictures:
                 file.write(pixels.tobytes())
     return Split.load(folder)
-
-
-def targets_of(entries: Sequence[Entry], task: Task) -> np.ndarray:
-    indices = {name: index for index, name in enumerate(task.classes)}
-    if task.name == "single":
-        return np.array([indices[entry.label] for entry in entries], dtype=np.int64)
-    targets = np.zeros((len(entries), len(indices)), np.int8)
-    for row, entry in zip(targets, entries, strict=True):
-        row[[indices[name] for name in entry.unknown]] = UNKNOWN
-        row[[indices[name] for name in entry.labels]] = 1
-    return targets
 
 
 def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.DataFrame:

@@ -9,20 +9,9 @@ from calitune.dataset.pixels.formats import SUFFIXES
 
 EXCLUDED = "matches data.exclude"
 _JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_TABLES = (".csv", ".tsv", ".xlsx", ".json")
 # Nobody expects these to be read as images. Any other file that is left out is reported.
-_PAPERWORK = (
-    ".txt",
-    ".md",
-    ".rst",
-    ".csv",
-    ".tsv",
-    ".xlsx",
-    ".json",
-    ".xml",
-    ".yaml",
-    ".yml",
-    ".dvc",
-)
+_PAPERWORK = (*_TABLES, ".txt", ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -66,7 +55,7 @@ def is_excluded(id: str, patterns: Sequence[str]) -> bool:
 
 
 def tables_among(ids: Iterable[str]) -> list[str]:
-    tables = [id for id in ids if id.lower().endswith((".csv", ".tsv", ".xlsx", ".json"))]
+    tables = [id for id in ids if id.lower().endswith(_TABLES)]
     return sorted(tables, key=lambda id: id.count("/"))
 
 

@@ -1,4 +1,4 @@
-"""A source of class folders, with or without split folders above them."""
+"""A source of class folders, with or without split folders, and other ways to read them."""
 
 import re
 from collections import Counter, defaultdict
@@ -25,55 +25,6 @@ class Place:
     below: Sequence[str]  # the folders under those, such as one a patient
 
 
-def other_readings(places: Sequence[Place]) -> list[Finding]:
-    inside: dict[str, set[str]] = defaultdict(set)  # a class -> the folders directly in it
-    for place in places:
-        inside[place.label].update(place.below[:1])
-    holders = Counter(name for names in inside.values() for name in names)
-    if not holders:
-        return _splits_in_names(places)
-    layout = "/".join(next(place.layout for place in places if place.below))
-    classes = abridge(inside, 4)
-
-    splits = sorted(name for name in holders if split_named(name))
-    shared = sorted(name for name, count in holders.items() if count > 1)
-    misplaced = [
-        f"{a}/{b}" for a, names in inside.items() for b in sorted(names) if b in inside and b != a
-    ]
-    if splits and "split" not in layout:
-        doubt = (
-            f"The classes ({classes}) hold the folders {abridge(splits, 4)}, which were mixed and "
-            f"split anew. If those are your splits, set data.layout to {layout}/split"
-        )
-    elif misplaced:
-        doubt = (
-            f"The folders {abridge(misplaced, 4)} are named after one class and lie in another, "
-            "whose label their images got. If that is wrong, leave them out with data.exclude"
-        )
-    elif len(shared) > max(1, len(holders) / 2):
-        doubt = (
-            f"The folders {classes} were taken for the classes, but they hold the same folders: "
-            f"{abridge(shared, 4)}. If those are the classes, set data.layout to "
-            f"{layout.replace('class', 'any')}/class, or leave some folders out with data.exclude"
-        )
-    else:
-        return []
-    message = f"{doubt}. If all is as you meant it, set data.layout to {layout}."
-    return [Finding("ambiguous_layout", None, message)]
-
-
-def _splits_in_names(places: Sequence[Place]) -> list[Finding]:
-    splits = {name: split_named(name) for name in sorted({place.label for place in places})}
-    if len(set(splits.values()) - {None}) < 2:
-        return []
-    message = (
-        f"The folders {abridge(filter(splits.get, splits), 4)} were taken for classes, but are "
-        "named after splits. If they are splits, arrange them as train/CLASS and test/CLASS. If "
-        f"all is as you meant it, set data.layout to {'/'.join(places[0].layout)}."
-    )
-    return [Finding("ambiguous_layout", None, message)]
-
-
 def list_folders(source: Path, files: Mapping[str, Path], layout: str) -> Listing:
     listing = Listing()
     folders = {}  # an image's id -> the folders above it
@@ -88,7 +39,7 @@ def list_folders(source: Path, files: Mapping[str, Path], layout: str) -> Listin
 
     if layout == "auto":
         places = _without_unlabelled(_find_places(source, folders))
-        listing.findings += other_readings([p for p in places.values() if isinstance(p, Place)])
+        listing.findings += _other_readings([p for p in places.values() if isinstance(p, Place)])
     else:
         places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
     for id, place in places.items():
@@ -180,3 +131,52 @@ def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | 
         return _NO_CLASS if is_container and place.label not in trained else place
 
     return {id: judged(place) for id, place in places.items()}
+
+
+def _other_readings(places: Sequence[Place]) -> list[Finding]:
+    inside: dict[str, set[str]] = defaultdict(set)  # a class -> the folders directly in it
+    for place in places:
+        inside[place.label].update(place.below[:1])
+    holders = Counter(name for names in inside.values() for name in names)
+    if not holders:
+        return _splits_in_names(places)
+    layout = "/".join(next(place.layout for place in places if place.below))
+    classes = abridge(inside, 4)
+
+    splits = sorted(name for name in holders if split_named(name))
+    shared = sorted(name for name, count in holders.items() if count > 1)
+    misplaced = [
+        f"{a}/{b}" for a, names in inside.items() for b in sorted(names) if b in inside and b != a
+    ]
+    if splits and "split" not in layout:
+        doubt = (
+            f"The classes ({classes}) hold the folders {abridge(splits, 4)}, which were mixed and "
+            f"split anew. If those are your splits, set data.layout to {layout}/split"
+        )
+    elif misplaced:
+        doubt = (
+            f"The folders {abridge(misplaced, 4)} are named after one class and lie in another, "
+            "whose label their images got. If that is wrong, leave them out with data.exclude"
+        )
+    elif len(shared) > max(1, len(holders) / 2):
+        doubt = (
+            f"The folders {classes} were taken for the classes, but they hold the same folders: "
+            f"{abridge(shared, 4)}. If those are the classes, set data.layout to "
+            f"{layout.replace('class', 'any')}/class, or leave some folders out with data.exclude"
+        )
+    else:
+        return []
+    message = f"{doubt}. If all is as you meant it, set data.layout to {layout}."
+    return [Finding("ambiguous_layout", None, message)]
+
+
+def _splits_in_names(places: Sequence[Place]) -> list[Finding]:
+    splits = {name: split_named(name) for name in sorted({place.label for place in places})}
+    if len(set(splits.values()) - {None}) < 2:
+        return []
+    message = (
+        f"The folders {abridge(filter(splits.get, splits), 4)} were taken for classes, but are "
+        "named after splits. If they are splits, arrange them as train/CLASS and test/CLASS. If "
+        f"all is as you meant it, set data.layout to {'/'.join(places[0].layout)}."
+    )
+    return [Finding("ambiguous_layout", None, message)]
