@@ -96,7 +96,7 @@ def shift_to_shares(calibration: Calibration, shares: np.ndarray) -> Calibration
     # A threshold that is shifted as the probabilities are calls the same images positive.
     if thresholds.present is not None:  # each label is a pair of classes
         steps = logit(shares) - logit(calibration.frequencies)
-        if calibration.targets.rule != "most_probable":
+        if calibration.rule.ignores_prevalence:
             present = expit(logit(thresholds.present) + steps)
             thresholds = thresholds.replace(present=present.tolist())
     else:

@@ -124,7 +124,7 @@ def with_familiarity(
     bundle: Bundle, pool: "Pool", features: np.ndarray, widths: Sequence[int]
 ) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
     """`features` are the pool's, and `widths` says how many each stage has."""
-    share = bundle.calibration.targets.unfamiliar_share
+    share = bundle.calibration.decision.unfamiliar_share
     if bundle.provenance.regime == "finetune" and len(widths) > 1:
         # Training draws each class's images together in the top stage. There, an ordinary image
         # between two classes lies as far out as a strange one.

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calitune.calibration.params import Rule
 from calitune.calibration.stored import Calibration, Thresholds
 from calitune.core.errors import CalituneError
 from calitune.core.task import MultiLabel, Task
@@ -42,7 +41,7 @@ def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decision
     probabilities = task.probabilities(logits, calibration.temperature)
     if isinstance(task, MultiLabel):
         return _each_label(calibration.thresholds, probabilities)
-    labels = _labels(calibration.targets.rule, calibration, logits, probabilities)
+    labels = calibration.rule.labels(calibration, logits, probabilities)
     confidence = probabilities[np.arange(len(labels)), labels]
     unsure = _unsure(confidence, calibration.thresholds)
     sets = probabilities >= _least_in_set(calibration.thresholds)
@@ -65,21 +64,6 @@ def _each_label(thresholds: Thresholds, probabilities: np.ndarray) -> Decisions:
 def _unsure(confidence: np.ndarray, thresholds: Thresholds) -> np.ndarray:
     """Without a threshold no confidence is known to be enough."""
     return confidence < (np.inf if thresholds.referral is None else thresholds.referral)
-
-
-def _labels(
-    rule: Rule, calibration: Calibration, logits: np.ndarray, probabilities: np.ndarray
-) -> np.ndarray:
-    if rule == "most_probable":
-        # From the logits, so that rounding at an extreme temperature cannot change a label.
-        return logits.argmax(axis=1)
-    if rule == "balanced":
-        return (probabilities / calibration.frequencies).argmax(axis=1)
-    positive = calibration.positive
-    assert positive is not None
-    # Without a threshold no probability is known to be low enough to rule the positive class out.
-    least = calibration.thresholds.sensitivity or 0.0
-    return np.where(probabilities[:, positive] >= least, positive, 1 - positive)
 
 
 def _least_in_set(thresholds: Thresholds) -> np.ndarray:

@@ -16,7 +16,7 @@ def drift_warning(bundle: Bundle, distances: Sequence[float] | np.ndarray) -> st
     """A sentence, if more of the batch is unfamiliar than noise and its mix of classes explain."""
     if bundle.familiarity is None or len(distances) == 0:
         return None
-    expected = bundle.calibration.targets.unfamiliar_share
+    expected = bundle.calibration.decision.unfamiliar_share
     far = np.asarray(distances) > bundle.familiarity.threshold
     # The threshold came from a sample too, so its own share is only known roughly.
     ordinary = max(MARGIN * expected, wilson(expected, bundle.familiarity.rows, ALPHA)[1])

@@ -154,10 +154,11 @@ def _about_referral(
 ) -> Iterator[Finding]:
     if calibration.thresholds.referral is not None:
         return
-    by_sensitivity = calibration.positive is not None and calibration.targets.rule == "sensitivity"
-    if by_sensitivity and calibration.thresholds.sensitivity is None:
+    if calibration.positive is not None and not calibration.rule.is_supported(
+        calibration.thresholds
+    ):
         return  # that finding has the cause
-    target = calibration.targets.target_accuracy
+    target = calibration.decision.target_accuracy
     best_possible, _ = proportions.share_interval(np.ones(len(val), bool), val.groups)
     if best_possible < target:
         regime = None
@@ -179,7 +180,7 @@ def _about_referral(
 def _about_sets(
     calibration: Calibration, probabilities: np.ndarray, val: Outputs
 ) -> Iterator[Finding]:
-    coverage = calibration.targets.coverage
+    coverage = calibration.decision.coverage
     too_small = f"{_name(val)} is too small for {100 * coverage:g}% coverage"
     by_class = calibration.thresholds.conformal_by_class
     if by_class is None:
@@ -203,10 +204,10 @@ def _about_sets(
 
 
 def _about_label_sensitivities(calibration: Calibration, val: Outputs) -> Iterator[Finding]:
-    if calibration.targets.rule != "sensitivity":
+    if not calibration.rule.targets_sensitivity:
         return
-    target = calibration.targets.target_sensitivity
-    lacking = np.array([least is None for least in label_sensitivities(calibration, val)])
+    target = calibration.decision.target_sensitivity
+    lacking = np.isnan(label_sensitivities(calibration, val))
     named = np.flatnonzero(lacking & can_be_fitted(val.targets))
     if names := abridge(repr(val.classes[label]) for label in named):
         yield Finding(
@@ -240,7 +241,7 @@ def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Findi
         return
     name = val.classes[calibration.positive]
     positives = val.take(np.flatnonzero(val.targets == calibration.positive))
-    target = calibration.targets.target_sensitivity
+    target = calibration.decision.target_sensitivity
     needed = rows_for(target)
     if calibration.thresholds.sensitivity is None:
         in_groups = "" if val.groups is None else f" in {FEWEST_POSITIVE_GROUPS} groups or more"
@@ -249,7 +250,7 @@ def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Findi
             f"{size_in_words(positives)} of {name!r}, and that takes {needed:,}{in_groups}. "
             "No threshold was set."
         )
-        if calibration.targets.rule == "sensitivity":
+        if calibration.rule.targets_sensitivity:
             message += (
                 f" So the rule labels every image {name!r}, and every image is referred. Lower "
                 f"the target sensitivity, choose another rule, or {_more(val)}."

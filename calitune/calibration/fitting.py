@@ -43,7 +43,7 @@ def fit_thresholds(
         offsets=None if offsets is None else list(offsets),
         outcome=outcome,
         val_nll=0.0,
-        targets=targets,
+        decision=targets,
         thresholds=NO_THRESHOLDS,
         uncalibrated_thresholds=NO_THRESHOLDS,
         # An absent class counts as one row, since the balanced rule divides by these.
@@ -73,7 +73,7 @@ def _fit_labels(val: Outputs, targets: DecisionParams, regime: str | None) -> Ca
         offsets=offsets.tolist(),
         outcome=fit.outcome,
         val_nll=0.0,
-        targets=targets,
+        decision=targets,
         thresholds=even_odds,
         uncalibrated_thresholds=even_odds,
         # Half a row more of each kind keeps every share between 0 and 1.

@@ -1,12 +1,24 @@
 """The `decision` section of params.yaml."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated
 
+from pydantic import AfterValidator, Field
+
+from calitune.calibration.rules import RULES, MostProbable
 from calitune.core.errors import CalituneError
 from calitune.core.params import OptionalText, Section, Share, ShareOrZero
 
-Rule = Literal["most_probable", "balanced", "sensitivity"]
+
+def _registered(name: str) -> str:
+    if name.lower() not in RULES:
+        raise ValueError(f"there is no rule named {name!r}")
+    return name.lower()
+
+
+RuleName = Annotated[
+    str, AfterValidator(_registered), Field(description=f"one of {', '.join(RULES)}")
+]
 
 
 class DecisionParams(Section):
@@ -14,7 +26,7 @@ class DecisionParams(Section):
     coverage: Share = 0.9
     target_sensitivity: Share = 0.95
     positive_class: OptionalText = None
-    rule: Rule = "most_probable"
+    rule: RuleName = MostProbable.name
     unfamiliar_share: ShareOrZero = 0.02
 
     def check_classes(self, classes: Sequence[str], task_name: str = "single") -> None:
@@ -27,9 +39,9 @@ class DecisionParams(Section):
                     "label is a positive class of its own. Leave it unset."
                 )
             return
-        if self.rule == "sensitivity" and len(classes) != 2:
+        if not RULES[self.rule].suits(len(classes)):
             raise CalituneError(
-                f"decision.rule is 'sensitivity', but that is for two classes and there are "
+                f"decision.rule is {self.rule!r}, but that is for two classes and there are "
                 f"{len(classes)}. Use most_probable, or balanced to favour rare classes."
             )
         if name is not None and len(classes) != 2:

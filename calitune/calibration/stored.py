@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from calitune.calibration.params import DecisionParams
+from calitune.calibration.rules import RULES, Rule
 from calitune.core.records import Finding, Record, Versioned
 from calitune.core.task import TaskName
 
@@ -37,11 +38,12 @@ class Calibration(Versioned):
     """
 
     FORMAT: ClassVar[int] = 2
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     temperature: PositiveFloat
     outcome: Outcome
     val_nll: NonNegativeFloat  # after calibration
-    targets: DecisionParams
+    decision: DecisionParams = Field(validation_alias="targets", serialization_alias="targets")
     thresholds: Thresholds
     uncalibrated_thresholds: Thresholds  # chosen the same way at T = 1, only for comparison
     frequencies: list[PositiveFloat] = Field(min_length=2)  # of the classes, for the balanced rule
@@ -57,7 +59,7 @@ class Calibration(Versioned):
         single = self.task_name == "single"
         if (self.positive is not None) != (single and classes == 2):
             raise ValueError(f"it has {classes} frequencies, and `positive` is {self.positive}")
-        if self.targets.rule == "sensitivity" and single and classes != 2:
+        if single and not self.rule.suits(classes):
             raise ValueError(f"its rule is for two classes, and it has {classes} frequencies")
         lists = [self.offsets, self.scales]
         for chosen in (self.thresholds, self.uncalibrated_thresholds):
@@ -68,6 +70,19 @@ class Calibration(Versioned):
             if by_class is not None and len(by_class) != classes:
                 raise ValueError(f"it has {classes} frequencies, and a list of {len(by_class)}")
         return self
+
+    @property
+    def rule(self) -> Rule:
+        return RULES[self.decision.rule]
+
+    @property
+    def targets(self) -> DecisionParams:
+        """The released name of `decision`, which is also its key in the file."""
+        return self.decision
+
+    def under(self, rule: Rule) -> Self:
+        """The same probabilities and thresholds, with labels chosen by another rule."""
+        return self.replace(decision=self.decision.model_copy(update={"rule": rule.name}))
 
     def replace(self, **changes: object) -> Self:
         # A changed copy may hold what a reader of format 1 would overlook.

@@ -9,6 +9,7 @@ from calitune.calibration import proportions
 from calitune.calibration.by_label import can_be_fitted
 from calitune.calibration.decisions import decide
 from calitune.calibration.proportions import among
+from calitune.calibration.rules import EVEN_ODDS
 from calitune.calibration.stored import NO_THRESHOLDS, Calibration, Thresholds
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN, MultiLabel
@@ -21,13 +22,13 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     """Thresholds for the calibration's temperature, offsets, rule and targets."""
     if isinstance(val.task, MultiLabel):
         return _for_each_label(calibration, val)
-    targets, groups = calibration.targets, val.groups
+    targets, groups = calibration.decision, val.groups
     sensitivity = None if calibration.positive is None else _sensitivity(calibration, val)
     # Referral judges the labels that the rule gives, and the rule may need that threshold.
     labelling = calibration.replace(thresholds=NO_THRESHOLDS.replace(sensitivity=sensitivity))
     decisions = decide(labelling, val.task, val.logits)
     referral = None
-    if targets.rule != "sensitivity" or sensitivity is not None:
+    if calibration.rule.is_supported(labelling.thresholds):
         hits = decisions.labels == val.targets
         referral = referral_threshold(decisions.confidence, hits, groups, targets.target_accuracy)
 
@@ -40,14 +41,10 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
 
 
 def _for_each_label(calibration: Calibration, val: Outputs) -> Thresholds:
-    present = np.full(len(val.classes), 0.5)
-    fitted, rule = can_be_fitted(val.targets), calibration.targets.rule
-    if rule != "most_probable":  # also where a label has too few rows for a sensitivity
-        present[fitted] = np.array(calibration.frequencies)[fitted]
-    if rule == "sensitivity":
-        for label, least in enumerate(label_sensitivities(calibration, val)):
-            if least is not None:
-                present[label] = least
+    by_rule = calibration.rule.label_thresholds(
+        np.array(calibration.frequencies), lambda: label_sensitivities(calibration, val)
+    )
+    present = np.where(can_be_fitted(val.targets), by_rule, EVEN_ODDS)
     thresholds = NO_THRESHOLDS.replace(present=present.tolist())
     # The target is for the answers, yes or no, on images whose least sure answer is sure enough.
     decisions = decide(calibration.replace(thresholds=thresholds), val.task, val.logits)
@@ -56,20 +53,21 @@ def _for_each_label(calibration: Calibration, val: Outputs) -> Thresholds:
         decisions.confidence[np.nonzero(known)[0]],
         (decisions.labels == val.targets)[known],
         proportions.of_cells(val.groups, known),
-        calibration.targets.target_accuracy,
+        calibration.decision.target_accuracy,
     )
     return thresholds.replace(referral=referral)
 
 
-def label_sensitivities(calibration: Calibration, val: Outputs) -> list[float | None]:
+def label_sensitivities(calibration: Calibration, val: Outputs) -> np.ndarray:
     """Each label's least probability for the target sensitivity, where its rows support one."""
     log_odds = calibration.shifted(val.logits.astype(np.float64)) / calibration.temperature
-    target, groups = calibration.targets.target_sensitivity, val.groups
+    target, groups = calibration.decision.target_sensitivity, val.groups
     columns = zip(log_odds.T, val.targets.T == 1, can_be_fitted(val.targets), strict=True)
-    return [
+    thresholds = [
         sensitivity_threshold(values[rows], among(groups, rows), target) if fitted else None
         for values, rows, fitted in columns
     ]
+    return np.array(thresholds, dtype=float)
 
 
 def referral_threshold(
@@ -128,7 +126,7 @@ def _by_class(of_truth: np.ndarray, val: Outputs, share: float) -> list[float]:
 
 
 def _sensitivity(calibration: Calibration, val: Outputs) -> float | None:
-    positive, target = calibration.positive, calibration.targets.target_sensitivity
+    positive, target = calibration.positive, calibration.decision.target_sensitivity
     assert positive is not None
     rows = val.targets == positive
     logits = calibration.shifted(val.logits[rows].astype(np.float64)) / calibration.temperature

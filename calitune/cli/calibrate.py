@@ -44,7 +44,7 @@ def calibrate(
         str | None, Option(help="For two classes: the positive one.", show_default="the rarer")
     ] = None,
     rule: Annotated[
-        str, Option(help="How labels are chosen: most_probable, balanced or sensitivity.")
+        str, Option(help="How labels are chosen, as by decision.rule; for example, balanced.")
     ] = "most_probable",
 ) -> None:
     """Fit a temperature to any model's logits, and say whether it helps.

@@ -84,10 +84,11 @@ def export(
         print(f"Its other outputs are {', '.join(DETAILS)}.")
     elif described.task_name == "multi":
         print("A label is given where its probability reaches the metadata's label_thresholds.")
-    elif (rule := described.calibration.targets.rule) != "most_probable":
+    elif not (rule := described.calibration.rule).picks_most_probable:
         print(
-            f"The rule is {rule}, so the label is not always the most probable class. Get it from "
-            "`Predictor`, from a graph exported with --details, or by the metadata's label_weights."
+            f"The rule is {rule.name}, so the label is not always the most probable class. Get "
+            "it from `Predictor`, from a graph exported with --details, or by the metadata's "
+            "label_weights."
         )
 
 

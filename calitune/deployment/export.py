@@ -55,7 +55,7 @@ class Decider(nn.Module):
 class _OneClass:
     def __init__(self, calibration: Calibration) -> None:
         thresholds = calibration.thresholds
-        self.metadata = {"label_weights": _label_weights(calibration)}
+        self.metadata = {"label_weights": calibration.rule.label_weights(calibration)}
         self.weights = torch.tensor(self.metadata["label_weights"])
         self.referral = np.inf if thresholds.referral is None else thresholds.referral
         self.in_set = torch.tensor(thresholds.conformal_by_class or thresholds.conformal or 0.0)
@@ -82,24 +82,6 @@ class _EachLabel:
         confidence = torch.where(given, probabilities, 1 - probabilities)
         unsure = confidence < self.referral
         return probabilities, given, confidence.amin(1), unsure.any(1), given | unsure
-
-
-def _label_weights(calibration: Calibration) -> list[float]:
-    """Under every rule, the label is the class whose probability times its weight is largest."""
-    rule = calibration.targets.rule
-    if rule == "most_probable":
-        return [1.0 for _ in calibration.frequencies]
-    if rule == "balanced":
-        return [1 / frequency for frequency in calibration.frequencies]
-    # p >= t is p (1 - t) >= (1 - p) t. The rule gives a tie to the positive class, so t yields a
-    # little: it is some validation row's own p, which a copy of that image would tie with.
-    least = (calibration.thresholds.sensitivity or 0.0) * (1 - 1e-6) - 1e-30
-    return [least, 1 - least] if calibration.positive == 1 else [1 - least, least]
-
-
-# A bundle as one ONNX file, with normalisation, calibration and familiarity inside the graph.
-#
-# The graph is traced in two halves, which meet at the features, so that the first can be quantised.
 
 
 class _Embedder(nn.Module):
@@ -150,7 +132,7 @@ def write_graph(
         "classes": json.dumps(bundle.classes),
         "preprocessing": bundle.preprocessing.model_dump_json(),
         "referral_threshold": json.dumps(bundle.calibration.thresholds.referral),
-        "rule": json.dumps(bundle.calibration.targets.rule),
+        "rule": json.dumps(bundle.calibration.decision.rule),
         **{key: json.dumps(values) for key, values in decider.rule.metadata.items()},
         "bundle": bundle.model_dump_json(),
     }

@@ -120,7 +120,7 @@ def export_int8(
     correction, val = _correct(model, features, training)
     calibrated = old.replace(
         format=Bundle.FORMAT,
-        calibration=fit_calibration(val, old.calibration.targets),
+        calibration=fit_calibration(val, old.calibration.decision),
         provenance=old.provenance.replace(quantised=True),
     )
     new, statistics = with_familiarity(calibrated, pool, features, model.widths)

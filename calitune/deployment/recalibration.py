@@ -62,7 +62,7 @@ def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
     progress.say(VERDICTS[after.nll_against(before).verdict])
     for finding in [*site.census.findings, *new.findings]:
         progress.say(f"- {finding.code}: {finding.message}")
-    return _with_new_reach(bundle.replace(calibration=new), site, old.targets.unfamiliar_share)
+    return _with_new_reach(bundle.replace(calibration=new), site, old.decision.unfamiliar_share)
 
 
 def from_unlabelled(engine: Engine, source: Path) -> tuple[Bundle, int]:
@@ -113,14 +113,14 @@ def _shifted(bundle: Bundle, shares: np.ndarray) -> Bundle:
         "This assumes that each class looks as it did in training, and only its share differs. "
         f"{calibration.findings[-1].message} Check them with `calitune evaluate`."
     )
-    if calibration.targets.rule != "most_probable":
-        progress.say(f"Under the {calibration.targets.rule} rule, no label changes.")
+    if calibration.rule.ignores_prevalence:
+        progress.say(f"Under the {calibration.decision.rule} rule, no label changes.")
     return bundle.replace(calibration=calibration)
 
 
 def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
     """The site's own images become ordinary: the threshold of familiarity is chosen from them."""
-    targets = bundle.calibration.targets
+    targets = bundle.calibration.decision
     share = targets.unfamiliar_share
     if bundle.familiarity is None:
         progress.say("This bundle does not measure how familiar an image is; only training can.")
@@ -140,7 +140,7 @@ def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
         f"new one needs {rows_needed(share):,} images."
     )
     unchanged = targets.model_copy(update={"unfamiliar_share": old_share})
-    return bundle.replace(calibration=bundle.calibration.replace(targets=unchanged))
+    return bundle.replace(calibration=bundle.calibration.replace(decision=unchanged))
 
 
 def _offsets_said(calibration: Calibration, outputs: Outputs) -> str:

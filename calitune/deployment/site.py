@@ -52,7 +52,7 @@ def site_params(
             f"{abridge(idle)} would change nothing here: the bundle has settled it."
         )
     calibration = bundle.calibration
-    decision = calibration.targets.model_dump()
+    decision = calibration.decision.model_dump()
     if calibration.positive is not None:  # or the class that is rarer here would take its place
         decision["positive_class"] = bundle.classes[calibration.positive]
     values = {"data": {"source": str(source), "table": table}, "decision": decision}

@@ -1,12 +1,10 @@
 """One model's scores, intervals and decisions, before and after calibration."""
 
-from typing import get_args
-
 import numpy as np
 
 from calitune.calibration.decisions import Decisions, decide
-from calitune.calibration.params import Rule
 from calitune.calibration.proportions import Interval, independent_units, share_interval
+from calitune.calibration.rules import RULES, MostProbable, Rule
 from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN, MultiLabel
@@ -28,7 +26,6 @@ from calitune.evaluation.stored import (
 
 MISTAKES_KEPT = 12
 FEWEST_GROUPS_FOR_TEMPERATURE = 30  # with fewer, its interval covers too seldom
-RULE_KEYS = {"sensitivity": "target_sensitivity"}  # as details.json names that rule
 NO_MINIMUM = {
     "no_mistakes": "validation has no mistake",
     "no_signal": "the logits say nothing about the labels",
@@ -40,7 +37,7 @@ def assess(
 ) -> Assessment:
     """Held-out rows are only measured here: nothing in `calibration` changes with them."""
     splits: dict[str, Scores] = {}
-    targets = calibration.targets
+    targets = calibration.decision
     for name, split, score in (("val", val, split_scores), ("test", test, _held_out)):
         if split is None:
             continue
@@ -122,7 +119,7 @@ def _held_out(calibration: Calibration, test: Outputs, settings: CalibrationPara
         resamples=settings.resamples,
         unseen=after.nll.unseen[1] - before.nll.unseen[1],
     )
-    most_probable = decide(_under("most_probable", calibration), test.task, test.logits)
+    most_probable = decide(calibration.under(MostProbable()), test.task, test.logits)
     return HeldOut(
         **dict(_scores(before, after, test, settings)),
         calibration_verdict=verdict,
@@ -146,8 +143,8 @@ def _side(calibration: Calibration, claims: Forecasts, test: Outputs, bins: int)
             size=sizes.mean(),
             empty=(sizes == 0).mean(),
         )
-        has_threshold = thresholds.sensitivity is not None
-        rules = [rule for rule in get_args(Rule) if rule != "sensitivity" or has_threshold]
+        suited = (rule for rule in RULES.values() if rule.suits(len(test.classes)))
+        rules = [rule for rule in suited if rule.is_supported(thresholds)]
     return DecisionScores(
         referral=Referral(
             threshold=thresholds.referral,
@@ -157,7 +154,7 @@ def _side(calibration: Calibration, claims: Forecasts, test: Outputs, bins: int)
         ),
         sets=sets,
         sensitivity_threshold=thresholds.sensitivity,
-        rules={RULE_KEYS.get(rule, rule): _rule_scores(rule, calibration, test) for rule in rules},
+        rules={rule.details_key: _rule_scores(rule, calibration, test) for rule in rules},
         reliability=forecasts.reliability(claims.probability, claims.came_true, bins),
         risk_coverage=forecasts.risk_coverage(decisions.confidence, hits),
     )
@@ -169,13 +166,9 @@ def row_hits(labels: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.asarray(right.reshape(len(right), -1).all(axis=1))
 
 
-def _under(rule: Rule, calibration: Calibration) -> Calibration:
-    return calibration.replace(targets=calibration.targets.model_copy(update={"rule": rule}))
-
-
 def hits_under(rule: Rule, calibration: Calibration, test: Outputs) -> np.ndarray:
     """(N,) whether each row would be labelled rightly if this rule were the one that ships."""
-    return row_hits(decide(_under(rule, calibration), test.task, test.logits).labels, test.targets)
+    return row_hits(decide(calibration.under(rule), test.task, test.logits).labels, test.targets)
 
 
 def _rule_scores(rule: Rule, calibration: Calibration, test: Outputs) -> RuleScores:

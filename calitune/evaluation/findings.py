@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from calitune.calibration import proportions
 from calitune.calibration.findings import SMALL, is_small, size_in_words
+from calitune.calibration.rules import RULES, Sensitivity
 from calitune.core.errors import abridge
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
@@ -95,7 +96,7 @@ def _missed_targets(shipped: Shipped, assessment: Assessment, classes: Sequence[
     if sentences:
         sentences.append("The images that chose the thresholds are too few, or unlike these.")
     assert assessment.test is not None
-    rule = assessment.test.after.rules.get("target_sensitivity")
+    rule = assessment.test.after.rules.get(Sensitivity.details_key)
     if rule and rule.specificity is not None and rule.specificity < USELESS_SPECIFICITY:
         sentences.append(
             f"The rule for {100 * assessment.targets.target_sensitivity:g}% sensitivity has a "
@@ -113,7 +114,8 @@ def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
     ]
     if not never:
         return ""
-    other_rule = ", or try `decision.rule: balanced`" if shipped.rule == "most_probable" else ""
+    rule = RULES[shipped.rule]
+    other_rule = ", or try `decision.rule: balanced`" if rule.picks_most_probable else ""
     return (
         f"No held-out image is labelled {abridge(never)}. Add images of such a class{other_rule}."
     )
@@ -140,7 +142,7 @@ def _escapes(shipped: Shipped, test: Outputs) -> str:
     return (
         f"Many held-out images of {abridge(named)} do not get that label and are not referred. The "
         "accuracy target is an average over all images, and does not protect each class."
-        + (other_rule if shipped.rule == "most_probable" else "")
+        + (other_rule if RULES[shipped.rule].picks_most_probable else "")
     )
 
 

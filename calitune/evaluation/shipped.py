@@ -6,6 +6,7 @@ import numpy as np
 
 from calitune.calibration import proportions
 from calitune.calibration.decisions import Decisions, decide
+from calitune.calibration.rules import Sensitivity
 from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN, MultiLabel
@@ -39,7 +40,7 @@ def measure_shipped(
     recall = scores.balanced_recall(test.targets, decisions.labels)
     bootstrap = Bootstrap(groups, len(test), settings.resamples, hits)
     figures = {
-        "rule": calibration.targets.rule,
+        "rule": calibration.decision.rule,
         "accuracy": share(hits, groups),
         "balanced_accuracy": recall.value,
         "balanced_accuracy_interval": None
@@ -82,7 +83,7 @@ def _one_label(
 ) -> dict[str, object]:
     """The fields of `Shipped` that only this task has."""
     truth, groups = test.targets, test.groups
-    wanted, thresholds = calibration.targets, calibration.thresholds
+    wanted, thresholds = calibration.decision, calibration.thresholds
     decided_accuracy = share(decisions.labels == truth, groups, of=~referred)
     coverage = share(decisions.sets[np.arange(len(test)), truth], groups)
     targets = {
@@ -93,7 +94,7 @@ def _one_label(
     if calibration.positive is not None:
         two_classes = _two_classes(calibration, decisions, test, settings.bins)
         # The target is the sensitivity rule's, whether or not that is the rule that ships.
-        caught = hits_under("sensitivity", calibration, test)
+        caught = hits_under(Sensitivity(), calibration, test)
         measured = share(caught, groups, of=truth == calibration.positive)
         targets["sensitivity"] = _check(wanted.target_sensitivity, thresholds.sensitivity, measured)
     return {
@@ -113,11 +114,11 @@ def _several_labels(
     settings: CalibrationParams,
 ) -> dict[str, object]:
     """The fields of `Shipped` that only this task has."""
-    wanted, hits = calibration.targets, decisions.labels == test.targets
+    wanted, hits = calibration.decision, decisions.labels == test.targets
     decided = (test.targets != UNKNOWN) & ~referred[:, None]
     answers = share(hits[decided], proportions.of_cells(test.groups, decided))
     targets = {"accuracy": _check(wanted.target_accuracy, calibration.thresholds.referral, answers)}
-    if wanted.rule == "sensitivity":
+    if calibration.rule.targets_sensitivity:
         present = test.targets == 1
         targets["sensitivity"] = _check_labels(
             wanted.target_sensitivity, hits, present, test.groups
@@ -178,15 +179,10 @@ def _two_classes(
         log_odds = test.logits[:, positive].astype(np.float64) - test.logits[:, 1 - positive]
         roc, precision_recall = forecasts.ranking_curves(log_odds, is_positive)
         average_precision = scores.average_precision(Predictions.of_label(log_odds, is_positive))
-    thresholds = {
-        "most_probable": 0.5,
-        "balanced": calibration.frequencies[positive] / sum(calibration.frequencies),
-        "sensitivity": calibration.thresholds.sensitivity or 0.0,
-    }
     probability = decisions.probabilities[:, positive]
     return TwoClasses(
         positive=positive,
-        threshold=thresholds[calibration.targets.rule],
+        threshold=calibration.rule.positive_threshold(calibration, positive),
         sensitivity=share(hits, groups, of=is_positive),
         specificity=share(hits, groups, of=~is_positive),
         ppv=share(hits, groups, of=called),

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from calitune.calibration.params import DecisionParams, Rule
+from calitune.calibration.params import DecisionParams, RuleName
 from calitune.core.records import Record, Versioned
 from calitune.core.task import TaskName
 from calitune.evaluation.params import CalibrationParams
@@ -251,7 +251,7 @@ class SubgroupColumn(Record):
 class Shipped(Record):
     """The bundled model under its rule, on held-out rows: what `predict` gives on those files."""
 
-    rule: Rule
+    rule: RuleName
     accuracy: Share
     balanced_accuracy: float
     balanced_accuracy_interval: Interval | None

@@ -87,7 +87,7 @@ def _of_0_1_0(metadata: Mapping[str, str]) -> Bundle:
         temperature=1.0,
         outcome="minimum",
         val_nll=0.0,
-        targets=DecisionParams(),
+        decision=DecisionParams(),
         thresholds=NO_THRESHOLDS.replace(referral=json.loads(metadata["referral_threshold"])),
         uncalibrated_thresholds=NO_THRESHOLDS,
         frequencies=[1 / len(classes) for _ in classes],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from calitune.calibration.rules import RULES
 from calitune.evaluation.stored import (
     Assessment,
     DecisionScores,
@@ -27,11 +28,6 @@ SCORES: dict[str, tuple[str, Style]] = {
     "ece_floor": ("ECE of a perfect model", number),
     "ece_equal_mass": ("ECE, equal-mass bins", number),
     "auroc": ("AUROC", number),
-}
-RULES = {
-    "most_probable": "most probable",
-    "balanced": "balanced",
-    "target_sensitivity": "target sensitivity",
 }
 TARGETS = {
     "accuracy": "Accuracy where not referred",
@@ -98,7 +94,7 @@ def target_rows(evaluation: Evaluation) -> list[Row]:
     assert shipped is not None
     for name, check in shipped.targets.items():
         title = TARGETS[name]
-        if name == "sensitivity" and shipped.rule != "sensitivity":
+        if name == "sensitivity" and not RULES[shipped.rule].targets_sensitivity:
             title += ", had that rule been chosen"
         if name == "accuracy" and shipped.labels:
             title = "Right answers, yes or no, where not referred"
@@ -181,14 +177,16 @@ def decision_rows(assessments: Sequence[Assessment]) -> dict[str, list[Row]]:
     figures = ["accuracy", "balanced_accuracy"]
     if targets.positive_class is not None:
         figures += ["sensitivity", "specificity"]
-    for rule in sides[-1].rules:
-        title = f"Rule: {RULES[rule]}"
-        rows = [_rule_row(rule, figure, sides) for figure in figures]
-        if rule == "target_sensitivity":
+    for rule in RULES.values():
+        if rule.details_key not in sides[-1].rules:
+            continue
+        title = f"Rule: {rule.title}"
+        rows = [_rule_row(rule.details_key, figure, sides) for figure in figures]
+        if rule.targets_sensitivity:
             title += f" of {100 * targets.target_sensitivity:g}%"
             thresholds = [side.sensitivity_threshold for side in sides]
             rows.insert(0, _row("Least probability", number, thresholds))
-        in_use = rule.removeprefix("target_") == targets.rule
+        in_use = rule.name == targets.rule
         tables[title + (" (in use)" if in_use else "")] = rows
     return tables
 

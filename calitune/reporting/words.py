@@ -3,22 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from calitune.calibration.rules import RULES
 from calitune.checks.stored import Suspect
 from calitune.core.records import Finding
 from calitune.core.task import JOINER
 from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Share
 
 MISSING = "–"
-RULES = {
-    "most_probable": "The label is the most probable class.",
-    "balanced": "The label is the most probable class once each class is given equal weight.",
-    "sensitivity": "The label is the positive class from a threshold chosen for sensitivity.",
-}
-LABEL_RULES = {
-    "most_probable": "A label is given from a probability of 0.5.",
-    "balanced": "A label is given when it is more probable than for an average image.",
-    "sensitivity": "Each label is given from a threshold chosen for sensitivity.",
-}
 NO_SETS = "Prediction sets and their coverage do not apply to several labels an image."
 
 # What most needs a person comes first. Codes that are in neither list come after these.
@@ -91,12 +82,13 @@ def how_good(evaluation: Evaluation) -> str:
     """The rule, and what `predict` would do with the held-out images."""
     shipped = evaluation.shipped
     assert shipped is not None
+    rule = RULES[shipped.rule]
     images = f"{with_interval(shipped.accuracy)} of {shipped.accuracy.rows:,} held-out images"
-    right = f"{RULES[shipped.rule]} The model is right on {images}"
+    right = f"{rule.sentence} The model is right on {images}"
     on_the_rest = "is right"
     if evaluation.task_name == "multi":
         on_the_rest = "gets every label right"
-        right = f"{LABEL_RULES[shipped.rule]} The model gets every label right on {images}"
+        right = f"{rule.multi_label_sentence} The model gets every label right on {images}"
     if shipped.decided_accuracy.rows == 0:
         return f"{right}, and refers every one to a person."
     if shipped.referred.count == 0:
@@ -189,7 +181,7 @@ def needing_action(evaluation: Evaluation, findings: Sequence[Finding]) -> list[
     idle = set(FOR_INFORMATION)
     if not (assessment.test and assessment.test.calibration_verdict.verdict == "worse"):
         idle.add("calibration_hurt")
-    if assessment.targets.rule != "sensitivity":
+    if not RULES[assessment.targets.rule].targets_sensitivity:
         idle |= {"sensitivity_unsupported", "sensitivity_assumed"}
     unused = set(evaluation.regimes) - {evaluation.chosen}
     bearing = [f for f in findings if f.code not in idle and f.regime not in unused]
