@@ -21,7 +21,7 @@ from sklearn.datasets import load_digits
 from calitune.pipeline.params import apply_overrides
 
 REPOSITORY = Path(__file__).parents[2]
-RELEASE = "d86056b"  # 0.1.0
+RELEASES = {"0.1.0": "d86056b", "0.2.0": "4ab5d0c"}
 SMALL = [
     "data.image_size=32",
     "model.backbone=timm:test_resnet",
@@ -200,29 +200,34 @@ def install():
     return install
 
 
-@pytest.fixture(scope="session")
-def released(once, images, install, small):
-    """A project that 0.1.0 made, ran and committed; its commands run 0.1.0. Do not change it.
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request):
+    """The version of each release. A test narrows it by parametrizing it indirectly."""
+    return request.param
 
-    Beside the project lie model.onnx and predictions.csv, from its bundle.
+
+@pytest.fixture(scope="session")
+def released(once, release, images, install, small):
+    """A project that the release made, ran and committed. Tests must not change it.
+
+    Its commands run that release.
     """
-    history = subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=REPOSITORY)
+    commit = RELEASES[release]
+    history = subprocess.run(["git", "cat-file", "-e", commit], cwd=REPOSITORY)
     if history.returncode:
         give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        give_up(f"git's history lacks the release {RELEASE}. Run `git fetch --unshallow`.")
+        give_up(f"git's history lacks the release {commit}. Run `git fetch --unshallow`.")
 
     def build(folder):
-        Project(REPOSITORY).run("git", "archive", "--output", folder / "source.tar", RELEASE)
+        Project(REPOSITORY).run("git", "archive", "--output", folder / "source.tar", commit)
         with tarfile.open(folder / "source.tar") as archive:
             archive.extractall(folder / "source", filter="data")
         user = install(folder / "environment", folder / "source")
-        assert user.run("calitune", "--version") == "0.1.0\n"
+        assert user.run("calitune", "--version") == f"{release}\n"
         user.run("calitune", "init", "project", "--data", images, "--table", "labels.csv", *small)
         project = Project(folder / "project", user.bin)
         project.run("dvc", "repro")
         project.commit()
-        user.run("calitune", "export", "project/models/bundle", "model.onnx")
-        user.run("calitune", "predict", "project/models/bundle", images, "--out", "predictions.csv")
 
-    folder = once("released", build)
+    folder = once(f"release-{release}", build)
     return Project(folder / "project", folder / "environment/bin")

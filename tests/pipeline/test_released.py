@@ -1,10 +1,9 @@
-"""Programs written against 0.1.0 still work, and what it stored still opens.
+"""Programs written against a release still work, and what it stored still opens.
 
-The expected values come from that release itself, built from git's history. Only the public API
+The expected values come from each release itself, built from git's history. Only the public API
 and the commands are used here, so that this file need not change when the package does.
 """
 
-import csv
 import io
 import json
 import re
@@ -12,67 +11,18 @@ import shutil
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import yaml
-from typer.testing import CliRunner
 
-from calitune.cli.main import app
+from tests.pipeline import uses
 
-COMMANDS = "init fetch plan inspect lr-range learning-curve predict export calibrate".split()  # noqa: SIM905
-# These did not hold the true ECE, so dropping them corrects a wrong result.
-WITHDRAWN = re.compile(r"intervals\.ece_")
-
-PROGRAM = """
-import json, sys
-import torch
-from calitune import CalituneError, Predictor, fit_temperature, inspect_training
-
-def fields(value, names):
-    return {name: getattr(value, name) for name in names.split()}
-
-bundle, images = sys.argv[1:]
-predictor = Predictor(bundle=bundle)
-seen = {"classes": predictor.classes, "is_value_error": issubclass(CalituneError, ValueError)}
-seen["predictions"] = [
-    fields(prediction, "path label confidence refer probabilities error")
-    for prediction in predictor.predict(paths=[images + "/one", images + "/labels.csv"])
-]
-seen["predictions"][-1]["error"] = bool(seen["predictions"][-1]["error"])
-seen["one_path"] = next(predictor.predict(images + "/zero")).label
-
-seen["fits"] = [
-    fields(fit_temperature(logits=logits, labels=labels), "temperature outcome")
-    for logits, labels in [
-        ([4, 2, 1, -1, -2, -4], [1, 1, 0, 0, 1, 0]),
-        ([[3, 0, 1], [0, 2, 1], [1, 0, 4]], [0, 1, 2]),
-        ([[3, 0], [0, 2]], [1, 0]),
-    ]
-]
-try:
-    fit_temperature([[1, 2]], [5])
-except CalituneError:
-    seen["refused"] = True
-
-model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2))
-model[0].requires_grad_(False)
-result = inspect_training(model=model, optimizer=torch.optim.SGD(model[:2].parameters(), lr=0.1))
-seen["inspection"] = fields(result, "optimizer_matches missing extra")
-seen["stages"] = [fields(stage, "name trainable frozen rates norms") for stage in result.stages]
-print(json.dumps(seen))
-"""
-
-
-def calitune(*arguments):
-    """Run today's command in this process."""
-    words = [*map(str, arguments)]
-    result = CliRunner().invoke(app, words, catch_exceptions=False, env={"COLUMNS": "200"})
-    assert result.exit_code == 0, result.output
-    return result.stdout
+since_0_2 = pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
 
 
 def leaves(value, path=""):
     """Each value in nested dicts and lists, by its dotted path."""
-    if not isinstance(value, dict | list):
+    if not isinstance(value, dict | list | tuple):
         return {path: value}
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return {k: v for key, item in items for k, v in leaves(item, f"{path}.{key}").items()}
@@ -86,86 +36,170 @@ def lost_keys(old, new, path=""):
     for key, value in old.items():
         here = f"{path}.{key}"
         lost += lost_keys(value, new[key], here) if key in new else [here]
-    return [key for key in lost if not WITHDRAWN.search(key)]
+    return lost
 
 
 def assert_same_figures(old, new):
     """Verdicts are left out: they follow the test of significance, which may be corrected."""
     old = {key: value for key, value in leaves(old).items() if "verdict" not in key}
     new = leaves(new)
-    assert {key: new.get(key) for key in old} == pytest.approx(old, abs=1e-4)
+    assert old and {key: new.get(key, "lost") for key in old} == pytest.approx(old, abs=1e-4)
+
+
+def assert_same_csv(old, new):
+    probability = re.compile(r"[01]\.\d{6}")
+    assert probability.sub("P", new) == probability.sub("P", old)
+    old, new = (pd.read_csv(io.StringIO(text)).select_dtypes(float) for text in (old, new))
+    assert len(old) == 150
+    np.testing.assert_allclose(new, old, atol=1e-4)
+
+
+def assert_same_graph(old, new, pictures):
+    old, new = (onnxruntime.InferenceSession(path) for path in (old, new))
+    old_outputs, new_outputs = ([(o.name, o.type) for o in s.get_outputs()] for s in (old, new))
+    assert new_outputs == old_outputs
+    old_values, new_values = (session.run(None, {"images": pictures}) for session in (old, new))
+    for expected, found in zip(old_values, new_values, strict=True):
+        np.testing.assert_allclose(found.astype(float), expected.astype(float), atol=1e-4)
+
+    old, new = (session.get_modelmeta().custom_metadata_map for session in (old, new))
+    assert set(old) <= set(new)
+    for key in {"classes", "preprocessing", "referral_threshold", "label_weights"} & set(old):
+        assert_same_figures(json.loads(old[key]), json.loads(new[key]))
+
+
+def codes(findings):
+    return {finding["code"] for finding in findings}
+
+
+@pytest.fixture(scope="session")
+def written(once, release, released, images):
+    """The folder of what the release wrote for its user: graphs, bundles and answers."""
+
+    def build(folder):
+        released.run("python", uses.__file__, release, released.root, images, folder)
+
+    return once(f"written by {release}", build)
 
 
 @pytest.fixture
-def bundle(released):
-    return released.root / "models/bundle"
+def then(written):
+    """The release's answers, by the name of each use."""
+    return json.loads((written / "answers.json").read_bytes())
 
 
-def test_a_python_program_gets_the_same_answers(released, at, bundle, images):
-    arguments = ["python", "-W", "ignore", "-c", PROGRAM, bundle, images]
-    old = json.loads(released.run(*arguments))
-    new = json.loads(at(released.root).run(*arguments))
-    assert len(old["predictions"]) > 40 and old["refused"]
-    for old_fit, new_fit in zip(old["fits"], new["fits"], strict=True):
-        assert new_fit.pop("temperature") == pytest.approx(old_fit.pop("temperature"), rel=1e-4)
-    assert_same_figures(old, new)
+@pytest.fixture
+def now(released, images, tmp_path):
+    """A user of today's code, with the release's project."""
+    return uses.User(released.root, images, tmp_path)
 
 
-def test_predict_writes_the_same_csv(released, bundle, images, tmp_path):
-    calitune("predict", bundle, images, "--out", tmp_path / "new.csv")
-    old, new = released.bytes("../predictions.csv"), (tmp_path / "new.csv").read_bytes()
-    assert new.splitlines()[0] == b"path,label,confidence,refer,'=two,one,zero"
-    probability = re.compile(rb"[01]\.\d{6}")
-    assert probability.sub(b"P", new) == probability.sub(b"P", old)
-    old_rows, new_rows = (list(csv.reader(io.StringIO(t.decode())))[1:] for t in (old, new))
-    assert len(old_rows) == 150
-    np.testing.assert_allclose(
-        np.array([row[4:] for row in new_rows], float),
-        np.array([row[4:] for row in old_rows], float),
-        atol=1e-4,
-    )
+@pytest.fixture
+def pictures(released):
+    return np.load(released.root / "data/prepared/test/images.npy")
 
 
-def test_export_gives_the_same_graph_with_one_output(released, bundle, tmp_path):
-    calitune("export", bundle, tmp_path / "new.onnx")
-    old = onnxruntime.InferenceSession(released.root.parent / "model.onnx")
-    new = onnxruntime.InferenceSession(tmp_path / "new.onnx")
-    pictures = np.load(released.root / "data/prepared/test/images.npy")
-    [expected], [probabilities] = (s.run(None, {"images": pictures}) for s in (old, new))
-    np.testing.assert_allclose(probabilities, expected, atol=1e-4)
-    assert [output.name for output in new.get_outputs()] == ["probabilities"]
-
-    def metadata(session):
-        stored = session.get_modelmeta().custom_metadata_map
-        return {
-            k: json.loads(stored[k]) for k in ("classes", "preprocessing", "referral_threshold")
-        }
-
-    assert_same_figures(metadata(old), metadata(new))
+def test_a_python_program_gets_the_same_answers(then, now):
+    assert len(then["predictor"]["predictions"]) > 40
+    assert then["fit_temperature"]["refusal_is_value_error"]
+    assert_same_figures(then["predictor"], now.predictor())
+    assert_same_figures(then["fit_temperature"], now.fit_temperature())
+    assert_same_figures(then["inspect_training"], now.inspect_training())
 
 
-@pytest.mark.parametrize("two_classes", [False, True])
-def test_calibrate_reads_stored_logits_and_keeps_its_keys(released, tmp_path, two_classes):
-    val, test = (released.root / f"data/logits/probe/{split}.npz" for split in ("val", "test"))
-    if two_classes:  # only they have the keys of a threshold
-        random = np.random.default_rng(0)
-        val, test = tmp_path / "val.npz", tmp_path / "test.npz"
-        for path in (val, test):
-            labels = random.integers(2, size=400)
-            np.savez(path, logits=random.normal(size=(400, 2)) + np.eye(2)[labels], labels=labels)
-    arguments = ["calibrate", val, "--test", test, "--resamples", 100, "--json"]
-    old, new = json.loads(released.run("calitune", *arguments)), json.loads(calitune(*arguments))
+@since_0_2
+def test_so_does_one_that_reads_reasons_sets_and_heatmaps(then, now):
+    assert_same_figures(then["predictor_with_details"], now.predictor_with_details())
+
+
+def test_predict_writes_the_same_csv(then, now):
+    assert then["predict"].splitlines()[0] == "path,label,confidence,refer,'=two,one,zero"
+    assert_same_csv(then["predict"], now.predict())
+
+
+@since_0_2
+def test_predict_writes_the_same_details(then, now):
+    assert ",reason,set," in then["predict_with_details"]
+    assert_same_csv(then["predict_with_details"], now.predict_with_details())
+
+
+def test_export_gives_the_same_graph(written, now, pictures):
+    now.export()
+    assert_same_graph(written / "plain.onnx", now.out / "plain.onnx", pictures)
+
+
+@since_0_2
+def test_export_gives_the_same_details(written, now, pictures):
+    now.export_with_details()
+    assert_same_graph(written / "details.onnx", now.out / "details.onnx", pictures)
+
+
+@since_0_2
+def test_its_graphs_give_the_same_predictions(then, released, images, written):
+    today = uses.User(released.root, images, written)
+    assert_same_figures(then["predictor_on_graphs"], today.predictor_on_graphs())
+
+
+def test_calibrate_reads_stored_logits_and_keeps_its_keys(then, now):
+    for old, new in zip(then["calibrate"], now.calibrate(), strict=True):
+        assert lost_keys(old, new) == []
+        figures = {key: old[key] for key in ("temperature", "val", "test", "classes")}
+        assert_same_figures(figures, new)
+
+
+@since_0_2
+def test_fit_keeps_its_arguments_result_and_files(then, now):
+    old, new = then["fit"], now.fit()
+    assert new["arguments"][: len(old["arguments"])] == old["arguments"]
+    for key in ("fields", "files", "suspects"):
+        assert set(old[key]) <= set(new[key]), key
+    for key in ("params", "paths", "shown_as"):
+        assert new[key] == old[key], key
+    assert old["findings"] and codes(old["findings"]) & codes(new["findings"])
+    assert lost_keys(old["summary"], new["summary"]) == []
+    old, new = old["summary"]["probe"], new["summary"]["probe"]
+    assert new["test"]["accuracy"] == old["test"]["accuracy"]
+    assert new["temperature"] == pytest.approx(old["temperature"], rel=0.02)
+
+
+@since_0_2
+def test_the_bundle_that_fit_wrote_gives_the_same_labels(then, written, images):
+    predictions = uses.detailed_predictions(written / "fitted/bundle", images)
+    assert [each["label"] for each in predictions] == then["fit"]["predictions"]
+
+
+@since_0_2
+def test_evaluate_keeps_its_keys_and_figures(then, now):
+    old, new = then["evaluate"], now.evaluate()
     assert lost_keys(old, new) == []
-    assert_same_figures({key: old[key] for key in ("temperature", "val", "test", "classes")}, new)
+    assert codes(old["findings"]) <= codes(new["findings"])
+    names = "rows classes accuracy balanced_accuracy nll ece auroc referred unfamiliar"
+    assert_same_figures({name: old[name] for name in names.split()}, new)
 
 
-def test_every_command_and_flag_is_still_there(released):
-    def flags(text):
-        return set(re.findall(r"(?<![\w-])(--[a-z][a-z-]*|-[A-Za-z])\b", text))
+@since_0_2
+def test_recalibrate_gives_the_same_bundles_and_the_old_ones_open(then, now, written):
+    old, new = then["recalibrate"], now.recalibrate()
+    for way in uses.WAYS_TO_RECALIBRATE:
+        assert old[way] != then["predict_with_details"]
+        assert_same_csv(old[way], new[way])
+        assert_same_csv(old[way], now.predict("--details", bundle=written / way))
+        stored = [json.loads((f / way / "bundle.json").read_bytes()) for f in (written, now.out)]
+        assert lost_keys(*stored) == []
 
-    for command in ([], *([name] for name in COMMANDS)):
-        old = flags(released.run("calitune", *command, "--help"))
-        assert "--help" in old and old <= flags(calitune(*command, "--help")), command
+
+def test_every_command_and_flag_is_still_there(then, now):
+    old, new = (
+        then["first_flags"] | then.get("later_flags", {}),
+        now.first_flags() | now.later_flags(),
+    )
+    for command, flags in old.items():
+        assert "--help" in flags and set(flags) <= set(new[command]), command
+
+
+def outputs_of(project):
+    stages = yaml.safe_load(project.bytes("dvc.lock"))["stages"].values()
+    return [out["path"] for stage in stages for out in stage["outs"]]
 
 
 def test_every_parameter_file_and_metric_key_is_still_there(released, finished):
@@ -177,44 +211,56 @@ def test_every_parameter_file_and_metric_key_is_still_there(released, finished):
         old, new = (project.bytes(name).splitlines()[0] for project in (released, finished))
         assert set(old.split(b",")) <= set(new.split(b",")), name
 
-    stages = yaml.safe_load(released.bytes("dvc.lock"))["stages"].values()
-    outputs = [out["path"] for stage in stages for out in stage["outs"]]
-    outputs.remove("models/probe/validation.json")  # two stages' own business, and in no doc
+    # In 0.1.0 this was two stages' own business, and in no doc.
+    outputs = set(outputs_of(released)) - {"models/probe/validation.json"}
     assert [path for path in outputs if not (finished.root / path).exists()] == []
 
 
 @pytest.fixture
 def stored(released, project):
-    """Today's code and scripts, over the parameters and every output of 0.1.0."""
-    for stage in yaml.safe_load(released.bytes("dvc.lock"))["stages"].values():
-        for out in stage["outs"]:
-            source, target = released.root / out["path"], project.root / out["path"]
-            if source.is_dir():
-                shutil.rmtree(target)
-                shutil.copytree(source, target)
-            else:
-                shutil.copy(source, target)
-    shutil.copy(released.root / "params.yaml", project.root)
+    """Today's code and scripts, over the parameters and every output of the release."""
+    for name in [*outputs_of(released), "params.yaml"]:
+        source, target = released.root / name, project.root / name
+        if source.is_dir():
+            shutil.rmtree(target)
+            shutil.copytree(source, target)
+        else:
+            shutil.copy(source, target)
     return project
 
 
+def rewrite(project, name, stage, *arguments):
+    """Have one of today's stages write the file `name` anew."""
+    (project.root / name).unlink()
+    project.run("python", "-m", f"stages.{stage}", *arguments)
+
+
 def test_stored_models_and_prepared_data_give_the_same_logits(released, stored, monkeypatch):
-    (stored.root / "data/logits/finetune/test.npz").unlink()
-    stored.run("python", "-m", "stages.logits", "finetune")
+    rewrite(stored, "data/logits/finetune/test.npz", "logits", "finetune")
     old, new = (np.load(p.root / "data/logits/finetune/test.npz") for p in (released, stored))
     np.testing.assert_allclose(new["logits"], old["logits"], atol=1e-3)
     for name in ("labels", "classes", "ids"):
         np.testing.assert_array_equal(new[name], old[name])
     monkeypatch.chdir(stored.root)
-    assert json.loads(calitune("inspect", "--json"))["optimizer_matches"]
+    assert json.loads(uses.command("inspect", "--json"))["optimizer_matches"]
 
 
 def test_stored_details_logits_and_calibrations_give_the_same_figures(released, stored):
     accuracy = released.json("metrics/summary.json")["probe"]["test"]["accuracy"]
-    (stored.root / "metrics/report.html").unlink()
-    stored.run("python", "-m", "stages.report")
+    rewrite(stored, "metrics/report.html", "report")
     assert f"{accuracy:.1%}".encode() in stored.bytes("metrics/report.html")
 
-    (stored.root / "metrics/summary.json").unlink()
-    stored.run("python", "-m", "stages.evaluate")
+    rewrite(stored, "metrics/summary.json", "evaluate")
     assert_same_figures(released.json("metrics/summary.json"), stored.json("metrics/summary.json"))
+
+
+@since_0_2
+def test_stored_logits_and_features_give_the_same_suspects_and_bundle(released, stored, then, now):
+    rewrite(stored, "data/audit/suspects.csv", "audit")
+    old, new = (pd.read_csv(p.root / "data/audit/suspects.csv") for p in (released, stored))
+    pd.testing.assert_frame_equal(new[old.columns], old, atol=1e-4)
+
+    rewrite(stored, "models/probe/calibration.json", "calibrate", "probe")
+    rewrite(stored, "models/bundle/bundle.json", "bundle")
+    table = now.predict("--details", bundle=stored.root / "models/bundle")
+    assert_same_csv(then["predict_with_details"], table)

@@ -1,4 +1,4 @@
-"""`calitune upgrade` on a project that 0.1.0 made, and the pin that asks for it."""
+"""`calitune upgrade` on a project that each release made, and the pin that asks for it."""
 
 import shutil
 
@@ -17,14 +17,16 @@ OWN_STAGE = """\
     cmd: wc -l data/prepared/manifest.csv > count.txt
     deps: [data/prepared/manifest.csv]
     outs: [count.txt]
-
-plots:
 """
+# What does not depend on the release that the project comes from is tested once.
+one_release = pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
 
 
 @pytest.fixture
 def old(released, at, tmp_path):
     """A copy of the released project, under today's calitune."""
+    if released.bytes("calitune-version.txt").decode().strip() == installed.identity():
+        pytest.skip("Today's code is this release, so there is nothing to upgrade.")
     return at(shutil.copytree(released.root, tmp_path / "old"))
 
 
@@ -50,21 +52,22 @@ def test_the_package_knows_what_the_release_wrote(released):
     assert record.parameters == template.parameter_names(document)
 
 
-def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, released):
+def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, released):
     edit(old, "dvc.yaml", "python -m stages.finetune", f"{TORCHRUN}  # our two GPUs")
     edit(old, "dvc.yaml", "      - weights\n", "      - weights\n      - notes.txt\n")
-    edit(old, "dvc.yaml", "plots:\n", OWN_STAGE)
+    edit(old, "dvc.yaml", "\n  report:\n", f"\n{OWN_STAGE}\n  report:\n")
     edit(old, "params.yaml", "  coverage: 0.9 ", "  # As the clinic asked\n  coverage: 0.8 ")
     (old.root / "notes.txt").write_text("an input of ours")
     old.commit()
     before = old.bytes("params.yaml").decode().splitlines()
 
     said = old.run("calitune", "upgrade")
-    assert "data.folds: 0" in said and "stages/probe.py: updated" in said and "warning" not in said
+    assert "stages/probe.py: updated" in said and "warning" not in said
+    assert ("data.folds: 0" in said) == (release == "0.1.0")
     after = old.bytes("params.yaml").decode().splitlines()
     assert [line for line in after if line in before] == before
     pipeline = old.bytes("dvc.yaml").decode()
-    assert f"{TORCHRUN}  # our two GPUs" in pipeline and OWN_STAGE[:-7] in pipeline
+    assert f"{TORCHRUN}  # our two GPUs" in pipeline and OWN_STAGE in pipeline
     assert "notes.txt" in yaml.safe_load(pipeline)["stages"]["probe"]["deps"]
     assert old.run("calitune", "upgrade") == "The project is up to date.\n"
 
@@ -92,6 +95,8 @@ def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
 
 
 def test_old_scripts_ask_for_an_upgrade_even_with_the_pin_moved_by_hand(old):
+    for script in old.root.glob("stages/[!_]*.py"):
+        assert_asks_for_an_upgrade(old, "python", "-m", f"stages.{script.stem}")
     for pin in ("0.1.0", "0.2.0", installed.identity()):
         (old.root / "calitune-version.txt").write_text(pin)
         assert_asks_for_an_upgrade(old, "python", "-m", "stages.probe")
@@ -99,6 +104,7 @@ def test_old_scripts_ask_for_an_upgrade_even_with_the_pin_moved_by_hand(old):
     assert "stages/probe.py" in {change.name for change in upgrade_project(old.root).changes}
 
 
+@one_release
 def test_so_do_todays_scripts_under_later_code_with_the_same_version(old, checkout):
     upgrade_project(old.root)
     old.commit()
@@ -111,6 +117,7 @@ def test_so_do_todays_scripts_under_later_code_with_the_same_version(old, checko
         assert "`calitune upgrade`" in line
 
 
+@one_release
 @pytest.mark.parametrize(
     ("name", "committed", "message"),
     [
@@ -129,6 +136,7 @@ def test_a_refusal_changes_nothing(old, name, committed, message):
     assert old.run("git", "diff", "HEAD") + old.run("git", "status", "--porcelain") == before
 
 
+@one_release
 def test_it_warns_of_leaks_and_of_what_it_leaves_alone(old):
     edit(old, ".github/review.py", "import json", "import json  # mine")
     old.run("git", "mv", "stages/probe.py", "stages/my_probe.py")
@@ -140,6 +148,7 @@ def test_it_warns_of_leaks_and_of_what_it_leaves_alone(old):
     assert "data/prepared/val/images.npy" in leak and "git rm" in leak
 
 
+@one_release
 def test_it_refuses_a_newer_project_and_a_folder_that_is_none(old, checkout):
     upgrade_project(old.root)
     edit(old, "stages/generated.json", installed.identity(), "10.0.0+0123")
