@@ -22,12 +22,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.pool import Pool
 from calitune.core.split import Split
+from calitune.finetune.batchnorm import estimate_statistics
 from calitune.finetune.loop import train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, fuse_batchnorm, logits_of
-from calitune.network.norms import batch_norms, estimate_statistics
+from calitune.network.norms import batch_norms
 from calitune.network.params import ModelParams
 from calitune.probe.probe import pool_features, solve_probe
 

@@ -74,8 +74,9 @@ def probe(create, pool):
 def _tiny(create, digits, pool):
     import torch
 
+    from calitune.finetune.batchnorm import estimate_statistics
     from calitune.network.device import seeded
-    from calitune.network.norms import batch_norms, estimate_statistics
+    from calitune.network.norms import batch_norms
     from calitune.probe.probe import train_probe
 
     model = create()

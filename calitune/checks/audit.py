@@ -19,7 +19,7 @@ from calitune.core.split import numbered_rows
 from calitune.core.task import UNKNOWN, SingleLabel
 
 SUSPECTS_SHOWN = 12
-SMALLEST_SHARE = 0.01  # of wrong labels that raises a finding
+SMALLEST_PROPORTION = 0.01  # of wrong labels that raises a finding
 
 
 def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.DataFrame]:
@@ -27,8 +27,8 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
 
     The finding sends its reader to `table_path`, where the caller saves that table.
     """
-    choices, row_of_choice = _choices(out_of_fold)
-    temperature, wrong_share, is_beyond_noise = _fit_noise(choices)
+    choices, row_of_choice = CHOICES[out_of_fold.task.name](out_of_fold)
+    temperature, wrong_proportion, is_significant = _fit_noise(choices)
     nll = np.zeros(len(out_of_fold))  # of each row's least likely choice
     np.maximum.at(nll, row_of_choice, choices.nll(temperature))
     task, targets = out_of_fold.task, out_of_fold.targets
@@ -44,33 +44,35 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     disputed = table[table["label"] != table["suggested"]].head(SUSPECTS_SHOWN)
     suspects = [Suspect(row=row, **cells) for row, cells in disputed.iterrows()]
 
-    wrong, findings = round(wrong_share * len(choices)), []
-    if is_beyond_noise and wrong_share >= SMALLEST_SHARE:
+    wrong, findings = round(wrong_proportion * len(choices)), []
+    if is_significant and wrong_proportion >= SMALLEST_PROPORTION:
         most = max(wrong, _firmly_disputed(choices, temperature))
         message = (
             f"About {wrong:,} of the {len(choices):,} training and validation labels "
-            f"({wrong_share:.0%}) look wrong, and up to {most:,} ({most / len(choices):.0%}) if "
-            "the slips are between classes that look alike. "
+            f"({wrong_proportion:.0%}) look wrong, and up to {most:,} "
+            f"({most / len(choices):.0%}) if the slips are between classes that look alike. "
             f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
             f"out in {paths.CORRECTIONS}."
         )
         findings.append(Finding("suspect_labels", None, message))
-    return Audit(
-        rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings
-    ), table
+    audit = Audit(rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings)
+    return audit, table
 
 
-def _choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
-    """Each choice that whoever gave the labels made, and its row.
+def _rows_as_choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
+    return outputs, np.arange(len(outputs))
 
-    With several labels an image, each known cell is a choice between absent and present.
-    """
-    if isinstance(outputs.task, SingleLabel):
-        return outputs, np.arange(len(outputs))
+
+def _cells_as_choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
+    """With several labels an image, each known cell is a choice between absent and present."""
     rows, labels = np.nonzero(outputs.targets != UNKNOWN)
     logits = np.column_stack([np.zeros(len(rows)), outputs.logits[rows, labels]])
     targets, task = outputs.targets[rows, labels], SingleLabel(("absent", "present"))
     return Outputs(logits, targets, numbered_rows(len(rows)), task), rows
+
+
+# Each choice that whoever gave the labels made, and its row.
+CHOICES = {"single": _rows_as_choices, "multi": _cells_as_choices}
 
 
 def _firmly_disputed(outputs: Outputs, temperature: float) -> int:
@@ -89,7 +91,7 @@ def _firmly_disputed(outputs: Outputs, temperature: float) -> int:
 
 
 def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
-    """A temperature, the share of wrong labels, and whether that share is beyond noise.
+    """A temperature, the proportion of wrong labels, and whether it is statistically significant.
 
     Counting disagreements would blame the labels for a weak model's mistakes. So each label is
     taken to follow the model's probabilities or else, at some rate, to be drawn at random, and
@@ -111,6 +113,6 @@ def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
     # A likelihood-ratio test at 5%. The rate cannot be negative, so the test has one side.
     # A model that does no better than the classes' frequencies cannot judge a label.
     gain = min(clean.fun, -np.log(at_random).mean()) - noisy.fun
-    is_beyond_noise = 2 * len(outputs) * gain > chdtri(1, 2 * 0.05)
+    is_significant = 2 * len(outputs) * gain > chdtri(1, 2 * 0.05)
     misses_its_class = 1 - frequencies @ frequencies  # a random label is sometimes right
-    return float(np.exp(log_temperature)), float(rate * misses_its_class), bool(is_beyond_noise)
+    return float(np.exp(log_temperature)), float(rate * misses_its_class), bool(is_significant)

@@ -17,7 +17,7 @@ from calitune.core.split import Pictures, Split
 
 CANDIDATES = 30
 THUMBNAIL = 16  # pixels a side: too coarse for resizing or compression to show
-LARGEST_DIFFERENCE = 0.25  # between a copy's thumbnails, as a share of their contrast
+LARGEST_DIFFERENCE = 0.25  # between a copy's thumbnails, as a proportion of their contrast
 LARGEST_RATIO = 0.3  # of that difference to the difference from an ordinary neighbour
 ORDINARY_NEIGHBOUR = 4  # its rank, so that a picture may have this many copies
 CHUNK = 512  # rows compared at a time

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
-from calitune.checks import probes
 from calitune.checks.stored import Diagnosis, StageDrift
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
@@ -13,13 +13,14 @@ from calitune.core.split import Split
 from calitune.core.task import Task
 from calitune.evaluation.comparison import compare, compare_models
 from calitune.evaluation.scores import MAIN_SCORE, main_score
+from calitune.finetune import batchnorm
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, resolve
-from calitune.network.classifier import Classifier
+from calitune.network.classifier import Classifier, Part
 from calitune.network.inference import logits_from
-from calitune.network.norms import batch_norms
 from calitune.probe.probe import Trained
+from calitune.probe.ridge import as_head_reads, fresh_probe, gram_matrix
 
 # Alarms lie between planted faults and healthy runs: docs/results.md has both.
 LOWEST_EARLY_SIMILARITY = 0.5
@@ -33,18 +34,18 @@ def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
     recipe = Recipe.model_validate(tuned.model.card.training)
     rows = pool.validation_sample(SAMPLE)
     sample = pool.split.take(rows)
-    before, after = (probes.by_stage(t.model, t.features[rows]) for t in (probe, tuned))
+    before, after = (_by_stage(t.model, t.features[rows]) for t in (probe, tuned))
     stages = list(_drift(probe.model, tuned.model, recipe, before, after))
 
     faults = {"below_probe": _below_probe(probe.val, tuned.val)}
     if probe.model.card.pretrained:
         faults["feature_drift"] = _feature_drift(stages)
-        old, new = (probes.as_head_reads(t.model, t.features[rows]) for t in (probe, tuned))
+        old, new = (as_head_reads(t.model, t.features[rows]) for t in (probe, tuned))
         faults["forgetting"] = _forgetting(old, new, sample, probe.val.task)
     advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
-    if recipe.bn_policy == "train" and batch_norms(tuned.model) and len(sample) > 1:
+    if batchnorm.uses_batch_statistics(tuned.model, recipe.policy) and len(sample) > 1:
         faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
-        policy = "frozen_stats" if probe.model.card.pretrained else "groupnorm"
+        policy = batchnorm.safe_policy(probe.model.card.pretrained)
         advice["bn_collapse"] = f"-S finetune.bn_policy={policy}"
     findings = [
         Finding(code, "finetune", f"{fault} Try: dvc exp run {advice[code]}")
@@ -61,15 +62,15 @@ def _drift(
     before: list[np.ndarray],
     after: list[np.ndarray],
 ) -> Iterator[StageDrift]:
-    rates = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
-    similarities = iter(map(probes.similarity, before, after))  # the head has none
+    peaks = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
+    similarities = iter(map(similarity, before, after))  # the head has none
     for index, (old, new) in enumerate(zip(probe.stages(), model.stages(), strict=True)):
         is_frozen = index < recipe.freeze_stages
         yield StageDrift(
             name=new.name,
-            rate=0.0 if is_frozen else max(rates[name] for name in new.parameters),
+            rate=0.0 if is_frozen else max(peaks[name] for name in new.parameters),
             similarity=next(similarities, None),
-            weight_change=probes.weight_change(old, new),
+            weight_change=weight_change(old, new),
         )
 
 
@@ -78,7 +79,7 @@ def _below_probe(probe: Outputs, tuned: Outputs) -> str | None:
         return None
     return (
         f"The fine-tune's validation {MAIN_SCORE[tuned.task.name]}, {main_score(tuned):.1%}, is "
-        f"below the probe's {main_score(probe):.1%} by more than noise."
+        f"below the probe's {main_score(probe):.1%}. The difference is statistically significant."
     )
 
 
@@ -87,20 +88,20 @@ def _feature_drift(stages: list[StageDrift]) -> str | None:
     for stage in stages[:3]:
         if stage.similarity is not None and stage.similarity < LOWEST_EARLY_SIMILARITY:
             return (
-                f"The rate wrecked pretrained features: the output of {stage.name} has a "
+                f"The learning rate wrecked pretrained features: the output of {stage.name} has a "
                 f"similarity of {stage.similarity:.2f} to what it was (linear CKA, 1 is unchanged)."
             )
     for stage in stages[:-1]:
         if (stage.weight_change or 0) > LARGEST_WEIGHT_CHANGE:
             return (
-                f"The rate wrecked pretrained features: the weights of {stage.name} moved by "
-                f"{stage.weight_change:.1f} times their own size."
+                f"The learning rate wrecked pretrained features: the weights of {stage.name} "
+                f"moved by {stage.weight_change:.1f} times their own size."
             )
     return None
 
 
 def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split, task: Task) -> str | None:
-    old, new = (probes.fresh_probe(features, sample, task) for features in (before, after))
+    old, new = (fresh_probe(features, sample, task) for features in (before, after))
     if compare_models(new, old).verdict != "worse":
         return None
     return (
@@ -115,7 +116,10 @@ def _bn_collapse(
 ) -> str | None:
     nll = model.card.task.nll
     running = nll(logits_from(model, features), sample.targets)
-    batched = nll(probes.logits_with_batch_statistics(model, sample, recipe), sample.targets)
+    logits = batchnorm.logits_with_batch_statistics(
+        model, sample, recipe.batch_size, recipe.freeze_stages
+    )
+    batched = nll(logits, sample.targets)
     is_large = running.mean() - batched.mean() >= SMALLEST_LOSS_GAP
     verdict = compare(running, batched, sample.groups, higher_is_better=False).verdict
     if not is_large or verdict != "worse":
@@ -127,7 +131,7 @@ def _bn_collapse(
 
 
 def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> str:
-    """Overrides that undo the likeliest causes or, where all is as `auto` has it, a lower rate."""
+    """Overrides that undo the likeliest causes or, failing those, lower the learning rate."""
     defaults = FinetuneParams(optimizer=recipe.optimizer)
     sound = resolve(defaults, probe, len(pool.training), [], pool.is_cross_validated)
     changes: dict[str, object] = {}
@@ -138,3 +142,26 @@ def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> str:
             changes[key] = getattr(sound, key)
     changes = changes or {"base_lr": f"{recipe.base_lr / 3:.1g}"}
     return " ".join(f"-S finetune.{key}={value}" for key, value in changes.items())
+
+
+def similarity(before: np.ndarray, after: np.ndarray) -> float:
+    """Linear CKA: 1 when `after` is a rotated and scaled `before`, near 0 when unrelated."""
+    a, b = gram_matrix(before), gram_matrix(after)
+    return float((a * b).sum() / (np.linalg.norm(a) * np.linalg.norm(b) or 1.0))
+
+
+def weight_change(before: Part, after: Part) -> float | None:
+    """The distance that a stage's weight matrices moved, relative to their size."""
+    names = [name for name, p in before.parameters.items() if p.ndim > 1]
+    if not names or any(name not in after.parameters for name in names):
+        return None
+    pairs = [(before.parameters[name].detach(), after.parameters[name].detach()) for name in names]
+    moved = np.linalg.norm([torch.dist(old, new).item() for old, new in pairs])
+    size = np.linalg.norm([old.norm().item() for old, _ in pairs])
+    change = float(moved / (size or 1.0))
+    return change if np.isfinite(change) else None
+
+
+def _by_stage(model: Classifier, features: np.ndarray) -> list[np.ndarray]:
+    """Features as `Classifier.embed` gives them, cut into each stage's own."""
+    return np.split(features.astype(np.float64), np.cumsum(model.widths)[:-1], axis=1)

@@ -22,7 +22,7 @@ class Audit(Versioned):
 
 class StageDrift(Record):
     name: str
-    rate: float
+    rate: float  # its peak learning rate
     similarity: float | None
     weight_change: float | None
 

@@ -55,6 +55,10 @@ class SingleLabel:
     def as_text(self, targets: np.ndarray) -> list[str]:
         return [self.classes[target] for target in targets]
 
+    def leads(self, logits: "Tensor") -> "Tensor":
+        """(N, K) how much the logits speak for each class. A softmax sees only differences."""
+        return logits - logits.mean(1, keepdim=True)
+
     def training_loss(self, logits: "Tensor", targets: "Tensor", smoothing: float) -> "Tensor":
         """The batch's summed loss."""
         from torch.nn.functional import cross_entropy  # whoever has tensors has imported torch
@@ -99,6 +103,9 @@ class MultiLabel:
 
     def as_text(self, targets: np.ndarray) -> list[str]:
         return [JOINER.join(self.classes[k] for k in np.flatnonzero(row == 1)) for row in targets]
+
+    def leads(self, logits: "Tensor") -> "Tensor":
+        return logits
 
     def training_loss(self, logits: "Tensor", targets: "Tensor", smoothing: float) -> "Tensor":
         """The batch's loss, summed over its known cells."""

@@ -1,4 +1,4 @@
-"""Augmentation of whole uint8 batches (N, side, side, 3), on the device that holds them."""
+"""Flips and shifts of whole batches, and the test of which flips keep an image's label."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,15 +18,15 @@ FLIPS: dict[str, Callable[[Tensor], Tensor]] = {
     "transpose": lambda pictures: pictures.transpose(1, 2),
 }
 DRAWS = len(FLIPS) + 2  # random numbers a picture
-
 FLIP_TEST_IMAGES = 300
+SCORE_NAMES = {"single": "accuracy", "multi": "F1"}  # of what `_f1` computes
 
 
 def augment(pictures: Tensor, draws: Tensor, flips: Sequence[str], shift: float) -> Tensor:
     """Apply each of `flips` to half of the pictures, and shift all by up to `shift` of a side.
 
-    `draws` (N, DRAWS) are uniform in [0, 1). The caller draws them, so that a picture's fate
-    does not depend on which process trains on it.
+    `pictures` are (N, side, side, 3) uint8, on any device. `draws` (N, DRAWS) are uniform in
+    [0, 1). The caller draws them, so that they do not depend on which process trains on a picture.
     """
     for column, (name, flip) in enumerate(FLIPS.items()):
         if name in flips:
@@ -68,7 +68,7 @@ def safe_flips(probe: Trained, pool: Pool) -> list[str]:
     if "transpose" in safe and not {"mirror", "upside_down"} <= set(safe):
         safe.remove("transpose")  # with it, either of the other two yields both
     figures = ", ".join(f"{name} {_f1(given, truth):.0%}" for name, given in answers.items())
-    score = {"single": "accuracy", "multi": "F1"}[task.name]
+    score = SCORE_NAMES[task.name]
     progress.say(f"Validation {score}: {figures}. Safe flips: {', '.join(safe) or 'none'}.")
     return safe
 

@@ -4,18 +4,18 @@ import math
 
 from calitune.network.classifier import Classifier
 
-TABLE = [1 / 100, 1 / 100, 1 / 10, 1 / 3, 1, 1]  # stem, four stages, head
+TABLE = [1 / 100, 1 / 100, 1 / 10, 1 / 3, 1, 1]  # stem, four backbone stages, head
 
 
 def peak_learning_rates(
     model: Classifier, scheme: str, base_lr: float, decay: float
 ) -> dict[str, float]:
-    """Each parameter's rate at the top of the schedule."""
+    """Each parameter's learning rate at the top of the schedule."""
     parts = model.layers() if scheme == "layer" else model.stages()
     top = len(parts) - 1
     if scheme == "table":
         factors = [TABLE[0], *TABLE[-top:]]
-    elif scheme == "layer":  # the last block shares the head's rate
+    elif scheme == "layer":  # the last block shares the head's learning rate
         factors = [decay ** max(0, top - 1 - depth) for depth in range(len(parts))]
     else:
         factors = [decay ** (top - depth) for depth in range(len(parts))]
@@ -27,7 +27,7 @@ def peak_learning_rates(
 
 
 def schedule(step: int, steps: int, warmup: float) -> float:
-    """The share of the peak at `step`: a linear rise, then half a cosine. One for all stages."""
+    """The proportion of every peak at `step`: a linear rise, then half a cosine."""
     rise = int(warmup * steps)
     if step < rise:
         return (step + 1) / rise

@@ -1,12 +1,13 @@
 """The one training loop: for a fine-tune and its folds, for scratch and for learning curves."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from calitune.core import progress
 from calitune.core.card import Cost, Epoch
@@ -14,18 +15,20 @@ from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
 from calitune.core.progress import Stopwatch
 from calitune.core.split import Split
-from calitune.finetune import processes
+from calitune.finetune import batchnorm, processes
 from calitune.finetune.augment import DRAWS
 from calitune.finetune.checkpoint import Checkpoint, Progress
 from calitune.finetune.learning_rates import schedule
 from calitune.finetune.recipe import Recipe
-from calitune.finetune.start import starting_model
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import exact_kernels, seeded
+from calitune.network.heads import start_from
 from calitune.network.inference import logits_of
+from calitune.probe.probe import pool_features, solve_probe
 
 STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
+SMOOTHED_SCALE = 0.55  # about the temperature that a smoothed fine-tune ends with
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,39 @@ def train(
     return Run(model.eval(), done, val_logits)
 
 
+def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
+    """A copy of the probe with the norm layers and the head that `recipe` asks for."""
+    model = copy.deepcopy(probe)
+    training, stages = pool.split.take(pool.training), model.stages()
+    first_stages = [stages[i] for i in recipe.stages_at(0, len(training), len(stages))]
+    keeps_head = recipe.head_init == "probe"
+    features_changed = batchnorm.prepare(model, recipe.policy, training, first_stages, keeps_head)
+    if features_changed and keeps_head:
+        model, _ = solve_probe(model, pool_features(model, pool), pool, model.card.features)
+    solved = model.head
+    if recipe.head == "mlp":
+        model.replace_head(recipe.head_width, recipe.head_dropout)
+    else:
+        model.replace_head(width=0, dropout=0.0)
+    if keeps_head:
+        assert isinstance(solved, nn.Linear)
+        if model.card.features == "all" and recipe.label_smoothing:
+            _soften(solved)
+        start_from(model.head, solved)
+    model.update_card(training=recipe.model_dump())
+    return model
+
+
+@torch.no_grad()
+def _soften(head: nn.Linear) -> None:
+    """Label smoothing asks for smaller logits than a probe gives, and changes no label by that.
+
+    Left to the optimizer, the first steps would bend the backbone to shrink them.
+    """
+    head.weight.mul_(SMOOTHED_SCALE)
+    head.bias.mul_(SMOOTHED_SCALE)
+
+
 def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.ndarray, Tensor]]:
     """An epoch's rows and augmentation draws. They depend on the seed and the epoch alone."""
     random = np.random.default_rng([seed, epoch])
@@ -108,8 +144,8 @@ def train_one_epoch(
     with seeded(int(epoch_seed)), exact_kernels(device, recipe.deterministic):
         for step, (rows, draws) in enumerate(epoch_batches, start=epoch * count):
             trainer.open_stages(recipe.stages_at(step, len(training), len(trainer.stages)))
-            rate_factor = schedule(step, recipe.epochs * count, recipe.warmup)
-            sums += trainer.step(training, rows, draws, rate_factor)
+            lr_factor = schedule(step, recipe.epochs * count, recipe.warmup)
+            sums += trainer.step(training, rows, draws, lr_factor)
             if (step + 1) % STEPS_BETWEEN_CHECKS == 0:
                 require_finite(processes.total(sums)[0].item(), recipe)
             advance()

@@ -8,6 +8,7 @@ from typing import Literal
 from torch import nn
 
 from calitune.core.errors import CalituneError
+from calitune.finetune import batchnorm
 from calitune.finetune.augment import FLIPS
 from calitune.finetune.params import FinetuneParams
 from calitune.network.classifier import Classifier
@@ -15,7 +16,6 @@ from calitune.network.device import choose_device, has_bfloat16
 from calitune.network.norms import batch_norms
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
-ENOUGH_FOR_STATISTICS = 10_000  # and from here on, BatchNorm's own statistics
 LARGE_SIZE = 128  # pixels; from here on images are like those of pretraining, and need less change
 FOLD_FROZEN_STAGES = 2  # their rates are tiny, and their backward pass is a third of a step
 ENOUGH_FOR_BFLOAT16 = 2**17  # pixels a batch; with fewer, converting weights eats a CPU's gain
@@ -36,6 +36,10 @@ class Recipe(FinetuneParams):
     fold_epochs: int = 0
     fold_freeze_stages: int = 0
 
+    @property
+    def policy(self) -> batchnorm.Policy:
+        return batchnorm.POLICIES[self.bn_policy]
+
     def for_folds(self) -> "Recipe":
         return self.model_copy(
             update={"epochs": self.fold_epochs, "freeze_stages": self.fold_freeze_stages}
@@ -47,7 +51,7 @@ class Recipe(FinetuneParams):
         return max(1, min(math.ceil(images / self.batch_size), most))
 
     def stages_at(self, step: int, images: int, stages: int) -> range:
-        """Which of the `stages`, the head being the last, train at `step`."""
+        """Which of the backbone `stages`, the head being the last, train at `step`."""
         lowest, head = self.freeze_stages, stages - 1
         if self.unfreeze == "progressive" and lowest < head:
             # One more stage an epoch, or sooner if the run would end before the last.
@@ -80,11 +84,10 @@ def resolve(
             values[key] = value
 
     pretrained, few_images = model.card.pretrained, images < MANY_IMAGES
-    keeps_statistics = pretrained and images < ENOUGH_FOR_STATISTICS
-    choose("bn_policy", "frozen_stats" if keeps_statistics else "train")
+    choose("bn_policy", batchnorm.automatic_policy(pretrained, images))
     choose("batch_size", 32 if few_images else 64)
     fold_epochs = 7 if size < LARGE_SIZE else 5
-    most_epochs = 2 * fold_epochs if cross_validated else 20  # folds take their share of the time
+    most_epochs = 2 * fold_epochs if cross_validated else 20  # the folds take time too
     epochs = _epochs(model, images, values["batch_size"], most_epochs)
     choose("epochs", epochs)
     if cross_validated:
@@ -116,7 +119,7 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     if recipe.fold_epochs:
         lines.append(
             f"Each fold trains for {recipe.fold_epochs} epochs, with {recipe.fold_freeze_stages} "
-            "stages frozen. Then the bundled model trains on all the folds."
+            "backbone stages frozen. Then the bundled model trains on all the folds."
         )
     if not batch_norms(model):
         lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
@@ -160,18 +163,15 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, si
         return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
     if optimizer == "sgd":
         return 0.02 if normalised else 1e-3
-    # Adam moves each weight by about the rate, whatever its size, and sizes differ several
-    # times between pretraining recipes. So the rate is a share of the typical weight.
-    share = 0.016 if normalised else 0.002
-    rate = float(f"{share * _typical_weight(model):.1g}")
+    # Adam moves each weight by about the learning rate, whatever its size, and sizes differ several
+    # times between pretraining recipes. So it is set to a proportion of the typical weight.
+    proportion = 0.016 if normalised else 0.002
+    learning_rate = float(f"{proportion * _typical_weight(model):.1g}")
     if normalised:
         # Larger images are more like those of pretraining, so the features need less change.
-        rate *= max(0.5, min(1, 64 / size))
-    if normalised and bn_policy == "train":
-        # New statistics disturb the features, and a short run needs a higher rate to recover.
-        # A long run must not keep it: weights wander with the square root of the steps.
-        rate *= min(4, max(1, math.sqrt(5000 / max(1, steps))))
-    return float(f"{rate:.2g}")
+        learning_rate *= max(0.5, min(1, 64 / size))
+    learning_rate *= batchnorm.learning_rate_factor(model, batchnorm.POLICIES[bn_policy], steps)
+    return float(f"{learning_rate:.2g}")
 
 
 def _typical_weight(model: Classifier) -> float:

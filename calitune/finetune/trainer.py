@@ -5,15 +5,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from calitune.core.errors import CalituneError
 from calitune.core.split import Split
-from calitune.finetune import processes
+from calitune.finetune import batchnorm, processes
 from calitune.finetune.augment import augment
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.recipe import Recipe
 from calitune.network.classifier import Classifier
 from calitune.network.device import send
-from calitune.network.norms import batch_norms
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -27,24 +25,18 @@ class Trainer:
         self.peaks = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
         self.runner: nn.Module = model
         self.open: set[int] = set()
-        model.update_statistics = recipe.bn_policy == "train"
-        if model.update_statistics and batch_norms(model) and recipe.batch_size < 2:
-            raise CalituneError(
-                "finetune.bn_policy train needs a finetune.batch_size of 2 or more. "
-                "For tiny batches use frozen or groupnorm."
-            )
+        batchnorm.check_batch_size(model, recipe.policy, recipe.batch_size)
+        self.frozen = batchnorm.frozen_parameters(model, recipe.policy)
         model.requires_grad_(False)
         self.optimizer = _optimizer(recipe)
 
     def open_stages(self, stages: range) -> None:
-        """Make these stages trainable. Those already open keep their optimizer state."""
+        """Make these backbone stages trainable. Those already open keep their optimizer state."""
         new = [index for index in stages if index not in self.open]
-        norms = batch_norms(self.model).values() if self.recipe.bn_policy == "frozen" else []
-        held_still = {id(p) for norm in norms for p in norm.parameters()}
         for index in new:
             groups: dict[tuple[float, float], list[Tensor]] = {}
             for name, parameter in self.stages[index].parameters.items():
-                if id(parameter) not in held_still:
+                if parameter not in self.frozen:
                     is_matrix = parameter.ndim > 1 and name.endswith("weight")
                     weight_decay = self.recipe.weight_decay if is_matrix else 0.0
                     settings = self.peaks[name], weight_decay
@@ -54,12 +46,12 @@ class Trainer:
                     {"params": parameters, "lr": peak, "peak": peak, "weight_decay": weight_decay}
                 )
         self.open.update(new)
-        self.model.train()
+        batchnorm.set_training_mode(self.model, self.recipe.policy)
         if new and processes.count() > 1:
             self.runner = self.model  # lets go of the old wrapper, which knows fewer parameters
             self.runner = DistributedDataParallel(self.model, find_unused_parameters=True)
 
-    def step(self, train: Split, rows: np.ndarray, draws: Tensor, rate_factor: float) -> Tensor:
+    def step(self, train: Split, rows: np.ndarray, draws: Tensor, lr_factor: float) -> Tensor:
         """Train on one batch. Returns this process's summed loss and hits, still on the device."""
         recipe, device, task = self.recipe, self.model.device, self.model.card.task
         mine = slice(processes.rank(), None, processes.count())
@@ -69,12 +61,12 @@ class Trainer:
         with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
             logits = self.runner(pictures)
         loss = task.training_loss(logits.float(), targets, recipe.label_smoothing)
-        # DistributedDataParallel averages over processes, whose shares may differ in size.
+        # DistributedDataParallel averages over processes, whose parts may differ in size.
         (loss * processes.count() / len(rows)).backward()
         if recipe.clip_gradients:
             nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_factor
+            group["lr"] = group["peak"] * lr_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
         return torch.stack([loss.detach(), task.hits(logits, targets).sum().float()])

@@ -19,7 +19,7 @@ from calitune.network.backbones.base import Backbone
 from calitune.network.cpu_kernels import use_small_map_convolutions
 from calitune.network.device import choose_device, layout_for, seeded
 from calitune.network.heads import Standardise, new_head
-from calitune.network.norms import BatchNorm, batch_norms, swap_in_groupnorm
+from calitune.network.norms import swap_in_groupnorm
 from calitune.network.params import ModelParams
 from calitune.network.taps import find_taps, listening, pooled
 
@@ -28,7 +28,7 @@ BODY_STAGES = 4
 
 @dataclass(frozen=True)
 class Part:
-    """A stage or a layer."""
+    """A backbone stage, a layer, or the head."""
 
     name: str
     parameters: dict[str, nn.Parameter]
@@ -46,7 +46,6 @@ class Classifier(nn.Module):
     def __init__(self, backbone: Backbone, card: Card) -> None:
         super().__init__()
         self.backbone, self.card = backbone, card
-        self.update_statistics = False
         device = next(backbone.parameters()).device
         for name, values in {"mean": card.backbone.mean, "std": card.backbone.std}.items():
             self.register_buffer(name, 255 * torch.tensor(values, device=device), persistent=False)
@@ -116,14 +115,6 @@ class Classifier(nn.Module):
         black = torch.zeros(size, size, 3, device=self.device)
         return torch.stack([black, black + 255])
 
-    def train(self, mode: bool = True) -> Self:
-        """As for any module, but the BatchNorm policy holds, and frozen layers stay frozen."""
-        super().train(mode)
-        for norm in batch_norms(self).values():
-            learning = all(p.requires_grad for p in norm.parameters())
-            norm.training = mode and self.update_statistics and learning
-        return self
-
     @property
     def device(self) -> torch.device:
         return self.mean.device
@@ -147,7 +138,7 @@ class Classifier(nn.Module):
         self.update_card(head_width=width, head_dropout=dropout)
 
     def stages(self) -> list[Part]:
-        """The stem, at most four stages, and the head. More groups than four are merged evenly."""
+        """The stem, at most four backbone stages, and the head. More groups are merged evenly."""
         stem, *groups = self.backbone.groups(coarse=True)
         runs = np.array_split(range(len(groups)), BODY_STAGES)
         merged = [[name for i in run for name in groups[i]] for run in runs if len(run)]
@@ -166,10 +157,6 @@ class Classifier(nn.Module):
             for name, keys in zip(names, members, strict=True)
         ]
         return [*parts, Part("head", dict(self.head.named_parameters("head")))]
-
-    def norms_of(self, parts: list[Part]) -> list[BatchNorm]:
-        owners = {name.rpartition(".")[0] for part in parts for name in part.parameters}
-        return [norm for name, norm in batch_norms(self).items() if name in owners]
 
     def find_taps(self) -> list[str]:
         """One for each stage below the top one, whose output is the backbone's own features."""

@@ -1,9 +1,4 @@
-"""A faster CPU convolution for the tiny feature maps at the top of a network on small images.
-
-At 64 px a ResNet's last stage works on 2×2 maps. There most of a 3×3 kernel lies on padding,
-and the stock kernel's time goes into repacking weights. One matrix product for each position
-of the kernel, over just the pixels that it reaches, gives the same sums sooner.
-"""
+"""Two stand-ins for PyTorch's CPU convolution: one is faster, and one avoids a crash."""
 
 from functools import partial
 from itertools import product
@@ -12,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# The largest output side at which this wins. It gains most in the backward pass.
+# The largest output side at which `SmallMapConv2d` wins. It gains most in the backward pass.
 LARGEST_SIDE = {"training": 4, "inference": 2}
 FEWEST_CHANNELS = 128
-
 SAFE_CHANNELS = 16  # a whole vector register of them, under AVX-512
 
 
@@ -33,6 +27,13 @@ def _suits(conv: nn.Conv2d) -> bool:
 
 
 class SmallMapConv2d(nn.Conv2d):
+    """For the tiny feature maps at the top of a network on small images.
+
+    At 64 px a ResNet's last stage works on 2×2 maps. There most of a 3×3 kernel lies on padding,
+    and the stock kernel's time goes into repacking weights. One matrix product for each position
+    of the kernel, over just the pixels that it reaches, gives the same sums sooner.
+    """
+
     def forward(self, x: Tensor) -> Tensor:
         largest = LARGEST_SIDE["training" if torch.is_grad_enabled() else "inference"]
         if not x.is_cpu or x.shape[2] != x.shape[3] or x.shape[2] > largest * self.stride[0]:
@@ -88,14 +89,13 @@ class _ByTaps(torch.autograd.Function):
         return x_grad, weight_grad, None
 
 
-# A way around a crash in oneDNN, PyTorch's CPU kernels (uxlfoundation/oneDNN#6035).
-#
-# The weight gradient of a strided 1×1 convolution on a few channels, stored channels last, is
-# written out of bounds. The stems of RepVGG, MobileOne and FastViT have such a convolution.
-
-
 def subsample_before_convolving(model: nn.Module) -> None:
-    """Have those convolutions read every n-th pixel at a stride of 1, which gives the same sums."""
+    """A way around a crash in oneDNN, PyTorch's CPU kernels (uxlfoundation/oneDNN#6035).
+
+    The weight gradient of a strided 1×1 convolution on a few channels, stored channels last, is
+    written out of bounds. The stems of RepVGG, MobileOne and FastViT have such a convolution.
+    Reading every n-th pixel at a stride of 1 gives the same sums.
+    """
     for conv in model.modules():
         if isinstance(conv, nn.Conv2d) and _at_risk(conv):
             conv.register_forward_pre_hook(partial(_subsample, conv.stride))

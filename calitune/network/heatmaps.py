@@ -1,8 +1,8 @@
 """Which parts of a picture speak for a class, for any backbone.
 
-At the end of each stage, the gradient says how much the class's lead would fall if one position
-held only the picture's average (compare Grad-CAM, Selvaraju et al., 2017). The last stage alone
-has 2 × 2 positions at 64 px, so the maps of all stages are added.
+At the end of each backbone stage, the gradient says how much the class's lead would fall if one
+position held only the picture's average (compare Grad-CAM, Selvaraju et al., 2017). The last stage
+alone has 2 × 2 positions at 64 px, so the maps of all stages are added.
 """
 
 import math
@@ -14,7 +14,6 @@ from torch.nn.functional import interpolate
 
 from calitune.core.outputs import Outputs
 from calitune.core.split import Pictures, Split
-from calitune.core.task import MultiLabel
 from calitune.network.classifier import Classifier
 from calitune.network.device import send
 from calitune.network.inference import batch_size
@@ -27,10 +26,7 @@ SIDE = 64  # of a map
 def of_worst_mistakes(model: Classifier, split: Split, outputs: Outputs) -> Heatmaps:
     """Maps for the rows in which a wrong class is most probable, of that class's evidence."""
     wrong = outputs.task.log_probabilities(outputs.logits)
-    if isinstance(outputs.task, MultiLabel):
-        wrong[outputs.targets != 0] = -np.inf
-    else:
-        wrong[np.arange(len(outputs)), outputs.targets] = -np.inf
+    wrong[outputs.task.one_hot(outputs.targets) != 0] = -np.inf
     rows = np.argsort(-wrong.max(axis=1), kind="stable")[:MAPS_KEPT]
     labels = wrong[rows].argmax(axis=1)
     return Heatmaps(rows, labels, heat_of(model, split.take(rows).images, labels))
@@ -54,10 +50,7 @@ def heat_of(model: Classifier, images: Pictures, labels: np.ndarray) -> np.ndarr
 def _evidence(model: Classifier, taps: list[str], pictures: Tensor, labels: Tensor) -> Tensor:
     with torch.enable_grad(), listening(model.backbone, taps) as outputs:
         pixels = pictures.float().requires_grad_()
-        logits = model(pixels)
-        lead = logits.gather(1, labels[:, None]).sum()
-        if not isinstance(model.card.task, MultiLabel):  # a softmax sees only differences
-            lead = lead - logits.mean(1).sum()
+        lead = model.card.task.leads(model(pixels)).gather(1, labels[:, None]).sum()
         # A backbone that shows no stage with positions still has its input.
         stages = [output for output in outputs.values() if output.ndim > 2] or [pixels]
         gradients = torch.autograd.grad(lead, stages, materialize_grads=True)
@@ -65,7 +58,7 @@ def _evidence(model: Classifier, taps: list[str], pictures: Tensor, labels: Tens
     for stage, gradient in zip(stages, gradients, strict=True):
         values = _as_map(stage.detach())
         effect = (_as_map(gradient) * (values - values.mean((2, 3), keepdim=True))).sum(1)
-        # Each position's share of the whole, whatever the number of positions.
+        # Each position's proportion of the whole, whatever the number of positions.
         density = effect[:, None] * effect[0].numel()
         total += interpolate(density.cpu(), SIDE, mode="bilinear", antialias=True)[:, 0].to(total)
     return total

@@ -66,9 +66,9 @@ def apply_model(model: Classifier, split: Split) -> tuple[Outputs, np.ndarray]:
 
 
 def fuse_batchnorm(model: Classifier) -> Classifier:
-    """For inference alone: a faster copy, with each BatchNorm folded into its convolution.
+    """For inference alone: a faster copy, with each BatchNorm fused into its convolution.
 
-    Folding is wrong where a convolution's output has a second reader. The copy then disagrees
+    Fusing is wrong where a convolution's output has a second reader. The copy then disagrees
     with `model`, and `model` itself is returned.
     """
     side = model.card.backbone.size
@@ -113,10 +113,12 @@ def _finding_pairs(model: nn.Module) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def _evaluating(model: Classifier) -> Iterator[None]:
-    was_training = model.training
+    modes = {layer: layer.training for layer in model.modules()}
     model.eval()
     try:
         with torch.no_grad(), exact_kernels(model.device):
             yield
     finally:
-        model.train(was_training)
+        model.train(modes[model])
+        for layer, mode in modes.items():  # `train` gives all one mode, frozen BatchNorms too
+            layer.training = mode

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from calitune.core.dataset import DatasetInfo
 from calitune.core.pool import Pool
 from calitune.core.split import Split
+from calitune.finetune.loop import starting_model
 from calitune.finetune.recipe import describe, resolve
-from calitune.finetune.start import starting_model
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier, Part
 from calitune.network.norms import BatchNorm

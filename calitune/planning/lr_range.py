@@ -13,9 +13,8 @@ from calitune.core.files import atomic
 from calitune.core.pool import Pool
 from calitune.core.split import Split
 from calitune.finetune.learning_rates import peak_learning_rates
-from calitune.finetune.loop import batches
+from calitune.finetune.loop import batches, starting_model
 from calitune.finetune.recipe import Recipe
-from calitune.finetune.start import starting_model
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 from scipy.optimize import minimize_scalar
 
-from calitune.checks.probes import as_head_reads, fresh_probe
 from calitune.core import progress
 from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError
@@ -21,6 +20,7 @@ from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, fuse_batchnorm
 from calitune.network.params import ModelParams
 from calitune.planning.timing import Speed, time_a_pass
+from calitune.probe.ridge import as_head_reads, fresh_probe
 
 FIRST_SAMPLE = 100
 LARGEST_SAMPLE = 1600  # the closed form's time grows with its cube

@@ -16,7 +16,6 @@ from calitune.core.split import Split, numbered_rows
 from calitune.finetune.augment import FLIP_TEST_IMAGES, FLIPS
 from calitune.finetune.loop import batches
 from calitune.finetune.recipe import Recipe
-from calitune.finetune.start import REFITTING
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded
@@ -103,7 +102,7 @@ class Speed:
         solving = SECONDS_A_FEATURE * self.features * len(pool.split) * max(1, folds)
         every_image = self.an_image * (images + PASSES_A_HEATMAP * min(job.held_out, MAPS_KEPT))
         flip_test = self.an_image * len(FLIPS) * min(len(pool.validation), FLIP_TEST_IMAGES)
-        refits = recipe.head_init == "probe" and recipe.bn_policy in REFITTING
+        refits = recipe.head_init == "probe" and recipe.policy.before_first_step
         if epoch is None:
             epoch = self.an_image * PASSES_A_STEP[recipe.precision] * len(pool.training)
         return Estimate(
@@ -138,7 +137,7 @@ def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
     with seeded(0):
         for stages, steps in phases.items():
             trainer.open_stages(stages)
-            step = partial(trainer.step, batch, np.arange(len(rows)), draws, rate_factor=0.0)
+            step = partial(trainer.step, batch, np.arange(len(rows)), draws, lr_factor=0.0)
             seconds += steps * _seconds(step, at_least=1 / len(phases))
     return seconds / recipe.epochs
 

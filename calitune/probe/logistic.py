@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.core.task import UNKNOWN, MultiLabel, Task
+from calitune.core.task import UNKNOWN, Task
 
 INVERSE_PENALTIES = np.logspace(-4, 3, 15)  # scikit-learn's C, for standardised features
 
@@ -42,18 +42,18 @@ class Softmax:
         if len(present) > 1:
             fit = self.regression.set_params(C=inverse_penalty).fit(features, self.targets)
             # scikit-learn gives two classes one logit, the second's less the first's.
-            shares = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
-            weight[present] = shares[:, None] * fit.coef_
-            bias[present] = shares * fit.intercept_
+            parts = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
+            weight[present] = parts[:, None] * fit.coef_
+            bias[present] = parts * fit.intercept_
         return Head(weight, bias)
 
 
 class Sigmoids:
     """For each label, a regression of absent against present on the rows where it is known."""
 
-    def __init__(self, targets: np.ndarray) -> None:
+    def __init__(self, targets: np.ndarray, classes: int) -> None:
         self.known = targets.T != UNKNOWN
-        self.labels = [Softmax(column[column != UNKNOWN], classes=2) for column in targets.T]
+        self.labels = [Softmax(targets[self.known[k], k], classes=2) for k in range(classes)]
 
     def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
         heads = [
@@ -62,6 +62,9 @@ class Sigmoids:
         ]
         weight = np.array([head.weight[1] - head.weight[0] for head in heads])
         return Head(weight, np.array([head.bias[1] - head.bias[0] for head in heads]))
+
+
+REGRESSIONS: dict[str, type[Softmax | Sigmoids]] = {"single": Softmax, "multi": Sigmoids}
 
 
 @cache
@@ -79,8 +82,7 @@ class Solver:
         # One scale for all: a scale each would give nearly dead features huge weights.
         self.scale = float(self.features.std(0, ddof=min(1, len(features) - 1)).mean()) or 1.0
         self.features /= self.scale
-        is_multi = isinstance(task, MultiLabel)
-        self.regression = Sigmoids(targets) if is_multi else Softmax(targets, len(task.classes))
+        self.regression = REGRESSIONS[task.name](targets, len(task.classes))
 
     def solve(self, inverse_penalty: float) -> Head:
         """The head for the features as they were given."""
@@ -124,7 +126,7 @@ def best_penalty(
 
 
 def standardisation(features: np.ndarray, widths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's centre and spread, where `widths` says how many each stage has.
+    """Each feature's centre and spread, where `widths` says how many each backbone stage has.
 
     A tenth of its stage's mean deviation is added to a feature's own, so that nearly dead
     features stay small.

@@ -17,7 +17,7 @@ from calitune.network.inference import features_of, fuse_batchnorm
 from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
 
 # The deviation at which the head sees each standardised feature. Adam moves every weight by about
-# the rate, so at a deviation of 1 a rate that suits the backbone would throw the head about.
+# the learning rate, so at a deviation of 1 one that suits the backbone would throw the head about.
 DEVIATION = 0.3
 
 
@@ -74,7 +74,7 @@ def pool_features(model: Classifier, pool: Pool) -> np.ndarray:
 def solve_probe(
     blank: Classifier, features: np.ndarray, pool: Pool, stages: str
 ) -> tuple[Classifier, Validated]:
-    """Validation chooses the penalty and, for `auto`, the stages that the head reads."""
+    """Validation chooses the penalty and, for `auto`, the backbone stages that the head reads."""
     task, training = blank.card.task, pool.training
     choices = ["last", "all"] if stages == "auto" else [stages]
     models = {choice: _reading(blank, choice, features[training]) for choice in choices}
@@ -106,7 +106,7 @@ def head_inputs(model: Classifier, features: np.ndarray) -> np.ndarray:
 
 
 def _reading(blank: Classifier, stages: str, training_features: np.ndarray) -> Classifier:
-    """A classifier whose head reads these stages."""
+    """A classifier whose head reads these backbone stages."""
     model = blank.rebuilt(features=stages, head_width=0, head_dropout=0.0)
     if stages == "all":
         centre, spread = map(torch.from_numpy, standardisation(training_features, model.widths))

@@ -18,19 +18,19 @@ from calitune.core.task import UNKNOWN, MultiLabel, SingleLabel
 from calitune.network.inference import features_of
 
 
-def audited(spread, wrong_share, rows=2000, seed=0):
+def audited(spread, wrong_proportion, rows=2000, seed=0):
     """Calibrated logits for five classes, with some labels then changed at random."""
     random = np.random.default_rng(seed)
     logits = spread * random.normal(size=(rows, 5))
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
-    wrong = random.random(rows) < wrong_share
+    wrong = random.random(rows) < wrong_proportion
     labels[wrong] = (labels[wrong] + random.integers(1, 5, wrong.sum())) % 5
     outputs = Outputs(logits, labels, numbered_rows(rows), SingleLabel(tuple("abcde")))
     return *audit_labels(outputs, Path("suspects.csv")), wrong
 
 
 def test_wrong_labels_come_first_and_are_counted():
-    audit, table, wrong = audited(spread=8, wrong_share=0.1)
+    audit, table, wrong = audited(spread=8, wrong_proportion=0.1)
     assert list(table) == ["id", "label", "suggested", "score"]
     assert sorted(table["id"].astype(int)) == list(range(2000))
     assert table["score"].is_monotonic_decreasing

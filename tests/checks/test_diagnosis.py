@@ -9,14 +9,14 @@ from scipy.stats import ortho_group
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
-from calitune.checks.diagnosis import diagnose
-from calitune.checks.probes import fresh_probe, similarity
+from calitune.checks.diagnosis import diagnose, similarity
 from calitune.core.pool import Fold
 from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import finetune
 from calitune.probe.probe import solve_probe
+from calitune.probe.ridge import fresh_probe
 
 
 @pytest.fixture(scope="module")

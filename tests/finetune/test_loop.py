@@ -12,6 +12,8 @@ from calitune.finetune.checkpoint import Checkpoint, fingerprint
 from calitune.finetune.loop import batches
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
+from calitune.network.inference import logits_of
+from calitune.network.norms import batch_norms
 
 
 @pytest.fixture
@@ -41,6 +43,19 @@ def test_a_policy_holds_bit_for_bit_across_epochs_and_validation(tiny, train, po
     names = changed(tiny, train(bn_policy=policy).model)
     assert {name.rpartition(".")[2] for name in names if ".bn" in name} == moved
     assert "backbone.net.conv1.0.weight" in names
+
+
+def test_validation_between_two_steps_leaves_each_layer_in_its_mode(tiny, digits, recipe_for):
+    Trainer(tiny, recipe_for(tiny, bn_policy="train")).open_stages(range(3, 6))
+    modes = [norm.training for norm in batch_norms(tiny).values()]
+    logits_of(tiny, digits[1].images[:2])
+    assert [norm.training for norm in batch_norms(tiny).values()] == modes
+    assert tiny.training and set(modes) == {True, False}
+
+
+def test_batch_statistics_of_one_image_are_refused(train):
+    with pytest.raises(CalituneError, match="batch_size of 2 or more"):
+        train(bn_policy="train", batch_size=1)
 
 
 def test_frozen_stages_keep_their_weights_and_statistics(tiny, train):

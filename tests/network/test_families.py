@@ -28,7 +28,7 @@ VIT = TOWER | {"image_size": 32, "patch_size": 8}
 
 STRIDED_STEM = """
 import copy, torch
-from calitune.network.strided import subsample_before_convolving
+from calitune.network.cpu_kernels import subsample_before_convolving
 stock = torch.nn.Conv2d(3, 48, 1, stride=2)
 subsample_before_convolving(ours := copy.deepcopy(stock).to(memory_format=torch.channels_last))
 x = torch.randn(32, 3, 64, 64)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from calitune.core.errors import CalituneError
-from calitune.finetune.start import starting_model
+from calitune.finetune.loop import starting_model
 from calitune.network.cpu_kernels import SmallMapConv2d, use_small_map_convolutions
 from calitune.network.heads import new_head, start_from
 from calitune.network.inference import batch_size, fuse_batchnorm, logits_of
@@ -50,7 +50,7 @@ def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, str
 
 
 @pytest.mark.parametrize("size", [64, 224])
-def test_folded_logits_are_the_eager_models(create, digits, size):
+def test_fused_logits_are_the_eager_models(create, digits, size):
     eager = create("timm:resnet18.a1_in1k", "pretrained", size).rebuilt(features="all")
     nn.init.normal_(eager.head.weight)  # logits as large as a confident model's
     fast = fuse_batchnorm(copy.deepcopy(eager).place())
@@ -89,7 +89,6 @@ def test_under_policy_train_the_head_fits_the_features_of_batch_statistics(
 ):
     probe, val = probe.model, digits[1]
     model = starting_model(probe, recipe_for(probe, bn_policy="train"), pool)
-    model.update_statistics = True
     features = model.train().stage_features(torch.from_numpy(val.images))[-1]
     new, old = (
         (h(features).argmax(1).numpy() == val.targets).mean() for h in (model.head, probe.head)
@@ -98,7 +97,7 @@ def test_under_policy_train_the_head_fits_the_features_of_batch_statistics(
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_byobnet"])
-def test_folding_removes_batchnorm_and_keeps_the_logits(create, digits, name):
+def test_fusing_removes_batchnorm_and_keeps_the_logits(create, digits, name):
     model = create(f"timm:{name}")
     for norm in batch_norms(model).values():
         for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
@@ -108,7 +107,7 @@ def test_folding_removes_batchnorm_and_keeps_the_logits(create, digits, name):
     np.testing.assert_allclose(logits_of(fast, images), logits_of(model, images), 1e-4, 1e-4)
 
 
-def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
+def test_fusing_is_declined_where_a_convolution_has_a_second_reader(tiny):
     class Skip(nn.Module):
         def __init__(self):
             super().__init__()
@@ -126,7 +125,6 @@ def test_folding_is_declined_where_a_convolution_has_a_second_reader(tiny):
 
 def test_logits_do_not_depend_on_the_batch_or_on_the_mode_before(tiny, digits):
     tiny.replace_head(32, 0.5)
-    tiny.update_statistics = True
     images = digits[1].images[:20]
     together = logits_of(tiny.train(), images)
     alone = np.vstack([logits_of(tiny.train(), image[None]) for image in images])

@@ -1,0 +1,43 @@
+"""A quick probe: ridge regression, whose leave-one-out scores have a closed form."""
+
+import numpy as np
+
+from calitune.core.outputs import Outputs
+from calitune.core.split import Split
+from calitune.core.task import UNKNOWN, Task
+from calitune.network.classifier import Classifier
+from calitune.probe.logistic import standardisation
+
+
+def fresh_probe(features: np.ndarray, split: Split, task: Task, penalty: float = 1.0) -> Outputs:
+    """Each row's scores from a ridge regression on all rows but itself and those of its group.
+
+    They rank the classes as logits do, and want a temperature before they are probabilities.
+    """
+    gram = gram_matrix(features.astype(np.float64)) + 1.0  # the constant is an intercept
+    cells = task.one_hot(split.targets)
+    wanted = np.where(cells == UNKNOWN, 0.0, 2.0 * cells - 1)
+    inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
+    # For ridge regression, the errors of rows that are left out have this closed form.
+    weights = inverse @ wanted
+    errors = weights / inverse.diagonal()[:, None]
+    if (groups := split.groups) is not None:
+        for group in np.flatnonzero(np.bincount(groups) > 1):
+            rows = np.flatnonzero(groups == group)
+            errors[rows] = np.linalg.solve(inverse[np.ix_(rows, rows)], weights[rows])
+    return Outputs(wanted - errors, split.targets, split.rows, task)
+
+
+def as_head_reads(model: Classifier, features: np.ndarray, stages: str | None = None) -> np.ndarray:
+    """The last stage's features, or all of them standardised. `stages` overrules the model's."""
+    if (stages or model.card.features) == "last":
+        return features[:, -model.widths[-1] :]
+    centre, spread = standardisation(features, model.widths)
+    return (features - centre) / spread
+
+
+def gram_matrix(values: np.ndarray) -> np.ndarray:
+    """Of the centred rows, scaled to a mean diagonal of 1; zero where all rows are alike."""
+    centred = values - values.mean(0)
+    gram = centred @ centred.T
+    return gram / (gram.diagonal().mean() or 1.0)
