@@ -1,4 +1,4 @@
-"""The formats that Pillow reads. It cuts colour to 8 bits, so deeper files go another way."""
+"""Everyday formats, through Pillow. It cuts colour to 8 bits, so deeper files go another way."""
 
 import re
 import struct
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.raster import Header, Raster, upright
+from calitune.dataset.pixels.raster import Header, Raster, missing_extra, upright
 
 _PLUGINS = {
     rb"\xff\xd8\xff": "Jpeg",
@@ -23,6 +23,7 @@ _PLUGINS = {
     rb"\xff\x4f\xff\x51|....jP  ": "Jpeg2K",
     rb"....ftyp": "Avif",
 }
+_HEIC = rb"....ftyp(?!.{0,28}avi[fs])(hei[cxms]|hev[cxms]|m[is]f1)"
 _DEEP_COLOUR_PNG = rb".{24}\x10[^\0]"  # 16 bits, and any colour type but plain grey
 _GAP = rb"(?:\s|#[^\r\n]*[\r\n])+"
 _NETPBM = re.compile(rb"P([356])%b(\d+)%b(\d+)%b(\d+)\s" % (_GAP, _GAP, _GAP))
@@ -32,6 +33,8 @@ def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -
     """Without `own_units`, JPEG 2000 and PPM are stretched to 8 or 16 bits, as Pillow does it."""
     start = file.read(4096)
     file.seek(0)
+    if re.match(_HEIC, start, re.DOTALL):
+        return _heic(file)
     name = next((name for sign, name in _PLUGINS.items() if re.match(sign, start, re.DOTALL)), None)
     if name is None:
         raise CalituneError("not a known image format" if start else "empty file")
@@ -71,6 +74,23 @@ def as_raster(picture: Image.Image, note: str | None = None) -> Raster:
     if transparent or picture.mode != mode:
         picture = picture.convert(f"{mode}A" if transparent else mode)
     return Raster(np.atleast_3d(np.asarray(picture)), "yes" if transparent else "no", note=note)
+
+
+def _heic(file: BinaryIO) -> Header:
+    """Its opener is not registered with Pillow, whose settings belong to the host program."""
+    try:
+        import pillow_heif
+    except ImportError:
+        raise missing_extra("HEIC", "heic", "pillow-heif") from None
+    # A phone's 10 bits are the same scale in finer steps, and such files come among 8-bit ones.
+    photograph = pillow_heif.open_heif(file, convert_hdr_to_8bit=True)
+    width, height = photograph.size
+
+    def read() -> Raster:
+        note = "only the primary picture is used" if len(photograph) > 1 else None
+        return as_raster(photograph.to_pillow(), note)  # libheif has turned it upright
+
+    return Header((height, width), read)
 
 
 def _deep_png(file: BinaryIO, picture: Image.Image) -> Raster:

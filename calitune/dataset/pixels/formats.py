@@ -1,21 +1,23 @@
-"""Each format goes through the library made for it, which is imported only when it is needed.
+"""Take an image from a caller, and open it with the reader for its format.
 
-A format is known by the file's content, whatever its name.
+A format is known by the file's content, whatever its name. Each goes through the library made for
+it, which is imported only when it is needed.
 """
 
 import io
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from calitune.core.errors import CalituneError, reason
-from calitune.dataset.pixels import common, dicom, heif, tiff
+from calitune.dataset.pixels import common, dicom, tiff
 from calitune.dataset.pixels.raster import Header, Raster
 
 MAX_PIXELS = 250_000_000  # the largest phone cameras take 200 million
@@ -26,7 +28,10 @@ SUFFIXES = (
 )
 COLOUR_BANDS = (1, 3, 4)
 
-Source = Path | bytes | np.ndarray | Image.Image
+AnyPath = str | os.PathLike
+Buffer = bytes | bytearray | memoryview
+# An error stands in for an image that could not be taken from its caller, and says why.
+Source = Path | bytes | np.ndarray | Image.Image | CalituneError
 
 
 @contextmanager
@@ -35,7 +40,9 @@ def opened(source: Source, size: int | None = None, own_units: bool = True) -> I
 
     A JPEG may be decoded smaller, down to `size`. For `own_units`, see `common.open_file`.
     """
-    try:
+    with _decoders_errors():
+        if isinstance(source, CalituneError):
+            raise source
         if isinstance(source, np.ndarray):
             yield _within_limits(_open_array(source))
         elif isinstance(source, Image.Image):
@@ -45,6 +52,65 @@ def opened(source: Source, size: int | None = None, own_units: bool = True) -> I
         else:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
                 yield _within_limits(_open_file(file, size, own_units))
+
+
+def take_image(image: object, *, read_file: bool = False) -> Source:
+    """A caller's image as our own: whatever the caller changes or closes later cannot reach it.
+
+    It takes a path, the bytes of a file, a binary file object, a Pillow image, an array, or
+    Hugging Face's `{"bytes": ..., "path": ...}`, and refuses anything else. A path stays a path
+    unless `read_file` is set. An image that cannot be read raises only when it is `opened`.
+    """
+    if not is_one_image(image):
+        raise CalituneError(
+            "an image is a path, a Pillow image, a NumPy array, the bytes of an image file or "
+            f"such a file opened with 'rb'. calitune was given a {type(image).__name__}."
+        )
+    try:
+        with _decoders_errors():
+            return _copy_of(image, read_file)
+    except CalituneError as error:
+        return CalituneError(str(error))  # without the traceback, which holds the caller's image
+
+
+def is_one_image(image: object) -> bool:
+    """Whether `take_image` takes it. Many of these can also be iterated over."""
+    if isinstance(image, Mapping):
+        return "bytes" in image or "path" in image
+    is_binary_file = hasattr(image, "read") and not isinstance(image, io.TextIOBase)
+    return is_binary_file or isinstance(image, AnyPath | Buffer | np.ndarray | Image.Image)
+
+
+def _copy_of(image: Any, read_file: bool) -> Source:
+    if isinstance(image, Mapping):
+        return take_image(image.get("bytes") or image.get("path"), read_file=read_file)
+    if isinstance(image, Buffer):
+        return bytes(image)
+    if isinstance(image, AnyPath):
+        path = Path(image).absolute()
+        if not read_file:
+            return path
+        with opened(path):  # refuses from the header what is too large, or no image
+            return path.read_bytes()
+    if isinstance(image, np.ndarray):
+        with opened(image):
+            return np.array(image)
+    if isinstance(image, Image.Image):
+        with opened(image):
+            return ImageOps.exif_transpose(image)  # always a copy, of the current frame
+    if not (hasattr(image, "seekable") and image.seekable()):
+        return bytes(image.read())
+    position = image.tell()  # a buffer that was just written stands at its end
+    image.seek(0)
+    content = image.read()
+    image.seek(position)
+    return bytes(content)
+
+
+@contextmanager
+def _decoders_errors() -> Iterator[None]:
+    try:
+        yield
     except CalituneError:
         raise
     except Image.DecompressionBombError:  # a few of Pillow's readers check for themselves
@@ -59,7 +125,7 @@ def opened(source: Source, size: int | None = None, own_units: bool = True) -> I
 def _open_file(file: BinaryIO, size: int | None, own_units: bool) -> Header:
     start = file.read(132)
     file.seek(0)
-    for reader in (dicom, tiff, heif):  # DICOM first: its preamble may be a TIFF's header
+    for reader in (dicom, tiff):  # DICOM first: its preamble may be a TIFF's header
         if re.match(reader.SIGNATURE, start, re.DOTALL):
             return reader.open_file(file)
     return common.open_file(file, size, own_units)

@@ -1,6 +1,6 @@
 """The one way from a file to a square uint8 picture, for training and prediction alike.
 
-A reader gives the file's values, `bands` picks one or three, and past 8 bits `window` scales them.
+A reader gives the file's values, `raster` picks its bands, and past 8 bits `window` scales them.
 """
 
 import hashlib
@@ -16,8 +16,8 @@ import numpy as np
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.bands import Picked, as_shown, pick_bands, square
 from calitune.dataset.pixels.formats import Source, opened
+from calitune.dataset.pixels.raster import Picked, as_shown, pick_bands, square
 from calitune.dataset.pixels.window import (
     FLAT,
     FULL_SCALES,

@@ -1,10 +1,11 @@
-"""What every format's reader gives: the size from the header, and on request the values."""
+"""What every reader gives, and the steps from its bands to a square picture of one or three."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from calitune.core.errors import CalituneError
 
@@ -32,6 +33,13 @@ class Header:
     patient: str | None = None
 
 
+@dataclass(frozen=True)
+class Picked:
+    raster: Raster  # of one or three bands
+    alpha: np.ndarray | None  # (H, W)
+    band_count: int  # in the file, without transparency
+
+
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     """Apply an EXIF or TIFF orientation, from 1 to 8."""
     if orientation in (5, 6, 7, 8):
@@ -41,6 +49,68 @@ def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (3, 4, 7, 8):
         values = values[::-1]
     return values
+
+
+def pick_bands(raster: Raster, bands: Sequence[int] | None) -> Picked:
+    values, count = raster.values, raster.values.shape[2]
+    if bands:
+        if max(bands) > count:
+            has = "one band" if count == 1 else f"{count} bands"
+            raise CalituneError(f"has {has}, and data.bands asks for band {max(bands)}")
+        chosen = values[..., [band - 1 for band in bands]]
+        return Picked(replace(raster, values=chosen), None, count - (raster.alpha == "yes"))
+    if raster.alpha == "perhaps" and _is_transparency(values[..., -1]):
+        raster = replace(raster, alpha="yes", note=f"band {count} is taken for transparency")
+    if raster.alpha == "yes":
+        return Picked(replace(raster, values=values[..., :-1]), values[..., -1], count - 1)
+    if count not in (1, 3):
+        doubt = ", the last of which is unlike transparency" if raster.alpha == "perhaps" else ""
+        example = [1] if count == 2 else [1, 2, 3]
+        raise CalituneError(
+            f"has {count} bands or pages{doubt}; choose one or three with data.bands, "
+            f"such as {example}"
+        )
+    return Picked(raster, None, count)
+
+
+def opaque_value(alpha: np.ndarray) -> float:
+    if alpha.dtype.kind == "u":
+        return np.iinfo(alpha.dtype).max
+    return 1 if alpha.max() <= 1 else 255
+
+
+def _is_transparency(band: np.ndarray) -> bool:
+    """Much of what shows is fully opaque, which a measurement such as near-infrared never is."""
+    opaque = np.count_nonzero(band == opaque_value(band))
+    is_even_veil = band.dtype == np.uint8 and band.min() == band.max()
+    return bool(is_even_veil or opaque >= np.count_nonzero(band) / 4)
+
+
+def as_shown(picked: Picked) -> Image.Image:
+    """An 8-bit picture in RGB, as a viewer shows it on a white page."""
+    values = picked.raster.values
+    if picked.raster.mirror is not None:
+        values = 255 - values
+    picture = Image.fromarray(values if values.shape[2] == 3 else values[..., 0])
+    if picked.alpha is not None:
+        picture.putalpha(Image.fromarray(picked.alpha))
+        page = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(page, picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def square(picture: Image.Image, size: int, fit: str) -> np.ndarray:
+    bicubic = Image.Resampling.BICUBIC
+    if fit == "crop":
+        return np.array(ImageOps.fit(picture, (size, size), bicubic))
+    if fit == "squash":
+        return np.array(picture.resize((size, size), bicubic))
+    # ImageOps.pad fails on a strip so thin that it rounds to no pixels.
+    width, height = (max(1, round(side * size / max(picture.size))) for side in picture.size)
+    padded = Image.new(picture.mode, (size, size))
+    corner = ((size - width) // 2, (size - height) // 2)
+    padded.paste(picture.resize((width, height), bicubic), corner)
+    return np.array(padded)
 
 
 def missing_extra(format: str, extra: str, packages: str) -> CalituneError:

@@ -8,13 +8,11 @@ from PIL import Image
 
 from calitune.core.dataset import Levels, Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.bands import Picked, opaque_value, square
-from calitune.dataset.pixels.raster import PLAIN, Raster
+from calitune.dataset.pixels.raster import PLAIN, Picked, Raster, opaque_value, square
 
 SAMPLE = 2048  # pixels of each image
 PERCENTILES = (0.5, 99.5)
 FULL_SCALES = (1, 255, 65535)
-
 FLAT = 3  # grey levels; a picture that spans no more is nearly constant
 
 
