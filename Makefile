@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 # Stages find `python` on PATH, so the environment has to be on it.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install run test lint bench
+.PHONY: install run test test-all lint bench
 
 install: .venv/.installed
 
@@ -15,7 +16,11 @@ run: install
 	.venv/bin/dvc repro
 
 test: install
-	.venv/bin/python -m pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+# After `make test`, ONLY=slow runs the rest.
+test-all: install
+	$(PYTEST) -m "$(ONLY)"
 
 # For example: make bench ARGS="training --table path/to/small.csv"
 bench: install

@@ -26,6 +26,7 @@ def quick_fit(fit, source, out, params=None, **options):
     return fit(source, out, dict(params or {}) | QUICK, **options)
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for row in range(120):

@@ -64,6 +64,7 @@ def test_held_out_labels_change_nothing_under_folds_and_the_caller_is_untouched(
     assert "&lt;html" in first._repr_html_() and "<script" not in first._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_budget_gives_parameters_that_repeat_the_run(frame, tmp_path):
     planned = calitune.fit(frame, tmp_path, TINY | {"data.folds": 0}, minutes=0)
     assert planned.params["finetune.epochs"] == 0
@@ -71,21 +72,22 @@ def test_a_budget_gives_parameters_that_repeat_the_run(frame, tmp_path):
     assert files_of(calitune.fit(frame, tmp_path, planned.params)) == before
 
 
-@pytest.mark.parametrize("policy", ["frozen_stats", "groupnorm"])
-def test_what_lies_behind_unknown_cells_changes_nothing(digits, tmp_path, policy):
-    """The labels are: even, five or more, and has a loop."""
-    images, digit = digits[0].images[:200], digits[0].targets[:200]
+@pytest.mark.parametrize(("half", "mark"), [(0, -1), (1, np.nan)])
+def test_whichever_cells_are_unknown_the_model_learns_the_true_shares(digits, tmp_path, half, mark):
+    """The labels are: even, five or more, and has a loop.
+
+    Each case hides the cells that the other shows. Were they read as absent or as present, the
+    probabilities would be off by 0.2 or more on average.
+    """
+    images, digit = digits[0].images, digits[0].targets
     cells = np.c_[digit % 2 == 0, digit >= 5, np.isin(digit, [0, 6, 8, 9])].astype(float)
-    unknown = np.random.default_rng(0).random(cells.shape) < 0.3
-    settings = TINY | {"data.folds": 0, "finetune.bn_policy": policy}
-    results = []
-    for mark in (-1, np.nan):
-        np.savez(tmp_path / "a.npz", images=images, labels=np.where(unknown, mark, cells))
-        results.append(calitune.fit(tmp_path / "a.npz", tmp_path / str(mark), settings))
-    assert files_of(results[0]) == files_of(results[1])
-    assert results[0].summary["probe"]["test"]["mean_average_precision"] > 0.7
-    [prediction] = results[0].predictor.predict(images[0])
-    assert set(prediction.probabilities) == {"0", "1", "2"}
+    unknown = np.random.default_rng(0).integers(2, size=cells.shape) == half
+    np.savez(tmp_path / "a.npz", images=images, labels=np.where(unknown, mark, cells))
+    result = calitune.fit(tmp_path / "a.npz", tmp_path / "out", TINY | {"data.folds": 0})
+
+    predicted = np.array([[*p.probabilities.values()] for p in result.predictor.predict(images)])
+    assert predicted[unknown].mean() == pytest.approx(cells[unknown].mean(), abs=0.08)
+    assert ((predicted > 0.5) == cells)[unknown].mean() > 0.7
 
 
 @pytest.mark.parametrize(

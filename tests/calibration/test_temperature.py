@@ -118,6 +118,7 @@ def test_opposed_logits_become_nearly_uniform_and_keep_their_labels():
     assert (probabilities.argmax(axis=1) == logits.argmin(axis=1)).all()
 
 
+@pytest.mark.slow
 def test_a_large_fit_is_as_good_and_copies_nothing():
     logits, labels = simulate(7, 5000, 1000, spread=3)
     single = (1.5 * logits).astype(np.float32)

@@ -26,6 +26,7 @@ def test_copies_count_once_in_the_conformal_rank():
     assert conformal_threshold(groups[:40] / 20, groups[:40], 0.9) is None
 
 
+@pytest.mark.slow
 def test_referral_is_usable_from_240_rows():
     new = softmax_model(10**6, 10_000, classes=10, spread=10)
     assert new.hits().mean() == pytest.approx(0.89, abs=0.01)
@@ -62,6 +63,7 @@ def test_referral_needs_enough_independent_rows(rows, group_size, supported):
         assert "takes 73" in messages(calibration.findings)["referral_unsupported"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("positives", "rows"), [(0.1, 1000), (0.01, 3000), (0.01, 400)])
 def test_prediction_sets_cover_the_rare_class_too(positives, rows):
     new = two_classes(10**6, 50_000, positives)
@@ -89,6 +91,7 @@ def test_classes_too_rare_for_their_own_set_threshold_are_named():
     assert "those classes together" in messages(many[0].findings)["coverage_unsupported"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("group_size", "label_by_group"), [(1, False), (10, False), (10, True)], ids=str
 )

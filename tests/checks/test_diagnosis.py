@@ -34,6 +34,7 @@ def codes(diagnosis):
     return {finding.code for finding in diagnosis.findings}
 
 
+@pytest.mark.slow
 def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine):
     planted = {"base_lr": 0.1, "decay": 1}
     _, diagnosis = examine(**planted)
@@ -62,6 +63,7 @@ def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(exa
     assert (stem.rate, stem.similarity, stem.weight_change) == (0, pytest.approx(1), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

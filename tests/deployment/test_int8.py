@@ -38,6 +38,7 @@ def built(tmp_path_factory, site, _tiny, make_bundle):
     return root
 
 
+@pytest.mark.slow
 def test_the_graph_is_quantised_and_answers_as_the_float_one(
     calitune, built, digits, noise, tmp_path, monkeypatch
 ):

@@ -47,6 +47,7 @@ def test_groups_get_the_permutation_test(count, decimals, tolerance):
     assert permutation_test(totals) == pytest.approx(exact.pvalue, abs=tolerance + 1e-12)
 
 
+@pytest.mark.slow
 def test_equally_good_models_cannot_be_told_apart_in_groups():
     rng, groups = np.random.default_rng(0), np.arange(200) // 20
     verdicts = []

@@ -19,6 +19,8 @@ from calitune.evaluation.run import evaluate_model
 from calitune.evaluation.scores import Predictions
 from tests.evaluation.simulated import fitted, several_labels, softmax_model, two_classes
 
+pytestmark = pytest.mark.slow
+
 RUNS = int(os.environ.get("SIMULATIONS", 100))
 SETTINGS = CalibrationParams(resamples=1000 if RUNS > 500 else 300)
 POPULATION = 100_000

@@ -118,6 +118,7 @@ def test_without_a_mistake_a_group_counts_once():
     assert share_interval(np.ones(100, bool), np.arange(100) // 10) == wilson(1, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("groups", "accuracy"), [(10, 0.85), (30, 0.97)])
 def test_a_share_covers_where_mistakes_come_in_clumps(groups, accuracy):
     rng, group = np.random.default_rng(0), np.arange(20 * groups) // 20

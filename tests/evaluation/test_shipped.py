@@ -115,6 +115,7 @@ def test_a_planted_gap_is_found_and_no_other():
     assert columns[0].subgroups[0].figures["accuracy"].value == test.hits()[site == "a"].mean()
 
 
+@pytest.mark.slow
 def test_gaps_are_rare_by_chance_with_many_subgroups_of_alike_rows():
     rng, alarms = np.random.default_rng(0), []
     for seed in range(150):

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calitune.finetune.loop import batches
+from calitune.finetune.loop import batches, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import describe
 
@@ -65,9 +65,22 @@ def test_an_epoch_has_every_image_once_and_no_batch_of_one(_tiny, recipe_for, im
     assert all(2 <= len(batch) <= max(size, 3) for batch in rows)
 
 
-def test_auto_precision_is_bfloat16_only_for_large_batches_on_hardware_that_has_it(
-    tiny, recipe_for
+@pytest.mark.parametrize(
+    ("native", "batch_size", "products"),
+    [(True, 320, torch.bfloat16), (True, 16, torch.float32), (False, 320, torch.float32)],
+)
+def test_auto_precision_trains_in_bfloat16_only_large_batches_on_hardware_that_has_it(
+    tiny, pool, recipe_for, monkeypatch, native, batch_size, products
 ):
-    native = torch.cpu.get_capabilities().get("avx512_bf16")
-    assert recipe_for(tiny, batch_size=127).precision == "float32"
-    assert recipe_for(tiny, batch_size=128).precision == ("bfloat16" if native else "float32")
+    """The CPU is made to report either answer, so every machine tests both."""
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": native}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    seen = set()
+
+    def record(layer, inputs, output):
+        if output.requires_grad:
+            seen.add(output.dtype)
+
+    tiny.backbone.net.layer1.register_forward_hook(record)
+    train(tiny, recipe_for(tiny, epochs=1, batch_size=batch_size), pool, seed=0)
+    assert seen == {products}

@@ -93,6 +93,7 @@ def test_a_vits_stages_give_their_class_token_and_mean_patch(create, hf_folder):
     torch.testing.assert_close(model.stage_features(PICTURES)[:-1], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "taps"),
     [

@@ -43,11 +43,13 @@ def reloaded(model, tmp_path):
     return Classifier.load(tmp_path / "model")
 
 
+@pytest.mark.slow
 def test_a_strided_pointwise_convolution_trains_with_avx2_kernels():
     variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}  # where the stock one crashes
     subprocess.run([sys.executable, "-c", STRIDED_STEM], env=variables, check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_repvggs_stem_is_guarded_and_gives_timms_features(create, tmp_path):
     created = create("timm:repvgg_a0")
     stock = timm.create_model("repvgg_a0", num_classes=0).eval()
@@ -111,6 +113,7 @@ def test_a_model_of_images_and_text_gives_its_vision_tower(create, hf_folder, tm
     assert create("hf:any/name", folder, size=48)(torch.zeros(2, 48, 48, 3)).shape == (2, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["densenet121", "mnasnet0_5"])
 def test_torchvision_weights_load_as_they_are_published(tmp_path, name):
     original = torchvision.models.get_model(name)
@@ -125,6 +128,7 @@ def test_torchvision_weights_load_as_they_are_published(tmp_path, name):
     assert all(torch.equal(original.get_parameter(k), loaded[k]) for k in loaded if "weight" in k)
 
 
+@pytest.mark.slow
 def test_a_saved_mnasnet_loads(create, tmp_path):
     model = create("torchvision:mnasnet0_5")
     assert torch.equal(reloaded(model, tmp_path).embed(PICTURES), model.embed(PICTURES))
@@ -148,6 +152,7 @@ def test_a_torchvision_vit_takes_old_names_and_another_size(create, tmp_path, mo
     assert "backbone.net.encoder.pos_embedding" in model.layers()[0].parameters
 
 
+@pytest.mark.slow
 def test_weights_for_one_size_alone_give_that_size(create, tmp_path):
     save_file(timm.create_model("levit_128s").state_dict(), tmp_path / "levit.safetensors")
     with pytest.raises(CalituneError, match=r"images of 64 px\. Set data\.image_size to 224"):
@@ -219,6 +224,7 @@ def test_a_saved_hub_model_of_timms_needs_the_hub_no_more(create, hub, tmp_path)
     assert torch.equal(reloaded(model, tmp_path)(PICTURES), model(PICTURES))
 
 
+@pytest.mark.slow
 def test_downloaded_weights_that_need_their_own_size_are_no_failed_download(create, hub):
     folder = hub("timm/levit_128s.fb_dist_in1k", "a" * 40)
     save_file(timm.create_model("levit_128s").state_dict(), folder / "model.safetensors")

@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = "models/finetune/model/weights.safetensors"
 STAGE = ["python", "-m", "stages.finetune"]
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", *STAGE[1:]]

@@ -11,6 +11,7 @@ from calitune.project import installed
 from calitune.project.init import create_project
 
 
+@pytest.mark.slow
 def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     at, checkout, images, install, small, tmp_path
 ):
@@ -48,6 +49,7 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     assert "Run `calitune upgrade`" in clone.dvc("repro", fails=True)[1]
 
 
+@pytest.mark.slow
 def test_from_a_git_url_into_an_existing_repository(at, checkout, images, install, tmp_path):
     user = install(tmp_path / "environment", f"git+{checkout.root.as_uri()}")
     outer = at(tmp_path / "outer", user.bin)

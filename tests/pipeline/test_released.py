@@ -17,6 +17,8 @@ import yaml
 
 from tests.pipeline import uses
 
+pytestmark = pytest.mark.slow
+
 since_0_2 = pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
 
 

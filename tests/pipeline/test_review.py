@@ -91,6 +91,7 @@ def review(origin, branch, tmp_path):
     return summary.read_text()
 
 
+@pytest.mark.slow
 def test_a_branch_that_reran_shows_both_diffs(origin, tmp_path):
     text = review(origin, "rerun", tmp_path)
     assert text.startswith("The committed metrics are up to date.")
@@ -98,6 +99,7 @@ def test_a_branch_that_reran_shows_both_diffs(origin, tmp_path):
     assert "| rate | 0.25 | 0.75 |" in text
 
 
+@pytest.mark.slow
 def test_changed_parameters_and_code_are_stale_and_stay_text(origin, tmp_path):
     text = review(origin, "edited", tmp_path)
     assert "metrics are stale.**" in text and "- train: note\n- score: `score.sh`" in text
@@ -108,6 +110,7 @@ def test_changed_parameters_and_code_are_stale_and_stay_text(origin, tmp_path):
     assert [piece.type for piece in pieces if piece.content == NOTE] == ["code_inline"]
 
 
+@pytest.mark.slow
 def test_absent_weights_are_stale_only_when_replaced_without_a_run(origin, tmp_path_factory):
     replaced = review(origin, "new-weights", tmp_path_factory.mktemp("replaced"))
     assert "- train: weights" in replaced
@@ -115,6 +118,7 @@ def test_absent_weights_are_stale_only_when_replaced_without_a_run(origin, tmp_p
     assert rerun.startswith("The committed metrics are up to date.")
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_ran_halfway_is_stale(origin, tmp_path):
     text = review(origin, "half-run", tmp_path)
     assert (
@@ -144,6 +148,7 @@ def test_only_our_own_comment_is_edited(tmp_path, posted, request_line):
     assert (tmp_path / "comment.md").read_text() == f"{mark}\nNew\n"
 
 
+@pytest.mark.slow
 def test_the_documented_ranking_fits_88_columns(tmp_path):
     """On this repository's own parameters and metrics, of which it shows too many by default."""
     docs = (GITHUB.parent / "docs/reviews.md").read_text()

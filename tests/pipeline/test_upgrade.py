@@ -10,6 +10,8 @@ from calitune.project import installed, template
 from calitune.project.documents import Document
 from calitune.project.upgrade import upgrade_project
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = "torchrun --standalone --nproc-per-node 1 -m stages.finetune"
 OWN_STAGE = """\
   # For the lab's wiki
@@ -25,8 +27,6 @@ one_release = pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
 @pytest.fixture
 def old(released, at, tmp_path):
     """A copy of the released project, under today's calitune."""
-    if released.bytes("calitune-version.txt").decode().strip() == installed.identity():
-        pytest.skip("Today's code is this release, so there is nothing to upgrade.")
     return at(shutil.copytree(released.root, tmp_path / "old"))
 
 

@@ -13,17 +13,27 @@ from calitune.network.params import ModelParams
 from calitune.pipeline.params import Params, parse_params
 from calitune.planning.budget import Budget, plan_within
 from calitune.planning.learning_curve import Point, catch_up_size
-from calitune.planning.plan import Planner, rule_of_thumb
+from calitune.planning.plan import STRATEGIES, Planner, rule_of_thumb
 from calitune.planning.race import Candidate, Entrant, race
 from calitune.planning.timing import Estimate, Job, Speed
 
 
-@pytest.mark.parametrize(
-    ("images", "near", "far"),
-    [(999, "probe", "progressive"), (1000, "partial", "full"), (10_000, "full", "full")],
-)
-def test_rules_of_thumb(images, near, far):
-    assert [rule_of_thumb(images, domain)[0] for domain in ("near", "far")] == [near, far]
+def test_the_rules_of_thumb_train_more_with_more_images_and_further_from_pretraining(
+    tiny, recipe_for
+):
+    def trained_share(images, domain):
+        """How much of the backbone trains, on average over the steps of the advised run."""
+        strategy, _ = rule_of_thumb(images, domain)
+        recipe = recipe_for(tiny, **{"epochs": 10} | STRATEGIES[strategy])
+        steps, stages = recipe.epochs * recipe.steps_per_epoch(320), len(tiny.stages())
+        trained = [len(recipe.stages_at(step, 320, stages)) - 1 for step in range(steps)]
+        return sum(trained) / max(steps, 1) / (stages - 1)
+
+    sizes = [30, 300, 3000, 30_000, 300_000]
+    near, far = ([trained_share(images, domain) for images in sizes] for domain in ("near", "far"))
+    assert near == sorted(near) and far == sorted(far)
+    assert all(np.array(far) >= near)
+    assert 0 == near[0] < far[0] < far[-1] == near[-1] == 1
 
 
 @pytest.mark.parametrize(

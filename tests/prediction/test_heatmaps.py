@@ -54,6 +54,7 @@ def model(marked):
     return trained("timm:test_resnet", marked)
 
 
+@pytest.mark.slow
 def test_a_transformers_map_is_hottest_on_the_mark(marked):
     split, centres = planted(40, 2)
     model = trained("timm:test_vit", marked, size=128)  # 8 × 8 patches

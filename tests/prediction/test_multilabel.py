@@ -95,6 +95,7 @@ def test_a_graph_decides_as_the_bundle_does(multi, site, noise, pictures_of, tmp
     np.testing.assert_allclose(confidence, [p.confidence for p in expected], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_int8_keeps_each_labels_probability(multi, probe, tagged_pool, site, tmp_path):
     export_int8(multi, Training(tagged_pool, probe.features, probe.val), tmp_path / "int8.onnx")
     exact, rounded = (probabilities(each, site) for each in (multi, tmp_path / "int8.onnx"))
