@@ -1,13 +1,14 @@
 """All sections of params.yaml together: reading the file, and errors that name a key."""
 
-import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from calitune.calibration.params import DecisionParams
 from calitune.core.errors import CalituneError
@@ -16,17 +17,6 @@ from calitune.dataset.params import DataParams
 from calitune.evaluation.params import CalibrationParams
 from calitune.finetune.params import FinetuneParams
 from calitune.network.params import ModelParams
-
-_PLAIN_VALUES = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0b[01][01_]*|0o[0-7][0-7_]*|0x[0-9a-fA-F][0-9a-fA-F_]*|[0-9][0-9_]*)",
-    "float": (
-        r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?([eE][-+]?[0-9]+)?|[-+]?\.[0-9][0-9_]*([eE][-+][0-9]+)?"
-        r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"
-    ),
-    "merge": r"<<",
-}
 
 
 class Params(Section):
@@ -68,37 +58,34 @@ def _explain(location: tuple[int | str, ...], value: object) -> str:
     return f"{key or 'the file'} must hold the keys {', '.join(section.model_fields)}."
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads values as DVC does, by YAML 1.2.
-
-    PyYAML's own rules are YAML 1.1's: `1e-05` would be text, `no` false and `010` eight.
-    """
-
-    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
-
-    def construct_whole_number(self, node: Any) -> int:
-        digits = node.value.replace("_", "")
-        names_its_base = digits.lstrip("+-").startswith(("0b", "0o", "0x"))
-        return int(digits, 0 if names_its_base else 10)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """PyYAML would keep the last of two equal keys, and say nothing."""
-        seen = []
-        for key, _ in node.value:
-            if key.value in seen:
+class _Values(SafeConstructor):
+    def flatten_mapping(self, node: Any) -> None:
+        """In a mapping with a `<<` key, the library would keep the last of two equal keys."""
+        if node.merge:
+            return  # flattened before, as the source of another `<<`
+        names = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            if key.value in names[:number]:
                 problem = f"found duplicate key {key.value!r}"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)
+                raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        super().flatten_mapping(node)
 
 
-for _kind, _pattern in _PLAIN_VALUES.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"({_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+# A class or folder named 2024-01-01, or a separator of =, is text.
+for _kind in ("timestamp", "value"):
+    _Values.add_constructor(f"tag:yaml.org,2002:{_kind}", SafeConstructor.construct_yaml_str)
 
 
 def read_yaml(content: bytes | str) -> Any:
-    return yaml.load(content, _Loader)
+    """Values as DVC reads them, by YAML 1.2. In YAML 1.1, `1e-05` is text and `no` is false."""
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Values
+    try:
+        return reader.load(content)
+    except MarkedYAMLError as error:
+        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}.") from None
+    except YAMLError as error:
+        raise ValueError(str(error)) from None
 
 
 def load_params(path: Path, overrides: Sequence[str] = ()) -> Params:
@@ -106,7 +93,7 @@ def load_params(path: Path, overrides: Sequence[str] = ()) -> Params:
         values = read_yaml(path.read_bytes())
     except FileNotFoundError:
         raise CalituneError(f"there is no {path} here: run this in a project's folder.") from None
-    except yaml.YAMLError as error:
+    except ValueError as error:
         raise CalituneError(f"{path} is not valid YAML: {error}") from None
     return parse_params(apply_overrides(values, overrides))
 
@@ -120,6 +107,6 @@ def apply_overrides(values: Any, overrides: Sequence[str]) -> Any:
             raise refusal
         try:
             values = with_values(values, {key: read_yaml(text)})
-        except (yaml.YAMLError, CalituneError):
+        except ValueError:
             raise refusal from None
     return values

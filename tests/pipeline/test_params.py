@@ -48,8 +48,14 @@ def test_any_number_means_what_it_means_to_dvc(typed):
     assert repr(read_yaml(f"key: {typed}")) == repr(as_dvc_reads(f"key: {typed}"))
 
 
+@pytest.mark.parametrize("typed", ["2024-01-01", "2024-13-01", "2024-01-01 10:00:00", "="])
+def test_a_date_or_a_sign_stays_text(typed):
+    assert read_yaml(f"key: {typed}") == {"key": typed}
+
+
 def test_anchors_are_followed():
-    assert read_yaml("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}")["b"] == {"x": 1, "y": 3}
+    values = read_yaml("a: &a {x: 1, y: 2}\nb: &b {<<: *a, y: 3}\nc: {<<: *b, x: 4}")
+    assert (values["b"], values["c"]) == ({"x": 1, "y": 3}, {"x": 4, "y": 3})
 
 
 def test_keywords_ignore_case(tmp_path):
@@ -79,7 +85,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("timm:resnet18", "resnet18", "model.backbone .* timm:NAME"),
         ("calibration:", "calibraton:", r"calibraton .* mean calibration\?"),
         ("  bins: 15", "\tbins: 15", "not valid YAML"),
-        ("  bins: 15", "  bins: 15\n  bins: 10", "duplicate key"),
+        ("  bins: 15", "  bins: 15\n  bins: 10", "duplicate key 'bins'"),
+        ("  bins: 15", "  <<: {}\n  bins: 15\n  bins: 10", "duplicate key 'bins'"),
     ],
 )
 def test_a_fault_names_the_key_and_what_it_accepts(tmp_path, old, new, message):
