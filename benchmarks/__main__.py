@@ -1,12 +1,14 @@
 """Run the benchmarks, one at a time. Leave the machine otherwise idle."""
 
 import argparse
+import os
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import Options
 from benchmarks.tables import digits, just_its_images
+from calitune.core.startup import NO_TELEMETRY
 
 ALONE = ("tricks", "temperature", "prepare", "inference", "familiarity", "sweep", "scale")
 ON_A_TABLE = ("training", "few_labels", "several_labels", "int8", "budget")
@@ -14,6 +16,7 @@ NAMES = ALONE + ON_A_TABLE
 
 
 def main() -> None:
+    os.environ.update(NO_TELEMETRY)
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument(

@@ -12,15 +12,15 @@ from PIL import Image
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.pool import Pool
 from calitune.core.split import Split
-from calitune.core.startup import spare_garbage_collection
+from calitune.core.startup import begin_process
 from calitune.finetune.params import FinetuneParams
 from calitune.network.params import ModelParams
 
 # One thread each, since two workers share the machine.
-os.environ.update(DVC_NO_ANALYTICS="1", CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
+os.environ.update(CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-spare_garbage_collection()
+begin_process()
 
 pytest_plugins = ["tests.bundles"]
 

@@ -11,7 +11,7 @@ from calitune.cli.plan import plan
 from calitune.cli.projects import fetch
 from calitune.core import progress
 from calitune.core.errors import plain_errors
-from calitune.core.startup import spare_garbage_collection
+from calitune.core.startup import begin_process
 from calitune.version import VERSION
 
 app = typer.Typer(
@@ -44,7 +44,7 @@ def _options(
 
 
 def main() -> None:
-    spare_garbage_collection()
+    begin_process()
     # Standard output is for results, which may be JSON.
     with plain_errors(), progress.shown(sys.stderr):
         app()

@@ -2,8 +2,24 @@
 
 import atexit
 import gc
+import os
 import sys
 from typing import NoReturn
+
+# docs/install.md lists these for programs that import calitune.
+NO_TELEMETRY = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Transformers would ask a service of Hugging Face's to convert a model's older weights.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "DVC_NO_ANALYTICS": "1",
+}
+
+
+def begin_process() -> None:
+    """Call this before the libraries are imported, since they read their settings only then."""
+    os.environ.update(NO_TELEMETRY)
+    spare_garbage_collection()
 
 
 def spare_garbage_collection() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from calitune.core import paths
 from calitune.core.errors import CalituneError, plain_errors, shorten_interrupts
-from calitune.core.startup import spare_garbage_collection
+from calitune.core.startup import begin_process
 from calitune.project import installed
 
 GENERATED = Path("stages/generated.json")
@@ -16,7 +16,7 @@ GENERATED = Path("stages/generated.json")
 
 def begin_stage() -> None:
     """Every project's stages/__init__.py calls this first, so no release may move or rename it."""
-    spare_garbage_collection()
+    begin_process()
     shorten_interrupts()
     with plain_errors():
         check_pin()
