@@ -1,48 +1,42 @@
-"""`calitune.fit`: the pipeline's calls, one after another, with no git and no DVC."""
+"""`calitune.fit`: the pipeline's own scripts, in the order of dvc.yaml, with no git and no DVC."""
 
 import html
 import math
 import os
+import shutil
 import sys
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.util import module_from_spec, spec_from_file_location
+from itertools import count
 from numbers import Real
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
+import yaml
+from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
-from calitune.calibration.bundle import INDEX, unfamiliar_in, write_bundle
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.stored import better_regime
-from calitune.checks.audit import audit_labels
-from calitune.checks.copies import find_copies
-from calitune.checks.diagnosis import diagnose
-from calitune.checks.stored import Diagnosis
+from calitune.calibration.bundle import INDEX
 from calitune.core import paths, progress
 from calitune.core.errors import CalituneError
-from calitune.core.files import write_text
-from calitune.core.params import with_values
-from calitune.core.pool import Pool
-from calitune.core.records import Finding
-from calitune.core.tables import write_table
-from calitune.dataset.prepare import Prepared, prepare
-from calitune.evaluation.run import evaluate_run
-from calitune.finetune.run import Finetuned, finetune
-from calitune.network.classifier import Classifier
-from calitune.network.heatmaps import of_worst_mistakes
-from calitune.network.inference import apply_model
+from calitune.core.files import move_together, read_json, scratch_folder, sha256, write_json
+from calitune.core.params import dotted, with_values
+from calitune.core.records import Finding, read
+from calitune.core.workspace import Workspace
 from calitune.pipeline.params import Params, parse_params
+from calitune.pipeline.stage import call_stage
 from calitune.planning.budget import Budget, plan_within
 from calitune.prediction.predictor import Predictor
-from calitune.probe.probe import Probe, train_probe
-from calitune.reporting import metrics
-from calitune.reporting.page import Run, render
-from calitune.reporting.terminal import run_text
+from calitune.project.installed import TEMPLATE
 
 AnyPath = str | os.PathLike[str]
+
+RESULTS = (paths.BUNDLE, paths.SUSPECTS, paths.REPORT)  # what `out` gets, each under its own name
+RECORD = ".calitune-fit.json"  # their digests, by which the next fit knows what it may replace
 
 
 @dataclass(frozen=True)
@@ -81,35 +75,37 @@ def fit(
     """
     started = time.perf_counter()
     frame = source if isinstance(source, pd.DataFrame) else None
+    table = Path(corrections) if corrections else None
     params = dict(params or {})
     settings = _settings(source, params)
     if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
         raise CalituneError(f"minutes is {minutes!r}; it accepts a number from 0.")
     out = Path(out).expanduser().resolve()
     _check_free(out)
-    out.mkdir(parents=True, exist_ok=True)
-    with (
-        progress.shown(sys.stdout if verbose else None),
-        TemporaryDirectory(dir=out, prefix=".partial-", ignore_cleanup_errors=True) as scratch,
-    ):
-        table = Path(corrections) if corrections else None
+
+    with progress.shown(sys.stdout if verbose else None), _scratch_in(out) as scratch:
         if minutes is not None:
+            params = dotted(params)
             plan = plan_within(Budget(minutes, started, given=params), settings, frame, table)
             progress.say("\n".join(plan.reasons))
             params |= plan.overrides
             settings = _settings(source, params)
-        prepared = prepare(settings.data, Path(scratch, "prepared"), frame, table)
-        settings.check_classes(prepared.info.classes, prepared.info.task_name)
-        run = _run(settings, prepared, out, Path(scratch))
-        write_text(out / paths.REPORT.name, render(run))
-        progress.say(run_text(run.evaluation, run.findings))
-    bundle, summary = out / paths.BUNDLE.name, metrics.summary(run.evaluation)
-    report = out / paths.REPORT.name
-    return FitResult(summary, [*run.findings], params, bundle, report, Predictor(bundle))
+        workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
+        _run_stages(settings, workspace)
+        summary = read_json(workspace / paths.SUMMARY)
+        findings = read(list[Finding], workspace / paths.FINDINGS)
+        kept = _publish(workspace, out)
+    if kept:
+        warnings.warn(kept, stacklevel=2)
+    bundle, report = out / paths.BUNDLE.name, out / paths.REPORT.name
+    return FitResult(summary, findings, params, bundle, report, Predictor(bundle))
 
 
 def _settings(source: AnyPath | pd.DataFrame, changes: Mapping[str, object]) -> Params:
-    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in changes.items()}
+    plain = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in dotted(changes).items()
+    }
     if isinstance(source, str | os.PathLike):
         plain["data.source"] = str(Path(source).expanduser())
     elif not isinstance(source, pd.DataFrame):
@@ -119,72 +115,76 @@ def _settings(source: AnyPath | pd.DataFrame, changes: Mapping[str, object]) -> 
     return parse_params(with_values({}, plain))
 
 
+def _run_stages(params: Params, workspace: Workspace) -> None:
+    """dvc.yaml is the one place that says which stages there are, and in which order."""
+    stages = yaml.safe_load((TEMPLATE / "dvc.yaml").read_bytes())["stages"]
+    del stages["example"]
+    for name, stage in stages.items():
+        # By its path, since the caller may have a package named `stages` too.
+        spec = spec_from_file_location(f"calitune_stage_{name}", TEMPLATE / f"stages/{name}.py")
+        assert spec and spec.loader
+        script = module_from_spec(spec)
+        spec.loader.exec_module(script)
+        calls = [[regime] for regime in stage["foreach"]] if "foreach" in stage else [[]]
+        for arguments in calls:
+            call_stage(script.main, params, workspace, arguments)
+
+
 def _check_free(out: Path) -> None:
-    """An earlier fit's results are replaced. Anything else of the same name is the user's."""
+    """Only an earlier fit's results make way for new ones."""
     if out.exists() and not out.is_dir():
         raise CalituneError(f"{out} is a file; fit needs a folder to write into.")
-    ours = [out / path.name for path in (paths.BUNDLE, paths.REPORT, paths.SUSPECTS)]
-    taken = [path for path in ours if path.exists()]
-    if taken and not (out / paths.BUNDLE.name / INDEX).is_file():
-        raise CalituneError(f"{taken[0]} is from no earlier fit, so it is not overwritten.")
+    # 0.2.0 kept no record.
+    has_earlier_fit = (out / RECORD).is_file() or (out / paths.BUNDLE.name / INDEX).is_file()
+    for path in (out / result.name for result in RESULTS):
+        if path.is_symlink():
+            raise CalituneError(f"{path} is a link, which fit does not replace. Name another out.")
+        if path.exists() and not has_earlier_fit:
+            raise CalituneError(f"{path} is from no earlier fit, so it is not overwritten.")
 
 
-def _train(params: Params, prepared: Prepared, pool: Pool) -> tuple[Probe, Finetuned | None]:
-    blank = Classifier.create(params.model, prepared.info, params.seed).place()
-    probe = train_probe(blank, pool, params.model.features)
-    if params.finetune.epochs == 0:
-        return probe, None
-    return probe, finetune(probe, pool, params.finetune, params.seed)
+@contextmanager
+def _scratch_in(out: Path) -> Iterator[Path]:
+    """Beside the results, so that they can be moved into place. One fit at a time uses `out`."""
+    out.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / ".partial-fit.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise CalituneError(f"another fit is writing into {out}. Wait, or name another.") from None
+    try:
+        for left_by_a_kill in filter(Path.is_dir, out.glob(".partial-*")):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        with scratch_folder(out / ".partial-fit") as scratch:
+            yield scratch
+    finally:
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
-def _run(params: Params, prepared: Prepared, out: Path, scratch: Path) -> Run:
-    """The stages after `prepare`."""
-    info, held_out = prepared.info, prepared.test
-    pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
-    probe, tuned = _train(params, prepared, pool)
-    trained: dict[str, Probe | Finetuned] = {"probe": probe}
-    if tuned:
-        trained["finetune"] = tuned
-    diagnosis = diagnose(probe, tuned, pool) if tuned else Diagnosis()
+def _publish(workspace: Workspace, out: Path) -> str | None:
+    """Replace the earlier results by the new ones. What is not as fit wrote it is moved aside.
 
-    val, test, test_features, calibrations = {}, {}, {}, {}
-    for name, regime in trained.items():
-        val[name] = regime.val
-        test[name], test_features[name] = apply_model(regime.model, held_out)
-        calibrations[name] = fit_calibration(regime.val, params.decision, name)
-    if not tuned:  # as in a project, the probe stands in for a fine-tune of no epochs
-        for results in (val, test, calibrations):
-            results["finetune"] = results["probe"]  # type: ignore[assignment]
+    Every old file leaves before a new one comes, so not even a kill leaves a mixture.
+    Returns what the caller should be told about files that were moved aside.
+    """
+    written = {result.name: _digests(workspace / result) for result in RESULTS}
+    write_json(workspace / Path(RECORD), written)
+    earlier = read_json(out / RECORD) if (out / RECORD).exists() else {}
+    present = [name for name in reversed(written) if (out / name).exists()]
+    changed = [name for name in present if _digests(out / name) != earlier.get(name)]
 
-    best = better_regime(calibrations)
-    bundle, saved, model = out / paths.BUNDLE.name, scratch / "model", trained[best].model
-    model.save(saved)
-    write_bundle(
-        bundle, saved, best, calibrations, info.preprocessing, pool, trained[best].features
-    )
+    aside = next(out / f"kept-{n}" for n in count(1) if not os.path.lexists(out / f"kept-{n}"))
+    replaced = workspace / Path("replaced")
+    leaving = [(out / n, (aside if n in changed else replaced) / n) for n in (*present, RECORD)]
+    coming = [(workspace / result, out / result.name) for result in (Path(RECORD), *RESULTS)]
+    move_together([*leaving, *coming])
+    if not changed:
+        return None
+    return f"Moved {' and '.join(changed)} to {aside}, as fit cannot tell that it is its own work."
 
-    audit, suspects = audit_labels(probe.out_of_fold, Path(paths.SUSPECTS.name))
-    write_table(out / paths.SUSPECTS.name, [suspects])
-    copies = find_copies(pool, probe.features, held_out, test_features["probe"])
-    earlier = [*prepared.census.findings, *copies, *audit.findings, *diagnosis.findings]
-    unfamiliar = unfamiliar_in(bundle, test_features[best])
-    evaluation, findings = evaluate_run(
-        calibrations, val, test, params.calibration, earlier, unfamiliar
-    )
-    assert evaluation.shipped is not None
-    mistakes = evaluation.shipped.mistakes
-    heatmaps = of_worst_mistakes(model, held_out, test[best])
-    return Run(
-        evaluation=evaluation,
-        findings=findings,
-        held_out=held_out,
-        params=params,
-        census=prepared.census,
-        history=tuned.history if tuned else [],
-        diagnosis=diagnosis,
-        costs={name: regime.cost for name, regime in trained.items()},
-        audit=audit,
-        pool=pool.split,
-        heatmaps=heatmaps.overlays(held_out.images, mistakes.row, mistakes.predicted),
-        contact_sheet=prepared.contact_sheet.read_bytes(),
-    )
+
+def _digests(path: Path) -> dict[str, str]:
+    """Of a file, or of each file below a folder."""
+    files = filter(Path.is_file, [path, *path.rglob("*")])
+    return {file.relative_to(path).as_posix(): sha256(file) for file in files}

@@ -1,4 +1,4 @@
-"""One script a stage of dvc.yaml: load, one call, save."""
+"""One script for each stage of dvc.yaml. `calitune.fit` runs them too, in the same order."""
 
 try:
     from calitune.project.pin import begin_stage

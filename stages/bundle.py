@@ -3,25 +3,24 @@
 from calitune.calibration.bundle import write_bundle
 from calitune.calibration.stored import Calibration, better_regime
 from calitune.core import paths, progress
-from calitune.core.dataset import DatasetInfo
-from calitune.core.outputs import load_features
-from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 
 
-def main(params: Params) -> None:
-    calibrations = {name: Calibration.load(paths.calibration(name)) for name in paths.REGIMES}
+def main(params: Params, workspace: Workspace) -> None:
+    calibrations = {r: Calibration.load(workspace / paths.calibration(r)) for r in paths.REGIMES}
     regime = better_regime(calibrations)
-    info = DatasetInfo.load(paths.DATASET)
-    pool = Pool.load(paths.store("train"), paths.store("val"), info)
-    features = load_features(paths.features(regime, "pool"))
-
     write_bundle(
-        paths.BUNDLE, paths.model(regime), regime, calibrations, info.preprocessing, pool, features
+        workspace / paths.BUNDLE,
+        workspace / paths.model(regime),
+        regime,
+        calibrations,
+        workspace.dataset().preprocessing,
+        workspace.pool(),
+        workspace.features(regime, "pool"),
     )
-
-    progress.say(f"{paths.BUNDLE} holds the {regime}.")
+    progress.say(f"{workspace.as_shown(paths.BUNDLE)} holds the {regime}.")
 
 
 if __name__ == "__main__":

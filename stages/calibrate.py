@@ -1,20 +1,20 @@
-"""Fit one regime's temperature and decision thresholds, on validation alone."""
+"""Temperature scaling: probabilities are softmax(logits / T), for the T with the least NLL.
 
+Validation alone chooses T and the decision thresholds. Held-out images only judge them, later.
+"""
+
+from calitune.calibration.fitting import fit_calibration
 from calitune.core import paths, progress
+from calitune.core.workspace import Workspace
 from calitune.pipeline.params import Params
-from calitune.pipeline.stage import reuse_probe, run_stage
+from calitune.pipeline.stage import run_stage
 
 
-def main(params: Params, regime: str) -> None:
-    if reuse_probe(regime, lambda name: paths.logits(name, "val"), paths.calibration):
-        return
-    # Only now, since these imports take longer than the work.
-    from calitune.calibration.fitting import fit_calibration
-    from calitune.core.outputs import Outputs
-
-    val = Outputs.load(paths.logits(regime, "val"))
+def main(params: Params, workspace: Workspace, regime: str) -> None:
+    val = workspace.logits(regime, "val")
     calibration = fit_calibration(val, params.decision, regime)
-    calibration.save(paths.calibration(regime))
+
+    calibration.save(workspace / paths.calibration(regime))
     progress.say(f"{regime}: temperature {calibration.temperature:.3f}")
 
 

@@ -1,26 +1,18 @@
 """Look for the ways in which a fine-tune fails without an error."""
 
-from calitune.checks.stored import Diagnosis
+from calitune.checks.diagnosis import diagnose
 from calitune.core import paths, progress
-from calitune.core.card import Epoch
-from calitune.core.dataset import DatasetInfo
-from calitune.core.pool import Pool
-from calitune.core.records import read
+from calitune.core.workspace import Workspace
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
+from calitune.probe.probe import Trained
 
 
-def main(params: Params) -> None:
-    if not read(list[Epoch], paths.HISTORY):  # nothing was trained
-        Diagnosis().save(paths.DIAGNOSIS)
-        return
-    # Only now, since torch takes seconds to import.
-    from calitune.checks.diagnosis import diagnose
-    from calitune.probe.probe import Trained
+def main(params: Params, workspace: Workspace) -> None:
+    probe, tuned = Trained.load(workspace, "probe"), Trained.load(workspace, "finetune")
+    diagnosis = diagnose(probe, tuned, workspace.pool())
 
-    pool = Pool.load(paths.store("train"), paths.store("val"), DatasetInfo.load(paths.DATASET))
-    diagnosis = diagnose(Trained.load("probe"), Trained.load("finetune"), pool)
-    diagnosis.save(paths.DIAGNOSIS)
+    diagnosis.save(workspace / paths.DIAGNOSIS)
     for finding in diagnosis.findings:
         progress.say(f"{finding.code}: {finding.message}")
 

@@ -6,8 +6,8 @@ from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
 from calitune.core.card import Epoch
 from calitune.core.files import write_json, write_text
-from calitune.core.outputs import Outputs, load_features
 from calitune.core.records import Finding, read, write
+from calitune.core.workspace import Workspace
 from calitune.dataset.census import Census
 from calitune.evaluation.run import evaluate_run
 from calitune.pipeline.params import Params
@@ -16,29 +16,29 @@ from calitune.reporting import metrics
 from calitune.reporting.terminal import run_text
 
 
-def main(params: Params) -> None:
-    calibrations = {name: Calibration.load(paths.calibration(name)) for name in paths.REGIMES}
-    val = {name: Outputs.load(paths.logits(name, "val")) for name in paths.REGIMES}
-    test = {name: Outputs.load(paths.logits(name, "test")) for name in paths.REGIMES}
-    features = load_features(paths.features(better_regime(calibrations), "test"))
-    unfamiliar = unfamiliar_in(paths.BUNDLE, features)
-    history = read(list[Epoch], paths.HISTORY)
+def main(params: Params, workspace: Workspace) -> None:
+    calibrations = {r: Calibration.load(workspace / paths.calibration(r)) for r in paths.REGIMES}
+    val = {name: workspace.logits(name, "val") for name in paths.REGIMES}
+    test = {name: workspace.logits(name, "test") for name in paths.REGIMES}
+    features = workspace.features(better_regime(calibrations), "test")
+    unfamiliar = unfamiliar_in(workspace / paths.BUNDLE, features)
+    history = read(list[Epoch], workspace / paths.HISTORY)
     earlier = [
-        *Census.load(paths.CENSUS).findings,
-        *read(list[Finding], paths.COPIES),
-        *Audit.load(paths.AUDIT).findings,
-        *Diagnosis.load(paths.DIAGNOSIS).findings,
+        *Census.load(workspace / paths.CENSUS).findings,
+        *read(list[Finding], workspace / paths.COPIES),
+        *Audit.load(workspace / paths.AUDIT).findings,
+        *Diagnosis.load(workspace / paths.DIAGNOSIS).findings,
     ]
 
     evaluation, findings = evaluate_run(
         calibrations, val, test, params.calibration, earlier, unfamiliar
     )
 
-    write_json(paths.SUMMARY, metrics.summary(evaluation))
-    write(paths.FINDINGS, findings)
-    write_text(paths.DETAILS, metrics.details_json(evaluation))
-    write_text(paths.TRAINING_PLOT, metrics.training_csv(history))
-    write_text(paths.RELIABILITY_PLOT, metrics.reliability_csv(evaluation))
+    write_json(workspace / paths.SUMMARY, metrics.summary(evaluation))
+    write(workspace / paths.FINDINGS, findings)
+    write_text(workspace / paths.DETAILS, metrics.details_json(evaluation))
+    write_text(workspace / paths.TRAINING_PLOT, metrics.training_csv(history))
+    write_text(workspace / paths.RELIABILITY_PLOT, metrics.reliability_csv(evaluation))
     progress.say(run_text(evaluation, findings))
 
 

@@ -2,13 +2,14 @@
 
 from calitune.core import paths
 from calitune.core.files import atomic
+from calitune.core.workspace import Workspace
 from calitune.dataset.public import write_digits
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 
 
-def main(params: Params) -> None:
-    with atomic(paths.EXAMPLE) as folder:
+def main(params: Params, workspace: Workspace) -> None:
+    with atomic(workspace / paths.EXAMPLE) as folder:
         write_digits(folder)
 
 

@@ -1,55 +1,29 @@
-"""Train the backbone too, starting from the probe."""
+"""The ceiling of transfer learning: train every layer, starting from the probe's head.
 
-import os
-from functools import partial
-from pathlib import Path
+Early layers hold general features, so the learning rate falls with each step down from the head
+(finetune/learning_rates.py). Few images cannot support new BatchNorm statistics, so a policy says
+which parts of those layers learn (finetune/batchnorm.py).
+"""
 
-from calitune.core import paths, progress
-from calitune.core.card import Cost
-from calitune.core.dataset import DatasetInfo
-from calitune.core.pool import Pool
+from calitune.core import paths
 from calitune.core.records import write
+from calitune.core.workspace import Workspace
+from calitune.finetune import processes
+from calitune.finetune.run import finetune
 from calitune.pipeline.params import Params
-from calitune.pipeline.stage import copy_probe, run_stage
+from calitune.pipeline.stage import run_stage
+from calitune.probe.probe import Trained
 
 
-def main(params: Params) -> None:
-    if params.finetune.epochs == 0:
-        keep_probe()
-        return
-    # Only now, since torch takes seconds to import.
-    from calitune.finetune import processes
-    from calitune.finetune.run import finetune
-    from calitune.probe.probe import Trained
-
-    info = DatasetInfo.load(paths.DATASET)
-    params.check_classes(info.classes, info.task_name)
-    pool = Pool.load(paths.store("train"), paths.store("val"), info)
-    # DVC deletes a stage's outputs before it runs, so the checkpoint is none of them. Under
-    # DVC_ROOT it also outlives the folder of a temporary or queued experiment.
-    checkpoints = Path(os.environ.get("DVC_ROOT", "")) / paths.CHECKPOINTS
-
-    with processes.joined():
-        probe = Trained.load("probe")
-        tuned = finetune(probe, pool, params.finetune, params.seed, checkpoints)
-        if not processes.is_first():
-            return
-
-    tuned.save("finetune")
-    tuned.cost.save(paths.cost("finetune"), exact=False)
-    write(paths.HISTORY, tuned.history, exact=False)
-
-
-def keep_probe() -> None:
-    """DVC has no optional stage, so the probe's files stand in for the fine-tune's."""
-    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process alone writes
-        return
-    progress.say("finetune.epochs is 0, so the probe stays as it is.")
-    copy_probe(
-        paths.model, partial(paths.logits, split="val"), partial(paths.features, split="pool")
-    )
-    Cost().save(paths.cost("finetune"))
-    write(paths.HISTORY, [])
+def main(params: Params, workspace: Workspace) -> None:
+    checkpoints = workspace.between_runs(paths.CHECKPOINTS)
+    with processes.joined(workspace.is_project):  # under torchrun, a project has several
+        probe = Trained.load(workspace, "probe")
+        tuned = finetune(probe, workspace.pool(), params.finetune, params.seed, checkpoints)
+        if processes.is_first():
+            tuned.save(workspace, "finetune")
+            tuned.cost.save(workspace / paths.cost("finetune"), exact=False)
+            write(workspace / paths.HISTORY, tuned.history, exact=False)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
-"""Split the images, and decode them once into a store a split."""
-
-import os
-from pathlib import Path
+"""Split the images, and decode them once into one array file per split."""
 
 from calitune.core import paths
+from calitune.core.workspace import Workspace
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.prepare import prepare
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 
 
-def main(params: Params) -> None:
-    # Under DVC_ROOT, temporary and queued experiments share it. It is no output, which DVC deletes.
-    cache = DecodedCache(Path(os.environ.get("DVC_ROOT", "")) / paths.DECODED)
-    prepare(params.data, paths.PREPARED, corrections=paths.CORRECTIONS, cache=cache)
+def main(params: Params, workspace: Workspace) -> None:
+    decoded = workspace.between_runs(paths.DECODED)
+    cache = DecodedCache(decoded) if decoded else None
+    prepare(params.data, workspace / paths.PREPARED, workspace.frame, workspace.corrections, cache)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,24 @@
-"""Solve a linear head on the frozen backbone."""
+"""The floor of transfer learning: a linear head on the features of a frozen, pretrained backbone.
 
-from pathlib import Path
+Each image passes through the backbone once. The head is then logistic regression, whose penalty
+validation chooses.
+"""
 
-from calitune.core import paths, progress
-from calitune.core.dataset import DatasetInfo
-from calitune.core.pool import Pool
+from calitune.core import paths
+from calitune.core.workspace import Workspace
 from calitune.network.classifier import Classifier
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.probe.probe import train_probe
 
 
-def main(params: Params) -> None:
-    info = DatasetInfo.load(paths.DATASET)
-    params.check_classes(info.classes, info.task_name)
-    pool = Pool.load(paths.store("train"), paths.store("val"), info)
-    blank = Classifier.create(params.model, info, params.seed).place()
-    weights = Path(params.model.weights).resolve()
-    if params.model.is_local and not weights.is_relative_to(paths.WEIGHTS.resolve()):
-        progress.say(f"model.weights is outside {paths.WEIGHTS}/, so DVC will miss a changed file.")
+def main(params: Params, workspace: Workspace) -> None:
+    pretrained = Classifier.create(params.model, workspace.dataset(), params.seed).place()
+    probe = train_probe(pretrained, workspace.pool(), params.model.features)
 
-    probe = train_probe(blank, pool, params.model.features)
-
-    probe.save("probe")
-    probe.out_of_fold.save(paths.OUT_OF_FOLD)
-    probe.cost.save(paths.cost("probe"), exact=False)
+    probe.save(workspace, "probe")
+    probe.out_of_fold.save(workspace / paths.OUT_OF_FOLD)
+    probe.cost.save(workspace / paths.cost("probe"), exact=False)
 
 
 if __name__ == "__main__":

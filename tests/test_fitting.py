@@ -1,11 +1,15 @@
 """`calitune.fit`, from a caller's side."""
 
+import json
 import logging
 import random
+import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -109,3 +113,82 @@ def test_it_overwrites_nothing_but_its_own_results(frame, tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(calitune.CalituneError, match="not overwritten"):
         calitune.fit(frame, tmp_path, TINY)
+
+
+QUICK = TINY | {"finetune.epochs": 0, "data.folds": 0}
+
+
+@pytest.fixture(scope="module")
+def _earlier(frame, tmp_path_factory):
+    return calitune.fit(frame, tmp_path_factory.mktemp("earlier"), QUICK).bundle.parent
+
+
+@pytest.fixture
+def out(_earlier, tmp_path):
+    """A folder with the results of an earlier fit."""
+    return shutil.copytree(_earlier, tmp_path / "out")
+
+
+def contents(folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def test_a_second_fit_keeps_what_the_user_changed_and_tidies_up_after_a_kill(frame, out):
+    names = contents(out).keys()
+    (out / "suspects.csv").write_text("my notes")
+    (out / "bundle/model.onnx").write_text("my export")
+    (out / ".partial-x1y2/prepared").mkdir(parents=True)
+    (out / ".partial-x1y2/prepared/images.npy").write_text("decoded images")
+    with pytest.warns(UserWarning, match="suspects.csv and bundle to .*kept-1"):
+        calitune.fit(frame, out, QUICK)
+    after = contents(out)
+    assert after["kept-1/suspects.csv"] == b"my notes"
+    assert after["kept-1/bundle/model.onnx"] == b"my export"
+    assert {name for name in after if not name.startswith("kept-1/")} == names
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        calitune.fit(frame, out, QUICK)
+    assert contents(out).keys() == after.keys()
+
+
+def test_an_interrupted_fit_leaves_the_old_results_and_nothing_mapped(frame, out, monkeypatch):
+    before, rename, rmtree, mapped = contents(out), Path.rename, shutil.rmtree, []
+
+    def interrupted(source, target):
+        if source.name == "report.html" and ".partial-fit/metrics" in source.as_posix():
+            raise KeyboardInterrupt  # at the very last move
+        return rename(source, target)
+
+    def watched(folder, **options):
+        mapped.extend(m.path for m in psutil.Process().memory_maps() if str(folder) in m.path)
+        rmtree(folder, **options)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    with pytest.raises(KeyboardInterrupt):
+        calitune.fit(frame, out, QUICK | {"seed": 1})
+    assert contents(out) == before
+    # A refusal from deep inside a stage, whose traceback refers to the mapped images.
+    with pytest.raises(calitune.CalituneError, match="not known"):
+        calitune.fit(frame, out, QUICK | {"model.backbone": "timm:no_such_net"}, minutes=0)
+    with pytest.raises(calitune.CalituneError, match="head_width"):
+        settings = {"finetune.epochs": 1, "finetune.head": "mlp", "finetune.head_width": 1}
+        pretrained = {"model.backbone": "timm:resnet18.a1_in1k", "model.weights": "pretrained"}
+        calitune.fit(frame, out, QUICK | settings | pretrained | {"finetune.flips": "none"})
+    assert mapped == [] and contents(out) == before
+
+
+def test_a_linked_result_is_refused_in_one_line(frame, out):
+    (out / "bundle").rename(out.parent / "served")
+    (out / "bundle").symlink_to(out.parent / "served")
+    with pytest.raises(calitune.CalituneError, match="is a link"):
+        calitune.fit(frame, out, QUICK)
+
+
+def test_dotted_and_nested_parameters_both_hold(frame, tmp_path):
+    result = calitune.fit(frame, tmp_path, QUICK | {"data": {"fit": "pad"}})
+    stored = json.loads((result.bundle / "bundle.json").read_bytes())["preprocessing"]
+    assert (stored["size"], stored["fit"]) == (32, "pad")
+    with pytest.raises(calitune.CalituneError, match=r"data\.image_size is given twice"):
+        calitune.fit(frame, tmp_path, QUICK | {"data": {"image_size": 48}})

@@ -1,11 +1,14 @@
 """Atomic writes: a file or folder is either whole or absent."""
 
+import gc
 import hashlib
 import json
 import os
 import shutil
+import tempfile
+import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,14 +34,58 @@ def atomic(target: Path) -> Iterator[Path]:
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         if scratch.is_dir():
-            _remove(target)
-        scratch.replace(target)
+            replaced = target.with_name(f".partial-old-{target.name}")
+            _remove(replaced)
+            move_together([(target, replaced), (scratch, target)])
+            _remove(replaced)
+        else:
+            scratch.replace(target)
     finally:
         _remove(scratch)
 
 
+def move_together(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Rename each source that exists, in order. An error or a Ctrl-C undoes all of them."""
+    begun = []
+    try:
+        for source, target in moves:
+            if os.path.lexists(source):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                begun.append((source, target))
+                source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.rename(source)
+        raise
+
+
+@contextmanager
+def scratch_folder(path: Path | None = None) -> Iterator[Path]:
+    """Yield a folder that is removed afterwards: `path`, emptied first, or a temporary one.
+
+    Windows cannot delete a file that is mapped into memory. So arrays that are mapped from this
+    folder must be held only by functions that the block calls, and not by the block itself.
+    """
+    folder = path or Path(tempfile.mkdtemp(prefix="calitune-"))
+    if path:
+        _remove(path)
+        path.mkdir(parents=True)
+    try:
+        yield folder
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:  # a traceback keeps those functions' variables alive
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        gc.collect()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

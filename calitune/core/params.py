@@ -44,8 +44,8 @@ class Section(BaseModel):
 def with_values(values: Any, changes: Mapping[str, object]) -> Any:
     """A copy of `values` with changes whose keys are dotted, such as `finetune.epochs`."""
     values = copy.deepcopy(values)
-    for key, value in changes.items():
-        *sections, name = str(key).split(".")
+    for key, value in dotted(changes).items():
+        *sections, name = key.split(".")
         try:
             section = values
             for part in sections:
@@ -54,3 +54,17 @@ def with_values(values: Any, changes: Mapping[str, object]) -> Any:
         except (TypeError, AttributeError):
             raise CalituneError(f"{key} is not a parameter.") from None
     return values
+
+
+def dotted(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """Sections as dotted keys: {"data": {"fit": "pad"}} becomes {"data.fit": "pad"}."""
+    flat: dict[str, object] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        entries = {name: value}
+        if isinstance(value, Mapping) and "." not in name:  # sections have no subsections
+            entries = dotted(value, f"{name}.")
+        if twice := [each for each in entries if flat.get(each, entries[each]) != entries[each]]:
+            raise CalituneError(f"{twice[0]} is given twice, with different values.")
+        flat |= entries
+    return flat

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from calitune.core.dataset import DatasetInfo
 from calitune.core.outputs import Outputs
 from calitune.core.split import Split
 from calitune.core.task import Task, strata
@@ -35,10 +33,6 @@ class Pool:
         rows = np.arange(len(split))
         pool = cls(split, [Fold(rows[: len(train)], rows[len(train) :])])
         return pool.cross_validated() if cross_validate else pool
-
-    @classmethod
-    def load(cls, train: Path, val: Path, info: DatasetInfo) -> "Pool":
-        return cls.of(Split.load(train), Split.load(val), cross_validate=info.folds > 0)
 
     def cross_validated(self) -> "Pool":
         """The same rows, in the folds that `prepare` gave them."""

@@ -22,11 +22,11 @@ from calitune.calibration.bundle import Bundle, open_bundle, read_statistics, wi
 from calitune.calibration.fitting import fit_calibration
 from calitune.core import paths
 from calitune.core.card import WEIGHTS
-from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import sha256
 from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.deployment.comparison import DecidedRows, side_by_side
 from calitune.deployment.export import quietly, trace_network, write_graph
 from calitune.network.classifier import Classifier
@@ -71,8 +71,7 @@ class Training:
                 f"--int8 needs the images that trained the model, and there is no {missing[0]}. "
                 "Run it in the bundle's project, after `dvc repro`."
             )
-        info = DatasetInfo.load(paths.DATASET)
-        pool = Pool.load(paths.store("train"), paths.store("val"), info)
+        info, pool = Workspace().dataset(), Workspace().pool()
         training = cls(pool, load_features(features), Outputs.load(val))
         is_current = (
             info.preprocessing == bundle.preprocessing

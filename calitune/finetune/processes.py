@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, distributed
@@ -11,10 +12,13 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.network.device import choose_device
 
+_is_joined = ContextVar("is_joined", default=False)
+
 
 @contextmanager
-def joined() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+def joined(is_own_program: bool = True) -> Iterator[None]:
+    """A program that calls `calitune.fit` may have processes of its own, which are left alone."""
+    if not is_own_program or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
     device = choose_device()
@@ -26,19 +30,21 @@ def joined() -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    _is_joined.set(True)
     try:
         with nullcontext() if is_first() else progress.shown(None):
             yield
     finally:
+        _is_joined.set(False)
         distributed.destroy_process_group()
 
 
 def count() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return distributed.get_world_size() if _is_joined.get() else 1
 
 
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+    return distributed.get_rank() if _is_joined.get() else 0
 
 
 def is_first() -> bool:

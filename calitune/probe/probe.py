@@ -9,9 +9,10 @@ import torch
 from calitune.core import paths, progress
 from calitune.core.card import Cost
 from calitune.core.errors import CalituneError
-from calitune.core.outputs import Outputs, load_features, save_features
+from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
 from calitune.core.progress import Stopwatch
+from calitune.core.workspace import Workspace
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, fuse_batchnorm
 from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
@@ -27,16 +28,16 @@ class Trained:
     features: np.ndarray  # the model's own, of every row of the pool
     val: Outputs  # out of fold under cross-validation
 
-    def save(self, regime: str) -> None:
-        self.model.save(paths.model(regime))
-        save_features(paths.features(regime, "pool"), self.features)
-        self.val.save(paths.logits(regime, "val"))
+    def save(self, workspace: Workspace, regime: str) -> None:
+        self.model.save(workspace / paths.model(regime))
+        workspace.save_features(regime, "pool", self.features)
+        workspace.save_logits(regime, "val", self.val)
 
     @staticmethod
-    def load(regime: str) -> "Trained":
-        model = Classifier.load(paths.model(regime)).place()
-        features = load_features(paths.features(regime, "pool"))
-        return Trained(model, features, Outputs.load(paths.logits(regime, "val")))
+    def load(workspace: Workspace, regime: str) -> "Trained":
+        model = Classifier.load(workspace / paths.model(regime)).place()
+        features = workspace.features(regime, "pool")
+        return Trained(model, features, workspace.logits(regime, "val"))
 
 
 @dataclass(frozen=True)

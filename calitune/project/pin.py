@@ -20,6 +20,9 @@ def begin_stage() -> None:
     shorten_interrupts()
     with plain_errors():
         check_pin()
+    from calitune.pipeline.stage import exit_if_nothing_to_compute  # once the pin allows it
+
+    exit_if_nothing_to_compute()
 
 
 def check_pin() -> None:

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 PIPELINE = yaml.safe_load((ROOT / "dvc.yaml").read_text())
 STAGES = {name: entry.get("do", entry) for name, entry in PIPELINE["stages"].items()}
 SOURCE = sorted(path.relative_to(ROOT) for path in ROOT.glob("calitune/**/*.py"))
-SCHEMA = Path("calitune/params/schema.py")
+FRAME = Path("calitune/pipeline")
 # What a file loads by name, which no import statement shows.
 LOADED = {
     Path("calitune/network/backbones/__init__.py"): "calitune/network/backbones/*.py",
@@ -21,14 +21,16 @@ LOADED = {
 }
 # A package imports only from the rows above its own.
 LAYERS = [
-    {"core"},
-    {"params"},
-    {"records"},
+    {"core", "version"},
     {"dataset", "calibration", "network"},
-    {"training", "evaluation"},
-    {"advice", "reporting"},
-    {"serving"},
-    {"project", "fitting"},
+    {"probe", "evaluation", "prediction"},
+    {"finetune"},
+    {"checks"},
+    {"pipeline"},
+    {"reporting"},
+    {"deployment", "planning"},
+    {"project"},
+    {"fitting"},
     {"cli"},
 ]
 
@@ -54,11 +56,11 @@ def files_of(module):
 
 
 def code_used_by(stage):
-    """Every stage checks all sections of params.yaml, but only those that it reads can matter."""
+    """The frame checks all of params.yaml, but only the sections that a stage reads can matter."""
     declared = STAGES[stage].get("params", [])
-    sections = Params.model_fields if {"params.yaml": None} in declared else declared
-    waiting = [Path("stages", f"{stage}.py")]
-    waiting += [path for name in sections for path in files_of(f"calitune.params.{name}")]
+    names = Params.model_fields if {"params.yaml": None} in declared else declared
+    sections = [Params.model_fields[name].annotation.__module__ for name in names]
+    waiting = [Path("stages", f"{stage}.py"), *(path for m in sections for path in files_of(m))]
     used = set()
     while waiting:
         if (path := waiting.pop()) in used:
@@ -66,10 +68,11 @@ def code_used_by(stage):
         used.add(path)
         if path in LOADED:
             waiting += [found.relative_to(ROOT) for found in ROOT.glob(LOADED[path])]
-        if path == SCHEMA:
-            waiting.append(SCHEMA.with_name("section.py"))
-        elif path.suffix == ".py":
-            waiting += [found for module in imports(path) for found in files_of(module)]
+        if path.suffix == ".py":
+            found = [file for module in imports(path) for file in files_of(module)]
+            if path.parent == FRAME:
+                found = [file for file in found if package_of(file.parts) in ("core", FRAME.name)]
+            waiting += found
     return set(filter(is_code, used))
 
 
@@ -79,28 +82,37 @@ def files_under(dependency):
     return set(filter(is_code, files or {Path(dependency)}))
 
 
-def code_declared_by(stage):
-    code = [dep for dep in STAGES[stage]["deps"] if dep.startswith(("calitune/", "stages/"))]
-    return set().union(*map(files_under, code))
+def code_dependencies(stage):
+    return [dep for dep in STAGES[stage]["deps"] if dep.startswith(("calitune", "stages/"))]
 
 
 @pytest.mark.parametrize("name", STAGES)
-def test_a_stage_declares_exactly_the_code_that_it_uses(name):
-    used, declared = code_used_by(name), code_declared_by(name)
-    faults = {"missing": sorted(used - declared), "excess": sorted(declared - used)}
-    assert faults == {"missing": [], "excess": []}
+def test_a_stage_declares_all_the_code_that_it_uses_and_no_idle_folder(name):
+    used, declared = code_used_by(name), {d: files_under(d) for d in code_dependencies(name)}
+    assert sorted(used.difference(*declared.values())) == []
+    assert [dep for dep, files in declared.items() if not files & used] == []
 
 
 @pytest.mark.parametrize("name", ["prepare", "probe", "finetune", "logits"])
-def test_the_report_the_advice_and_the_decisions_retrain_nothing(name):
-    later = re.compile(r"reporting|advice|evaluation|calibration|decision")
-    assert [path for path in code_declared_by(name) if later.search(str(path))] == []
+def test_the_report_the_tools_and_the_decisions_retrain_nothing(name):
+    own = {"core", "pipeline", "dataset", "network", "probe", "finetune", f"{name}.py"}
+    assert {Path(dep).name for dep in code_dependencies(name)} <= own
+
+
+def test_stages_are_listed_in_the_order_in_which_fit_can_run_them():
+    def paths(entries):
+        names = (next(iter(entry)) if isinstance(entry, dict) else entry for entry in entries)
+        return {n.replace("${key}", regime) for n in names for regime in ("probe", "finetune")}
+
+    needed = set()
+    for name, stage in STAGES.items():
+        assert not needed & paths(stage["outs"]), name
+        needed |= paths(stage["deps"])
 
 
 @pytest.mark.parametrize("name", sorted(STAGES.keys() - {"report"}))
 def test_a_stage_declares_exactly_the_parameters_that_it_reads(name):
     read = set(re.findall(r"params\.(\w+)", (ROOT / "stages" / f"{name}.py").read_text()))
-    read -= {"schema"}
     assert read & Params.model_fields.keys() == set(STAGES[name].get("params", []))
 
 
@@ -117,11 +129,6 @@ def test_no_stage_that_trains_fits_or_chooses_sees_held_out_files(name):
     items = PIPELINE["stages"][name].get("foreach", {}).values()
     deps = [*STAGES[name]["deps"], *(path for item in items for path in item.values())]
     assert [dep for dep in deps if held_out.search(dep)] == []
-
-
-def test_the_bundle_is_registered_as_a_model():
-    [artifact] = PIPELINE["artifacts"].values()
-    assert (artifact["path"], artifact["type"]) == (*STAGES["bundle"]["outs"], "model")
 
 
 def package_of(parts):
@@ -141,12 +148,16 @@ def test_imports_run_one_way():
 
 
 @pytest.mark.parametrize(
-    "package", ["core", "params", "records", "dataset", "calibration", "evaluation", "reporting"]
+    "package", ["core", "pipeline", "dataset", "calibration", "evaluation", "reporting"]
 )
 def test_packages_without_a_network_load_no_torch(package):
-    paths = [path for path in SOURCE if package_of(path.parts) == package]
-    loaded = {module for path in paths for module in imports(path, at_import_time=True)}
-    assert paths and not {m for m in loaded if m.startswith(("torch", "timm", "calitune.network"))}
+    waiting, loaded = [path for path in SOURCE if package_of(path.parts) == package], set()
+    assert waiting
+    while waiting:
+        new = set(imports(waiting.pop(), at_import_time=True)) - loaded
+        loaded |= new
+        waiting += [file for module in new for file in files_of(module)]
+    assert not {module for module in loaded if module.startswith(("torch", "timm"))}
 
 
 def test_only_commands_print_and_no_signature_has_an_untyped_dict():

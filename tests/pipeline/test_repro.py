@@ -140,3 +140,13 @@ def test_a_bad_parameter_fails_before_any_training(project, old, new, message):
     ran, output = project.dvc("repro", fails=True)
     assert message in output
     assert len(ran) == 1 and "train loss" not in output
+
+
+def test_dvc_finds_the_bundle_as_a_registered_model(finished):
+    from dvc.api import DVCFileSystem
+
+    artifact = yaml.safe_load(finished.bytes("dvc.yaml"))["artifacts"]["classifier"]
+    stored = DVCFileSystem(str(finished.root), rev="HEAD").read_bytes(
+        f"{artifact['path']}/bundle.json"
+    )
+    assert json.loads(stored)["classes"] == finished.json("data/prepared/dataset.json")["classes"]

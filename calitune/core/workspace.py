@@ -1,0 +1,61 @@
+"""The folder that stages read and write: a project's, or the scratch folder of `calitune.fit`."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from calitune.core import paths
+from calitune.core.dataset import DatasetInfo
+from calitune.core.outputs import Outputs, load_features, save_features
+from calitune.core.pool import Pool
+from calitune.core.split import Split
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`workspace / paths.BUNDLE` is a file's place. The defaults are the project that we run in."""
+
+    root: Path = field(default_factory=Path)
+    is_project: bool = True
+    frame: pd.DataFrame | None = None  # a label table in memory, in place of data.source
+    corrections: Path | None = paths.CORRECTIONS
+
+    def __truediv__(self, path: Path) -> Path:
+        return self.root / path
+
+    def between_runs(self, folder: Path) -> Path | None:
+        """Where a project keeps a cache or a checkpoint. `fit` keeps none.
+
+        It is no stage's output, which DVC would delete before the stage runs. Under DVC_ROOT it
+        also outlives the folder of a temporary or queued experiment.
+        """
+        return Path(os.environ.get("DVC_ROOT", "")) / folder if self.is_project else None
+
+    def as_shown(self, path: Path) -> Path:
+        """Where the user will find a result: `fit` puts all of them into one folder."""
+        return path if self.is_project else Path(path.name)
+
+    def dataset(self) -> DatasetInfo:
+        return DatasetInfo.load(self / paths.DATASET)
+
+    def split(self, name: str) -> Split:
+        return Split.load(self / paths.store(name))
+
+    def pool(self) -> Pool:
+        """The training and validation images, and none that is held out."""
+        return Pool.of(self.split("train"), self.split("val"), self.dataset().folds > 0)
+
+    def logits(self, regime: str, split: str) -> Outputs:
+        return Outputs.load(self / paths.logits(regime, split))
+
+    def features(self, regime: str, split: str) -> np.ndarray:
+        return load_features(self / paths.features(regime, split))
+
+    def save_logits(self, regime: str, split: str, outputs: Outputs) -> None:
+        outputs.save(self / paths.logits(regime, split))
+
+    def save_features(self, regime: str, split: str, features: np.ndarray) -> None:
+        save_features(self / paths.features(regime, split), features)
