@@ -12,7 +12,7 @@ from calitune.dataset.census import Census
 from calitune.evaluation.run import evaluate_run
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
-from calitune.reporting import metrics
+from calitune.reporting import metric_files
 from calitune.reporting.terminal import run_text
 
 
@@ -34,11 +34,11 @@ def main(params: Params, workspace: Workspace) -> None:
         calibrations, val, test, params.calibration, earlier, unfamiliar
     )
 
-    write_json(workspace / paths.SUMMARY, metrics.summary(evaluation))
+    write_json(workspace / paths.SUMMARY, metric_files.summary(evaluation))
     write(workspace / paths.FINDINGS, findings)
-    write_text(workspace / paths.DETAILS, metrics.details_json(evaluation))
-    write_text(workspace / paths.TRAINING_PLOT, metrics.training_csv(history))
-    write_text(workspace / paths.RELIABILITY_PLOT, metrics.reliability_csv(evaluation))
+    write_text(workspace / paths.DETAILS, metric_files.details_json(evaluation))
+    write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(history))
+    write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))
     progress.say(run_text(evaluation, findings))
 
 

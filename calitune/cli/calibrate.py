@@ -57,7 +57,7 @@ def calibrate(
     from calitune.evaluation.logit_table import Form
     from calitune.evaluation.run import evaluate_model
     from calitune.pipeline.params import parse_params
-    from calitune.reporting.metrics import model_json
+    from calitune.reporting.metric_files import model_json
     from calitune.reporting.terminal import model_text
 
     decision = {

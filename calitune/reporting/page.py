@@ -19,7 +19,7 @@ from calitune.core.split import Split
 from calitune.dataset.census import Census
 from calitune.evaluation.stored import Confusion, Evaluation
 from calitune.pipeline.params import Params
-from calitune.reporting import charts, tables, words
+from calitune.reporting import charts, findings, tables, words
 from calitune.version import VERSION
 
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "dvc")
@@ -79,6 +79,7 @@ def render(run: Run) -> str:
         "several_labels": run.evaluation.task_name == "multi",
         "few_classes": len(classes) <= TABLE_CLASSES,
         "words": words,
+        "findings": findings,
         "tables": tables,
         "charts": charts,
         "zip": zip,

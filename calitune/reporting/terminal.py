@@ -11,6 +11,7 @@ from rich.text import Text
 from calitune.core.records import Finding
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting import tables, words
+from calitune.reporting.findings import ranked
 from calitune.reporting.tables import Row
 
 SHOWN = (
@@ -109,7 +110,7 @@ def _verdicts(evaluation: Evaluation) -> str:
 
 
 def _findings(findings: Sequence[Finding]) -> str:
-    lines = [f"- {words.finding_title(finding)}: {finding.message}" for finding in findings]
+    lines = [f"- {words.finding_title(each)}: {each.message}" for each in ranked(findings)]
     return "\n".join(["Findings:" if findings else "No findings.", *lines])
 
 

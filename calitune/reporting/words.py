@@ -12,23 +12,6 @@ from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Share
 MISSING = "–"
 NO_SETS = "Prediction sets and their coverage do not apply to several labels an image."
 
-# What most needs a person comes first. Codes that are in neither list come after these.
-URGENT = (
-    "no_better_than_chance",
-    "ambiguous_layout",
-    "mask_like",
-    "target_missed",
-    "class_never_predicted",
-    "errors_escape_referral",
-    "group_overlap",
-    "duplicates",
-    "near_duplicates",
-    "unfamiliar_images",
-    "subgroup_gap",
-    "referral_unsupported",
-    "thresholds_unchecked",
-)
-FOR_INFORMATION = ("small_held_out", "coverage_unsupported", "temperature_unidentified")
 MOST_ACTIONS = 4
 MOST_LABELS = 50  # whose worst errors the report shows as pictures
 
@@ -173,16 +156,3 @@ def label_changes(suspect: Suspect) -> dict[str, str]:
 
 def finding_title(finding: Finding) -> str:
     return finding.code + (f" ({name(finding.regime)})" if finding.regime else "")
-
-
-def needing_action(evaluation: Evaluation, findings: Sequence[Finding]) -> list[Finding]:
-    """The findings that bear on the bundled model and that a person can act on, worst first."""
-    assessment = evaluation.regimes[evaluation.chosen]
-    idle = set(FOR_INFORMATION)
-    if not (assessment.test and assessment.test.calibration_verdict.verdict == "worse"):
-        idle.add("calibration_hurt")
-    if not RULES[assessment.targets.rule].targets_sensitivity:
-        idle |= {"sensitivity_unsupported", "sensitivity_assumed"}
-    unused = set(evaluation.regimes) - {evaluation.chosen}
-    bearing = [f for f in findings if f.code not in idle and f.regime not in unused]
-    return sorted(bearing, key=lambda f: URGENT.index(f.code) if f.code in URGENT else len(URGENT))

@@ -1,13 +1,11 @@
 """The terminal's text and the files under metrics/."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 
 from calitune.evaluation.stored import Evaluation
-from calitune.reporting import metrics, words
+from calitune.reporting import metric_files
 from calitune.reporting.terminal import model_text, run_text
 from tests.evaluation.simulated import evaluated, several_labels, softmax_model, two_classes
 from tests.reporting.conftest import HOSTILE
@@ -17,7 +15,7 @@ HEADLINE = [*RELEASED, "auroc", "balanced_accuracy"]
 
 
 def test_the_summary_is_short(two):
-    summary = metrics.summary(two.evaluation)
+    summary = metric_files.summary(two.evaluation)
     assert summary.pop("bundled") == "probe" and list(summary) == ["probe", "finetune"]
     assert summary["finetune"].pop("verdict") == "worse"
     for figures in summary.values():
@@ -30,7 +28,7 @@ def test_the_summary_is_short(two):
 
 
 def test_several_labels_are_summed_up_by_mean_average_precision(several):
-    summary = metrics.summary(several.evaluation)
+    summary = metric_files.summary(several.evaluation)
     assert list(summary["probe"]["val"]) == [*HEADLINE, "mean_average_precision"]
     old, new = (
         summary[regime]["test"]["mean_average_precision"] for regime in ("probe", "finetune")
@@ -55,17 +53,17 @@ def test_the_probe_alone_is_not_compared_with_itself(alone):
 
 
 def test_the_details_are_small_private_and_can_be_read_back(alone, tmp_path):
-    details = metrics.details_json(alone.evaluation)
+    details = metric_files.details_json(alone.evaluation)
     assert len(details) < 70_000 and details.count("\n") < 900 and "private" not in details
     (tmp_path / "details.json").write_text(details)
-    assert metrics.details_json(Evaluation.load(tmp_path / "details.json")) == details
+    assert metric_files.details_json(Evaluation.load(tmp_path / "details.json")) == details
 
 
 def test_plots_for_dvc(two, alone):
     header = "epoch,train_loss,train_accuracy,val_loss,val_accuracy\n"
-    assert metrics.training_csv(two.history).startswith(header + "1,2.0,0.6,1.5,0.65\n")
-    assert metrics.training_csv(alone.history) == header
-    lines = metrics.reliability_csv(two.evaluation).splitlines()
+    assert metric_files.training_csv(two.history).startswith(header + "1,2.0,0.6,1.5,0.65\n")
+    assert metric_files.training_csv(alone.history) == header
+    lines = metric_files.reliability_csv(two.evaluation).splitlines()
     assert lines[0] == "confidence,accuracy,rows"
     assert sum(int(line.split(",")[2]) for line in lines[1:]) == 400
 
@@ -77,16 +75,11 @@ def test_one_model_s_text_has_the_figures_of_its_json(model, rows, held_out):
     evaluation, _ = evaluated(
         model(0, rows, scale=2), model(1, rows, scale=2) if held_out else None
     )
-    printed, figures = model_text(evaluation, []), json.loads(metrics.model_json(evaluation, []))
+    printed, figures = (
+        model_text(evaluation, []),
+        json.loads(metric_files.model_json(evaluation, [])),
+    )
     assert f"Temperature: {figures['temperature']:.3f}" in printed
     judged = figures["test" if held_out else "val"]
     assert f"{judged['nll_before']:.3f} -> {judged['nll_after']:.3f}" in printed
     assert ("Add --test" in printed) != held_out
-
-
-def test_the_docs_list_every_finding():
-    root = Path(__file__).parents[2]
-    source = "".join(path.read_text("utf-8") for path in (root / "calitune").rglob("*.py"))
-    codes = {*re.findall(r'Finding\(\s*"(\w+)"', source), *words.URGENT, *words.FOR_INFORMATION}
-    page = (root / "docs/report.md").read_text("utf-8")
-    assert len(codes) > 20 and [code for code in codes if f"`{code}`" not in page] == []

@@ -1,0 +1,65 @@
+"""The source, the table of kinds and the docs agree. Run as a module, this updates the docs."""
+
+import ast
+import re
+from pathlib import Path
+
+from calitune.core.records import Finding
+from calitune.reporting.findings import KINDS, needing_action
+from calitune.reporting.terminal import run_text
+
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs/report.md"
+HEADER = "| Code | Severity | Meaning |\n|---|---|---|\n"
+
+
+def updated_docs():
+    rows = (f"| `{code}` | {kind.severity} | {kind.meaning} |\n" for code, kind in KINDS.items())
+    before, _, rest = DOCS.read_text("utf-8").partition(HEADER)
+    return before + HEADER + "".join(rows) + re.sub(r"\A(\|.*\n)*", "", rest)
+
+
+def nodes(tree, kind):
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def codes_raised(module):
+    """A code is written in the call, or is a constant, or is a key that the function loops over."""
+    constants = {
+        ast.unparse(node.targets[0]): node.value
+        for node in module.body
+        if isinstance(node, ast.Assign)
+    }
+    for function in nodes(module, ast.FunctionDef):
+        for call in nodes(function, ast.Call):
+            if ast.unparse(call.func) != "Finding":
+                continue
+            written = [constants.get(ast.unparse(call.args[0]), call.args[0])]
+            if not isinstance(written[0], ast.Constant):
+                written = [key for table in nodes(function, ast.Dict) for key in table.keys]
+                items = nodes(function, ast.Subscript)
+                written += [item.slice for item in items if isinstance(item.ctx, ast.Store)]
+            codes = [node.value for node in written if isinstance(node, ast.Constant)]
+            assert codes, f"cannot tell which code {function.name} raises"
+            yield from codes
+
+
+def test_the_table_has_the_codes_that_the_source_raises():
+    modules = (ast.parse(path.read_bytes()) for path in (ROOT / "calitune").rglob("*.py"))
+    assert {code for module in modules for code in codes_raised(module)} == set(KINDS)
+
+
+def test_the_docs_have_the_table():
+    assert DOCS.read_text("utf-8") == updated_docs(), f"run: python -m {__name__}"
+
+
+def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
+    codes = ["of_a_later_release", "small_held_out", "class_absent", "mask_like"]
+    findings = [Finding(code, None, "text") for code in codes]
+    assert re.findall(r"- (\w+): text", run_text(alone.evaluation, findings)) == codes[::-1]
+    actions = [finding.code for finding in needing_action(alone.evaluation, findings)]
+    assert actions == ["mask_like", "class_absent", "of_a_later_release"]
+
+
+if __name__ == "__main__":
+    DOCS.write_text(updated_docs(), "utf-8")
