@@ -73,6 +73,23 @@ class Bundle(Versioned):
     def task(self) -> Task:
         return task_named(self.task_name, self.classes)
 
+    @property
+    def unfamiliar_distance(self) -> float:
+        """An image that lies further than this from the training images is referred."""
+        return self.familiarity.threshold if self.familiarity else np.inf
+
+    def drift_warning(self, distances: Sequence[float] | np.ndarray) -> str | None:
+        """A sentence, if a batch as a whole lies further out than ordinary images do."""
+        distances, expected = np.asarray(distances), self.calibration.decision.unfamiliar_share
+        if self.familiarity is None or not self.familiarity.has_drifted(distances, expected):
+            return None
+        return (
+            f"this batch has drifted: {np.mean(distances > self.unfamiliar_distance):.0%} of its "
+            f"images are unlike the training images, where about {100 * expected:g}% would be. "
+            "The other images' probabilities may be wrong too. Label some, and check them with "
+            "`calitune evaluate`."
+        )
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         calibrated = len(self.calibration.frequencies)
@@ -124,20 +141,21 @@ def with_familiarity(
     bundle: Bundle, pool: "Pool", features: np.ndarray, widths: Sequence[int]
 ) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
     """`features` are the pool's, and `widths` says how many each stage has."""
-    share = bundle.calibration.decision.unfamiliar_share
+    proportion = bundle.calibration.decision.unfamiliar_share
     if bundle.provenance.regime == "finetune" and len(widths) > 1:
         # Training draws each class's images together in the top stage. There, an ordinary image
         # between two classes lies as far out as a strange one.
         features, widths = features[:, : -widths[-1]], widths[:-1]
-    if fitted := fit_familiarity(pool, features, widths, share):
+    if fitted := fit_familiarity(pool, features, widths, proportion):
         familiarity, statistics = fitted
         digest = hashlib.sha256(statistics.to_bytes()).hexdigest()
         provenance = bundle.provenance.replace(statistics_sha256=digest)
         return bundle.replace(familiarity=familiarity, provenance=provenance), statistics
-    if share:
+    if proportion:
         progress.say(
-            f"No image will be referred as unfamiliar: a decision.unfamiliar_share of {share:g} "
-            f"needs at least {rows_needed(share):,} varied images that are not held out."
+            f"No image will be referred as unfamiliar: a decision.unfamiliar_share of "
+            f"{proportion:g} needs at least {rows_needed(proportion):,} varied images that are "
+            "not held out."
         )
     return without_familiarity(bundle), None
 
@@ -188,6 +206,4 @@ def unfamiliar_in(folder: Path, features: np.ndarray) -> np.ndarray | None:
     """(N,) whether the bundle refers each row of its model's features. None if it never does."""
     bundle = open_bundle(folder)
     statistics = read_statistics(folder, bundle)
-    if statistics is None or bundle.familiarity is None:
-        return None
-    return statistics.distances(features) > bundle.familiarity.threshold
+    return statistics.distances(features) > bundle.unfamiliar_distance if statistics else None

@@ -1,31 +1,37 @@
 """From logits to what a user is told. Prediction and evaluation both call `decide`.
 
-It serves in a small install, so it needs NumPy alone.
+It serves in a small install, so it needs NumPy alone. The ONNX graph is traced through the same
+code, with `xp` standing for NumPy or torch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
 from calitune.calibration.stored import Calibration, Thresholds
 from calitune.core.errors import CalituneError
-from calitune.core.task import MultiLabel, Task
+from calitune.core.task import Array, Task, TaskName
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Decisions:
+class Decisions(Generic[Array]):
     """With several labels an image, `labels` is (N, K) of 0 and 1, `confidence` is that of the
     least sure answer, and a set holds the labels that are given or too unsure to be ruled out.
     """
 
-    probabilities: np.ndarray  # (N, K)
-    labels: np.ndarray  # (N,) by the rule
-    confidence: np.ndarray  # (N,) the probability of that label, which need not be the largest
-    unsure: np.ndarray  # (N,) whether the confidence is too low to go without a person
-    sets: np.ndarray  # (N, K) whether each class is in the row's prediction set
+    probabilities: Array  # (N, K)
+    labels: Array  # (N,) by the rule
+    confidence: Array  # (N,) the probability of that label, which need not be the largest
+    unsure: Array  # (N,) whether the confidence is too low to go without a person
+    sets: Array  # (N, K) whether each class is in the row's prediction set
 
 
-def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decisions:
+def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decisions[np.ndarray]:
     """Apply the calibration, its rule and its thresholds to (N, K) uncalibrated logits."""
     if len(calibration.frequencies) != len(task.classes):
         raise CalituneError(
@@ -39,33 +45,62 @@ def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decision
         )
     logits = calibration.shifted(logits)
     probabilities = task.probabilities(logits, calibration.temperature)
-    if isinstance(task, MultiLabel):
-        return _each_label(calibration.thresholds, probabilities)
-    labels = calibration.rule.labels(calibration, logits, probabilities)
-    confidence = probabilities[np.arange(len(labels)), labels]
-    unsure = _unsure(confidence, calibration.thresholds)
-    sets = probabilities >= _least_in_set(calibration.thresholds)
-    return Decisions(probabilities, labels, confidence, unsure, sets)
+    return TASK_DECIDERS[task.name](calibration).on_arrays(logits, probabilities)
 
 
-def _each_label(thresholds: Thresholds, probabilities: np.ndarray) -> Decisions:
-    given = probabilities >= np.array(thresholds.present)
-    confidence = np.where(given, probabilities, 1 - probabilities)
-    unsure = _unsure(confidence, thresholds)
-    return Decisions(
-        probabilities=probabilities,
-        labels=given.astype(np.int8),
-        confidence=confidence.min(axis=1),
-        unsure=np.asarray(unsure.any(axis=1)),
-        sets=given | unsure,
-    )
+@dataclass(frozen=True)
+class OneClass:
+    calibration: Calibration
+
+    def on_arrays(self, logits: np.ndarray, probabilities: np.ndarray) -> Decisions[np.ndarray]:
+        labels = self.calibration.rule.labels(self.calibration, logits, probabilities)
+        return self._decide(np, probabilities, labels)
+
+    def in_graph(self, torch: ModuleType, calibrated: "Tensor") -> "Decisions[Tensor]":
+        probabilities = calibrated.softmax(1)
+        weights = torch.tensor(self.calibration.rule.label_weights(self.calibration))
+        return self._decide(torch, probabilities, (probabilities * weights).argmax(1))
+
+    def graph_metadata(self) -> dict[str, list[float] | None]:
+        """What a caller needs to get the labels from a graph's probabilities."""
+        return {"label_weights": self.calibration.rule.label_weights(self.calibration)}
+
+    def _decide(self, xp: ModuleType, probabilities: Array, labels: Array) -> Decisions[Array]:
+        thresholds = self.calibration.thresholds
+        is_label = labels[:, None] == xp.arange(probabilities.shape[1])
+        confidence = xp.amax(xp.where(is_label, probabilities, 0), 1)
+        # Without a threshold every set holds every class.
+        least_in_set = thresholds.conformal_by_class or thresholds.conformal or 0.0
+        sets = probabilities >= xp.asarray(least_in_set)
+        return Decisions(probabilities, labels, confidence, _unsure(confidence, thresholds), sets)
 
 
-def _unsure(confidence: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+@dataclass(frozen=True)
+class EachLabel:
+    calibration: Calibration
+
+    def on_arrays(self, logits: np.ndarray, probabilities: np.ndarray) -> Decisions[np.ndarray]:
+        decisions = self._decide(np, probabilities)
+        return replace(decisions, labels=decisions.labels.astype(np.int8))
+
+    def in_graph(self, torch: ModuleType, calibrated: "Tensor") -> "Decisions[Tensor]":
+        return self._decide(torch, calibrated.sigmoid())
+
+    def graph_metadata(self) -> dict[str, list[float] | None]:
+        return {"label_thresholds": self.calibration.thresholds.present}
+
+    def _decide(self, xp: ModuleType, probabilities: Array) -> Decisions[Array]:
+        thresholds = self.calibration.thresholds
+        given = probabilities >= xp.asarray(thresholds.present)
+        confidence = xp.where(given, probabilities, 1 - probabilities)
+        unsure = _unsure(confidence, thresholds)
+        sets = given | unsure
+        return Decisions(probabilities, given, xp.amin(confidence, 1), xp.any(unsure, 1), sets)
+
+
+TASK_DECIDERS: dict[TaskName, type[OneClass | EachLabel]] = {"single": OneClass, "multi": EachLabel}
+
+
+def _unsure(confidence: Array, thresholds: Thresholds) -> Array:
     """Without a threshold no confidence is known to be enough."""
     return confidence < (np.inf if thresholds.referral is None else thresholds.referral)
-
-
-def _least_in_set(thresholds: Thresholds) -> np.ndarray:
-    """Without a threshold every set holds every class."""
-    return np.array(thresholds.conformal_by_class or thresholds.conformal or 0.0)

@@ -1,23 +1,19 @@
-"""How far an image lies from the training images, and how far ordinary images lie."""
+"""Out-of-distribution detection: how far an image lies from the training images."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 import safetensors.numpy
 from pydantic import PositiveFloat, PositiveInt
 
 from calitune.core.records import Record
-from calitune.core.task import strata
+from calitune.core.task import Array, strata
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from calitune.core.pool import Pool
-
-Array = TypeVar("Array", np.ndarray, "Tensor")
 
 MOST_ROWS = 10_000  # more would change the statistics little
 MOST_DIRECTIONS = 128
@@ -26,6 +22,9 @@ MOST_DIRECTIONS = 128
 ROWS_A_DIRECTION = 4
 ROWS_A_MEAN = 5
 ENOUGH_VALIDATION = 200
+DRIFT_ALPHA = 0.01
+# Some classes always lie further out than others, and a batch may hold one class alone.
+DRIFT_MARGIN = 3
 
 
 class Familiarity(Record):
@@ -33,6 +32,15 @@ class Familiarity(Record):
 
     threshold: PositiveFloat  # an image further off than this is unfamiliar
     rows: PositiveInt  # how many distances chose it
+
+    def has_drifted(self, distances: np.ndarray, expected: float) -> bool:
+        """Whether significantly more of a batch is unfamiliar than the `expected` proportion."""
+        from calitune.calibration.proportions import wilson  # prediction does without SciPy
+
+        far = distances > self.threshold
+        # The threshold came from a sample too, so its own proportion is only known roughly.
+        ordinary = max(DRIFT_MARGIN * expected, wilson(expected, self.rows, DRIFT_ALPHA)[1])
+        return bool(far.sum() >= 2 and wilson(far.mean(), len(far), DRIFT_ALPHA)[0] > ordinary)
 
 
 @dataclass(frozen=True)
@@ -88,18 +96,18 @@ def _squared_gaps(points: Array, others: Array) -> Array:
 
 
 def fit_familiarity(
-    pool: "Pool", features: np.ndarray, widths: Sequence[int], share: float
+    pool: "Pool", features: np.ndarray, widths: Sequence[int], proportion: float
 ) -> tuple[Familiarity, FeatureStatistics[np.ndarray]] | None:
     """`features` are the pool's, and `widths` says how many each stage has.
 
-    None if `share` is 0, or the rows are too few to support it.
+    None if `proportion` is 0, or the rows are too few to support it.
     """
-    if share == 0:
+    if proportion == 0:
         return None
     targets = pool.split.targets
     # The rarest few of a small validation split would say little, so every row takes a turn.
     judged = pool if len(pool.validation) >= ENOUGH_VALIDATION else pool.cross_validated()
-    if len(judged.validation) < rows_needed(share) or not all(
+    if len(judged.validation) < rows_needed(proportion) or not all(
         len(fold.training) >= ROWS_A_MEAN for fold in judged.folds
     ):
         return None
@@ -110,21 +118,21 @@ def fit_familiarity(
         distances.append(statistics.distances(features[fold.validation]))
     if judged.is_cross_validated:
         statistics = fit_statistics(features[pool.training], targets[pool.training], widths)
-    familiarity = choose_threshold(np.concatenate(distances), share)
+    familiarity = choose_threshold(np.concatenate(distances), proportion)
     return None if familiarity is None else (familiarity, statistics)
 
 
-def rows_needed(share: float) -> int:
+def rows_needed(proportion: float) -> int:
     """The fewest rows whose largest distance a new image exceeds with at most this chance."""
-    return math.ceil(1 / share - 1e-9) - 1
+    return math.ceil(1 / proportion - 1e-9) - 1
 
 
-def choose_threshold(distances: np.ndarray, share: float) -> Familiarity | None:
-    """On average, at most `share` of new images from the same source lie beyond it."""
+def choose_threshold(distances: np.ndarray, proportion: float) -> Familiarity | None:
+    """On average, at most `proportion` of new images from the same source lie beyond it."""
     rows = len(distances)
-    if rows < rows_needed(share):
+    if rows < rows_needed(proportion):
         return None
-    beyond = min(math.floor(share * (rows + 1) + 1e-9), rows)
+    beyond = min(math.floor(proportion * (rows + 1) + 1e-9), rows)
     threshold = float(np.sort(distances)[rows - beyond])
     return Familiarity(threshold=threshold, rows=rows) if threshold > 0 else None
 

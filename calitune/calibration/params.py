@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from calitune.calibration.rules import RULES, MostProbable
 from calitune.core.errors import CalituneError
 from calitune.core.params import OptionalText, Section, Share, ShareOrZero
+from calitune.core.task import TASKS, TaskName
 
 
 def _registered(name: str) -> str:
@@ -29,10 +30,10 @@ class DecisionParams(Section):
     rule: RuleName = MostProbable.name
     unfamiliar_share: ShareOrZero = 0.02
 
-    def check_classes(self, classes: Sequence[str], task_name: str = "single") -> None:
+    def check_classes(self, classes: Sequence[str], task_name: TaskName = "single") -> None:
         """Refuse settings that do not suit these classes."""
         name = self.positive_class
-        if task_name == "multi":
+        if not TASKS[task_name].exclusive:
             if name is not None:
                 raise CalituneError(
                     f"decision.positive_class is {name!r}, but with several labels an image every "

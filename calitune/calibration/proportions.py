@@ -1,4 +1,4 @@
-"""The interval of a share. Rows of one group are not independent, so groups count."""
+"""The interval of a proportion. Rows of one group are not independent, so groups count."""
 
 import math
 
@@ -14,23 +14,23 @@ Interval = tuple[float, float]
 def share_interval(
     hits: np.ndarray, groups: np.ndarray | None = None, alpha: float = ALPHA
 ) -> Interval:
-    """The interval of the share of (N,) booleans that are true."""
+    """The interval of the proportion of (N,) booleans that are true."""
     return wilson(float(hits.mean()), _effective_rows(hits, groups, alpha), alpha)
 
 
-def wilson(share: float, rows: float, alpha: float = ALPHA) -> Interval:
+def wilson(proportion: float, rows: float, alpha: float = ALPHA) -> Interval:
     """Wilson's interval, with the mend of Brown, Cai and DasGupta (2001) near 0 and 1."""
-    return _lower_end(share, rows, alpha), 1 - _lower_end(1 - share, rows, alpha)
+    return _lower_end(proportion, rows, alpha), 1 - _lower_end(1 - proportion, rows, alpha)
 
 
-def _lower_end(share: float, rows: float, alpha: float) -> float:
-    if share == 0:
+def _lower_end(proportion: float, rows: float, alpha: float) -> float:
+    if proportion == 0:
         return 0.0
     z = ndtri(1 - alpha / 2)
-    centre = share + z**2 / (2 * rows)
-    half = z * math.sqrt(share * (1 - share) / rows + z**2 / (4 * rows**2))
+    centre = proportion + z**2 / (2 * rows)
+    half = z * math.sqrt(proportion * (1 - proportion) / rows + z**2 / (4 * rows**2))
     end = (centre - half) / (1 + z**2 / rows)
-    events = share * rows
+    events = proportion * rows
     if events <= FEW + 1e-9:  # Wilson's end is too high there; Poisson's is not
         end = min(end, gammaincinv(events, alpha) / rows)
     return max(float(end), 0.0)
@@ -42,7 +42,7 @@ def rows_without_a_mistake(target: float) -> int:
 
 
 def _effective_rows(hits: np.ndarray, groups: np.ndarray | None, alpha: float) -> float:
-    """How many independent rows would measure this share as precisely as the groups do."""
+    """How many independent rows would measure this proportion as precisely as the groups do."""
     rows = len(hits)
     group = numbered(groups, rows)
     effective = rows / design_effect(hits, group)
@@ -53,19 +53,19 @@ def _effective_rows(hits: np.ndarray, groups: np.ndarray | None, alpha: float) -
 
 
 def design_effect(hits: np.ndarray, group: np.ndarray) -> float:
-    """How many of these rows are worth one independent row: the design effect of their share.
+    """How many of these rows are worth one independent row, in measuring their proportion.
 
     Only groups that have the rarer outcome show how it clumps. One more is counted as if its rows
     were copies, so that without a mistake to judge by, a whole group is worth one row.
     """
-    rows, units, share = len(hits), int(group.max()) + 1, float(hits.mean())
+    rows, units, proportion = len(hits), int(group.max()) + 1, float(hits.mean())
     if_copies = typical_size(group)
-    if share in (0, 1) or units in (1, rows):
+    if proportion in (0, 1) or units in (1, rows):
         return if_copies
-    deviations = np.bincount(group, hits - share)
+    deviations = np.bincount(group, hits - proportion)
     variance = float(deviations @ deviations) * units / (units - 1)
-    measured = max(variance / (rows * share * (1 - share)), 1)
-    witnesses = len(np.unique(group[hits if share < 0.5 else ~hits]))
+    measured = max(variance / (rows * proportion * (1 - proportion)), 1)
+    witnesses = len(np.unique(group[hits if proportion < 0.5 else ~hits]))
     return (witnesses * measured + if_copies) / (witnesses + 1)
 
 

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_v
 from calitune.calibration.params import DecisionParams
 from calitune.calibration.rules import RULES, Rule
 from calitune.core.records import Finding, Record, Versioned
-from calitune.core.task import TaskName
+from calitune.core.task import TASKS, TaskName
 
 Outcome = Literal["minimum", "no_mistakes", "no_signal"]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -56,7 +56,7 @@ class Calibration(Versioned):
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         classes = len(self.frequencies)
-        single = self.task_name == "single"
+        single = TASKS[self.task_name].exclusive
         if (self.positive is not None) != (single and classes == 2):
             raise ValueError(f"it has {classes} frequencies, and `positive` is {self.positive}")
         if single and not self.rule.suits(classes):

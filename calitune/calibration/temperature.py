@@ -5,24 +5,25 @@ gap below the row's largest. The slope is then the labels' mean gap less the mea
 probabilities expect, and the curvature is the gaps' variance under those probabilities.
 """
 
-import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from calitune.calibration import newton
 from calitune.calibration.logits import checked
 from calitune.calibration.stored import Outcome
 
-CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's cache
-LARGE = 4_000_000  # values from which speed matters more than the sixth digit
-WARM_START_STRIDE = 32
 FLAT = 1000  # a temperature this many times the logits' spread gives near-uniform probabilities
-TOLERANCE = 1e-4  # Newton's error after a step is about the square of that step
-LARGE_TOLERANCE = 2e-3
+WARM_START_STRIDE = 32
+WARM_START_TOLERANCE = 2e-3
 
-Equation = Callable[[float], tuple[float, float]]  # β to a rising value and its derivative
+
+def mean_nll(logits: np.ndarray, labels: np.ndarray, temperature: float) -> float:
+    """The objective. `fit_temperature` minimises it through its derivatives, which is quicker."""
+    scaled = logits / temperature
+    log_probabilities = scaled - np.logaddexp.reduce(scaled, axis=1, keepdims=True)
+    return -float(log_probabilities[np.arange(len(labels)), labels].mean())
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,6 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> TemperatureFit:
     return _fit(*checked(logits, labels))
 
 
-def nll_derivatives(
-    logits: np.ndarray, labels: np.ndarray, beta: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's first and second derivative of NLL by β, both (N,)."""
-    slopes, curvatures = [], []
-    for rows, gaps in _gaps(logits):
-        label_gap = gaps[np.arange(len(gaps)), labels[rows]].astype(np.float64)
-        _, mean, variance = _moments(gaps, beta)
-        slopes.append(label_gap - mean)
-        curvatures.append(variance)
-    return np.concatenate(slopes), np.concatenate(curvatures)
-
-
 def _fit(logits: np.ndarray, labels: np.ndarray) -> TemperatureFit:
     label_gap, spread = _mean_gaps(logits, labels)
     if spread < 1e-20:
@@ -63,80 +51,54 @@ def _fit(logits: np.ndarray, labels: np.ndarray) -> TemperatureFit:
     if label_gap >= spread:  # NLL already rises at β = 0, where every class is equally likely
         return TemperatureFit(FLAT * spread, "no_signal")
     if label_gap == 0:
-        return TemperatureFit(1 / _root(_succession(logits), 1 / spread, spread), "no_mistakes")
+        beta = newton.root(_succession(logits), 1 / spread, spread)
+        return TemperatureFit(1 / beta, "no_mistakes")
 
     def slope(beta: float) -> tuple[float, float]:
         slopes, curvatures = nll_derivatives(logits, labels, beta)
         return float(slopes.mean()), float(curvatures.mean())
 
-    start, tolerance = 2 / spread, TOLERANCE
-    if logits.size > LARGE and len(labels) > WARM_START_STRIDE:
+    start, tolerance = 2 / spread, newton.TOLERANCE
+    if logits.size > newton.LARGE and len(labels) > WARM_START_STRIDE:
         # From a sample's answer, two passes over all the rows are usually enough.
         sample = _fit(logits[::WARM_START_STRIDE], labels[::WARM_START_STRIDE])
-        start, tolerance = 1 / sample.temperature, LARGE_TOLERANCE
-    return TemperatureFit(1 / _root(slope, start, spread, tolerance), "minimum")
+        start, tolerance = 1 / sample.temperature, WARM_START_TOLERANCE
+    return TemperatureFit(1 / newton.root(slope, start, spread, tolerance), "minimum")
+
+
+def nll_derivatives(
+    logits: np.ndarray, labels: np.ndarray, beta: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's first and second derivative of NLL by β, both (N,)."""
+    slopes, curvatures = [], []
+    for rows, gaps in newton.chunked_gaps(logits):
+        label_gap = gaps[np.arange(len(gaps)), labels[rows]].astype(np.float64)
+        _, mean, variance = newton.moments(gaps, beta)
+        slopes.append(label_gap - mean)
+        curvatures.append(variance)
+    return np.concatenate(slopes), np.concatenate(curvatures)
 
 
 def _mean_gaps(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     """The mean gap of the labels, and of all classes: the logits' spread."""
     of_labels = of_all = 0.0
-    for rows, gaps in _gaps(logits):
+    for rows, gaps in newton.chunked_gaps(logits):
         of_labels += float(gaps[np.arange(len(gaps)), labels[rows]].sum())
-        of_all += float(_row_sums(gaps).sum())
+        of_all += float(newton.row_sums(gaps).sum())
     return of_labels / len(logits), of_all / logits.size
 
 
-def _succession(logits: np.ndarray) -> Equation:
+def _succession(logits: np.ndarray) -> newton.Equation:
     """Mean confidence less (N + 1) / (N + 2). Classes that tie for the top count as one."""
     target = (len(logits) + 1) / (len(logits) + 2)
 
     def excess(beta: float) -> tuple[float, float]:
         confidence = derivative = 0.0
-        for _, gaps in _gaps(logits):
+        for _, gaps in newton.chunked_gaps(logits):
             ties = (gaps == 0).sum(axis=1)
-            total, mean, _ = _moments(gaps, beta)
+            total, mean, _ = newton.moments(gaps, beta)
             confidence += float((ties / total).sum())
             derivative += float((ties / total) @ mean)
         return confidence / len(logits) - target, derivative / len(logits)
 
     return excess
-
-
-def _root(equation: Equation, start: float, spread: float, tolerance: float = TOLERANCE) -> float:
-    """Newton's method on log β, with bisection whenever a step would leave the bracket."""
-    low, high = math.log(1e-9 / spread), math.log(1e18 / spread)
-    position = math.log(start)
-    for _ in range(200):
-        beta = math.exp(position)
-        value, derivative = equation(beta)
-        low, high = (position, high) if value < 0 else (low, position)
-        # Far from the root the curve is flat, and an unlimited step would be wild.
-        step = -value / max(beta * derivative, abs(value), 1e-300)
-        if abs(step) < tolerance or high - low < tolerance**2:
-            return math.exp(position + step if low <= position + step <= high else position)
-        position = position + step if low < position + step < high else (low + high) / 2
-    return math.exp(position)
-
-
-def _gaps(logits: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """A few rows at a time, each logit's distance below its row's largest."""
-    single = logits.size > LARGE and logits.itemsize <= 4
-    count = max(1, CHUNK // logits.shape[1])
-    for first in range(0, len(logits), count):
-        rows = slice(first, first + count)
-        chunk = logits[rows].astype(np.float32 if single else np.float64, copy=False)
-        yield rows, chunk.max(axis=1, keepdims=True) - chunk
-
-
-def _moments(gaps: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each row, the softmax's denominator, and the gaps' mean and variance under it."""
-    weights = gaps * -beta
-    np.exp(weights, out=weights)
-    total = _row_sums(weights)
-    weights *= gaps
-    mean = _row_sums(weights) / total
-    return total, mean, np.vecdot(weights, gaps) / total - mean**2
-
-
-def _row_sums(values: np.ndarray) -> np.ndarray:
-    return np.einsum("nk->n", values).astype(np.float64)  # faster than `sum`

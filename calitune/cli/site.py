@@ -60,11 +60,11 @@ def recalibrate(
     table: Table = None,
     unlabelled: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Estimate the classes' shares from these images."),
+        Option(metavar="FOLDER", help="Estimate the classes' prevalences from these images."),
     ] = None,
     prevalence: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=SHARE", help="A class's share, as 0.05 or 5%. Repeat it for more."),
+        Option(metavar="CLASS=VALUE", help="A prevalence, as 0.05 or 5%. Repeat it for more."),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
@@ -92,25 +92,25 @@ def recalibrate(
             new, images = recalibration.from_unlabelled(load_engine(bundle), unlabelled)
         else:
             method, images = "prevalence", 0
-            new = recalibration.from_shares(old, _shares(prevalence or []))
+            new = recalibration.from_prevalences(old, _prevalences(prevalence or []))
     recalibration.save_recalibrated(out.resolve(), new, bundle, method, data or unlabelled, images)
     print(f"The new bundle is {out}.")
 
 
-def _shares(pairs: list[str]) -> dict[str, float]:
-    shares = {}
+def _prevalences(pairs: list[str]) -> dict[str, float]:
+    prevalences = {}
     for pair in pairs:
         name, _, text = (part.strip() for part in pair.rpartition("="))  # a class may hold a "="
         try:
-            share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
         except ValueError:
-            share = 0
-        if not name or not 0 < share < 1:
+            value = 0
+        if not name or not 0 < value < 1:
             raise CalituneError(
-                f"--prevalence takes CLASS=SHARE, above 0 and below 1, such as ill=0.05 or ill=5%, "
+                f"--prevalence takes CLASS=VALUE, above 0 and below 1, such as ill=0.05 or ill=5%, "
                 f"not {pair}."
             )
-        if name in shares:
+        if name in prevalences:
             raise CalituneError(f"--prevalence names {name!r} twice.")
-        shares[name] = share
-    return shares
+        prevalences[name] = value
+    return prevalences

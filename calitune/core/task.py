@@ -24,6 +24,7 @@ class SingleLabel:
     """One class an image. Logits are (N, K), and targets (N,) indices into `classes`."""
 
     name: ClassVar[TaskName] = "single"
+    exclusive: ClassVar[bool] = True  # whether one class rules the others out
     classes: tuple[str, ...]
 
     def log_probabilities(self, logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
@@ -48,6 +49,10 @@ class SingleLabel:
         """The targets that these logits favour."""
         return logits.argmax(1)
 
+    def leading_class(self, labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+        """(N,) the one class that stands for each row's answer, as in a heatmap."""
+        return labels
+
     def one_hot(self, targets: np.ndarray) -> np.ndarray:
         """(N, K) 1 where a row has the class, and 0 elsewhere."""
         return (targets[:, None] == np.arange(len(self.classes))).astype(np.int8)
@@ -71,6 +76,7 @@ class MultiLabel:
     """Any number of labels an image. Logits are (N, K), and targets (N, K) 1, 0 or UNKNOWN."""
 
     name: ClassVar[TaskName] = "multi"
+    exclusive: ClassVar[bool] = False
     classes: tuple[str, ...]
 
     def log_probabilities(self, logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
@@ -87,7 +93,7 @@ class MultiLabel:
         return np.where(targets == UNKNOWN, 0.0, -self.log_probabilities(for_target, temperature))
 
     def nll(self, logits: np.ndarray, targets: np.ndarray, temperature: float = 1.0) -> np.ndarray:
-        """(N,) each row's share of the NLL: the mean over rows is the mean over known cells."""
+        """(N,) each row's part of the NLL: the mean over rows is the mean over known cells."""
         known_per_row = max(1, int((targets != UNKNOWN).sum())) / len(targets)
         return self.cell_nll(logits, targets, temperature).sum(axis=1) / known_per_row
 
@@ -97,6 +103,9 @@ class MultiLabel:
 
     def most_probable(self, logits: np.ndarray) -> np.ndarray:
         return (logits > 0).astype(np.int8)
+
+    def leading_class(self, labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities.argmax(1)
 
     def one_hot(self, targets: np.ndarray) -> np.ndarray:
         return targets
@@ -117,10 +126,11 @@ class MultiLabel:
 
 
 Task = SingleLabel | MultiLabel
+TASKS: dict[TaskName, type[Task]] = {"single": SingleLabel, "multi": MultiLabel}
 
 
 def task_named(name: TaskName, classes: Iterable[str]) -> Task:
-    return MultiLabel(tuple(classes)) if name == "multi" else SingleLabel(tuple(classes))
+    return TASKS[name](tuple(classes))
 
 
 def strata(targets: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calitune.calibration.bundle import Bundle, open_bundle, read_statistics
-from calitune.calibration.stored import Calibration
+from calitune.calibration.decisions import TASK_DECIDERS
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
 from calitune.network.classifier import Classifier
@@ -40,48 +40,17 @@ class Decider(nn.Module):
         self.scorer, self.temperature = scorer, calibration.temperature
         self.scales = torch.tensor(calibration.scales or 1.0)
         self.offsets = torch.tensor(calibration.offsets or 0.0)
-        self.far = bundle.familiarity.threshold if bundle.familiarity else np.inf
-        self.rule = (_EachLabel if bundle.task_name == "multi" else _OneClass)(calibration)
+        self.far = bundle.unfamiliar_distance
+        self.for_task = TASK_DECIDERS[bundle.task_name](calibration)
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         logits, distances = self.scorer(features)
         calibrated = self.scales * logits / self.temperature + self.offsets
-        probabilities, label, confidence, unsure, in_set = self.rule.decide(calibrated)
+        decided = self.for_task.in_graph(torch, calibrated)
         unfamiliar = distances > self.far
-        refer = unsure | unfamiliar
-        return probabilities, label, confidence, refer, unfamiliar, in_set, logits, distances
-
-
-class _OneClass:
-    def __init__(self, calibration: Calibration) -> None:
-        thresholds = calibration.thresholds
-        self.metadata = {"label_weights": calibration.rule.label_weights(calibration)}
-        self.weights = torch.tensor(self.metadata["label_weights"])
-        self.referral = np.inf if thresholds.referral is None else thresholds.referral
-        self.in_set = torch.tensor(thresholds.conformal_by_class or thresholds.conformal or 0.0)
-
-    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
-        probabilities = logits.softmax(1)
-        label = (probabilities * self.weights).argmax(1)
-        confidence = probabilities.gather(1, label[:, None])[:, 0]
-        unsure = confidence < self.referral
-        return probabilities, label, confidence, unsure, probabilities >= self.in_set
-
-
-class _EachLabel:
-    def __init__(self, calibration: Calibration) -> None:
-        thresholds = calibration.thresholds
-        assert thresholds.present is not None
-        self.metadata = {"label_thresholds": thresholds.present}
-        self.present = torch.tensor(thresholds.present)
-        self.referral = np.inf if thresholds.referral is None else thresholds.referral
-
-    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
-        probabilities = logits.sigmoid()
-        given = probabilities >= self.present
-        confidence = torch.where(given, probabilities, 1 - probabilities)
-        unsure = confidence < self.referral
-        return probabilities, given, confidence.amin(1), unsure.any(1), given | unsure
+        refer = decided.unsure | unfamiliar
+        details = decided.labels, decided.confidence, refer, unfamiliar, decided.sets
+        return decided.probabilities, *details, logits, distances
 
 
 class _Embedder(nn.Module):
@@ -133,7 +102,7 @@ def write_graph(
         "preprocessing": bundle.preprocessing.model_dump_json(),
         "referral_threshold": json.dumps(bundle.calibration.thresholds.referral),
         "rule": json.dumps(bundle.calibration.decision.rule),
-        **{key: json.dumps(values) for key, values in decider.rule.metadata.items()},
+        **{key: json.dumps(values) for key, values in decider.for_task.graph_metadata().items()},
         "bundle": bundle.model_dump_json(),
     }
     onnx.helper.set_model_props(whole, metadata)

@@ -157,9 +157,9 @@ def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
         "NLL": rounded.val.nll_against(exact.val),
     }
     if worse := [name for name, change in changes.items() if change.verdict == "worse"]:
-        lines.append(f"warning: int8 is worse in {' and '.join(worse)}, beyond noise.")
+        lines.append(f"warning: int8 is significantly worse in {' and '.join(worse)}.")
     else:
-        lines.append("int8 loses no accuracy or NLL beyond noise.")
+        lines.append("int8 shows no statistically significant loss in accuracy or NLL.")
     if rounded.val.unsure.all() and not exact.val.unsure.all():
         lines.append("warning: int8 refers every image: no confidence reaches the target accuracy.")
     if rounded.milliseconds > exact.milliseconds:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from calitune.calibration import adaptation
 from calitune.calibration.bundle import (
     INDEX,
     Bundle,
@@ -15,8 +14,8 @@ from calitune.calibration.bundle import (
     save_bundle,
     without_familiarity,
 )
-from calitune.calibration.drift import drift_warning
 from calitune.calibration.familiarity import choose_threshold, rows_needed
+from calitune.calibration.fitting import CALIBRATORS
 from calitune.calibration.proportions import independent_units
 from calitune.calibration.stored import Calibration
 from calitune.core import progress
@@ -33,57 +32,67 @@ from calitune.prediction.inputs import gather
 from calitune.prediction.predictor import predictions_of
 from calitune.version import VERSION
 
-FEWEST = 20  # images or groups; fewer would leave a fold, or a share, to chance
+FEWEST = 20  # images or groups; fewer would leave a fold, or a prevalence, to chance
 VERDICTS = {
-    "better": "NLL is lower, beyond noise.",
-    "worse": "NLL is higher, beyond noise: keep the old bundle, or label more images.",
-    "cannot tell": "The change in NLL is within noise.",
+    "better": "NLL is significantly lower.",
+    "worse": "NLL is significantly higher: keep the old bundle, or label more images.",
+    "cannot tell": "The change in NLL is not statistically significant.",
 }
 
 
 def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
     """Fit the temperature, class offsets and every threshold again."""
-    outputs, targets = site.outputs, params.decision
+    outputs, decision = site.outputs, params.decision
     kinds = len(np.unique(outputs.targets, axis=0))
     if independent_units(outputs.groups, len(outputs)) < FEWEST or kinds < 2:
         raise CalituneError(
             f"recalibrating needs at least {FEWEST} labelled images, or groups of them, and two "
-            "classes. With fewer, state the classes' shares with --prevalence."
+            "classes. With fewer, state the classes' prevalences with --prevalence."
         )
-    old, new = bundle.calibration, refit(outputs, targets)
+    old, new = bundle.calibration, refit(outputs, decision)
     progress.say(
         f"On these images the temperature goes from {old.temperature:.3f} to "
         f"{new.temperature:.3f}, and the thresholds are chosen again. {_offsets_said(new, outputs)}"
     )
-    before, after = out_of_fold(old, outputs, targets)
+    before, after = out_of_fold(old, outputs, decision)
     bins = params.calibration.bins
     columns = {"before": before.figures(bins), "after": after.figures(bins)}
     progress.say(side_by_side(f"Out of fold, in {FOLDS} folds:", columns))
     progress.say(VERDICTS[after.nll_against(before).verdict])
     for finding in [*site.census.findings, *new.findings]:
         progress.say(f"- {finding.code}: {finding.message}")
-    return _with_new_reach(bundle.replace(calibration=new), site, old.decision.unfamiliar_share)
+    return _with_new_familiarity(
+        bundle.replace(calibration=new), site, old.decision.unfamiliar_share
+    )
 
 
 def from_unlabelled(engine: Engine, source: Path) -> tuple[Bundle, int]:
-    """Shift to the shares that the model finds among these images. Also gives their number."""
+    """Shift to the prevalences that the model finds among these images. Also gives their number."""
     bundle, tally = engine.bundle, Tally(engine.bundle)
     images = list(gather(source))
     predictions = progress.track(predictions_of(engine, images), "predicting", len(images))
     rows = [[*p.probabilities.values()] for p in tally.counting(predictions) if p.error is None]
     if len(rows) < FEWEST:
         raise CalituneError(f"{source} has {len(rows)} readable images, and this needs {FEWEST}.")
-    shares = adaptation.estimate_shares(bundle.calibration, np.array(rows))
-    progress.say(f"The classes' shares were estimated from {len(rows):,} unlabelled images.")
-    shifted = _shifted(bundle, shares)
+    calibrator = CALIBRATORS[bundle.task_name]
+    prevalences = calibrator.estimate_prevalences(bundle.calibration, np.array(rows))
+    progress.say(f"The classes' prevalences were estimated from {len(rows):,} unlabelled images.")
+    shifted = _shifted(bundle, prevalences)
     progress.say(tally.warnings())
-    if drift_warning(bundle, tally.distances):
-        progress.say("That speaks against the assumption, so these shares may be far out.")
+    if bundle.drift_warning(tally.distances):
+        progress.say("That speaks against the assumption, so these prevalences may be far out.")
     return shifted, len(rows)
 
 
-def from_shares(bundle: Bundle, stated: Mapping[str, float]) -> Bundle:
-    return _shifted(bundle, adaptation.complete_shares(bundle.calibration, bundle.classes, stated))
+def from_prevalences(bundle: Bundle, stated: Mapping[str, float]) -> Bundle:
+    if unknown := [name for name in stated if name not in bundle.classes]:
+        raise CalituneError(
+            f"the bundle has no class {abridge(map(repr, unknown))}. "
+            f"Its classes are {abridge(map(repr, bundle.classes), 30)}."
+        )
+    calibrator = CALIBRATORS[bundle.task_name]
+    prevalences = calibrator.complete_prevalences(bundle.calibration, bundle.classes, stated)
+    return _shifted(bundle, prevalences)
 
 
 def save_recalibrated(
@@ -103,32 +112,34 @@ def save_recalibrated(
     save_bundle(out, recorded, parent, read_statistics(parent, bundle))
 
 
-def _shifted(bundle: Bundle, shares: np.ndarray) -> Bundle:
-    calibration = adaptation.shift_to_shares(bundle.calibration, shares)
-    changes = zip(bundle.classes, bundle.calibration.frequencies, shares, strict=True)
+def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:
+    calibration = CALIBRATORS[bundle.task_name].shift_to_prevalences(
+        bundle.calibration, prevalences
+    )
+    changes = zip(bundle.classes, bundle.calibration.frequencies, prevalences, strict=True)
     largest_first = sorted(changes, key=lambda change: -change[2])
     lines = (f"  {name}: {old:.1%} -> {new:.1%}" for name, old, new in largest_first)
-    progress.say("Shares of the classes, before -> after:\n" + abridge(lines, 30, "\n"))
+    progress.say("Prevalences of the classes, before -> after:\n" + abridge(lines, 30, "\n"))
     progress.say(
-        "This assumes that each class looks as it did in training, and only its share differs. "
-        f"{calibration.findings[-1].message} Check them with `calitune evaluate`."
+        "This assumes that each class looks as it did in training, and only its prevalence "
+        f"differs. {calibration.findings[-1].message} Check them with `calitune evaluate`."
     )
     if calibration.rule.ignores_prevalence:
         progress.say(f"Under the {calibration.decision.rule} rule, no label changes.")
     return bundle.replace(calibration=calibration)
 
 
-def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
+def _with_new_familiarity(bundle: Bundle, site: Site, old_proportion: float) -> Bundle:
     """The site's own images become ordinary: the threshold of familiarity is chosen from them."""
-    targets = bundle.calibration.decision
-    share = targets.unfamiliar_share
+    decision = bundle.calibration.decision
+    proportion = decision.unfamiliar_share
     if bundle.familiarity is None:
         progress.say("This bundle does not measure how familiar an image is; only training can.")
         return bundle
-    if share == 0:
+    if proportion == 0:
         return without_familiarity(bundle)
     was_far = site.scored.far(bundle).mean()
-    if familiarity := choose_threshold(site.scored.distances, share):
+    if familiarity := choose_threshold(site.scored.distances, proportion):
         progress.say(
             f"{was_far:.1%} of these images were unfamiliar. They now count as ordinary: the "
             f"distance that refers an image goes from {bundle.familiarity.threshold:.2f} to "
@@ -137,14 +148,14 @@ def _with_new_reach(bundle: Bundle, site: Site, old_share: float) -> Bundle:
         return bundle.replace(familiarity=familiarity)
     progress.say(
         f"{was_far:.1%} of these images are unfamiliar. That threshold stays as it was, since a "
-        f"new one needs {rows_needed(share):,} images."
+        f"new one needs {rows_needed(proportion):,} images."
     )
-    unchanged = targets.model_copy(update={"unfamiliar_share": old_share})
+    unchanged = decision.model_copy(update={"unfamiliar_share": old_proportion})
     return bundle.replace(calibration=bundle.calibration.replace(decision=unchanged))
 
 
 def _offsets_said(calibration: Calibration, outputs: Outputs) -> str:
-    if calibration.task_name == "multi":
+    if calibration.scales:
         return "Each label's scale and offset move as far as its images support."
     if not calibration.offsets:
         return "The images do not support class offsets."

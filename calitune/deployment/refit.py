@@ -4,42 +4,41 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calitune.calibration.adaptation import fit_offsets
-from calitune.calibration.fitting import fit_calibration, fit_thresholds
+from calitune.calibration.fitting import CALIBRATORS, complete, fit_calibration
 from calitune.calibration.params import DecisionParams
 from calitune.calibration.proportions import numbered
+from calitune.calibration.single import fit_offsets, without_thresholds
 from calitune.calibration.stored import Calibration
 from calitune.calibration.temperature import fit_temperature
 from calitune.core.outputs import Outputs
-from calitune.core.task import MultiLabel, strata
+from calitune.core.task import strata
 from calitune.deployment.comparison import DecidedRows
 from calitune.evaluation.comparison import compare
 
 FOLDS = 5
 
 
-def refit(site: Outputs, targets: DecisionParams) -> Calibration:
+def refit(site: Outputs, decision: DecisionParams) -> Calibration:
     """A temperature and thresholds, with offsets as far as the labels support them."""
-    # With several labels an image, every calibration has such offsets.
-    if isinstance(site.task, MultiLabel) or not _offsets_help(site):
-        return fit_calibration(site, targets)
+    if CALIBRATORS[site.task.name].ALWAYS_HAS_OFFSETS or not _offsets_help(site):
+        return fit_calibration(site, decision)
     fit, offsets = fit_offsets(site)
-    return fit_thresholds(site, targets, fit.temperature, offsets, outcome=fit.outcome)
+    return complete(without_thresholds(site, decision, fit, offsets), site)
 
 
 def out_of_fold(
-    old: Calibration, site: Outputs, targets: DecisionParams
+    old: Calibration, site: Outputs, decision: DecisionParams
 ) -> tuple[DecidedRows, DecidedRows]:
     """The rows before and after. Each fold gets all of `refit`, so no choice flatters the gain."""
     before, after = [], []
     for _, judged, others in _folds(site):
         before.append(DecidedRows.of(old, judged))
-        after.append(DecidedRows.of(refit(others, targets), judged))
+        after.append(DecidedRows.of(refit(others, decision), judged))
     return DecidedRows.join(before), DecidedRows.join(after)
 
 
 def _offsets_help(site: Outputs) -> bool:
-    """Whether they lower NLL beyond noise, out of fold."""
+    """Whether they lower NLL significantly, out of fold."""
     with_offsets, without = np.empty(len(site)), np.empty(len(site))
     for rows, judged, others in _folds(site):
         fit, offsets = fit_offsets(others)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-from calitune.calibration.adaptation import UNCHECKED
 from calitune.calibration.bundle import Bundle
+from calitune.calibration.prevalence import UNCHECKED
 from calitune.core import progress
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import to_json

@@ -10,9 +10,8 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
-from calitune.calibration.adaptation import UNCHECKED
 from calitune.calibration.bundle import Bundle
-from calitune.calibration.drift import drift_warning
+from calitune.calibration.prevalence import UNCHECKED
 from calitune.core import progress
 from calitune.core.errors import abridge
 from calitune.core.files import atomic
@@ -104,5 +103,5 @@ class Tally:
         ]
         findings = self.bundle.calibration.findings
         lines += [finding.message for finding in findings if finding.code == UNCHECKED]
-        drift = drift_warning(self.bundle, self.distances)
+        drift = self.bundle.drift_warning(self.distances)
         return "\n".join(filter(None, [abridge(lines, 20, "\n"), drift and f"warning: {drift}"]))

@@ -23,7 +23,7 @@ class Scored:
 
     def far(self, bundle: Bundle) -> np.ndarray:
         """(N,) whether each picture lies beyond the bundle's threshold."""
-        return self.distances > (bundle.familiarity.threshold if bundle.familiarity else np.inf)
+        return self.distances > bundle.unfamiliar_distance
 
 
 class Engine(Protocol):

@@ -70,8 +70,7 @@ def _predicted(
     scored = engine.score(pixels)
     decisions, far = scored.decisions(bundle), scored.far(bundle)
     labels = bundle.task.as_text(decisions.labels)
-    # Of several labels, a map shows the most probable.
-    shown = decisions.labels if decisions.labels.ndim == 1 else decisions.probabilities.argmax(1)
+    shown = bundle.task.leading_class(decisions.labels, decisions.probabilities)
     heat = engine.heat(pixels, shown) if heatmaps else None
     for row, (name, picture) in enumerate(batch):
         reason: Literal["unsure", "unfamiliar"] | None = None

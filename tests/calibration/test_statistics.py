@@ -1,4 +1,4 @@
-"""Familiarity, drift and adaptation, on made-up features and logits."""
+"""Familiarity, drift and prior shift, on made-up features and logits."""
 
 import numpy as np
 import pandas as pd
@@ -6,13 +6,12 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
-from calitune.calibration.adaptation import estimate_shares, fit_offsets, shift_to_shares
 from calitune.calibration.bundle import open_bundle, with_familiarity
 from calitune.calibration.decisions import decide
-from calitune.calibration.drift import drift_warning
 from calitune.calibration.familiarity import fit_familiarity, fit_statistics, patterns
 from calitune.calibration.fitting import fit_calibration
 from calitune.calibration.params import DecisionParams
+from calitune.calibration.single import estimate_prevalences, fit_offsets, shift_to_prevalences
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
@@ -88,7 +87,7 @@ def test_too_few_rows_give_no_threshold():
 def test_drift_is_more_unfamiliar_images_than_noise_explains(made, far, images, warns):
     bundle = open_bundle(made)
     distances = bundle.familiarity.threshold * np.where(np.arange(images) < far, 2, 0.5)
-    assert bool(drift_warning(bundle, distances)) == warns
+    assert bool(bundle.drift_warning(distances)) == warns
 
 
 def test_offsets_are_found_where_they_are_and_only_there():
@@ -100,10 +99,10 @@ def test_offsets_are_found_where_they_are_and_only_there():
     assert refit(outputs_of([1 / 3] * 3, 400, scale=2), DecisionParams()).offsets is None
 
 
-def test_shares_are_estimated_without_labels():
+def test_prevalences_are_estimated_without_labels():
     calibration = fit_calibration(outputs_of([1 / 3] * 3, 3000), DecisionParams())
     site = outputs_of([0.8, 0.15, 0.05], 3000, seed=1)
-    estimate = estimate_shares(calibration, softmax(site.logits, axis=1))
+    estimate = estimate_prevalences(calibration, softmax(site.logits, axis=1))
     np.testing.assert_allclose(estimate, [0.8, 0.15, 0.05], atol=0.03)
 
 
@@ -111,7 +110,7 @@ def test_shares_are_estimated_without_labels():
 def test_a_new_prevalence_changes_no_label_under_the_other_rules(rule):
     calibration = fit_calibration(outputs_of([0.5, 0.5], 500), DecisionParams(rule=rule))
     shifted, site = (
-        shift_to_shares(calibration, np.array([0.97, 0.03])),
+        shift_to_prevalences(calibration, np.array([0.97, 0.03])),
         outputs_of([0.5, 0.5], 500, 1),
     )
     old, new = (decide(each, site.task, site.logits) for each in (calibration, shifted))

@@ -15,7 +15,7 @@ from sklearn.frozen import FrozenEstimator
 
 from calitune import CalituneError, fit_temperature
 from calitune.calibration.logits import checked, logits_from_probabilities
-from calitune.calibration.temperature import nll_derivatives
+from calitune.calibration.temperature import mean_nll, nll_derivatives
 from tests.evaluation.simulated import outputs, softmax_model
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -40,6 +40,13 @@ def test_the_worked_example():
     temperature = fit_temperature(*val).temperature
     found = [temperature, *(nll(*split, t) for split in (val, test) for t in (1, temperature))]
     assert np.round(found, 6).tolist() == [2.165733, 0.652780, 0.554059, 0.241359, 0.404455]
+
+
+def test_the_solver_minimises_the_plain_objective():
+    logits, labels = simulate(0, 500, scale=3)
+    plain = minimize_scalar(lambda t: mean_nll(logits, labels, t), bounds=(0.1, 30))
+    assert fit_temperature(logits, labels).temperature == pytest.approx(plain.x, rel=1e-4)
+    assert plain.fun == pytest.approx(nll(logits, labels, plain.x))
 
 
 class GivenLogits(ClassifierMixin, BaseEstimator):

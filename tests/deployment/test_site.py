@@ -79,7 +79,7 @@ def test_labels_mend_an_overconfident_bundle_and_keep_its_weights(
         (other / file.parent.name).mkdir(parents=True, exist_ok=True)
         file.rename(other / file.parent.name / file.name)
     said = calitune("recalibrate", overconfident, half, "--out", new).stdout
-    assert "Out of fold" in said and "NLL is lower, beyond noise" in said
+    assert "Out of fold" in said and "NLL is significantly lower" in said
     assert nll(new, other) < 0.7 * nll(overconfident, other)
     for name in ("weights.safetensors", "model.json", "familiarity.safetensors"):
         assert sha256(new / name) == sha256(overconfident / name)

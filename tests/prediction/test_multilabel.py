@@ -121,7 +121,7 @@ def test_labels_mend_a_shifted_bundle(calitune, multi, site, labelled, tmp_path)
     calitune("recalibrate", multi, "--prevalence", "loop=99%", "--out", tmp_path / "wrong")
     table = ["--table", "tags.csv", "--out", tmp_path / "new"]
     said = calitune("recalibrate", tmp_path / "wrong", site, *table).stdout
-    assert "every label right" in said and "NLL is lower, beyond noise" in said
+    assert "every label right" in said and "NLL is significantly lower" in said
     share = labelled.label.str.contains("loop").mean()
     assert probabilities(tmp_path / "new", site)[:, 1].mean() == pytest.approx(share, abs=0.04)
 
