@@ -29,7 +29,7 @@ from calitune.core.records import Finding, read
 from calitune.core.workspace import Workspace
 from calitune.pipeline.params import Params, parse_params
 from calitune.pipeline.stage import call_stage
-from calitune.planning.budget import Budget, plan_within
+from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
 from calitune.project.installed import TEMPLATE
 
@@ -86,7 +86,7 @@ def fit(
     with progress.shown(sys.stdout if verbose else None), _scratch_in(out) as scratch:
         if minutes is not None:
             params = dotted(params)
-            plan = plan_within(Budget(minutes, started, given=params), settings, frame, table)
+            plan = make_plan(settings, Budget(minutes, started, given=params), frame, table)
             progress.say("\n".join(plan.reasons))
             params |= plan.overrides
             settings = _settings(source, params)

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from calitune.cli.options import Minutes, Overrides
-from calitune.cli.plan import plan_project
+from calitune.cli.plan import show_plan
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic
@@ -34,7 +34,7 @@ def init(
         print(note)
     if minutes is not None:
         with chdir(folder):
-            plan_project(started, minutes=minutes, overrides=overrides, apply=True)
+            show_plan(started, minutes=minutes, overrides=overrides, apply=True)
         git.commit(folder, [paths.PARAMS.name], f"Plan a run of {minutes:g} minutes")
     print(f"The project is committed. Next:\n  cd {quote(str(folder))}\n  dvc repro")
 

@@ -1,4 +1,4 @@
-"""What will really train: by stage, the parameters, their rates and the norm layers' modes."""
+"""What will really train: each backbone stage's parameters, learning rates and norm layers."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,15 +7,13 @@ from tabulate import tabulate
 from torch import nn
 from torch.optim import Optimizer
 
-from calitune.core.dataset import DatasetInfo
 from calitune.core.pool import Pool
-from calitune.core.split import Split
 from calitune.finetune.loop import starting_model
 from calitune.finetune.recipe import describe, resolve
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier, Part
 from calitune.network.norms import BatchNorm
-from calitune.pipeline.params import Params
+from calitune.planning.project import Project
 from calitune.probe.probe import pool_features, solve_probe
 
 
@@ -24,7 +22,7 @@ class StageReport:
     name: str
     trainable: int
     frozen: int
-    rates: list[float]
+    rates: list[float]  # its learning rates, in rising order
     norms: dict[str, str]  # each norm layer's name, and its mode
 
 
@@ -46,11 +44,8 @@ class Inspection:
             ]
             for stage in self.stages
         ]
-        lines = [
-            tabulate(
-                rows, ["stage", "trainable", "frozen", "rate", "norm layers"], disable_numparse=True
-            )
-        ]
+        headers = ["stage", "trainable", "frozen", "learning rate", "norm layers"]
+        lines = [tabulate(rows, headers, disable_numparse=True)]
         if self.optimizer_matches:
             lines.append("The optimizer holds exactly the trainable parameters.")
         if self.missing:
@@ -123,10 +118,10 @@ def _mode(layer: nn.Module) -> str | None:
     return f"{kind}, scale and shift {'trained' if trained else 'frozen'}"
 
 
-def first_step(params: Params, info: DatasetInfo, train: Split, val: Split) -> tuple[Trainer, str]:
+def first_step(project: Project) -> tuple[Trainer, str]:
     """The trainer, and what each `auto` became."""
-    pool = Pool.of(train, val, cross_validate=info.folds > 0)
-    model = Classifier.create(params.model, info, params.seed).place()
+    params, pool = project.params, project.pool()
+    model = Classifier.create(params.model, project.info, params.seed).place()
     if params.model.features == "auto":  # it sets the head's size, and only a probe can settle it
         quick = pool.cut_down()
         model, _ = solve_probe(model, pool_features(model, quick), quick, "auto")
@@ -136,8 +131,9 @@ def first_step(params: Params, info: DatasetInfo, train: Split, val: Split) -> t
     settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
     images = len(pool.training)
     recipe = resolve(settings, model, images, [], pool.is_cross_validated)
-    trainer = Trainer(starting_model(model, recipe, Pool.of(train.sample(16), val)), recipe)
+    few = Pool.of(project.train.sample(16), project.val)
+    trainer = Trainer(starting_model(model, recipe, few), recipe)
     trainer.open_stages(recipe.stages_at(0, images, len(trainer.stages)))
-    stages = "every stage" if model.card.features == "all" else "the last stage"
+    stages = "every backbone stage" if model.card.features == "all" else "the last backbone stage"
     notes = f"The head reads {model.width:,} features, of {stages}."
     return trainer, f"{notes}\n{describe(settings, recipe, model)}"

@@ -7,19 +7,16 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from calitune.core.card import Cost
-from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.core.split import Split
 from calitune.evaluation.scores import balanced_accuracy, main_score
 from calitune.finetune import loop
 from calitune.finetune.augment import safe_flips
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
-from calitune.pipeline.params import Params
-from calitune.planning.lr_range import save_chart
+from calitune.planning.project import Project, save_chart
 from calitune.probe.probe import train_probe
 
 
@@ -36,10 +33,10 @@ def default_sizes(images: int, classes: int) -> list[int]:
     return [size for size in (images // 16, images // 4) if size >= 2 * classes] + [images]
 
 
-def trace(
-    params: Params, info: DatasetInfo, train: Split, val: Split, sizes: Sequence[int]
-) -> Iterator[Point]:
+def trace(project: Project, sizes: Sequence[int] | None = None) -> Iterator[Point]:
     """Each size's images include the smaller sizes'. Points come as they are measured."""
+    params, info, train = project.params, project.info, project.train
+    sizes = sizes or default_sizes(len(train), len(info.classes))
     if params.model.weights == "random":
         raise CalituneError("a learning curve compares with pretrained weights: set model.weights.")
     if outside := [size for size in sizes if not len(info.classes) <= size <= len(train)]:
@@ -50,11 +47,11 @@ def trace(
     pretrained = Classifier.create(params.model, info, params.seed).place()
     random = params.model.model_copy(update={"weights": "random"})
     untrained = Classifier.create(random, info, params.seed).place()
-    # Rates and frozen stages that suit pretrained weights would be unfair to scratch.
+    # Learning rates and freezing that suit pretrained weights would be unfair to scratch.
     shared = params.finetune.model_dump(include={"epochs", "batch_size", "flips", "shift"})
 
     for size in sorted(set(sizes)):
-        pool = Pool.of(train.sample(size), val)
+        pool = Pool.of(train.sample(size), project.val)
         probe = train_probe(pretrained, pool, params.model.features)
         yield _point(size, "probe", probe.val, probe.cost)
         flips = safe_flips(probe, pool)

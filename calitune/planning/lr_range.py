@@ -1,4 +1,4 @@
-"""The rate at which each stage, trained alone, starts to make the model worse."""
+"""The learning rate at which each backbone stage, trained alone, starts to make the model worse."""
 
 import copy
 from collections.abc import Sequence
@@ -9,28 +9,41 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from calitune.core import progress
-from calitune.core.files import atomic
 from calitune.core.pool import Pool
 from calitune.core.split import Split
+from calitune.finetune.augment import safe_flips
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.loop import batches, starting_model
-from calitune.finetune.recipe import Recipe
+from calitune.finetune.recipe import Recipe, resolve
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded
 from calitune.network.inference import logits_of
+from calitune.planning.project import Project, save_chart
+from calitune.probe.probe import train_probe
 
-RATES = np.logspace(-6, 1, 29)  # one step at each, four to a factor of ten
+LEARNING_RATES = np.logspace(-6, 1, 29)  # one step at each, four to a factor of ten
 WATCHED_IMAGES = 64
 
 
 @dataclass(frozen=True)
 class StageRange:
     name: str
-    planned: float  # its peak rate under the current parameters
-    diverges_at: float | None  # None if no rate tried did
+    planned: float  # its peak learning rate under the current parameters
+    diverges_at: float | None  # None if no learning rate that was tried did
     rates: list[float]
     losses: list[float]
+
+
+def project_ranges(project: Project) -> list[StageRange]:
+    """From a rough probe on part of the images, under the recipe that all of them would get."""
+    params, pool = project.params, project.pool()
+    quick = pool.cut_down()
+    blank = Classifier.create(params.model, project.info, params.seed).place()
+    probe = train_probe(blank, quick, params.model.features)
+    images, flips = len(pool.training), safe_flips(probe, quick)
+    recipe = resolve(params.finetune, probe.model, images, flips, pool.is_cross_validated)
+    return find_ranges(probe.model, recipe, quick, params.seed)
 
 
 def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> list[StageRange]:
@@ -43,31 +56,31 @@ def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> lis
         start = starting_model(probe, recipe, pool)
         planned = peak_learning_rates(start, recipe.lr_scheme, recipe.base_lr, recipe.decay)
         stages = start.stages()
-        for index, stage in enumerate(progress.track(stages, "stages", len(stages))):
+        for index, stage in enumerate(progress.track(stages, "backbone stages", len(stages))):
             trainer = Trainer(copy.deepcopy(start), flat)
             trainer.open_stages(range(index, index + 1))
-            losses, diverges_at = _raise_rate(trainer, training, watched, seed)
+            losses, diverges_at = _raise_learning_rate(trainer, training, watched, seed)
             peak = max(planned[name] for name in stage.parameters)
-            rates = RATES[: len(losses)].tolist()
+            rates = LEARNING_RATES[: len(losses)].tolist()
             ranges.append(StageRange(stage.name, peak, diverges_at, rates, losses))
     return ranges
 
 
-def _raise_rate(
+def _raise_learning_rate(
     trainer: Trainer, training: Split, watched: Split, seed: int
 ) -> tuple[list[float], float | None]:
-    """The loss after a step at each rate, and the rate at which it shot up."""
+    """The loss after a step at each learning rate, and the one at which it shot up."""
     model = trainer.model
     steps = batches(len(training), trainer.recipe.steps_per_epoch(len(training)), seed, epoch=0)
     losses: list[float] = []
-    for step, rate in enumerate(RATES.tolist()):
-        trainer.step(training, *steps[step % len(steps)], rate)
+    for step, learning_rate in enumerate(LEARNING_RATES.tolist()):
+        trainer.step(training, *steps[step % len(steps)], learning_rate)
         logits = logits_of(model, watched.images)
         if not np.isfinite(logits).all():
-            return losses, rate
+            return losses, learning_rate
         losses.append(float(model.card.task.nll(logits, watched.targets).mean()))
         if losses[-1] > 1.5 * min(losses) + 0.2:
-            return losses, rate
+            return losses, learning_rate
     return losses, None
 
 
@@ -78,12 +91,7 @@ def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:
         [line] = axes.loglog(stage.rates, stage.losses, label=stage.name)
         if stage.diverges_at:
             axes.axvline(stage.diverges_at, color=line.get_color(), linestyle=":")
-    axes.set(xlabel="learning rate of the one stage that trains", ylabel="validation loss")
+    axes.set(xlabel="learning rate of the one backbone stage that trains", ylabel="validation loss")
     axes.set_title("Dotted: where the stage starts to diverge")
     axes.legend()
     save_chart(figure, path)
-
-
-def save_chart(figure: Figure, path: Path) -> None:
-    with atomic(path) as scratch:
-        figure.savefig(scratch, dpi=120)

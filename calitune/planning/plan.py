@@ -1,30 +1,57 @@
-"""Which way to transfer: rules of thumb, which a quick probe may overrule."""
+"""The planner: race quick probes, then give the time that is left to fine-tuning the winner.
 
-from dataclasses import dataclass
+Without a limit on the time, the project's own backbone and size are the only entrant, and a rule
+of thumb says what to train.
+"""
 
-from calitune.core.dataset import DatasetInfo
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+
+from calitune.core import progress
+from calitune.core.errors import CalituneError
+from calitune.core.pool import Pool
+from calitune.dataset.prepare import prepare
 from calitune.evaluation.scores import MAIN_SCORE, main_score
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier
+from calitune.network.params import ModelParams
 from calitune.pipeline.params import Params
-from calitune.planning.race import Entrant, enter
-from calitune.planning.timing import Estimate, Job, time_an_epoch
+from calitune.planning import strategies
+from calitune.planning.race import CANDIDATES, SIZES, Candidate, Entrant, enter, first_sample, race
+from calitune.planning.strategies import STRATEGIES, Overrides
+from calitune.planning.timing import Estimate, Job, Speed, time_an_epoch
 
-Overrides = dict[str, str | int | None]
+RACE_PROPORTION = 0.15  # of a budget
+SLACK = 0.05  # of a budget: an entrant that proves this much too slow is not worth replacing
+LONE_SAMPLE = 800  # images for the quick probe where there is no race
+USEFUL_EPOCHS = 3  # a size is raced for fine-tuning if this many fit
+LONGEST_RUN = 3  # times the automatic number of epochs
+FINETUNE_GAIN = {"near": 0.2, "far": 0.35}  # how much of a probe's loss a long fine-tune removes
 
-STRATEGIES: dict[str, Overrides] = {
-    "probe": {"epochs": 0},
-    "partial": {"freeze_stages": 2, "unfreeze": "all"},
-    "progressive": {"freeze_stages": 0, "unfreeze": "progressive", "bn_policy": "frozen_stats"},
-    "full": {"freeze_stages": 0, "unfreeze": "all"},
-    "scratch": {"freeze_stages": 0, "unfreeze": "all"},
-}
-QUICK_PROBE_IMAGES = 800
-FAR = 0.85  # the loss of a head on every stage, at most, as a share of the last stage's
-SIGNS = {
-    "near": "The images look near to pretraining: earlier stages add little to the top features.",
-    "far": "The images look far from pretraining: earlier stages add much to the top features.",
-}
+
+@dataclass(frozen=True)
+class Budget:
+    minutes: float = math.inf  # for planning and the run together
+    started: float = 0.0  # a time of `time.perf_counter`
+    most_milliseconds: float = math.inf  # of the model, an image
+    candidates: Sequence[str] = ()  # backbones to race beside the project's own and the usual ones
+    given: Collection[str] = ()  # parameters that the user has just set, such as model.backbone
+    startup: float = 0.0  # seconds for a DVC stage to import torch and build a network
+    hashing: float = 0.0  # seconds for DVC to read the source
+
+    @property
+    def is_limited(self) -> bool:
+        return math.isfinite(self.minutes)
+
+    def seconds_left(self, slack: float = 0.0) -> float:
+        return self.started + 60 * self.minutes * (1 + slack) - time.perf_counter()
 
 
 @dataclass(frozen=True)
@@ -63,73 +90,204 @@ class Plan:
     candidates: list[Standing]  # the best first
 
 
-def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:
-    size = f"{images:,} training images"
-    if images > 100_000 and domain == "far":
-        return "full", f"{size} can train every layer. Compare with -S model.weights=random."
-    if images >= 10_000:
-        return "full", f"{size} can train every layer."
-    if images >= 1000 and domain == "far":
-        return "full", f"Far from pretraining every layer must adapt, and {size} allow it."
-    if images >= 1000:
-        return "partial", f"Near pretraining the early layers fit, and {size} can train the rest."
-    if domain == "far":
-        return "progressive", f"Every layer must adapt, but {size} call for doing it gently."
-    return "probe", f"Near pretraining, {size} are too few to improve on the features."
+def make_plan(
+    params: Params,
+    budget: Budget,
+    frame: pd.DataFrame | None = None,
+    corrections: Path | None = None,
+    domain: str | None = None,
+    job: Job | None = None,
+) -> Plan:
+    """`domain` overrules the measured one. Without a `job`, the images are prepared afresh."""
+    with TemporaryDirectory(prefix="calitune-", ignore_cleanup_errors=True) as scratch:
+        fresh = partial(_fresh_job, params, budget, Path(scratch), frame, corrections)
+        return _Planner(params, budget, job or fresh(), domain).plan()
 
 
-def settled_strategy(entrant: Entrant) -> tuple[str, str] | None:
-    """One that holds whatever the domain and the time, and its reason."""
-    if not entrant.model.card.pretrained:
-        return "scratch", "model.weights is random, so there is nothing to transfer."
-    if main_score(entrant.trial.outputs) >= 0.99:
-        return "probe", "That leaves fine-tuning nothing to gain."
-    return None
+def _fresh_job(
+    params: Params,
+    budget: Budget,
+    folder: Path,
+    frame: pd.DataFrame | None,
+    corrections: Path | None,
+) -> Job:
+    """At the images' own size, since a project's prepared ones may have lost detail."""
+    started = time.perf_counter()
+    with progress.shown(None):
+        at_own_size = params.data.model_copy(update={"image_size": "auto"})
+        prepared = prepare(at_own_size, folder, frame, corrections)
+    info, preparing = prepared.info, budget.hashing + time.perf_counter() - started
+    params.check_classes(info.classes, info.task_name)
+    pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
+    return Job(info, pool, len(prepared.test), budget.startup, preparing)
 
 
-@dataclass(frozen=True)
-class Planner:
+@dataclass
+class _Planner:
     params: Params
-    info: DatasetInfo
+    budget: Budget
     job: Job
-    domain: str | None = None  # the user's word, which overrules the measured one
+    domain: str | None
+    candidates: dict[str, Candidate] = field(default_factory=dict)  # by backbone
+    run_seconds: float = math.inf  # that the race is expected to leave
 
-    def by_rules(self) -> Plan:
-        """For the project's own backbone and size, however long it takes."""
-        params, pool = self.params, self.job.pool
-        own = enter(params.model, self.info, self.info.preprocessing.size, params.seed)
-        own.run(pool.split, QUICK_PROBE_IMAGES, "auto")
-        by_rule = rule_of_thumb(len(pool.training), self.domain_of(own))
-        strategy, why = settled_strategy(own) or by_rule
-        recipe = self.recipe(own.model, strategy)
-        return self.plan(own, strategy, [why], self.timed(own, recipe), recipe.epochs)
+    def plan(self) -> Plan:
+        ranked = self.race()
+        winner = ranked[0]
+        options, why = self.options(winner)
+        strategy, epochs, estimate = self.best_that_fits(winner, options)
+        standing = Standing.of(winner, estimate, epochs)
+        standings = [standing]
+        if self.budget.is_limited:
+            standings = [Standing.of(entrant, *self.prospects(entrant)) for entrant in ranked]
+
+        domain, reasons = self.domain_of(winner), []
+        if strategy != "scratch" and self.domain is None:
+            reasons.append(f"{strategies.SIGNS[domain]} --domain overrules this.")
+        reasons.append(
+            f"From {standing.images:,} images, a quick probe of {winner.name} reaches "
+            f"{standing.score:.0%} {MAIN_SCORE[self.job.info.task_name]}."
+        )
+        reasons += why + self.use_of_time(options, epochs, estimate)
+        overrides = self.overrides(winner, strategy, epochs)
+        seconds = estimate.training(epochs), estimate.total(epochs)
+        return Plan(strategy, domain, reasons, overrides, *seconds, standings)
+
+    def race(self) -> list[Entrant]:
+        """The entrants, the best first."""
+        params, budget, info, split = self.params, self.budget, self.job.info, self.job.pool.split
+        if not budget.is_limited:
+            own = enter(params.model, info, info.preprocessing.size, params.seed)
+            own.run(split, LONE_SAMPLE, "auto")
+            return [own]
+        race_seconds = RACE_PROPORTION * 60 * budget.minutes
+        deadline = time.perf_counter() + race_seconds
+        self.run_seconds = budget.seconds_left() - race_seconds
+        entrants = self.entrants(deadline)
+        ranked = race(entrants, split, params.model.features, self.rank, deadline, self.shrink)
+        if (milliseconds := ranked[0].speed.milliseconds) > budget.most_milliseconds:
+            raise CalituneError(
+                f"no candidate takes under {budget.most_milliseconds:g} ms an image here. The "
+                f"nearest is {ranked[0].name}, with {milliseconds:.2g}."
+            )
+        return ranked
+
+    def entrants(self, deadline: float) -> list[Entrant]:
+        """Each backbone at the largest size that a probe affords, and that a fine-tune does."""
+        own, seed, info, given = (
+            self.params.model,
+            self.params.seed,
+            self.job.info,
+            self.budget.given,
+        )
+        sample = first_sample(self.job.pool.split, len(info.classes))
+        conditions = [partial(self.affords, self.run_seconds, n) for n in (0, USEFUL_EPOCHS)]
+        usual = () if "model.backbone" in given else CANDIDATES
+        names = dict.fromkeys([*self.budget.candidates, *usual])
+        others = [ModelParams(backbone=name) for name in names if name != own.backbone]
+        size = self.params.data.image_size
+        sizes = (size,) if "data.image_size" in given and size != "auto" else SIZES
+        entrants: list[Entrant] = []
+        # Weights of the user's own, or none, are a choice that other backbones cannot honour.
+        for model in [own, *others] if own.weights == "pretrained" else [own]:
+            first_round = sample * sum(entrant.speed.an_image for entrant in entrants)
+            if model is not own and time.perf_counter() + first_round > deadline:
+                progress.say(f"{model.backbone} is skipped: there is no time to race it.")
+                continue
+            try:
+                candidate = self.candidates[model.backbone] = Candidate(model, info, seed, sizes)
+            except CalituneError as error:
+                progress.say(f"{model.backbone} is skipped: {error}")
+                continue
+            found = dict.fromkeys(filter(None, map(candidate.largest, conditions)))
+            if not found:
+                progress.say(f"{model.backbone} is too slow for the budget at every size.")
+            entrants += found
+        return entrants or [enter(own, info, min(sizes), seed)]
+
+    def affords(self, seconds: float, epochs: int, model: Classifier, speed: Speed) -> bool:
+        estimate = speed.estimate(self.job, self.recipe(model, "full", speed.size))
+        is_fast_enough = speed.milliseconds <= self.budget.most_milliseconds
+        return is_fast_enough and estimate.total(epochs) <= seconds
+
+    def prospects(self, entrant: Entrant) -> tuple[Estimate, int]:
+        """A guess at the time of its run, and the epochs that would fit."""
+        recipe = self.recipe(entrant.model, "full")
+        estimate = entrant.speed.estimate(self.job, recipe)
+        return estimate, estimate.epochs_within(self.run_seconds, recipe.epochs)
+
+    def rank(self, entrant: Entrant) -> tuple[float, float]:
+        """Last come those that are slower than they were first timed, and no longer fit."""
+        estimate, epochs = self.prospects(entrant)
+        too_long = estimate.probe - self.budget.seconds_left(SLACK)
+        too_slow = entrant.speed.milliseconds - self.budget.most_milliseconds
+        gain = FINETUNE_GAIN[self.domain_of(entrant)] * epochs / (epochs + 1)
+        return max(0.0, too_long, too_slow), entrant.trial.nll * (1 - gain)
+
+    def shrink(self, entrant: Entrant) -> Entrant | None:
+        catching_up = len(entrant.features) * entrant.speed.an_image  # at most
+        fits = partial(self.affords, self.budget.seconds_left(SLACK) - catching_up, 0)
+        candidate = self.candidates.get(entrant.model.card.backbone.name)
+        return candidate.largest(fits) if candidate else None
 
     def domain_of(self, entrant: Entrant) -> str:
-        """Top features that suit the images leave the earlier stages little to add."""
-        is_far = entrant.trial.nll < FAR * entrant.trial.last_stage_nll
-        return self.domain or ("far" if is_far else "near")
+        return self.domain or strategies.measured_domain(entrant.trial)
+
+    def options(self, winner: Entrant) -> tuple[list[str], list[str]]:
+        """The strategies to try, in order, and the reasons for them."""
+        chosen = strategies.settled_strategy(winner)
+        if not chosen and self.budget.is_limited:
+            return ["full", "partial"], []
+        images = len(self.job.pool.training)
+        strategy, why = chosen or strategies.rule_of_thumb(images, self.domain_of(winner))
+        return [strategy], [why]
+
+    def best_that_fits(self, winner: Entrant, options: list[str]) -> tuple[str, int, Estimate]:
+        """The first option that gets two epochs, or else the one that gets most, or the probe."""
+        strategy, epochs = "probe", 0
+        estimate = winner.speed.estimate(self.job, self.recipe(winner.model, "probe"))
+        for option in options:
+            recipe = self.recipe(winner.model, option)
+            if (
+                recipe.epochs == 0
+                or estimate.probe + estimate.overhead > self.budget.seconds_left()
+            ):
+                break
+            epoch = time_an_epoch(winner.model, recipe, self.job.pool)
+            timed = winner.speed.estimate(self.job, recipe, epoch)
+            fitting = timed.epochs_within(self.budget.seconds_left(), recipe.epochs)
+            if fitting > epochs:
+                strategy, epochs, estimate = option, fitting, timed
+            if epochs >= 2:
+                break
+        return strategy, epochs, estimate
 
     def recipe(self, model: Classifier, strategy: str, size: int | None = None) -> Recipe:
-        pool, settings = self.job.pool, self.params.finetune.model_copy(update=STRATEGIES[strategy])
-        return resolve(settings, model, len(pool.training), [], pool.is_cross_validated, size)
+        """Its epochs are the most that the plan may choose."""
+        pool, settings = self.job.pool, self.params.finetune
+        if self.budget.is_limited and "finetune.epochs" not in self.budget.given:
+            settings = settings.model_copy(update={"epochs": "auto"})  # it may be an earlier plan's
+        settings = settings.model_copy(update=STRATEGIES[strategy])
+        recipe = resolve(settings, model, len(pool.training), [], pool.is_cross_validated, size)
+        if self.budget.is_limited and settings.epochs == "auto":
+            return recipe.model_copy(update={"epochs": LONGEST_RUN * recipe.epochs})
+        return recipe
 
-    def timed(self, entrant: Entrant, recipe: Recipe) -> Estimate:
-        epoch = time_an_epoch(entrant.model, recipe, self.job.pool) if recipe.epochs else 0.0
-        return entrant.speed.estimate(self.job, recipe, epoch)
+    def use_of_time(self, options: list[str], epochs: int, estimate: Estimate) -> list[str]:
+        if not self.budget.is_limited:
+            return []
+        if epochs:
+            return [f"The time that is left goes to fine-tuning. Epochs: {epochs}."]
+        if estimate.probe > self.budget.seconds_left():
+            return ["Even this probe is over the budget."]
+        return [] if options == ["probe"] else ["The time that is left allows no fine-tuning."]
 
-    def plan(
-        self, chosen: Entrant, strategy: str, why: list[str], estimate: Estimate, epochs: int
-    ) -> Plan:
-        standing, domain = Standing.of(chosen, estimate, epochs), self.domain_of(chosen)
-        reasons = [
-            f"From {standing.images:,} images, a quick probe of {chosen.name} reaches "
-            f"{standing.score:.0%} {MAIN_SCORE[self.info.task_name]}.",
-            *why,
-        ]
+    def overrides(self, winner: Entrant, strategy: str, epochs: int) -> Overrides:
         overrides = {f"finetune.{key}": value for key, value in STRATEGIES[strategy].items()}
         if strategy == "scratch":
             overrides["model.weights"] = "random"
-        elif self.domain is None:
-            reasons.insert(0, f"{SIGNS[domain]} --domain overrules this.")
-        seconds = estimate.training(epochs), estimate.total(epochs)
-        return Plan(strategy, domain, reasons, overrides, *seconds, [standing])
+        if self.budget.is_limited:
+            overrides |= {"finetune.epochs": epochs, "data.image_size": winner.speed.size}
+            if (backbone := winner.model.card.backbone.name) != self.params.model.backbone:
+                overrides |= {"model.backbone": backbone, "model.revision": None}
+        return overrides

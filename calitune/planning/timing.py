@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from calitune.core.dataset import DatasetInfo
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
 from calitune.finetune.augment import FLIP_TEST_IMAGES, FLIPS
@@ -22,7 +23,7 @@ from calitune.network.device import seeded
 from calitune.network.inference import batch_size, features_of
 from calitune.network.overlays import MAPS_KEPT
 
-# In start-ups of a stage that builds a network.
+# In start-ups of a DVC stage that builds a network.
 PROBE_STARTUPS = 2  # probe and logits
 FINETUNE_STARTUPS = 3  # finetune, diagnose and logits
 OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
@@ -39,6 +40,7 @@ FOLD_STEP = 0.7  # of a whole step's time, since a fold's first stages are froze
 class Job:
     """What a run has to do, whichever the model."""
 
+    info: DatasetInfo
     pool: Pool
     held_out: int  # of held-out data, only the number of images is used
     startup: float = 0.0  # seconds for a stage to import torch and build a network
@@ -124,7 +126,7 @@ def time_a_pass(model: Classifier) -> float:
 
 
 def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
-    """The mean over the run, from real steps with each set of stages that it will train."""
+    """The mean over the run, from real steps with each set of backbone stages that trains."""
     images = len(pool.training)
     count = recipe.steps_per_epoch(images)
     rows, draws = batches(images, count, seed=0, epoch=0)[0]

@@ -10,12 +10,12 @@ from calitune.core.card import Cost
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.network.params import ModelParams
-from calitune.pipeline.params import Params, parse_params
-from calitune.planning.budget import Budget, plan_within
+from calitune.pipeline.params import parse_params
 from calitune.planning.learning_curve import Point, catch_up_size
-from calitune.planning.plan import STRATEGIES, Planner, rule_of_thumb
+from calitune.planning.plan import Budget, make_plan
 from calitune.planning.race import Candidate, Entrant, race
-from calitune.planning.timing import Estimate, Job, Speed
+from calitune.planning.strategies import STRATEGIES, measured_domain, rule_of_thumb
+from calitune.planning.timing import Estimate, Speed
 
 
 def test_the_rules_of_thumb_train_more_with_more_images_and_further_from_pretraining(
@@ -112,7 +112,7 @@ def test_images_are_far_where_only_the_early_stages_tell_them_apart(tiny, pool, 
     planted = entrant(tiny)
     planted.features = dict(enumerate(features))
     planted.run(pool.split, 520, "auto")
-    assert Planner(Params(), None, Job(pool, 0)).domain_of(planted) == domain
+    assert measured_domain(planted.trial) == domain
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def plan(digits, tmp_path):
         given = ["model.backbone", "data.image_size"]
         budget = Budget(minutes, time.perf_counter(), given=given, **options)
         with progress.shown(said := io.StringIO()):
-            return plan_within(budget, parse_params({"data": data})), said.getvalue()
+            return make_plan(parse_params({"data": data}), budget), said.getvalue()
 
     return plan
 
