@@ -8,7 +8,7 @@ from benchmarks.harness import Options, fastest, show
 from calitune.core import paths
 from calitune.core.outputs import Outputs
 from calitune.core.split import Split
-from calitune.evaluation.forecasts import measure
+from calitune.evaluation.metrics import results_of
 from calitune.prediction.engine import scores_of
 from calitune.prediction.on_onnx import OnnxEngine
 
@@ -38,5 +38,7 @@ def compare(float_graph: Path, int8_graph: Path, held_out: Split) -> None:
 def _judged(engine: OnnxEngine, split: Split) -> tuple[float, float]:
     """Accuracy and ECE."""
     logits, bundle = scores_of(engine, split.images).logits, engine.bundle
-    measured = measure(Outputs(logits, split.targets, split.rows, bundle.task), bundle.calibration)
-    return float(measured.correct.mean()), measured.claims.ece(bins=15)
+    measured = results_of(
+        Outputs(logits, split.targets, split.rows, bundle.task), bundle.calibration
+    )
+    return float(measured.correct.mean()), measured.forecasts.ece()

@@ -12,7 +12,7 @@ from calitune.core.records import Finding
 from calitune.core.split import Split
 from calitune.core.task import Task
 from calitune.evaluation.comparison import compare, compare_models
-from calitune.evaluation.scores import MAIN_SCORE, main_score
+from calitune.evaluation.metrics import MAIN_SCORE, main_score
 from calitune.finetune import batchnorm
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.params import FinetuneParams

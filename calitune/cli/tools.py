@@ -56,7 +56,7 @@ def learning_curve(
 ) -> None:
     """Compare probe, fine-tune and scratch on validation, against training-set size."""
     project = _open(overrides, chart)
-    from calitune.evaluation.scores import MAIN_SCORE
+    from calitune.evaluation.metrics import MAIN_SCORE
     from calitune.planning.learning_curve import catch_up_size, draw_learning_curve, trace
 
     points, score = list(trace(project, size)), MAIN_SCORE[project.info.task_name]

@@ -27,13 +27,16 @@ from calitune.core.files import sha256
 from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
-from calitune.deployment.comparison import DecidedRows, side_by_side
 from calitune.deployment.export import quietly, trace_network, write_graph
+from calitune.evaluation.params import CalibrationParams
+from calitune.evaluation.shipped import DecidedRows, score_decisions
 from calitune.network.classifier import Classifier
 from calitune.network.inference import logits_from
 from calitune.prediction.engine import batches_of
 from calitune.prediction.on_onnx import OnnxEngine, batch_size, open_session
 from calitune.prediction.on_torch import Scorer
+from calitune.reporting.tables import decision_figures
+from calitune.reporting.terminal import side_by_side
 
 RANGE_IMAGES = 200  # training images that show the quantiser each tensor's range
 # Not Concat or ReduceMean: every stage's features would be rounded to one scale.
@@ -143,11 +146,12 @@ def export_int8(
 
 def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
     """The two graphs side by side, with a warning for each thing that got worse."""
+    task, settings = exact.val.calibrated.task.name, CalibrationParams(bins=bins)
     columns = {
         name: {
             "ms an image, one thread": f"{each.milliseconds:.2f}",
             "megabytes": f"{each.megabytes:.1f}",
-            **each.val.figures(bins),
+            **decision_figures(task, score_decisions(each.val, settings)),
         }
         for name, each in {"float": exact, "int8": rounded}.items()
     }
@@ -160,7 +164,7 @@ def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
         lines.append(f"warning: int8 is significantly worse in {' and '.join(worse)}.")
     else:
         lines.append("int8 shows no statistically significant loss in accuracy or NLL.")
-    if rounded.val.unsure.all() and not exact.val.unsure.all():
+    if rounded.val.referred.all() and not exact.val.referred.all():
         lines.append("warning: int8 refers every image: no confidence reaches the target accuracy.")
     if rounded.milliseconds > exact.milliseconds:
         lines.append("warning: int8 is slower for this backbone, on this machine.")

@@ -22,14 +22,16 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import sha256
 from calitune.core.outputs import Outputs
-from calitune.deployment.comparison import side_by_side
 from calitune.deployment.refit import FOLDS, out_of_fold, refit
 from calitune.deployment.site import Site
+from calitune.evaluation.shipped import score_decisions
 from calitune.pipeline.params import Params
 from calitune.prediction.batch import Tally
 from calitune.prediction.engine import Engine
 from calitune.prediction.inputs import gather
 from calitune.prediction.predictor import predictions_of
+from calitune.reporting.tables import decision_figures
+from calitune.reporting.terminal import side_by_side
 from calitune.version import VERSION
 
 FEWEST = 20  # images or groups; fewer would leave a fold, or a prevalence, to chance
@@ -55,8 +57,10 @@ def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
         f"{new.temperature:.3f}, and the thresholds are chosen again. {_offsets_said(new, outputs)}"
     )
     before, after = out_of_fold(old, outputs, decision)
-    bins = params.calibration.bins
-    columns = {"before": before.figures(bins), "after": after.figures(bins)}
+    columns = {
+        name: decision_figures(outputs.task.name, score_decisions(rows, params.calibration))
+        for name, rows in {"before": before, "after": after}.items()
+    }
     progress.say(side_by_side(f"Out of fold, in {FOLDS} folds:", columns))
     progress.say(VERDICTS[after.nll_against(before).verdict])
     for finding in [*site.census.findings, *new.findings]:

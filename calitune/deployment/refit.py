@@ -12,8 +12,8 @@ from calitune.calibration.stored import Calibration
 from calitune.calibration.temperature import fit_temperature
 from calitune.core.outputs import Outputs
 from calitune.core.task import strata
-from calitune.deployment.comparison import DecidedRows
 from calitune.evaluation.comparison import compare
+from calitune.evaluation.shipped import DecidedRows
 
 FOLDS = 5
 

@@ -1,11 +1,11 @@
-"""The one test of whether two sets of results on the same rows differ by more than noise."""
+"""The one test of whether two sets of results on the same rows differ significantly."""
 
 import numpy as np
 
-from calitune.calibration.proportions import ALPHA, Interval
+from calitune.calibration.proportions import ALPHA
 from calitune.core.outputs import Outputs
 from calitune.evaluation.intervals import CHUNK, SEED, Bootstrap, Mean
-from calitune.evaluation.scores import main_score_by_row
+from calitune.evaluation.metrics import results_of
 from calitune.evaluation.stored import Comparison
 
 ENUMERATED = 13  # up to this many groups that differ, every way of swapping them is tried
@@ -14,7 +14,7 @@ RANDOM_SWAPS = 4999
 
 def compare_models(new: Outputs, old: Outputs, resamples: int = 1000) -> Comparison:
     """Two models on the same rows, by accuracy or, with several labels, mean average precision."""
-    by_row = main_score_by_row(new), main_score_by_row(old)
+    by_row = results_of(new).main_score_by_row(), results_of(old).main_score_by_row()
     return compare(*by_row, old.groups, higher_is_better=True, resamples=resamples)
 
 
@@ -35,19 +35,17 @@ def compare(
     of_hits = new.dtype == bool and old.dtype == bool
     bootstrap = Bootstrap(groups, len(differences), resamples)
     p_value = permutation_test(np.bincount(bootstrap.group, differences))
-    clear = p_value < ALPHA
+    significant = p_value < ALPHA
 
-    interval: Interval | None = None
-    if not bootstrap.too_few:
-        extremes = (-1.0, 1.0) if of_hits else (min(unseen, 0.0), max(unseen, 0.0))
-        limits = extremes if of_hits else (-np.inf, np.inf)
-        (interval,) = bootstrap.intervals([Mean(differences, extremes, limits=limits)])
+    extremes = (-1.0, 1.0) if of_hits else (min(unseen, 0.0), max(unseen, 0.0))
+    limits = extremes if of_hits else (-np.inf, np.inf)
+    if interval := bootstrap.interval(Mean(differences, extremes, limits=limits)):
         # Losses are lopsided: many small gains pass the test even if rare mistakes undo them.
-        clear = clear and (of_hits or not interval[0] <= 0 <= interval[1])
+        significant = significant and (of_hits or not interval[0] <= 0 <= interval[1])
 
     difference = float(differences.mean())
     verdict = "cannot tell"
-    if clear:
+    if significant:
         verdict = "better" if (difference > 0) == higher_is_better else "worse"
     return Comparison.model_validate(
         {"verdict": verdict, "difference": difference, "interval": interval, "p_value": p_value}

@@ -8,9 +8,8 @@ from calitune.calibration.rules import RULES, Sensitivity
 from calitune.core.errors import abridge
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
-from calitune.evaluation.intervals import beyond_both_noises
-from calitune.evaluation.scores import membership
-from calitune.evaluation.stored import Assessment, Comparison, HeldOut, Share, Shipped
+from calitune.evaluation.intervals import differs_significantly
+from calitune.evaluation.stored import Assessment, Comparison, HeldOut, Proportion, Shipped
 
 USELESS_SPECIFICITY = 0.2  # below this, a rule reaches its sensitivity by flagging nearly all
 ESCAPE_MARGIN = 2  # a class may escape this many times the errors that the target allows overall
@@ -59,7 +58,8 @@ def about_comparison(comparison: Comparison, regime: str) -> Iterator[Finding]:
             "below_probe",
             regime,
             f"On held-out data the fine-tune is {-100 * comparison.difference:.1f} points below "
-            "the probe, which is beyond noise. Suspect the learning rate or the BatchNorm policy.",
+            "the probe, which is statistically significant. Suspect the learning rate or the "
+            "BatchNorm policy.",
         )
 
 
@@ -77,10 +77,11 @@ def about_shipped(
     return (Finding(code, regime, message) for code, message in messages.items() if message)
 
 
-def _in_words(share: Share) -> str:
-    assert share.value is not None and share.interval is not None
-    low, high = share.interval
-    return f"{share.value:.1%} ({share.count:,} of {share.rows:,}; {low:.1%} to {high:.1%})"
+def _in_words(proportion: Proportion) -> str:
+    assert proportion.value is not None and proportion.interval is not None
+    low, high = proportion.interval
+    counts = f"{proportion.count:,} of {proportion.rows:,}"
+    return f"{proportion.value:.1%} ({counts}; {low:.1%} to {high:.1%})"
 
 
 def _missed_targets(shipped: Shipped, assessment: Assessment, classes: Sequence[str]) -> str:
@@ -88,8 +89,8 @@ def _missed_targets(shipped: Shipped, assessment: Assessment, classes: Sequence[
         return "" if label is None else f", for the label {classes[label]!r},"
 
     sentences = [
-        f"Held-out {TARGETS[name]}{scope(check.label)} is {_in_words(check.measured)}, below its "
-        f"target of {100 * check.target:g}% beyond noise."
+        f"Held-out {TARGETS[name]}{scope(check.label)} is {_in_words(check.measured)}, "
+        f"significantly below its target of {100 * check.target:g}%."
         for name, check in shipped.targets.items()
         if check.verdict == "missed"
     ]
@@ -122,11 +123,11 @@ def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
 
 
 def _escapes(shipped: Shipped, test: Outputs) -> str:
-    """Classes whose unreferred errors exceed what the target allows, beyond noise."""
+    """Classes whose unreferred errors are significantly more than the target allows."""
     allowed = 1 - shipped.targets["accuracy"].target
     judged = sum(map(bool, shipped.per_class.rows)) or 1
     alpha = 2 * proportions.ALPHA / judged  # one side of each class
-    groups, members, named = test.groups, membership(test.targets, len(test.classes)), []
+    groups, members, named = test.groups, test.task.one_hot(test.targets) == 1, []
     counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
     for label, (escaped, rows) in enumerate(counts):
         if escaped <= ESCAPE_MARGIN * allowed * rows:
@@ -156,7 +157,7 @@ def _gaps(shipped: Shipped) -> str:
     if not gaps:
         return ""
     return (
-        f"Some subgroups do worse than other held-out images, beyond noise. {abridge(gaps, 5, ' ')}"
+        f"Some subgroups do significantly worse than other held-out images. {abridge(gaps, 5, ' ')}"
         " Another mix of classes can cause this too."
     )
 
@@ -165,7 +166,7 @@ def _unfamiliar(shipped: Shipped, expected: float, val_rows: int) -> str:
     found = shipped.unfamiliar
     if found is None or found.value is None or found.value <= expected:
         return ""
-    if not beyond_both_noises(found, expected, val_rows):
+    if not differs_significantly(found, expected, val_rows):
         return ""
     return (
         f"Of the held-out images, {_in_words(found)} are unlike the training images, where about "

@@ -1,128 +1,110 @@
-"""What one split shows about one set of probabilities, in the same shape for either task."""
+"""How well probabilities match what came true: the calibration error, and the report's curves."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from calitune.calibration import proportions
-from calitune.calibration.proportions import Interval
-from calitune.calibration.stored import Calibration
 from calitune.calibration.thresholds import candidate_thresholds
-from calitune.core.outputs import Outputs
-from calitune.core.task import UNKNOWN, MultiLabel
-from calitune.evaluation import scores
-from calitune.evaluation.intervals import Bootstrap, Mean
-from calitune.evaluation.scores import Predictions, equal_width_bins, ranked_counts
-from calitune.evaluation.stored import Confusion, Curve, PerClass, Reliability, RiskCoverage
+from calitune.evaluation.intervals import SEED, Bootstrap
+from calitune.evaluation.params import CalibrationParams
+from calitune.evaluation.scores import ranked_counts
+from calitune.evaluation.stored import Curve, Estimate, Reliability, RiskCoverage
 
+PERFECT_DRAWS = 200
 RISK_POINTS = 40
 CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
 class Forecasts:
-    """The probabilities whose calibration is judged. Arrays have one value a claim.
+    """The probabilities whose calibration is judged. Arrays have one value a forecast.
 
-    With one label an image, a row claims its most probable class. With several, it makes a claim
-    for each of its known labels: that the label is present.
+    With one label an image, a row forecasts its most probable class. With several, it forecasts
+    for each of its known labels that the label is present.
     """
 
     probability: np.ndarray
     came_true: np.ndarray
     right: np.ndarray  # whether the most probable answer is the true one
     groups: np.ndarray | None
+    settings: CalibrationParams
 
     @classmethod
     def of_presence(
-        cls, probability: np.ndarray, present: np.ndarray, groups: np.ndarray | None
+        cls,
+        probability: np.ndarray,
+        present: np.ndarray,
+        groups: np.ndarray | None,
+        settings: CalibrationParams,
     ) -> "Forecasts":
-        return cls(probability, present, (probability > 0.5) == present, groups)
+        return cls(probability, present, (probability > 0.5) == present, groups, settings)
 
-    def ece(self, bins: int) -> float:
-        bin_ = scores.equal_width_bins(self.probability, bins)
-        return scores.ece(self.probability, self.came_true, bin_)
+    @cached_property
+    def _bin(self) -> np.ndarray:
+        return equal_width_bins(self.probability, self.settings.bins)
 
-    def ece_interval(self, bins: int, resamples: int) -> tuple[Interval, float]:
-        """For the ECE that endless rows would show; and the mean ECE of a perfect model here.
+    @cached_property
+    def _perfect(self) -> np.ndarray:
+        return perfect_eces(self.probability, self._bin)
+
+    def ece(self) -> float:
+        return ece(self.probability, self.came_true, self._bin)
+
+    def ece_floor(self) -> Estimate:
+        """The mean ECE of a perfectly calibrated model on so many rows."""
+        return Estimate(value=self._perfect.mean(), interval=None)
+
+    def ece_equal_mass(self) -> Estimate:
+        bin_ = equal_mass_bins(self.probability, self.settings.bins)
+        return Estimate(value=ece(self.probability, self.came_true, bin_), interval=None)
+
+    def ece_estimate(self) -> Estimate:
+        """With an interval for the ECE that endless rows would show.
 
         Noise in the bins adds to a measured ECE, by at most the sum of its sizes, so the lower end
         takes that off. Noise can lower it only about as far as it can move the accuracy.
         """
-        bootstrap = Bootstrap(self.groups, len(self.probability), resamples)
-        bin_ = scores.equal_width_bins(self.probability, bins)
-        used = np.unique(bin_, return_inverse=True)[1]
+        bootstrap = Bootstrap(self.groups, len(self.probability), self.settings.resamples)
+        used = np.unique(self._bin, return_inverse=True)[1]
         gaps = self.probability - self.came_true
         noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
         by_unit = np.zeros((bootstrap.units, used.max() + 1))
         np.add.at(by_unit, (bootstrap.group, used), noise)
         resampled = np.abs(bootstrap.sums(by_unit)[0]).sum(axis=1) / len(gaps)
-        perfect = scores.perfect_eces(self.probability, bin_)
         # Resamples know the groups, and a perfect model's draws know what nearly empty bins hide.
-        inflation = max(np.quantile(draws, 1 - bootstrap.tail()) for draws in (resampled, perfect))
+        draws = resampled, self._perfect
+        inflation = max(np.quantile(each, 1 - bootstrap.tail()) for each in draws)
 
         low, high = proportions.share_interval(self.right, bootstrap.group)
         deflation = max(self.right.mean() - low, high - self.right.mean())
-        measured = self.ece(bins)
+        measured = self.ece()
         interval = max(float(measured - inflation), 0.0), min(float(measured + deflation), 1.0)
-        return interval, float(perfect.mean())
+        return Estimate(value=measured, interval=interval)
 
 
-@dataclass(frozen=True)
-class Measures:
-    """A score is None where the split lacks the rows for it."""
-
-    correct: np.ndarray  # (N,) whether the most probable answer is right, in all of a row's labels
-    nll: Mean
-    brier: Mean
-    auroc: Mean | None
-    once: dict[str, Mean | None]  # the scores that are reported only after calibration
-    claims: Forecasts
-    per_class: PerClass
-    confusion: Confusion | None
+def equal_width_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
+    """Each row's bin. Bins are (low, high], so a confidence of 1 falls in the last."""
+    return np.searchsorted(np.arange(1, bins) / bins, confidence)
 
 
-def measure(outputs: Outputs, calibration: Calibration | None = None) -> Measures:
-    if isinstance(outputs.task, MultiLabel):
-        return _of_several_labels(outputs, calibration)
-    top, classes = Predictions.of(outputs, calibration), len(outputs.classes)
-    return Measures(
-        correct=top.correct,
-        nll=scores.nll(top),
-        brier=scores.brier(top),
-        auroc=scores.auroc(top),
-        once={
-            "balanced_accuracy": scores.mean_recall(top.labels, top.correct),
-            "macro_f1": scores.macro_f1(top.labels, top.predicted, classes),
-        },
-        claims=Forecasts(top.confidence, top.correct, top.correct, outputs.groups),
-        per_class=scores.per_class(top.labels, top.predicted, classes),
-        confusion=scores.confusion(top.labels, top.predicted),
-    )
+def equal_mass_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
+    """As many rows in each bin as ties allow; equal confidences are never parted."""
+    edges = np.quantile(confidence, np.arange(1, bins) / bins, method="inverted_cdf")
+    return np.searchsorted(edges, confidence)
 
 
-def _of_several_labels(outputs: Outputs, calibration: Calibration | None) -> Measures:
-    log_odds = scores.calibrated(outputs, calibration)
-    labels = scores.ByLabel(log_odds, outputs.targets)
-    nll, brier = (labels.mean(score, pooled=True) for score in (scores.nll, scores.brier))
-    assert nll is not None and brier is not None
-    probability, known = outputs.task.probabilities(log_odds), outputs.targets != UNKNOWN
-    group_of_cell = proportions.of_cells(outputs.groups, known)
-    return Measures(
-        correct=outputs.task.hits(log_odds, outputs.targets),
-        nll=nll,
-        brier=brier,
-        auroc=labels.mean(scores.auroc),
-        once={
-            "mean_average_precision": labels.mean(scores.average_precision),
-            "balanced_accuracy": scores.balanced_recall(outputs.targets, log_odds > 0),
-            "macro_f1": labels.mean(scores.f1),
-        },
-        claims=Forecasts.of_presence(
-            probability[known], outputs.targets[known] == 1, group_of_cell
-        ),
-        per_class=scores.per_class(outputs.targets, log_odds > 0, len(outputs.classes)),
-        confusion=None,
-    )
+def ece(confidence: np.ndarray, correct: np.ndarray, bin_: np.ndarray) -> float:
+    """Expected calibration error: |confidence − accuracy| by bin, weighed by rows."""
+    return float(np.abs(np.bincount(bin_, confidence - correct)).sum() / len(confidence))
+
+
+def perfect_eces(confidence: np.ndarray, bin_: np.ndarray) -> np.ndarray:
+    """Draws of the ECE that chance alone gives when every confidence is exactly right."""
+    rng = np.random.default_rng(SEED)
+    outcomes = (rng.random(len(confidence)) < confidence for _ in range(PERFECT_DRAWS))
+    return np.array([ece(confidence, correct, bin_) for correct in outcomes])
 
 
 def reliability(probability: np.ndarray, came_true: np.ndarray, bins: int) -> Reliability:
@@ -137,7 +119,7 @@ def reliability(probability: np.ndarray, came_true: np.ndarray, bins: int) -> Re
 
 
 def risk_coverage(confidence: np.ndarray, hits: np.ndarray) -> RiskCoverage:
-    """The error rate among the most confident rows, against the share of rows kept."""
+    """The error rate among the most confident rows, against the proportion of rows kept."""
     kept = [confidence >= threshold for threshold in candidate_thresholds(confidence, RISK_POINTS)]
     return RiskCoverage(
         coverage=[float(rows.mean()) for rows in kept],

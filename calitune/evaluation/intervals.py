@@ -3,11 +3,11 @@
 A plain bootstrap can only redraw what it has seen: from 50 rows without a mistake, it is sure that
 there are none. This is the Bayesian bootstrap with one unseen row added, as low as a row can be for
 the lower end and as high for the upper (Gaffke, 2005; Learned-Miller and Thomas, 2019). For a
-share of independent rows, that is Clopper and Pearson's exact interval.
+proportion of independent rows, that is Clopper and Pearson's exact interval.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,12 +18,11 @@ from calitune.calibration import proportions
 from calitune.calibration.proportions import Interval
 from calitune.calibration.temperature import nll_derivatives
 from calitune.core.outputs import Outputs
-from calitune.evaluation.stored import Share
+from calitune.evaluation.stored import Estimate, Proportion, TargetCheck, TargetVerdict
 
 SEED = 0  # fixed, so that an interval moves only when the logits do
 CHUNK = 1_000_000  # random numbers at a time
 FEWEST_UNITS = 10
-
 REACH = math.log(1000)  # a temperature's interval that passes this many times the fit is open
 
 
@@ -43,6 +42,10 @@ class Mean:
     @property
     def value(self) -> float:
         return float(np.clip(np.average(self.values, weights=self.weights), *self.limits))
+
+
+# A mean's interval is drawn here; the others bring their own. A proportion's needs few rows.
+Figure = Mean | Estimate | Proportion
 
 
 class Bootstrap:
@@ -66,6 +69,21 @@ class Bootstrap:
         if self.units >= FEWEST_UNITS:
             return None
         return f"there are fewer than {FEWEST_UNITS} {'groups' if self.grouped else 'rows'}"
+
+    def intervals_of(self, figures: Mapping[str, Figure | None]) -> dict[str, Interval | None]:
+        """For the figures that can have an interval; None where these rows are too few for it."""
+        means = {name: each for name, each in figures.items() if isinstance(each, Mean)}
+        own = {
+            name: None if self.too_few and isinstance(each, Estimate) else each.interval
+            for name, each in figures.items()
+            if isinstance(each, Estimate | Proportion) and each.interval
+        }
+        if self.too_few:
+            return own | dict.fromkeys(means)
+        return own | dict(zip(means, self.intervals(list(means.values())), strict=True))
+
+    def interval(self, mean: Mean) -> Interval | None:
+        return None if self.too_few else self.intervals([mean])[0]
 
     def intervals(self, means: Sequence[Mean]) -> list[Interval]:
         """Several at once, since drawing the resamples is most of the work."""
@@ -100,7 +118,7 @@ class Bootstrap:
         return np.concatenate(sums), np.concatenate(unseen)
 
     def tail(self) -> float:
-        """The share of resamples beyond each end; less for few groups (Hesterberg, 2015)."""
+        """The proportion of resamples beyond each end; less for few groups (Hesterberg, 2015)."""
         if not self.grouped:
             return proportions.ALPHA / 2
         units = proportions.even_units(self.group)
@@ -113,18 +131,33 @@ class Bootstrap:
             yield rng.standard_exponential((min(step, self.resamples - done), self.units + 1))
 
 
-def share(hits: np.ndarray, groups: np.ndarray | None, of: np.ndarray | None = None) -> Share:
+def proportion(
+    hits: np.ndarray, groups: np.ndarray | None, of: np.ndarray | None = None
+) -> Proportion:
     """How many of the (N,) `hits` are true, among the rows `of` or among all."""
     if of is not None:
         hits, groups = hits[of], proportions.among(groups, of)
     if len(hits) == 0:
-        return Share(count=0, rows=0, value=None, interval=None)
+        return Proportion(count=0, rows=0, value=None, interval=None)
     interval = proportions.share_interval(hits, groups)
-    return Share(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
+    return Proportion(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
 
 
-def beyond_both_noises(found: Share, aim: float, val_units: int) -> bool:
-    """Whether a share is off the aim of a threshold that is noisy too (Newcombe, 1998)."""
+def check_target(target: float, threshold: float | None, measured: Proportion) -> TargetCheck:
+    verdict: TargetVerdict
+    if threshold is None:
+        verdict = "no threshold"
+    elif measured.value is None or measured.interval is None:
+        verdict = "no rows"
+    elif measured.value >= target:
+        verdict = "met"
+    else:
+        verdict = "missed" if measured.interval[1] < target else "within noise"
+    return TargetCheck(target=target, measured=measured, verdict=verdict)
+
+
+def differs_significantly(found: Proportion, aim: float, val_units: int) -> bool:
+    """From the aim of a threshold, which has a sampling error of its own (Newcombe, 1998)."""
     assert found.value is not None and found.interval is not None
     above = found.value > aim
     own = found.value - found.interval[0 if above else 1]

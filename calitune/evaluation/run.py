@@ -1,22 +1,45 @@
-"""Evaluate a pipeline's models, or one model from anywhere."""
+"""Evaluate a pipeline's models, or one model from anywhere, before and after calibration."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from calitune.calibration.decisions import decide
 from calitune.calibration.proportions import independent_units
+from calitune.calibration.rules import MostProbable
 from calitune.calibration.stored import Calibration, better_regime
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.task import UNKNOWN
 from calitune.evaluation import findings as found
-from calitune.evaluation.assessment import assess
-from calitune.evaluation.comparison import compare_models
+from calitune.evaluation.comparison import compare, compare_models
+from calitune.evaluation.forecasts import reliability, risk_coverage
+from calitune.evaluation.intervals import Bootstrap, temperature_interval
+from calitune.evaluation.metrics import Results, results_of, score_split
 from calitune.evaluation.params import CalibrationParams
-from calitune.evaluation.shipped import measure_shipped, with_noisy_sets
-from calitune.evaluation.stored import OUTSIDE, Comparison, Evaluation
+from calitune.evaluation.shipped import (
+    DecidedRows,
+    allowing_for_threshold_error,
+    measure_shipped,
+    score_decisions,
+)
+from calitune.evaluation.stored import (
+    OUTSIDE,
+    Assessment,
+    Comparison,
+    DecisionScores,
+    Evaluation,
+    HeldOut,
+    Referral,
+    Scores,
+)
 
+FEWEST_GROUPS_FOR_TEMPERATURE = 30  # with fewer, its interval covers too seldom
+NO_MINIMUM = {
+    "no_mistakes": "validation has no mistake",
+    "no_signal": "the logits say nothing about the labels",
+}
 NO_DIFFERENCE = Comparison(verdict="cannot tell", difference=0, interval=(0, 0), p_value=1)
 
 
@@ -55,7 +78,9 @@ def evaluate_run(
     if test:
         shipped = measure_shipped(models[bundled], test[bundled], settings, unfamiliar)
         if (chooser := val.get(bundled)) is not None:
-            shipped = with_noisy_sets(shipped, independent_units(chooser.groups, len(chooser)))
+            shipped = allowing_for_threshold_error(
+                shipped, independent_units(chooser.groups, len(chooser))
+            )
         findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
     if test and len(calibrations) > 1:
         first, *_, last = calibrations
@@ -94,6 +119,88 @@ def evaluate_model(
     val_by_name, test_by_name = splits
     calibrations = {OUTSIDE: calibration}
     return evaluate_run(calibrations, val_by_name, test_by_name, settings, earlier, unfamiliar)
+
+
+def assess(
+    calibration: Calibration, val: Outputs | None, test: Outputs | None, settings: CalibrationParams
+) -> Assessment:
+    """Held-out rows are only measured here: nothing in `calibration` changes with them."""
+    splits: dict[str, Scores] = {}
+    targets = calibration.decision
+    for name, split, score in (("val", val, split_scores), ("test", test, _held_out)):
+        if split is None:
+            continue
+        splits[name] = score(calibration, split, settings)
+        if calibration.positive is not None:
+            positive_class = split.classes[calibration.positive]
+            targets = targets.model_copy(update={"positive_class": positive_class})
+
+    withheld = no_temperature_interval(calibration, val)
+    interval = None
+    if val is not None and withheld is None:
+        interval = temperature_interval(val, calibration.temperature)
+    temperature = {
+        "temperature": calibration.temperature,
+        "temperature_interval": interval,
+        "temperature_withheld": withheld,
+    }
+    return Assessment.model_validate(temperature | {"targets": targets} | splits)
+
+
+def no_temperature_interval(calibration: Calibration, val: Outputs | None) -> str | None:
+    """Why the temperature gets no interval, if it gets none."""
+    if val is None:
+        return "it was fitted on other images"
+    if calibration.offsets is not None:
+        return "it has offsets"
+    units = independent_units(val.groups, len(val))
+    if units < min(FEWEST_GROUPS_FOR_TEMPERATURE, len(val)):
+        return f"there are fewer than {FEWEST_GROUPS_FOR_TEMPERATURE} groups"
+    return NO_MINIMUM.get(calibration.outcome) or Bootstrap(None, len(val), 0).too_few
+
+
+def split_scores(calibration: Calibration, split: Outputs, settings: CalibrationParams) -> Scores:
+    return score_split(results_of(split, None, settings), results_of(split, calibration, settings))
+
+
+def _held_out(calibration: Calibration, test: Outputs, settings: CalibrationParams) -> HeldOut:
+    before, after = results_of(test, None, settings), results_of(test, calibration, settings)
+    verdict = compare(
+        after.nll.values,
+        before.nll.values,
+        test.groups,
+        higher_is_better=False,
+        resamples=settings.resamples,
+        unseen=after.nll.unseen[1] - before.nll.unseen[1],
+    )
+    most_probable = decide(calibration.under(MostProbable()), test.task, test.logits)
+    return HeldOut(
+        **dict(score_split(before, after)),
+        calibration_verdict=verdict,
+        before=_thresholds_at_work(calibration.uncalibrated(), before),
+        after=_thresholds_at_work(calibration, after),
+        mistakes=after.mistakes(most_probable),
+    )
+
+
+def _thresholds_at_work(calibration: Calibration, results: Results) -> DecisionScores:
+    test, forecasts = results.outputs, results.forecasts
+    decisions = decide(calibration, test.task, test.logits)
+    rows = DecidedRows.of(calibration, test)
+    kept = score_decisions(rows, results.settings).decided_accuracy
+    return DecisionScores(
+        referral=Referral(
+            threshold=calibration.thresholds.referral,
+            kept=kept.rows / len(test),
+            accuracy=kept.value,
+            interval=kept.interval,
+        ),
+        sets=results.sets(calibration, decisions),
+        sensitivity_threshold=calibration.thresholds.sensitivity,
+        rules=results.rule_scores(calibration),
+        reliability=reliability(forecasts.probability, forecasts.came_true, results.settings.bins),
+        risk_coverage=risk_coverage(decisions.confidence, rows.hits),
+    )
 
 
 def _repeats(

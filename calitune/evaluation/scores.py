@@ -1,18 +1,16 @@
-"""Every score, once. Those that get an interval are written as means over rows."""
+"""The formula of each score, written as a mean over rows so that it can have an interval."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
-from calitune.core.task import UNKNOWN, MultiLabel, SingleLabel, Task
-from calitune.evaluation.intervals import SEED, Mean
+from calitune.core.task import UNKNOWN, SingleLabel, Task
+from calitune.evaluation.intervals import Mean
 from calitune.evaluation.stored import Confusion, PerClass
 
-PERFECT_DRAWS = 200
-MAIN_SCORE = {"single": "accuracy", "multi": "mean average precision"}  # by the task's name
+MISTAKES_KEPT = 12
 YES_OR_NO = SingleLabel(("absent", "present"))
 
 
@@ -63,51 +61,6 @@ class Predictions:
         return self.predicted == self.labels
 
 
-class ByLabel:
-    """Several labels an image, as a question of yes or no for each, on its known rows."""
-
-    def __init__(self, log_odds: np.ndarray, targets: np.ndarray) -> None:
-        self.rows = len(targets)
-        self.questions = [
-            (known, Predictions.of_label(values[known], truth[known]))
-            for values, truth, known in zip(
-                log_odds.T, targets.T, targets.T != UNKNOWN, strict=True
-            )
-            if known.any()
-        ]
-
-    def mean(
-        self, score: Callable[[Predictions], Mean | None], pooled: bool = False
-    ) -> Mean | None:
-        """Over the labels that have the score. They count alike, or if `pooled` by their rows."""
-        parts = [(known, mean) for known, each in self.questions if (mean := score(each))]
-        if not parts:
-            return None
-        sizes = np.array([known.sum() if pooled else 1 for known, _ in parts])
-        total, influence, pulls = 0.0, np.zeros(self.rows), []
-        for (known, mean), part in zip(parts, sizes / sizes.sum(), strict=True):
-            weights = part * mean.row_weights / mean.row_weights.sum()
-            total += part * mean.value
-            influence[known] += weights * (mean.values - mean.value)
-            pulls += [weights.max() * (end - mean.value) for end in mean.unseen]
-        # The unseen row is extreme in the one label where that pulls most.
-        unseen = total + self.rows * min(pulls), total + self.rows * max(pulls)
-        return Mean(total + self.rows * influence, unseen, limits=parts[0][1].limits)
-
-
-def main_score(outputs: Outputs) -> float:
-    """The score that models are compared by; `MAIN_SCORE` names it."""
-    return float(main_score_by_row(outputs).mean())
-
-
-def main_score_by_row(outputs: Outputs) -> np.ndarray:
-    """(N,) values whose mean is that score: hits, or each row's part in mean average precision."""
-    if not isinstance(outputs.task, MultiLabel):
-        return outputs.hits()
-    mean = ByLabel(outputs.logits, outputs.targets).mean(average_precision)
-    return mean.values if mean else np.zeros(len(outputs))
-
-
 def nll(predictions: Predictions) -> Mean:
     """NLL has no upper limit, so the unseen row is a mistake as sure as the median row."""
     runner_up = np.partition(predictions.log_probabilities, -2, axis=1)[:, -2]
@@ -122,18 +75,8 @@ def brier(predictions: Predictions) -> Mean:
     return Mean(squares, (0.0, 2.0), limits=(0.0, 2.0))
 
 
-def balanced_accuracy(outputs: Outputs) -> float:
-    """Of the most probable answers."""
-    return balanced_recall(outputs.targets, outputs.task.most_probable(outputs.logits)).value
-
-
-def balanced_recall(targets: np.ndarray, given: np.ndarray) -> Mean:
-    """The mean recall of the classes present; with several labels, its mean over the labels."""
-    if targets.ndim == 1:
-        return mean_recall(targets, given == targets)
-    mean = ByLabel(given - 0.5, targets).mean(lambda each: mean_recall(each.labels, each.correct))
-    assert mean is not None
-    return mean
+def balanced_accuracy(predictions: Predictions) -> Mean:
+    return mean_recall(predictions.labels, predictions.correct)
 
 
 def mean_recall(labels: np.ndarray, hits: np.ndarray) -> Mean:
@@ -145,7 +88,7 @@ def f1(question: Predictions) -> Mean | None:
     involved, caught = question.labels + question.predicted, question.labels * question.predicted
     if not involved.any():
         return None
-    # A catch counts twice and a mistake once, which makes F1 a weighted share of catches.
+    # A catch counts twice and a mistake once, which makes F1 a weighted proportion of catches.
     return Mean(caught.astype(np.float64), (0.0, 1.0), involved.astype(np.float64))
 
 
@@ -155,16 +98,16 @@ def average_precision(question: Predictions) -> Mean | None:
     if not positive.any():
         return None
     level, caught, called = ranked_counts(log_odds(question.log_probabilities)[:, 1], positive)
-    precision, share = caught / called, np.diff(caught, prepend=0) / caught[-1]
-    score = float(share @ precision)
+    precision, proportion = caught / called, np.diff(caught, prepend=0) / caught[-1]
+    score = float(proportion @ precision)
 
     def from_level_down(values: np.ndarray) -> np.ndarray:
         return np.asarray(values[::-1].cumsum()[::-1][level])
 
     # A row changes the precision of every positive that it is ranked with or above.
     as_positive = (precision[level] - score) / caught[-1]
-    as_positive += from_level_down(share * (1 - precision) / called)
-    as_negative = -from_level_down(share * precision / called)
+    as_positive += from_level_down(proportion * (1 - precision) / called)
+    as_negative = -from_level_down(proportion * precision / called)
     influence = np.where(positive, as_positive, as_negative)
     return _as_mean(score, influence, question.labels, reach=2)
 
@@ -177,12 +120,11 @@ def ranked_counts(score: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, 
 
 def macro_f1(labels: np.ndarray, predicted: np.ndarray, classes: int) -> Mean:
     """The mean F1 of the classes that are present or predicted."""
-    support, called, right = _class_counts(labels, predicted, classes)
-    involved = support + called
-    each = 2 * right / np.maximum(involved, 1)
+    hits = labels == predicted
+    involved = np.bincount(np.concatenate([labels, predicted]), minlength=classes)
+    each = 2 * np.bincount(labels[hits], minlength=classes) / np.maximum(involved, 1)
     # One more row changes the F1 of its true class and of its predicted one by these slopes.
     slope = 1 / np.maximum(involved, 1) / np.count_nonzero(involved)
-    hits = labels == predicted
     influence = (2 * hits - each[labels]) * slope[labels] - each[predicted] * slope[predicted]
     return _as_mean(float(each[involved > 0].mean()), influence, labels, reach=2)
 
@@ -198,8 +140,8 @@ def auroc(predictions: Predictions) -> Mean | None:
     for label in present:
         members = labels == label
         own, others = ranking[members, label], ranking[~members, label]
-        # DeLong's placements: the share of the other side that each row is rightly ranked against.
-        above, below = _share_beaten(own, others), 1 - _share_beaten(others, own)
+        # DeLong's placements: how much of the other side each row is rightly ranked against.
+        above, below = _proportion_beaten(own, others), 1 - _proportion_beaten(others, own)
         areas.append(above.mean())
         influence[members] += (above - above.mean()) / len(own)
         influence[~members] += (below - above.mean()) / len(others)
@@ -214,7 +156,7 @@ def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
     return log_probabilities
 
 
-def _share_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+def _proportion_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
     ordered = np.sort(rivals)
     beaten = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
     return beaten / 2 / len(rivals)  # a tie counts half
@@ -236,20 +178,10 @@ def _equal_classes(labels: np.ndarray) -> np.ndarray:
     return 1 / (counts[labels] * np.count_nonzero(counts))
 
 
-def _class_counts(labels: np.ndarray, predicted: np.ndarray, classes: int) -> list[np.ndarray]:
-    """For each class: rows that have it, rows called it, and rows that are both."""
-    present, called = membership(labels, classes), membership(predicted, classes)
-    called &= (labels != UNKNOWN).reshape(len(labels), -1)
-    return [cells.sum(axis=0) for cells in (present, called, present & called)]
-
-
-def membership(targets: np.ndarray, classes: int) -> np.ndarray:
-    """(N, K) whether each row has each class, from the targets of either task."""
-    return np.asarray(targets == 1 if targets.ndim == 2 else targets[:, None] == np.arange(classes))
-
-
-def per_class(labels: np.ndarray, predicted: np.ndarray, classes: int) -> PerClass:
-    support, called, right = _class_counts(labels, predicted, classes)
+def per_class(task: Task, targets: np.ndarray, given: np.ndarray) -> PerClass:
+    truth = task.one_hot(targets)
+    present, chosen = truth == 1, (task.one_hot(given) == 1) & (truth != UNKNOWN)
+    support, called, right = (cells.sum(axis=0) for cells in (present, chosen, present & chosen))
 
     def ratios(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:
         return [part / whole if whole else None for part, whole in zip(parts, wholes, strict=True)]
@@ -267,24 +199,7 @@ def confusion(labels: np.ndarray, predicted: np.ndarray) -> Confusion:
     return Confusion(true=true.tolist(), predicted=called.tolist(), count=count.tolist())
 
 
-def equal_width_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
-    """Each row's bin. Bins are (low, high], so a confidence of 1 falls in the last."""
-    return np.searchsorted(np.arange(1, bins) / bins, confidence)
-
-
-def equal_mass_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
-    """As many rows in each bin as ties allow; equal confidences are never parted."""
-    edges = np.quantile(confidence, np.arange(1, bins) / bins, method="inverted_cdf")
-    return np.searchsorted(edges, confidence)
-
-
-def ece(confidence: np.ndarray, correct: np.ndarray, bin_: np.ndarray) -> float:
-    """Expected calibration error: |confidence − accuracy| by bin, weighed by rows."""
-    return float(np.abs(np.bincount(bin_, confidence - correct)).sum() / len(confidence))
-
-
-def perfect_eces(confidence: np.ndarray, bin_: np.ndarray) -> np.ndarray:
-    """Draws of the ECE that chance alone gives when every confidence is exactly right."""
-    rng = np.random.default_rng(SEED)
-    outcomes = (rng.random(len(confidence)) < confidence for _ in range(PERFECT_DRAWS))
-    return np.array([ece(confidence, correct, bin_) for correct in outcomes])
+def highest(values: np.ndarray, among: np.ndarray, count: int = MISTAKES_KEPT) -> np.ndarray:
+    """The rows with the highest values, of those that the (N,) booleans `among` mark."""
+    rows = np.flatnonzero(among)
+    return rows[np.argsort(-values[rows], kind="stable")][:count]

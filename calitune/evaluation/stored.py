@@ -7,6 +7,7 @@ Columns of equal length stand in for lists of objects, which keeps that file sho
 from typing import Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -22,6 +23,7 @@ from calitune.core.task import TaskName
 from calitune.evaluation.params import CalibrationParams
 
 Interval = tuple[float, float]  # 95%
+TargetVerdict = Literal["met", "within noise", "missed", "no threshold", "no rows"]
 OUTSIDE = "model"  # in place of a regime, for a model from outside a pipeline
 
 
@@ -42,7 +44,7 @@ class Comparison(Record):
     p_value: float | None = None
 
 
-class Share(Record):
+class Proportion(Record):
     """So many rows of so many. Of no rows there is no value."""
 
     count: NonNegativeInt
@@ -82,6 +84,9 @@ class Scores(Record):
     score and ECE are over all known cells, and the other scores are means over the labels.
     """
 
+    # A metric of `METRICS` needs no field: one that has none is stored after these.
+    model_config = ConfigDict(extra="allow")
+
     rows: PositiveInt
     accuracy: float
     balanced_accuracy: float
@@ -105,13 +110,9 @@ class Scores(Record):
     confusion: Confusion | None  # None with several labels
 
     @property
-    def several_labels(self) -> bool:
-        return self.confusion is None
-
-    @property
     def main_score(self) -> float | None:
         """What models are compared by."""
-        return self.mean_average_precision if self.several_labels else self.accuracy
+        return self.accuracy if self.confusion else self.mean_average_precision
 
 
 class Referral(Record):
@@ -182,8 +183,8 @@ class TargetCheck(Record):
     """`missed` means that the whole interval is below the target."""
 
     target: float
-    measured: Share
-    verdict: Literal["met", "within noise", "missed", "no threshold", "no rows"]
+    measured: Proportion
+    verdict: TargetVerdict
     label: int | None = None  # for the sensitivity of several labels: the weakest, measured here
 
 
@@ -203,10 +204,10 @@ class Curve(Record):
 class TwoClasses(Record):
     positive: Literal[0, 1]
     threshold: float  # the probability from which the rule calls a row positive
-    sensitivity: Share
-    specificity: Share
-    ppv: Share
-    npv: Share
+    sensitivity: Proportion
+    specificity: Proportion
+    ppv: Proportion
+    npv: Proportion
     average_precision: float | None
     roc: Curve | None  # sensitivity against 1 - specificity; None unless both classes have rows
     precision_recall: Curve | None
@@ -227,10 +228,10 @@ class LabelFigures(Record):
     """One of several labels, on the rows where it is known."""
 
     threshold: float  # the probability from which it is given
-    sensitivity: Share
-    specificity: Share
-    ppv: Share
-    decided_accuracy: Share  # on the rows that are not referred
+    sensitivity: Proportion
+    specificity: Proportion
+    ppv: Proportion
+    decided_accuracy: Proportion  # on the rows that are not referred
     scores: dict[str, Estimate]  # average_precision, auroc, f1, nll, ece and ece_floor, if defined
     misses: Worst
     false_alarms: Worst
@@ -238,8 +239,10 @@ class LabelFigures(Record):
 
 class Subgroup(Record):
     value: str | None  # None for all the values that have no line of their own
-    figures: dict[str, Share]  # accuracy and referred; for two classes, sensitivity and specificity
-    gaps: list[str]  # the figures that are below the other rows', beyond noise
+    figures: dict[
+        str, Proportion
+    ]  # accuracy and referred; for two classes, sensitivity and specificity
+    gaps: list[str]  # the figures that are significantly below the other rows'
 
 
 class SubgroupColumn(Record):
@@ -248,17 +251,27 @@ class SubgroupColumn(Record):
     subgroups: list[Subgroup]
 
 
+class DecisionSummary(Record):
+    """The score of a set of decisions."""
+
+    accuracy: Proportion  # under the rule, of all rows
+    referred: Proportion
+    decided_accuracy: Proportion  # of the rows that are not referred
+    nll: float
+    ece: float
+
+
 class Shipped(Record):
     """The bundled model under its rule, on held-out rows: what `predict` gives on those files."""
 
     rule: RuleName
-    accuracy: Share
+    accuracy: Proportion
     balanced_accuracy: float
     balanced_accuracy_interval: Interval | None
-    referred: Share  # unsure, unfamiliar or both
-    unfamiliar: Share | None  # None where familiarity was not measured
-    decided_accuracy: Share
-    coverage: Share | None = None  # of the prediction sets, which need one label an image
+    referred: Proportion  # unsure, unfamiliar or both
+    unfamiliar: Proportion | None  # None where familiarity was not measured
+    decided_accuracy: Proportion
+    coverage: Proportion | None = None  # of the prediction sets, which need one label an image
     set_size: float | None = None
     targets: dict[str, TargetCheck]  # accuracy, coverage and, for two classes, sensitivity
     per_class: PerClass

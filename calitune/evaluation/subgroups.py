@@ -1,4 +1,4 @@
-"""Results by the user's own columns, such as site or sex, and which gaps are beyond noise."""
+"""Results by the user's own columns, such as site or sex, and which gaps are significant."""
 
 import numpy as np
 import pandas as pd
@@ -6,7 +6,7 @@ import pandas as pd
 from calitune.calibration import proportions
 from calitune.core.outputs import Outputs
 from calitune.core.split import SUBGROUP
-from calitune.evaluation.intervals import share
+from calitune.evaluation.intervals import proportion
 from calitune.evaluation.stored import Subgroup, SubgroupColumn
 
 MOST_VALUES = 20  # a column with more is summarised by its commonest values
@@ -36,10 +36,12 @@ def by_subgroup(
     gaps = {key for key, p_value in p_values.items() if p_value * len(p_values) < proportions.ALPHA}
 
     def subgroup(column: str, value: str | None, rows: np.ndarray) -> Subgroup:
-        figures = {name: share(hits, groups, of=rows & scope) for name, scope in scopes.items()}
+        figures = {
+            name: proportion(hits, groups, of=rows & scope) for name, scope in scopes.items()
+        }
         return Subgroup(
             value=value,
-            figures=figures | {"referred": share(referred, groups, of=rows)},
+            figures=figures | {"referred": proportion(referred, groups, of=rows)},
             gaps=[figure for figure in scopes if (column, value, figure) in gaps],
         )
 
@@ -74,9 +76,7 @@ def _shortfall(
     hits: np.ndarray, groups: np.ndarray | None, inside: np.ndarray, outside: np.ndarray
 ) -> float:
     """Fisher's one-sided p for fewer hits inside than outside, groups counting as fewer rows."""
-    from scipy.stats import (
-        fisher_exact,
-    )  # slow to import, and most runs have no use for it
+    from scipy.stats import fisher_exact  # slow to import, and most runs have no use for it
 
     both = inside | outside
     group = proportions.numbered(groups, len(hits))

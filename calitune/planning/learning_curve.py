@@ -10,7 +10,7 @@ from calitune.core.card import Cost
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.evaluation.scores import balanced_accuracy, main_score
+from calitune.evaluation.metrics import balanced_accuracy, main_score
 from calitune.finetune import loop
 from calitune.finetune.augment import safe_flips
 from calitune.finetune.params import FinetuneParams

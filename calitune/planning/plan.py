@@ -18,7 +18,7 @@ from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
 from calitune.dataset.prepare import prepare
-from calitune.evaluation.scores import MAIN_SCORE, main_score
+from calitune.evaluation.metrics import MAIN_SCORE, main_score
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier
 from calitune.network.params import ModelParams

@@ -1,6 +1,6 @@
 """The ways to transfer, and rules of thumb for choosing among them."""
 
-from calitune.evaluation.scores import main_score
+from calitune.evaluation.metrics import main_score
 from calitune.planning.race import Entrant, Trial
 
 Overrides = dict[str, str | int | None]

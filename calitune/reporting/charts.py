@@ -22,7 +22,7 @@ SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "calitune"}
 
 
 def reliability(test: HeldOut, several_labels: bool) -> bytes:
-    of_labels = "Probability of a label", "Share that has it"
+    of_labels = "Probability of a label", "Proportion that has it"
     axes = _square(*(of_labels if several_labels else ("Confidence", "Accuracy")))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="perfect")
     _bins(axes, test.before.reliability, ORANGE, "--", "before")
@@ -31,7 +31,7 @@ def reliability(test: HeldOut, several_labels: bool) -> bytes:
 
 
 def positive_calibration(figures: TwoClasses) -> bytes:
-    axes = _square("Probability of the positive class", "Share that is positive")
+    axes = _square("Probability of the positive class", "Proportion that is positive")
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="perfect")
     _bins(axes, figures.calibration, BLUE, "-", "calibrated")
     return _svg(axes)
@@ -82,7 +82,7 @@ def training(history: Sequence[Epoch], measure: str) -> bytes:
 
 
 def risk_coverage(models: Mapping[str, Assessment]) -> bytes:
-    axes = _axes("Share of images kept", "Error rate among them")
+    axes = _axes("Proportion of images kept", "Error rate among them")
     for (regime, model), (colour, line) in zip(reversed(list(models.items())), cycle(LINES)):
         assert model.test is not None
         curve, chosen = model.test.after.risk_coverage, model.test.after.referral
@@ -92,15 +92,15 @@ def risk_coverage(models: Mapping[str, Assessment]) -> bytes:
     axes.axhline(1 - model.targets.target_accuracy, color=GREY, linestyle=":", label="target")
     axes.set(xlim=(0, 1), ylim=(0, None))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+        axis.set_major_formatter(lambda proportion, _: f"{100 * proportion:g}%")
     return _svg(axes)
 
 
-def confusion(shares: np.ndarray) -> bytes:
+def confusion(proportions: np.ndarray) -> bytes:
     """A (K, K) matrix with too many classes for a table, by the classes' numbers."""
     axes = _axes("Predicted class", "True class")
     # The square root makes rare confusions visible beside the diagonal.
-    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    axes.imshow(np.sqrt(proportions), cmap="Blues", vmin=0, vmax=1, interpolation="none")
     axes.grid(False)
     return _svg(axes)
 

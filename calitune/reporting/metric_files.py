@@ -42,7 +42,7 @@ def _main_scores(split: Scores) -> JsonValue:
         "auroc": split.auroc_after,
         "balanced_accuracy": split.balanced_accuracy,
     }
-    if split.several_labels:
+    if split.confusion is None:  # several labels an image
         figures["mean_average_precision"] = split.mean_average_precision
     return {name: value and round(value, DECIMALS) for name, value in figures.items()}
 

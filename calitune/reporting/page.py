@@ -50,7 +50,7 @@ class Run:
 @dataclass(frozen=True)
 class Matrix:
     counts: np.ndarray  # (K, K), true by predicted
-    shares: np.ndarray  # of each row
+    proportions: np.ndarray  # of each row
     commonest: list[tuple[int, int, int]]  # mistakes, as true, predicted and count
 
 
@@ -76,6 +76,7 @@ def render(run: Run) -> str:
         "run": run,
         "evaluation": run.evaluation,
         "classes": classes,
+        "task": run.evaluation.task_name,
         "several_labels": run.evaluation.task_name == "multi",
         "few_classes": len(classes) <= TABLE_CLASSES,
         "words": words,
@@ -95,7 +96,7 @@ def _matrix(confusion: Confusion, classes: int) -> Matrix:
     wrong = [(true, predicted, count) for true, predicted, count in cells if true != predicted]
     return Matrix(
         counts=counts,
-        shares=counts / np.maximum(counts.sum(axis=1, keepdims=True), 1),
+        proportions=counts / np.maximum(counts.sum(axis=1, keepdims=True), 1),
         commonest=sorted(wrong, key=lambda cell: -cell[2])[:CONFUSIONS_LISTED],
     )
 

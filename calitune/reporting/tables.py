@@ -4,31 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from calitune.calibration.rules import RULES
+from calitune.core.task import TaskName
+from calitune.evaluation.metrics import Metric, metrics_of
 from calitune.evaluation.stored import (
     Assessment,
     DecisionScores,
+    DecisionSummary,
     Evaluation,
     LabelFigures,
+    Proportion,
     Scores,
-    Share,
     Shipped,
     TwoClasses,
 )
 from calitune.reporting.words import MISSING, Style, number, percent, span
 
-SIDES = ("before", "after")
-SCORES: dict[str, tuple[str, Style]] = {
-    "mean_average_precision": ("Mean average precision", percent),
-    "accuracy": ("Accuracy", percent),
-    "balanced_accuracy": ("Balanced accuracy", percent),
-    "macro_f1": ("Macro F1", number),
-    "nll": ("NLL", number),
-    "brier": ("Brier score", number),
-    "ece": ("ECE", number),
-    "ece_floor": ("ECE of a perfect model", number),
-    "ece_equal_mass": ("ECE, equal-mass bins", number),
-    "auroc": ("AUROC", number),
-}
+STYLES = {"percent": percent, "number": number}
 TARGETS = {
     "accuracy": "Accuracy where not referred",
     "coverage": "Coverage of prediction sets",
@@ -36,7 +27,7 @@ TARGETS = {
 }
 TARGET_VERDICTS = {
     "met": "met",
-    "within noise": "below, within noise",
+    "within noise": "below, inconclusive",
     "missed": "missed",
     "no threshold": "no threshold",
     "no rows": "no images to judge by",
@@ -51,27 +42,41 @@ class Row:
     cells: list[Cell]
 
 
-def share_cell(share: Share) -> Cell:
-    return percent(share.value), span(share.interval)
+def proportion_cell(proportion: Proportion) -> Cell:
+    return percent(proportion.value), span(proportion.interval)
 
 
-def score_rows(splits: Sequence[Scores], names: Sequence[str] = tuple(SCORES)) -> list[Row]:
+def score_rows(task: TaskName, splits: Sequence[Scores], brief: bool = False) -> list[Row]:
     """Two cells a split, before and after calibration; one for the scores of labels."""
-    rows = []
-    for name in names:
-        title, style = SCORES[name]
-        if name == "mean_average_precision" and not splits[0].several_labels:
-            continue
-        if name == "accuracy" and splits[0].several_labels:
-            title = "Every label right"
-        keys = [name] if name in Scores.model_fields else [f"{name}_{side}" for side in SIDES]
-        cells = [
-            (style(getattr(split, key)), span(split.intervals.get(key), style))
-            for split in splits
-            for key in keys
-        ]
-        rows.append(Row(title, cells))
-    return rows
+    return [
+        Row(metric.title_for(task), [cell for split in splits for cell in _cells(metric, split)])
+        for metric in metrics_of(task).values()
+        if metric.brief or not brief
+    ]
+
+
+def score_cell(task: TaskName, split: Scores, name: str) -> Cell:
+    """After calibration."""
+    return _cells(metrics_of(task)[name], split)[-1]
+
+
+def _cells(metric: Metric, split: Scores) -> list[Cell]:
+    """A file that was written before the metric existed has no value for it."""
+    style = STYLES[metric.style]
+    return [
+        (style(getattr(split, key, None)), span(split.intervals.get(key), style))
+        for key in metric.keys
+    ]
+
+
+def decision_figures(task: TaskName, summary: DecisionSummary) -> dict[str, str]:
+    return {
+        metrics_of(task)["accuracy"].title_for(task).lower(): percent(summary.accuracy.value),
+        "NLL": number(summary.nll),
+        "ECE": number(summary.ece),
+        "referred as unsure": percent(summary.referred.value),
+        "right among the rest": percent(summary.decided_accuracy.value),
+    }
 
 
 def withheld(splits: Sequence[Scores]) -> str:
@@ -100,23 +105,28 @@ def target_rows(evaluation: Evaluation) -> list[Row]:
             title = "Right answers, yes or no, where not referred"
         if check.label is not None:
             title += f", of the weakest label ({evaluation.classes[check.label]})"
-        measured = (MISSING, "") if check.verdict == "no threshold" else share_cell(check.measured)
+        measured = (
+            (MISSING, "") if check.verdict == "no threshold" else proportion_cell(check.measured)
+        )
         target, verdict = f"{100 * check.target:g}%", TARGET_VERDICTS[check.verdict]
         rows.append(Row(title, [(target, ""), measured, (verdict, "")]))
     return rows
 
 
 def two_class_rows(figures: TwoClasses) -> list[Row]:
-    """Cells: the share with its interval, and the counts behind it."""
-    shares = {
+    """Cells: the proportion with its interval, and the counts behind it."""
+    proportions = {
         "Sensitivity": figures.sensitivity,
         "Specificity": figures.specificity,
         "Positive predictive value (PPV)": figures.ppv,
         "Negative predictive value (NPV)": figures.npv,
     }
     return [
-        Row(name, [share_cell(share), (f"{share.count:,} of {share.rows:,}", "")])
-        for name, share in shares.items()
+        Row(
+            name,
+            [proportion_cell(proportion), (f"{proportion.count:,} of {proportion.rows:,}", "")],
+        )
+        for name, proportion in proportions.items()
     ]
 
 
@@ -139,9 +149,11 @@ def label_decision_rows(evaluation: Evaluation) -> list[Row]:
     assert shipped is not None
     columns = evaluation.classes, shipped.labels, shipped.outcomes.escaped
     for name, label, escaped in zip(*columns, strict=True):
-        shares = map(share_cell, (label.sensitivity, label.specificity, label.ppv))
-        cells = [(f"{label.threshold:.3g}", ""), *shares, _label_cell(label, "f1")]
-        rows.append(Row(name, [*cells, share_cell(label.decided_accuracy), (f"{escaped:,}", "")]))
+        proportions = map(proportion_cell, (label.sensitivity, label.specificity, label.ppv))
+        cells = [(f"{label.threshold:.3g}", ""), *proportions, _label_cell(label, "f1")]
+        rows.append(
+            Row(name, [*cells, proportion_cell(label.decided_accuracy), (f"{escaped:,}", "")])
+        )
     return rows
 
 
@@ -165,7 +177,7 @@ def decision_rows(assessments: Sequence[Assessment]) -> dict[str, list[Row]]:
     tables = {
         f"Referral by confidence, for {100 * targets.target_accuracy:g}% accuracy": [
             _row("Least confidence kept", number, [each.threshold for each in referrals]),
-            _row("Share kept", percent, [each.kept for each in referrals]),
+            _row("Proportion kept", percent, [each.kept for each in referrals]),
             Row("Their accuracy", [(percent(r.accuracy), span(r.interval)) for r in referrals]),
         ],
         f"Prediction sets, for about {100 * targets.coverage:g}% coverage": [

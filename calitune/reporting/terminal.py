@@ -14,25 +14,16 @@ from calitune.reporting import tables, words
 from calitune.reporting.findings import ranked
 from calitune.reporting.tables import Row
 
-SHOWN = (
-    "mean_average_precision",
-    "accuracy",
-    "balanced_accuracy",
-    "auroc",
-    "nll",
-    "ece",
-    "ece_floor",
-)
-
 
 def run_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
     """A pipeline's models, or one bundle, on held-out images."""
     models = evaluation.models
     held_out = [each.test for each in models.values() if each.test]
+    rows = tables.score_rows(evaluation.task_name, held_out, brief=True)
     scores = _table(
         f"Held out: {held_out[0].rows:,} images",
         [f"{words.name(regime)}\nbefore -> after" for regime in models],
-        [*tables.score_rows(held_out, SHOWN), tables.temperature_row(list(models.values()))],
+        [*rows, tables.temperature_row(list(models.values()))],
     )
     return _paragraphs(
         scores,
@@ -56,7 +47,7 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         _table(
             "Scores",
             [f"{name}, {split.rows:,} rows\nbefore -> after" for name, split in splits.items()],
-            tables.score_rows(list(splits.values())),
+            tables.score_rows(evaluation.task_name, list(splits.values())),
         ),
         tables.withheld(list(splits.values())),
     ]
@@ -64,7 +55,7 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         flattered = "Validation chose the temperature, so these flatter it."
         return _paragraphs(*parts, f"{flattered} Add --test for a verdict.", _findings(findings))
 
-    if assessment.test.several_labels:
+    if evaluation.shipped and evaluation.shipped.labels:
         # Values alone, so that it fits a terminal; the JSON has their intervals.
         by_label = [
             Row(row.name, [(value, "") for value, _ in row.cells[:-1]])
@@ -86,6 +77,14 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         _verdicts(evaluation),
         _findings(findings),
     )
+
+
+def side_by_side(title: str, columns: dict[str, dict[str, str]]) -> str:
+    """`columns` has each version's figures, under its heading."""
+    names = next(iter(columns.values()))
+    rows = [["", *columns], *([name, *(each[name] for each in columns.values())] for name in names)]
+    lines = (f"  {name:<26}" + "".join(f"{cell:>9}" for cell in cells) for name, *cells in rows)
+    return "\n".join([title, *lines])
 
 
 def _shipped(evaluation: Evaluation) -> list[str]:

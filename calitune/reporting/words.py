@@ -7,7 +7,8 @@ from calitune.calibration.rules import RULES
 from calitune.checks.stored import Suspect
 from calitune.core.records import Finding
 from calitune.core.task import JOINER
-from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Share
+from calitune.evaluation.metrics import MAIN_SCORE
+from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Proportion
 
 MISSING = "–"
 NO_SETS = "Prediction sets and their coverage do not apply to several labels an image."
@@ -22,8 +23,8 @@ def name(regime: str) -> str:
     return "fine-tune" if regime == "finetune" else regime
 
 
-def percent(share: float | None) -> str:
-    return MISSING if share is None else f"{100 * share:.1f}%"
+def percent(proportion: float | None) -> str:
+    return MISSING if proportion is None else f"{100 * proportion:.1f}%"
 
 
 def number(value: float | None) -> str:
@@ -37,8 +38,10 @@ def span(interval: Sequence[float | None] | None, style: Style = percent) -> str
     return f"{style(low)} or more" if high is None else f"{style(low)} to {style(high)}"
 
 
-def with_interval(share: Share) -> str:
-    return percent(share.value) + (f" ({span(share.interval)})" if share.interval else "")
+def with_interval(proportion: Proportion) -> str:
+    return percent(proportion.value) + (
+        f" ({span(proportion.interval)})" if proportion.interval else ""
+    )
 
 
 def validation(evaluation: Evaluation) -> str:
@@ -110,14 +113,14 @@ def _finetune_verdict(evaluation: Evaluation) -> list[Verdict]:
         "worse": f"The {below}.",
         "cannot tell": f"Cannot tell whether {method} beat {the_old}.",
     }[comparison.verdict]
-    score = "mean average precision" if new.test.several_labels else "accuracy"
+    score = MAIN_SCORE[evaluation.task_name]
     evidence = (
         f"Held-out {score} went from {percent(old.test.main_score)} to "
         f"{percent(new.test.main_score)}: {100 * comparison.difference:+.1f} points"
         f"{_bracket(comparison.interval, 100, 1)}."
     )
     if comparison.difference < 0 and comparison.verdict != "worse":
-        evidence += f" The {below} there, but within noise."
+        evidence += f" The {below} there, but not significantly."
     if old.val and new.val and (new.val.main_score or 0) < (old.val.main_score or 0):
         evidence += (
             f" On {validation(evaluation)} the {below}: "

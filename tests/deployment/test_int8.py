@@ -14,8 +14,8 @@ from calitune.core import paths
 from calitune.core.pool import Pool
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
-from calitune.deployment.comparison import DecidedRows
 from calitune.deployment.int8 import Measured, Training, _correct, _quantised, comparison
+from calitune.evaluation.shipped import DecidedRows
 from calitune.network.inference import apply_model, logits_from
 from calitune.prediction.on_onnx import OnnxEngine
 from calitune.probe.probe import train_probe
@@ -103,7 +103,7 @@ def test_a_loss_beyond_noise_is_warned_of(made, tiny, digits):
     assert "warning" not in comparison(good, good, 15)
     assert "worse in accuracy and NLL" in comparison(good, bad, 15)
     assert "slower" in comparison(good, bad, 15)
-    unsure = replace(good, val=replace(good.val, unsure=np.ones(len(outputs), bool)))
+    unsure = replace(good, val=replace(good.val, referred=np.ones(len(outputs), bool)))
     assert "refers every image" in comparison(good, unsure, 15)
 
 

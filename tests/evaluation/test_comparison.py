@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.stats import binomtest
 
-from calitune.evaluation.assessment import assess
 from calitune.evaluation.comparison import compare, permutation_test
+from calitune.evaluation.run import assess
 from tests.evaluation.simulated import QUICK, fitted, two_classes
 
 

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 from calitune import fit_temperature
-from calitune.evaluation import scores
-from calitune.evaluation.assessment import no_temperature_interval, split_scores
-from calitune.evaluation.intervals import share, temperature_interval
+from calitune.evaluation import forecasts, metrics, scores
+from calitune.evaluation.intervals import proportion, temperature_interval
 from calitune.evaluation.params import CalibrationParams
-from calitune.evaluation.run import evaluate_model
+from calitune.evaluation.run import evaluate_model, no_temperature_interval, split_scores
 from calitune.evaluation.scores import Predictions
 from tests.evaluation.simulated import fitted, several_labels, softmax_model, two_classes
 
@@ -46,20 +45,20 @@ def shares_of(split):
     }
     if len(split.classes) > 2:
         return {}
-    return {name: share(hits, split.groups, of) for name, of in scopes.items()}
+    return {name: proportion(hits, split.groups, of) for name, of in scopes.items()}
 
 
 def truth_of(population, calibration):
     truth = {name: found.value for name, found in shares_of(population).items()}
     for when, side in (("before", None), ("after", calibration)):
         p = Predictions.of(population, side)
-        bins = scores.equal_width_bins(p.confidence, SETTINGS.bins)
-        truth[f"ece_{when}"] = scores.ece(p.confidence, p.correct, bins)
+        bins = forecasts.equal_width_bins(p.confidence, SETTINGS.bins)
+        truth[f"ece_{when}"] = forecasts.ece(p.confidence, p.correct, bins)
         for score in (scores.nll, scores.brier, scores.auroc):
             truth[f"{score.__name__}_{when}"] = score(p).value
     return truth | {
         "accuracy": p.correct.mean(),
-        "balanced_accuracy": scores.balanced_accuracy(population),
+        "balanced_accuracy": metrics.balanced_accuracy(population),
         "macro_f1": scores.macro_f1(p.labels, p.predicted, len(population.classes)).value,
         "ece_after": 0.0,
         "temperature": 2.0,
@@ -105,7 +104,7 @@ LABEL_CASES = {
     "50 rows of 5 labels": (50, several_labels),
     "300 rows of 4 labels, 30% unknown": (
         300,
-        partial(several_labels, shares=np.geomspace(0.5, 0.03, 4), apart=4, unknown=0.3),
+        partial(several_labels, proportions=np.geomspace(0.5, 0.03, 4), apart=4, unknown=0.3),
     ),
 }
 

@@ -8,15 +8,15 @@ from sklearn import metrics
 
 from calitune.calibration.proportions import share_interval, wilson
 from calitune.evaluation import forecasts, scores
-from calitune.evaluation.assessment import assess
 from calitune.evaluation.intervals import Bootstrap, Mean
+from calitune.evaluation.run import assess
 from calitune.evaluation.scores import Predictions
 from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
 
 
-def ece(confidence, correct, bins=15, binning=scores.equal_width_bins):
+def ece(confidence, correct, bins=15, binning=forecasts.equal_width_bins):
     confidence = np.array(confidence)
-    return scores.ece(confidence, np.array(correct), binning(confidence, bins))
+    return forecasts.ece(confidence, np.array(correct), binning(confidence, bins))
 
 
 def test_a_confidence_of_one_is_in_the_last_bin():
@@ -25,20 +25,20 @@ def test_a_confidence_of_one_is_in_the_last_bin():
 
 
 def test_a_confidence_on_an_edge_is_in_the_lower_bin():
-    assert scores.equal_width_bins(np.array([0.3, 0.6, 0.61, 1]), 10).tolist() == [2, 5, 6, 9]
+    assert forecasts.equal_width_bins(np.array([0.3, 0.6, 0.61, 1]), 10).tolist() == [2, 5, 6, 9]
 
 
 def test_equal_mass_bins_hold_equal_numbers_and_keep_ties_together():
     confidence, correct = [0.6, 0.7, 0.8, 0.9], [True, True, False, True]
-    assert ece(confidence, correct, 2, scores.equal_mass_bins) == pytest.approx(0.35)
-    assert ece([0.5] * 4, [True, True, False, False], 2, scores.equal_mass_bins) == 0
+    assert ece(confidence, correct, 2, forecasts.equal_mass_bins) == pytest.approx(0.35)
+    assert ece([0.5] * 4, [True, True, False, False], 2, forecasts.equal_mass_bins) == 0
 
 
 def test_the_ece_floor_is_what_calibrated_models_show():
     models = [Predictions.of(softmax_model(seed, 500)) for seed in range(100)]
     measured = np.mean([ece(p.confidence, p.correct) for p in models])
-    bins = [(p.confidence, scores.equal_width_bins(p.confidence, 15)) for p in models[:10]]
-    assert np.mean([scores.perfect_eces(*each) for each in bins]) == pytest.approx(measured, 0.1)
+    bins = [(p.confidence, forecasts.equal_width_bins(p.confidence, 15)) for p in models[:10]]
+    assert np.mean([forecasts.perfect_eces(*each) for each in bins]) == pytest.approx(measured, 0.1)
 
 
 def test_the_ece_interval_tells_a_bad_model_from_a_perfect_one():
@@ -120,7 +120,7 @@ def test_without_a_mistake_a_group_counts_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("groups", "accuracy"), [(10, 0.85), (30, 0.97)])
-def test_a_share_covers_where_mistakes_come_in_clumps(groups, accuracy):
+def test_a_proportion_covers_where_mistakes_come_in_clumps(groups, accuracy):
     rng, group = np.random.default_rng(0), np.arange(20 * groups) // 20
     covered = []
     for _ in range(300):
@@ -133,7 +133,7 @@ def test_a_share_covers_where_mistakes_come_in_clumps(groups, accuracy):
 
 
 @pytest.mark.parametrize("right", [0, 7, 20])
-def test_the_bootstrap_of_a_share_is_clopper_and_pearson(right):
+def test_the_bootstrap_of_a_proportion_is_clopper_and_pearson(right):
     hits = (np.arange(20) < right).astype(float)
     (found,) = Bootstrap(None, 20, 20_000).intervals([Mean(hits, (0, 1))])
     assert found == pytest.approx(binomtest(right, 20).proportion_ci(), abs=0.006)

@@ -13,6 +13,7 @@ from calitune.calibration.stored import Calibration
 from calitune.core.task import UNKNOWN, SingleLabel
 from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare_models
+from calitune.evaluation.metrics import main_score
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.stored import Evaluation
 from tests.evaluation.simulated import evaluated, fitted, messages, several_labels
@@ -104,7 +105,7 @@ def test_scores_agree_with_scikit_learn(unknown):
 
     found = evaluation.regimes["model"].test
     assert found.mean_average_precision == pytest.approx(np.mean(expected["average_precision"]))
-    assert found.mean_average_precision == pytest.approx(scores.main_score(test))
+    assert found.mean_average_precision == pytest.approx(main_score(test))
     assert found.auroc_after == pytest.approx(np.mean(expected["auroc"]))
     assert found.macro_f1 == pytest.approx(np.mean(expected["f1"]))
     assert found.per_class.f1 == pytest.approx(expected["f1"])

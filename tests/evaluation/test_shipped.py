@@ -43,7 +43,7 @@ def test_a_healthy_model_has_no_findings():
     assert evaluated(softmax_model(0, 1000, scale=2), softmax_model(1, 1000, scale=2))[1] == {}
 
 
-def test_coverage_is_missed_only_beyond_the_noise_of_its_threshold():
+def test_coverage_is_missed_only_beyond_the_sampling_error_of_its_threshold():
     def verdict(seed, test):
         return evaluated(softmax_model(seed, 240), test)[0].shipped.targets["coverage"].verdict
 
@@ -78,7 +78,7 @@ def test_errors_that_escape_referral_are_counted_by_class_and_named():
 
 
 @pytest.mark.parametrize(("count", "named"), [(0, False), (35, False), (100, True)])
-def test_unfamiliar_images_are_named_beyond_noise(count, named):
+def test_unfamiliar_images_are_named_when_significant(count, named):
     _, found = evaluated(softmax_model(0, 300), softmax_model(1, 1000), np.arange(1000) < count)
     assert ("unfamiliar_images" in found) == named
 

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 from calitune.checks.diagnosis import diagnose
 from calitune.core.task import UNKNOWN, MultiLabel
-from calitune.evaluation.scores import main_score
+from calitune.evaluation.metrics import main_score
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import finetune
 from calitune.planning.lr_range import find_ranges

@@ -1,14 +1,18 @@
 """The terminal's text and the files under metrics/."""
 
 import json
+import re
 
 import pytest
 
+from calitune.evaluation import metrics
+from calitune.evaluation.intervals import Mean
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting import metric_files
+from calitune.reporting.page import render
 from calitune.reporting.terminal import model_text, run_text
 from tests.evaluation.simulated import evaluated, several_labels, softmax_model, two_classes
-from tests.reporting.conftest import HOSTILE
+from tests.reporting.conftest import HOSTILE, simulated_run
 
 RELEASED = ["accuracy", "nll_before", "nll_after", "ece_before", "ece_after"]
 HEADLINE = [*RELEASED, "auroc", "balanced_accuracy"]
@@ -83,3 +87,21 @@ def test_one_model_s_text_has_the_figures_of_its_json(model, rows, held_out):
     judged = figures["test" if held_out else "val"]
     assert f"{judged['nll_before']:.3f} -> {judged['nll_after']:.3f}" in printed
     assert ("Add --test" in printed) != held_out
+
+
+@pytest.mark.parametrize(("model", "classes"), [(two_classes, "ab"), (several_labels, "abcde")])
+def test_a_new_metric_is_one_entry(model, classes, alone, monkeypatch, tmp_path):
+    def confidence(results):
+        return results.average(lambda each: Mean(each.confidence, (0.0, 1.0)))
+
+    added = metrics.Metric("sureness", "Mean confidence", "percent", confidence, paired=True)
+    monkeypatch.setattr(metrics, "METRICS", (*metrics.METRICS, added))
+    run = simulated_run(model, list(classes), (0, None))
+    (tmp_path / "details.json").write_text(metric_files.details_json(run.evaluation))
+    test = Evaluation.load(tmp_path / "details.json").regimes["probe"].test
+    low, high = test.intervals["sureness_after"]
+    assert low < test.sureness_after < high < test.sureness_before  # the logits were doubled
+    row = f"Mean confidence +{test.sureness_before:.1%} -> {test.sureness_after:.1%}"
+    assert re.search(row, run_text(run.evaluation, []))
+    assert "Mean confidence" in render(run)
+    assert re.search("Mean confidence +– -> –", run_text(alone.evaluation, []))  # made without it

@@ -1,0 +1,220 @@
+"""What is particular to evaluating several labels an image. `single.py` has the same methods.
+
+Each label is a question of yes or no, judged on the rows where it is known.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from calitune.calibration import proportions
+from calitune.calibration.decisions import Decisions
+from calitune.calibration.stored import Calibration
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN
+from calitune.evaluation import scores
+from calitune.evaluation.forecasts import Forecasts
+from calitune.evaluation.intervals import Bootstrap, Figure, Mean, check_target, proportion
+from calitune.evaluation.params import CalibrationParams
+from calitune.evaluation.scores import Predictions
+from calitune.evaluation.stored import (
+    Confusion,
+    Estimate,
+    LabelFigures,
+    Mistakes,
+    RuleScores,
+    Sets,
+    TargetCheck,
+    Worst,
+)
+
+WORST_KEPT = 3  # misses of a label, and false alarms
+LABEL_SCORES = (scores.average_precision, scores.auroc, scores.f1, scores.nll)
+
+
+@dataclass(frozen=True)
+class MultiLabelResults:
+    """A split under a calibration, or under none."""
+
+    outputs: Outputs
+    calibration: Calibration | None
+    settings: CalibrationParams
+
+    @cached_property
+    def _log_odds(self) -> np.ndarray:
+        return scores.calibrated(self.outputs, self.calibration)
+
+    @cached_property
+    def _questions(self) -> list[tuple[np.ndarray, Predictions]]:
+        """For each label that is known anywhere, those rows and their predictions."""
+        truth = self.outputs.targets
+        return [
+            (known, Predictions.of_label(self._log_odds[known, label], truth[known, label]))
+            for label, known in enumerate(truth.T != UNKNOWN)
+            if known.any()
+        ]
+
+    @property
+    def predicted(self) -> np.ndarray:
+        """(N, K) the most probable answers."""
+        return self.outputs.task.most_probable(self._log_odds)
+
+    @property
+    def correct(self) -> np.ndarray:
+        """(N,) whether those are right in all of a row's known labels."""
+        return self.outputs.task.hits(self._log_odds, self.outputs.targets)
+
+    @cached_property
+    def nll(self) -> Mean:
+        mean = self.average(scores.nll, pooled=True)
+        assert mean is not None
+        return mean
+
+    @cached_property
+    def forecasts(self) -> Forecasts:
+        truth, known = self.outputs.targets, self.outputs.targets != UNKNOWN
+        probability = self.outputs.task.probabilities(self._log_odds)[known]
+        groups = proportions.of_cells(self.outputs.groups, known)
+        return Forecasts.of_presence(probability, truth[known] == 1, groups, self.settings)
+
+    def average(
+        self, score: Callable[[Predictions], Mean | None], pooled: bool = False
+    ) -> Mean | None:
+        """Over the labels that have the score. They count alike, or if `pooled` by their rows."""
+        parts = [(known, mean) for known, each in self._questions if (mean := score(each))]
+        if not parts:
+            return None
+        sizes = np.array([known.sum() if pooled else 1 for known, _ in parts])
+        rows = len(self.outputs)
+        total, influence, pulls = 0.0, np.zeros(rows), []
+        for (known, mean), part in zip(parts, sizes / sizes.sum(), strict=True):
+            weights = part * mean.row_weights / mean.row_weights.sum()
+            total += part * mean.value
+            influence[known] += weights * (mean.values - mean.value)
+            pulls += [weights.max() * (end - mean.value) for end in mean.unseen]
+        # The unseen row is extreme in the one label where that pulls most.
+        unseen = total + rows * min(pulls), total + rows * max(pulls)
+        return Mean(total + rows * influence, unseen, limits=parts[0][1].limits)
+
+    def macro_f1(self) -> Mean | None:
+        return self.average(scores.f1)
+
+    def balanced_accuracy(self, given: np.ndarray) -> Mean:
+        answers = replace(self, outputs=replace(self.outputs, logits=given - 0.5), calibration=None)
+        mean = answers.average(scores.balanced_accuracy)
+        assert mean is not None
+        return mean
+
+    def main_score_by_row(self) -> np.ndarray:
+        """(N,) each row's part in mean average precision, which is their mean."""
+        mean = self.average(scores.average_precision)
+        return mean.values if mean else np.zeros(len(self.outputs))
+
+    def confusion(self) -> Confusion | None:
+        return None
+
+    def mistakes(self, decisions: Decisions) -> Mistakes:
+        """Each row's surest false alarm."""
+        alarms = decisions.probabilities * ((decisions.labels == 1) & (self.outputs.targets == 0))
+        labels, confidence = alarms.argmax(axis=1), alarms.max(axis=1)
+        rows = scores.highest(confidence, among=confidence > 0)
+        return Mistakes(
+            row=rows.tolist(),
+            true=[],
+            predicted=labels[rows].tolist(),
+            confidence=confidence[rows].tolist(),
+        )
+
+    def sets(self, calibration: Calibration, decisions: Decisions) -> Sets | None:
+        return None
+
+    def rule_scores(self, calibration: Calibration) -> dict[str, RuleScores]:
+        """None, since the thresholds were fitted for the rule that ships alone."""
+        return {}
+
+    def shipped_fields(
+        self, calibration: Calibration, decisions: Decisions, referred: np.ndarray
+    ) -> dict[str, object]:
+        """The fields of `Shipped` that depend on the task."""
+        test, wanted, thresholds = self.outputs, calibration.decision, calibration.thresholds
+        hits = decisions.labels == test.targets
+        decided = (test.targets != UNKNOWN) & ~referred[:, None]
+        answers = proportion(hits[decided], proportions.of_cells(test.groups, decided))
+        targets = {"accuracy": check_target(wanted.target_accuracy, thresholds.referral, answers)}
+        if calibration.rule.targets_sensitivity:
+            target, present = wanted.target_sensitivity, test.targets == 1
+            targets["sensitivity"] = _check_labels(target, hits, present, test.groups)
+        assert thresholds.present is not None
+        labels = [
+            self._label_figures(label, threshold, decisions, referred)
+            for label, threshold in enumerate(thresholds.present)
+        ]
+        return {"targets": targets, "labels": labels}
+
+    def _label_figures(
+        self, label: int, threshold: float, decisions: Decisions, referred: np.ndarray
+    ) -> LabelFigures:
+        truth, given = self.outputs.targets[:, label], decisions.labels[:, label]
+        known, hits, groups = truth != UNKNOWN, given == truth, self.outputs.groups
+        probability = decisions.probabilities[:, label]
+        estimates = {}
+        if known.any():
+            question = Predictions.of_label(self._log_odds[known, label], truth[known])
+            question = replace(question, predicted=given[known].astype(int))
+            estimates = _estimates(question, proportions.among(groups, known), self.settings)
+        misses = scores.highest(-probability, (truth == 1) & ~hits, WORST_KEPT)
+        alarms = scores.highest(probability, (truth == 0) & ~hits, WORST_KEPT)
+        return LabelFigures(
+            threshold=threshold,
+            sensitivity=proportion(hits, groups, of=truth == 1),
+            specificity=proportion(hits, groups, of=truth == 0),
+            ppv=proportion(hits, groups, of=known & (given == 1)),
+            decided_accuracy=proportion(hits, groups, of=known & ~referred),
+            scores=estimates,
+            misses=Worst(row=misses.tolist(), probability=probability[misses].tolist()),
+            false_alarms=Worst(row=alarms.tolist(), probability=probability[alarms].tolist()),
+        )
+
+
+def _estimates(
+    question: Predictions, groups: np.ndarray | None, settings: CalibrationParams
+) -> dict[str, Estimate]:
+    probability, present = np.exp(question.log_probabilities[:, 1]), question.labels == 1
+    forecasts = Forecasts.of_presence(probability, present, groups, settings)
+    figures: dict[str, Figure | None] = {score.__name__: score(question) for score in LABEL_SCORES}
+    figures |= {"ece": forecasts.ece_estimate(), "ece_floor": forecasts.ece_floor()}
+    bootstrap = Bootstrap(groups, len(present), settings.resamples, question.correct)
+    intervals = bootstrap.intervals_of(figures)
+    return {
+        name: Estimate.model_validate({"value": figure.value, "interval": intervals.get(name)})
+        for name, figure in figures.items()
+        if figure
+    }
+
+
+def _check_labels(
+    target: float, hits: np.ndarray, scope: np.ndarray, groups: np.ndarray | None
+) -> TargetCheck:
+    """A target that each label must meet on its own rows; `hits` and `scope` are (N, K).
+
+    The worst of many labels is low by chance, so "missed" allows for their number (Bonferroni).
+    """
+    judged = np.flatnonzero(scope.any(axis=0)).tolist()
+    if not judged:
+        return TargetCheck(target=target, measured=proportion(hits[:0, 0], None), verdict="no rows")
+
+    def standing(label: int) -> tuple[bool, float]:
+        rows = scope[:, label]
+        own, alpha = hits[rows, label], proportions.ALPHA / len(judged)
+        _, high = proportions.share_interval(own, proportions.among(groups, rows), alpha)
+        return high >= target, float(own.mean())
+
+    (could_meet, value), worst = min((standing(label), label) for label in judged)
+    return TargetCheck(
+        target=target,
+        measured=proportion(hits[:, worst], groups, of=scope[:, worst]),
+        verdict="met" if value >= target else "within noise" if could_meet else "missed",
+        label=worst,
+    )
