@@ -32,19 +32,19 @@ def predict(
 ) -> None:
     """Write calibrated predictions. Exits with 1 if some images were unreadable."""
     from calitune.prediction.batch import Tally, saving_heatmaps, write_csv
-    from calitune.prediction.inputs import gather
+    from calitune.prediction.inputs import count_images, gather
     from calitune.prediction.predictor import load_engine, predictions_of
 
     _check_target(out, ".csv")
     if heatmaps:
         check_new_folder(heatmaps)
     with progress.shown(sys.stderr):
-        if not (images := list(gather(paths))):
+        if not (count := count_images(paths)):
             raise CalituneError(f"there are no images in {', '.join(paths)}.")
         engine = load_engine(bundle)
         tally = Tally(engine.bundle)
-        predictions = predictions_of(engine, images, heatmaps is not None)
-        predictions = tally.counting(progress.track(predictions, "predicting", len(images)))
+        predictions = predictions_of(engine, gather(paths), heatmaps is not None)
+        predictions = tally.counting(progress.track(predictions, "predicting", count))
         if heatmaps:
             predictions = saving_heatmaps(heatmaps, predictions)
         write_csv(out, engine.bundle.classes, predictions, details)

@@ -2,11 +2,13 @@
 
 import errno
 import io
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+REASON_LENGTH = 480  # characters
 INTERRUPTED = "\nInterrupted. Nothing half-written was kept."
 OUT_OF_MEMORY = (
     "memory ran out. Close other programs, or lower finetune.batch_size or data.image_size."
@@ -28,13 +30,28 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def reason(error: Exception) -> str:
-    """The first line of a library's error, to quote in a message of ours about a bad file.
+    """A library's error and its cause on one line, to quote in a message of ours.
 
     It raises MemoryError where memory ran out, which is no fault of the file.
     """
     if is_out_of_memory(error):
         raise MemoryError from error
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    lines = _lines_of(error)
+    # A long message says first what failed and last why, with advice or a traceback between.
+    lines = lines[:1] + lines[1:][-2:]
+    first_cause: BaseException = error
+    for _ in range(10):  # not `while`, since an error can be its own cause
+        first_cause = first_cause.__cause__ or first_cause
+    if (cause := _lines_of(first_cause)[0]) not in " ".join(lines):
+        lines.append(f"Cause: {cause}")
+    most = REASON_LENGTH // len(lines)
+    shortened = (line if len(line) <= most else f"{line[:most]}…" for line in lines)
+    return " ".join(shortened).removesuffix(".")
+
+
+def _lines_of(error: BaseException) -> list[str]:
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # PyTorch colours some messages
+    return [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
 
 
 def shorten_interrupts() -> None:

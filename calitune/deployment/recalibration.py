@@ -28,7 +28,7 @@ from calitune.evaluation.shipped import score_decisions
 from calitune.pipeline.params import Params
 from calitune.prediction.batch import Tally
 from calitune.prediction.engine import Engine
-from calitune.prediction.inputs import gather
+from calitune.prediction.inputs import count_images, gather
 from calitune.prediction.predictor import predictions_of
 from calitune.reporting.tables import decision_figures
 from calitune.reporting.terminal import side_by_side
@@ -73,8 +73,8 @@ def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
 def from_unlabelled(engine: Engine, source: Path) -> tuple[Bundle, int]:
     """Shift to the prevalences that the model finds among these images. Also gives their number."""
     bundle, tally = engine.bundle, Tally(engine.bundle)
-    images = list(gather(source))
-    predictions = progress.track(predictions_of(engine, images), "predicting", len(images))
+    images, count = gather(source), count_images([source])
+    predictions = progress.track(predictions_of(engine, images), "predicting", count)
     rows = [[*p.probabilities.values()] for p in tally.counting(predictions) if p.error is None]
     if len(rows) < FEWEST:
         raise CalituneError(f"{source} has {len(rows)} readable images, and this needs {FEWEST}.")

@@ -1,25 +1,26 @@
 """Whatever a caller hands to `predict`, as one named image after another."""
 
 import os
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from io import IOBase
+from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError, abridge
-from calitune.dataset.pixels.images import Source, find_images, other_files
-from calitune.dataset.sources.arrays import images_in
+from calitune.dataset.pixels.formats import COLOUR_BANDS, Buffer, Source, is_one_image, take_image
+from calitune.dataset.pixels.images import find_images, other_files
+from calitune.dataset.sources.arrays import count_images_in, images_in
 
 AnyPath: TypeAlias = str | os.PathLike[str]
-One: TypeAlias = AnyPath | bytes | bytearray | memoryview | np.ndarray | Image.Image
+One: TypeAlias = AnyPath | Buffer | BinaryIO | np.ndarray | Image.Image | Mapping[str, object]
 Images: TypeAlias = One | Iterable[One]
 
-CHANNELS = (1, 3, 4)
 MOST_BANDS = 15  # an array's last side counts bands up to here, and pixels beyond
 
 
@@ -29,50 +30,72 @@ class Named(NamedTuple):
 
 
 def gather(images: Images) -> Iterator[Named]:
-    """Files keep their paths as given. What is in memory is named by its place: #0, #1."""
-    places = count()
-    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | np.ndarray)
-    has_many = isinstance(images, Iterable) and not is_one
+    """Files keep their paths as given. What is in memory is named by its place: #0, #1.
+
+    One image, or a list of them, is copied by this call. An iterator's image is copied, and its
+    file read, before the next is asked for. What stays on disk until its turn, so that memory is
+    flat, is a list's files, a folder, an .npz file and a memory-mapped batch.
+    """
     # An array of text or objects is a list of paths or images, as a DataFrame's column gives.
     if isinstance(images, np.ndarray) and images.dtype.kind in "UO":
-        images, has_many = images.ravel().tolist(), True
-    for item in images if has_many else [images]:  # type: ignore[union-attr]
-        for name, source in _named(item):
-            place = next(places)
-            yield Named(name or f"#{place}", source)
-
-
-def _named(item: object) -> Iterable[tuple[str | None, Source]]:
-    if isinstance(item, str | os.PathLike):
-        return _at(os.fspath(item))
-    if isinstance(item, np.ndarray):
-        # Copies, since decoding runs ahead and a camera's loop may fill the same array again.
-        return ((None, picture.copy()) for picture in _pictures_in(item))
-    if isinstance(item, Image.Image):
-        return [(None, item)]
-    if isinstance(item, bytes | bytearray | memoryview):
-        return [(None, bytes(item))]
-    raise CalituneError(
-        "predict takes paths, Pillow images, NumPy arrays and the bytes of image files, alone or "
-        f"in one iterable. It was given a {type(item).__name__}."
-    )
-
-
-def _at(given: str) -> Iterator[Named]:
-    path = Path(given)
-    if path.is_dir():
-        if others := [str(file) for file in other_files(path)]:
-            progress.say(
-                f"left out, as no known kind of image ({len(others):,}): {abridge(others)}"
-            )
-        for image in find_images(path):
-            yield Named(os.path.join(given, image.relative_to(path)), image)  # noqa: PTH118
-    elif path.suffix.lower() == ".npz" and path.is_file():
-        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            for id_, array in images_in(path, Path(scratch)):
-                yield Named(f"{given}#{id_}", array)
+        images = images.ravel().tolist()
+    is_series = hasattr(images, "iloc")  # prediction does without pandas
+    parts: Iterable[Iterable[Named]]
+    if is_one_image(images) or isinstance(images, IOBase) or not isinstance(images, Iterable):
+        parts = [_taken(images, read_files=not _is_folder(images))]
+    elif isinstance(images, list | tuple | set | deque | ValuesView) or is_series:
+        parts = [_taken(item, read_files=False) for item in images]
     else:
-        yield Named(given, path)
+        parts = (_taken(item, read_files=True) for item in images)
+    numbered = enumerate(chain.from_iterable(parts))
+    return (Named(name or f"#{place}", source) for place, (name, source) in numbered)
+
+
+def count_images(paths: Sequence[AnyPath]) -> int:
+    """How many images `gather` gives, from names and headers alone."""
+
+    def count(path: AnyPath) -> int:
+        if _is_folder(path):
+            return sum(1 for _ in find_images(Path(path)))
+        return count_images_in(Path(path)) if _is_archive(path) else 1
+
+    return sum(map(count, paths))
+
+
+def _taken(item: object, read_files: bool) -> Iterable[Named]:
+    if isinstance(item, np.ndarray):
+        pictures = _pictures_in(item)
+        copies = (Named("", take_image(picture)) for picture in pictures)
+        is_mapped_batch = len(pictures) > 1 and getattr(item, "filename", None)
+        return copies if is_mapped_batch else list(copies)
+    if not isinstance(item, str | os.PathLike):
+        return [Named("", take_image(item, read_file=read_files))]
+    given = os.fspath(item)
+    if _is_folder(given):
+        return _in_folder(given, Path(given).absolute(), read_files)
+    if _is_archive(given):
+        rows = images_in(Path(given).absolute())
+        return (Named(f"{given}#{id}", row) for id, row in rows)
+    return [Named(given, take_image(given, read_file=read_files))]
+
+
+def _in_folder(given: str, folder: Path, read_files: bool) -> Iterator[Named]:
+    def name(file: Path) -> str:
+        return os.path.join(given, file.relative_to(folder))  # noqa: PTH118
+
+    if others := [name(file) for file in other_files(folder)]:
+        progress.say(f"left out, as no known kind of image ({len(others):,}): {abridge(others)}")
+    for file in find_images(folder):
+        yield Named(name(file), take_image(file, read_file=read_files))
+
+
+# Both use `os.path`, since `Path.is_dir` raises on a name that is too long for the file system.
+def _is_folder(item: object) -> bool:
+    return isinstance(item, str | os.PathLike) and os.path.isdir(item)  # noqa: PTH112
+
+
+def _is_archive(path: AnyPath) -> bool:
+    return Path(path).suffix.lower() == ".npz" and os.path.isfile(path)  # noqa: PTH113
 
 
 def _pictures_in(array: np.ndarray) -> np.ndarray:
@@ -91,6 +114,6 @@ def _pictures_in(array: np.ndarray) -> np.ndarray:
         )
     if array.ndim == 2 or (array.ndim == 3 and has_channels_last):
         array = array[None]
-    elif array.ndim == 4 and shape[3] not in CHANNELS and shape[1] in CHANNELS:
+    elif array.ndim == 4 and shape[3] not in COLOUR_BANDS and shape[1] in COLOUR_BANDS:
         array = array.transpose(0, 2, 3, 1)
     return array[..., 0] if array.shape[3:] == (1,) else array

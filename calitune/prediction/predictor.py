@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress, islice, tee
+from itertools import compress, islice
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.images import Picture, load_images
+from calitune.dataset.pixels.images import Picture, threaded_map, try_loading
 from calitune.network.overlays import overlay
 from calitune.prediction.engine import Engine
 from calitune.prediction.inputs import AnyPath, Images, Named, gather
@@ -43,7 +43,8 @@ class Predictor:
     def predict(self, paths: Images, *, heatmaps: bool = False) -> Iterator[Prediction]:
         """A prediction for each image, in order, as they come.
 
-        It takes files, folders, .npz files, Pillow images, arrays and the bytes of image files.
+        It takes paths of files, folders and .npz files, open binary files, the bytes of image
+        files, Pillow images and arrays. What is in memory is copied, so the caller may reuse it.
         """
         return predictions_of(self._engine, gather(paths), heatmaps)
 
@@ -51,9 +52,8 @@ class Predictor:
 def predictions_of(
     engine: Engine, images: Iterable[Named], heatmaps: bool = False
 ) -> Iterator[Prediction]:
-    named, to_load = tee(images)
-    pictures = load_images((image.source for image in to_load), engine.bundle.preprocessing)
-    loaded = zip((image.name for image in named), pictures, strict=True)
+    how = engine.bundle.preprocessing
+    loaded = threaded_map(lambda image: (image.name, try_loading(image.source, how)), images)
     while batch := list(islice(loaded, engine.batch_size)):
         readable = [(name, picture) for name, picture in batch if isinstance(picture, Picture)]
         predicted = _predicted(engine, readable, heatmaps)

@@ -100,7 +100,7 @@ def test_numbered_classes_take_names_from_the_file_or_the_parameter(run, run_arr
 
 def test_images_without_labels_have_the_ids_that_training_gives(tmp_path):
     np.savez(tmp_path / "set.npz", test_images=PIXELS[30:], train_images=PIXELS[:30])
-    ids, images = zip(*images_in(tmp_path / "set.npz", tmp_path / "scratch"), strict=True)
+    ids, images = zip(*images_in(tmp_path / "set.npz"), strict=True)
     assert ids == tuple(map(str, range(36)))
     assert np.array_equal(images, PIXELS)
 

@@ -79,16 +79,16 @@ def load_image(source: Source, how: Preprocessing) -> Picture:
     return Picture(pixels, window.unlike or unlike, converted, fault_of(sample, window))
 
 
+def try_loading(source: Source, how: Preprocessing) -> Picture | CalituneError:
+    """The picture, or in its place the reason why it cannot be read."""
+    try:
+        return load_image(source, how)
+    except CalituneError as error:
+        return CalituneError(str(error))  # without the traceback, which holds the file's content
+
+
 def load_images(sources: Iterable[Source], how: Preprocessing) -> Iterator[Picture | CalituneError]:
-    """Each picture in order, or in its place the reason why it cannot be read."""
-
-    def attempt(source: Source) -> Picture | CalituneError:
-        try:
-            return load_image(source, how)
-        except CalituneError as error:
-            return error
-
-    return threaded_map(attempt, sources)
+    return threaded_map(lambda source: try_loading(source, how), sources)
 
 
 def survey(source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:

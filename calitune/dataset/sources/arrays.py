@@ -1,12 +1,15 @@
 """A source that is one .npz file, as MedMNIST ships them."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+from numpy.lib import format as npy
 
 from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
@@ -26,7 +29,8 @@ def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
             labels_name = _labels_of(images_name)
             if labels_name not in names:
                 raise CalituneError(f"{source} has {images_name} but no {labels_name}.")
-            images = _as_images(_unpack(archive, images_name, scratch), images_name)
+            images = _unpack(archive, images_name, scratch)
+            _check_images(images.shape, images.dtype, images_name)
             has_many_bands = images.ndim == 4 and set(images.shape[1::2]).isdisjoint(COLOUR_BANDS)
             if has_many_bands and not params.bands:
                 raise CalituneError(
@@ -61,13 +65,50 @@ def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
     return listing
 
 
-def images_in(path: Path, scratch: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """The ids and images that `list_arrays` gives, from a file that need not hold labels."""
+def images_in(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The ids and images that `list_arrays` gives, read one at a time. It needs no labels."""
     with _opened(path) as archive:
         names = _image_arrays(path, _array_names(archive)).values()
-        arrays = [_as_images(_unpack(archive, name, scratch), name) for name in names]
-    for number, image in enumerate(image for array in arrays for image in array):
-        yield str(number), image
+        rows = (row for name in names for row in _rows_of(archive, name))
+        for number, image in enumerate(rows):
+            yield str(number), image
+
+
+def count_images_in(path: Path) -> int:
+    total = 0
+    with _opened(path) as archive:
+        for name in _image_arrays(path, _array_names(archive)).values():
+            with archive.open(f"{name}.npy") as file:
+                total += _read_header(file, name)[0][0]
+    return total
+
+
+def _rows_of(archive: ZipFile, name: str) -> Iterator[np.ndarray]:
+    with archive.open(f"{name}.npy") as file:
+        shape, is_fortran, dtype = _read_header(file, name)
+
+        def read(shape: tuple[int, ...]) -> np.ndarray:
+            size = math.prod(shape) * dtype.itemsize
+            if len(content := file.read(size)) < size:
+                raise EOFError(f"{name} ends early")
+            return np.frombuffer(content, dtype).reshape(shape)
+
+        if is_fortran:  # each image is spread over the whole array
+            yield from read(shape[::-1]).T
+        else:
+            yield from (read(shape[1:]) for _ in range(shape[0]))
+
+
+def _read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of an array of images, whether it is in Fortran's order, and its type."""
+    try:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read(file)
+    except ValueError as error:
+        raise CalituneError(f"{name} is not an array of numbers: {error}") from None
+    _check_images(shape, dtype, name)
+    return shape, is_fortran, dtype
 
 
 @contextmanager
@@ -114,16 +155,15 @@ def _unpack(archive: ZipFile, name: str, scratch: Path) -> np.ndarray:
         raise CalituneError(f"{name} is not an array of numbers or text: {error}") from None
 
 
-def _as_images(array: np.ndarray, name: str) -> np.ndarray:
-    if array.ndim not in (3, 4) or array.dtype.kind not in "buif" or 0 in array.shape[1:]:
+def _check_images(shape: tuple[int, ...], dtype: np.dtype, name: str) -> None:
+    if len(shape) not in (3, 4) or dtype.kind not in "buif" or 0 in shape[1:]:
         raise CalituneError(
-            f"{name} is {array.dtype} of shape {array.shape}; it must hold numbers, as (N, H, W) "
+            f"{name} is {dtype} of shape {shape}; it must hold numbers, as (N, H, W) "
             "or with channels first or last. Volumes are not supported."
         )
-    width, height = sorted(array.shape[1:])[-2:]
+    width, height = sorted(shape[1:])[-2:]
     if width * height > MAX_PIXELS:
         raise CalituneError(f"the images of {name} are past the limit of {MAX_PIXELS:,} pixels.")
-    return array
 
 
 def _as_labels(array: np.ndarray, name: str) -> list[str]:
