@@ -28,7 +28,8 @@ stages:
   audit:
     desc: Rank the training and validation labels by how wrong they look
     cmd: python -m stages.audit
-    deps: [data/audit/logits.npz, stages/audit.py, calitune/core, calitune/pipeline, calitune/checks]
+    deps: [data/audit/logits.npz,
+           stages/audit.py, calitune/core, calitune/pipeline, calitune/checks]
     outs: [data/audit/suspects.csv, data/audit/audit.json]
 
   finetune:
@@ -135,4 +136,5 @@ plots:
   - training loss: {x: epoch, y: {metrics/plots/training.csv: [train_loss, val_loss]}}
   - training accuracy: {x: epoch, y: {metrics/plots/training.csv: [train_accuracy, val_accuracy]}}
   - held-out reliability of the fine-tune:
-      {x: confidence, y: {metrics/plots/reliability.csv: accuracy}}
+      x: confidence
+      y: {metrics/plots/reliability.csv: accuracy}

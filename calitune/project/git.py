@@ -1,14 +1,11 @@
-"""The few things that `init` and `upgrade` ask of git and DVC."""
+"""The few things that `init` and `upgrade` ask of git."""
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from calitune.core.errors import CalituneError
-
-DVC = (sys.executable, "-m", "dvc")
 
 
 def run(folder: Path, *command: str) -> str:
@@ -27,12 +24,19 @@ def in_repository(folder: Path) -> bool:
     return any((parent / ".git").exists() for parent in (folder, *folder.parents))
 
 
+def needs_init(folder: Path) -> bool:
+    """Also where `folder` is a repository without a commit, since `git init` may be unfinished."""
+    if (folder / ".git").exists():
+        return not succeeds(folder, "git", "--git-dir=.git", "rev-parse", "--verify", "HEAD")
+    return not in_repository(folder)
+
+
 def is_ignored(folder: Path, name: str) -> bool:
     return succeeds(folder, "git", "check-ignore", "--", name)
 
 
-def tracked(folder: Path, *options: str) -> list[str]:
-    """The files below `folder` that git tracks, narrowed by options of `git ls-files`."""
+def files(folder: Path, *options: str) -> list[str]:
+    """The files below `folder` that git tracks, or that options of `git ls-files` ask for."""
     return run(folder, "git", "ls-files", "-z", *options).split("\0")[:-1]
 
 
@@ -40,6 +44,28 @@ def uncommitted(folder: Path, names: Iterable[str]) -> list[str]:
     """Those of these files that exist with content that no commit holds."""
     status = ("git", "status", "--porcelain", "--ignored", "--")
     return [name for name in names if (folder / name).exists() and run(folder, *status, name)]
+
+
+def unstaged(folder: Path, names: list[str]) -> list[str]:
+    """Those of these files that are new, changed or gone since they were last staged."""
+    return files(folder, "--others", "--modified", "--", *names)
+
+
+def working(folder: Path, name: str) -> str:
+    """A file's text as it is now, or "" if there is no such file."""
+    try:
+        return (folder / name).read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        return ""
+    except UnicodeDecodeError:
+        raise CalituneError(f"{folder / name} is not UTF-8. Save it so, and try again.") from None
+
+
+def committed(folder: Path, name: str) -> str:
+    """A file's text in the last commit, or "" if that lacks it."""
+    command = ("git", "cat-file", "blob", f"HEAD:./{name}")
+    content = subprocess.run(command, cwd=folder, capture_output=True).stdout
+    return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
 def has_identity(folder: Path) -> bool:

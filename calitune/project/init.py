@@ -1,6 +1,10 @@
-"""`calitune init`: a new git and DVC project for the user's images."""
+"""`calitune init`: a new git and DVC project for the user's images.
+
+Each step accepts its own earlier result, so an init that was cut off is finished by another.
+"""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +14,11 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import apply_overrides, parse_params
-from calitune.project import git, ignore, template
+from calitune.project import git, pin, settings, template
+from calitune.project.settings import GITIGNORE
+
+# With .dvc/config, this is all that `dvc init` leaves for git, and all that a clone starts from.
+DVC_GITIGNORE = {".dvc/.gitignore": "/config.local\n/tmp\n/cache\n"}
 
 
 def create_project(
@@ -29,33 +37,27 @@ def create_project(
     document.values["data"].update(source=source, table=table)
     document = replace(document, values=apply_overrides(document.values, overrides))
     params = parse_params(document.values)
-    files = _files(folder) | {paths.PARAMS.as_posix(): document.text()}
-    if taken := [name for name in (*files, "dvc.lock") if os.path.lexists(folder / name)]:
-        raise CalituneError(
-            f"{folder} already has {', '.join(taken[:3])}, and init never overwrites. "
-            "Choose another folder; a subfolder of a repository works."
-        )
+    is_new = git.needs_init(folder)
+    files = _files(folder, document.text(), is_new)
+    _check_nothing_is_overwritten(folder, files)
 
     folder.mkdir(parents=True, exist_ok=True)
-    if not git.in_repository(folder):
+    if is_new:
         git.run(folder, "git", "init")
-    elif git.is_ignored(folder, template.PIPELINE):
+    elif git.is_ignored(folder, pin.PIPELINE):
         raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
     # Experiments see only what git or DVC tracks.
     to_add = source if inside and not _is_tracked(folder, source) else None
-    own_edits = git.tracked(folder, "--", ignore.NAME) and git.uncommitted(folder, [ignore.NAME])
-    write_text(folder / ignore.NAME, ignore.with_rules(folder, to_add))
-    new = [*files, *_start_dvc(folder, to_add)]
-    for name, text in files.items():
+    completed, edited = _settings(folder, to_add)
+    for name, text in (completed | files).items():
         write_text(folder / name, text)
+    written = [*completed, *files, *(_dvc_add(folder, to_add) if to_add else [])]
 
     notes = suggest_options(data, params.data)
-    if own_edits:
-        notes.append(f"{ignore.NAME} has new rules beside your uncommitted edits. Commit it too.")
+    notes += [f"{name} has new lines beside uncommitted edits. Commit it too." for name in edited]
     if not git.has_identity(folder):
         notes.append("git has no user.name and user.email. Set them before `dvc exp run`.")
-    names = [name for name in (*new, ignore.NAME) if not (own_edits and name == ignore.NAME)]
-    git.commit(folder, names, "Start a calitune project")
+    git.commit(folder, [name for name in written if name not in edited], "Start a calitune project")
     return notes
 
 
@@ -64,7 +66,7 @@ def _check_data(folder: Path, data: Path, table: str | None) -> None:
         raise CalituneError(f"--data is {data}, which does not exist.")
     if table and not (data / table).is_file():
         raise CalituneError(f"--table names a file inside --data, and there is no {data / table}.")
-    for output in [folder / name for name in (*ignore.OUTPUT_FOLDERS, paths.SUMMARY.parent)]:
+    for output in [folder / name for name in (*settings.OUTPUT_FOLDERS, paths.SUMMARY.parent)]:
         if output.is_relative_to(data) or data.is_relative_to(output):
             raise CalituneError(
                 f"the pipeline would write into your images at {data}. Put the project beside "
@@ -80,33 +82,68 @@ def _check_data(folder: Path, data: Path, table: str | None) -> None:
         )
 
 
-def _files(folder: Path) -> dict[str, str]:
-    """Each file's name and text, but for the parameters."""
+def _files(folder: Path, params: str, is_new: bool) -> dict[str, str]:
+    """Each file's name and text. The pin comes first, and so marks an init that has begun."""
+    extras = DVC_GITIGNORE | template.extras()
     # An existing repository's CI is its owner's business.
-    wanted = template.COURTESIES + (() if git.in_repository(folder) else template.REVIEW)
-    extras = template.extras()
+    wanted = [name for name in extras if is_new or name not in template.REVIEW]
     return {
-        template.PIPELINE: template.pipeline().text(),
-        **template.scripts(),
         **template.Generated.now().files(),
-        **{name: extras[name] for name in wanted if not (folder / name).exists()},
+        pin.PIPELINE: template.pipeline().text(),
+        template.PARAMS: params,
+        **template.scripts(),
+        **{name: extras[name] for name in wanted if _is_free(folder / name, extras[name])},
     }
 
 
+def _is_free(path: Path, text: str) -> bool:
+    """Whether writing `text` there loses nothing."""
+    return not os.path.lexists(path) or (path.is_file() and path.read_bytes() == text.encode())
+
+
+def _check_nothing_is_overwritten(folder: Path, files: dict[str, str]) -> None:
+    has_run = (folder / "dvc.lock").exists()
+    if pin.is_pinned(folder) and (has_run or git.committed(folder, pin.VERSION_PIN)):
+        raise CalituneError(
+            f"{folder} is a calitune project already, and init never overwrites. Run `dvc repro` "
+            "there, after `calitune plan --minutes N --apply` if you have a time budget."
+        )
+    taken = [name for name, text in files.items() if not _is_free(folder / name, text)]
+    if taken and pin.is_pinned(folder):
+        raise CalituneError(
+            f"an earlier init in {folder} did not finish, and this one would overwrite "
+            f"{', '.join(taken)}. Repeat the earlier command, or move that away and run this again."
+        )
+    if taken or has_run:
+        raise CalituneError(
+            f"{folder} already has {', '.join(taken[:3]) or 'dvc.lock'}, and init never "
+            "overwrites. Choose another folder; a subfolder of a repository works."
+        )
+
+
 def _is_tracked(folder: Path, source: str) -> bool:
-    by_dvc = any((folder / f"{p}.dvc").exists() for p in (source, *Path(source).parents))
-    return by_dvc or bool(git.tracked(folder, "--", source))
+    # Its own pointer counts only once committed, since a `dvc add` may have been cut off.
+    by_a_parent = any((folder / f"{parent}.dvc").exists() for parent in Path(source).parents)
+    by_dvc = by_a_parent or git.committed(folder, f"{source}.dvc")
+    return bool(by_dvc or git.files(folder, "--", source))
 
 
-def _start_dvc(folder: Path, to_add: str | None) -> list[str]:
+def _settings(folder: Path, to_add: str | None) -> tuple[dict[str, str], list[str]]:
+    """Each settings file's new text, and the files whose other edits are not ours to commit."""
+    completed, edited = {}, []
+    for name, (complete, _) in settings.FILES.items():
+        current, committed = git.working(folder, name), git.committed(folder, name)
+        completed[name] = complete(current)
+        if committed and completed[name] != complete(committed):
+            edited.append(name)
+    if to_add and "/" in to_add and git.is_ignored(folder, f"{to_add}.dvc"):
+        current = git.working(folder, GITIGNORE)
+        completed[GITIGNORE] = settings.with_visible_pointer(current, to_add.partition("/")[0])
+    return completed, edited
+
+
+def _dvc_add(folder: Path, source: str) -> list[str]:
     """Returns the files that DVC wrote for git."""
-    written = []
-    if not (folder / ".dvc").exists():
-        written += [".dvc/config", ".dvc/.gitignore"]
-        written += [] if (folder / ".dvcignore").exists() else [".dvcignore"]
-        git.run(folder, *git.DVC, "init", *([] if (folder / ".git").exists() else ["--subdir"]))
-    if to_add:
-        git.run(folder, *git.DVC, "add", "--no-relink", "--", to_add)
-        rules = Path(to_add).with_name(ignore.NAME)
-        written += [f"{to_add}.dvc", *([rules.as_posix()] if (folder / rules).exists() else [])]
-    return written
+    git.run(folder, sys.executable, "-m", "dvc", "add", "--no-relink", "--", source)
+    rules = Path(source).with_name(GITIGNORE)
+    return [f"{source}.dvc", *([rules.as_posix()] if (folder / rules).exists() else [])]

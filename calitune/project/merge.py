@@ -6,6 +6,8 @@
 from dataclasses import replace
 from typing import Any
 
+from ruamel.yaml.comments import CommentedSeq
+
 from calitune.core.errors import CalituneError
 from calitune.project.documents import END, Document, Place, Remark
 
@@ -63,7 +65,13 @@ def _merge_lists(base: list, mine: list, new: list, place: Place) -> list:
     old_entries, my_entries, new_entries = ({_name(e): e for e in v} for v in (base, mine, new))
     my_generated = {name: entry for name, entry in my_entries.items() if name in new_entries}
     own = [entry for entry in mine if _name(entry) not in old_entries | new_entries]
-    return [*_merge_mappings(old_entries, my_generated, new_entries, place).values(), *own]
+    generated = _merge_mappings(old_entries, my_generated, new_entries, place)
+    merged = CommentedSeq([*generated.values(), *own])
+    # Brackets are as the release has them, unless an entry is more than a plain name.
+    in_brackets = isinstance(new, CommentedSeq) and new.fa.flow_style()
+    if in_brackets and all(isinstance(entry, str) and "?" not in entry for entry in merged):
+        merged.fa.set_flow_style()
+    return merged
 
 
 def _name(entry: Any) -> str:
@@ -78,6 +86,8 @@ def _merge_remarks(
     generated = {comment for remark in releases for comment in remark.comments()}
     remarks = dict(new.remarks)
     for place, remark in mine.remarks.items():
+        if remark == base.remarks.get(place):
+            continue
         above = tuple(line for line in remark.above if line not in generated)
         own = replace(
             remark, above=above, beside="" if remark.beside in generated else remark.beside

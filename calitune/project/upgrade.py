@@ -1,19 +1,25 @@
-"""`calitune upgrade`: move a project to the installed release, and keep the user's work."""
+"""`calitune upgrade`: move a project to the installed release, and keep the user's work.
+
+It starts from what the last commit says calitune wrote, and knows its own results in the working
+folder. So an upgrade that was cut off at any point is finished by running it again.
+"""
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 from calitune.pipeline.params import parse_params
-from calitune.project import git, ignore, installed, parameters, template
+from calitune.project import git, parameters, pin, settings, template
 from calitune.project.documents import Document
 from calitune.project.merge import merge_pipelines
-from calitune.project.pin import GENERATED
-from calitune.project.template import PIPELINE, Generated
+from calitune.project.pin import GENERATED, PIPELINE, VERSION_PIN
+from calitune.project.template import PARAMS, Generated
 from calitune.version import VERSION
 
 _INTERNAL_IMPORT = re.compile(rb"^\s*(from|import) calitune\.", re.MULTILINE)
@@ -25,6 +31,16 @@ class Change:
     text: str | None  # None removes the file
     what: str
 
+    def is_made(self, folder: Path) -> bool:
+        wanted = None if self.text is None else pin.digest(self.text.encode())
+        return _digest(folder / self.name) == wanted
+
+    def make(self, folder: Path) -> None:
+        if self.text is None:
+            (folder / self.name).unlink()
+        else:
+            write_text(folder / self.name, self.text)
+
 
 @dataclass(frozen=True)
 class Upgrade:
@@ -35,86 +51,84 @@ class Upgrade:
 def upgrade_project(folder: Path) -> Upgrade:
     """Write the changes, and stage them in git. Every refusal comes before the first write."""
     old, new = _open(folder), Generated.now()
-    file_changes, left_alone = _copied_files(folder, old, new)
-    changes = [
-        *_if_different(
-            folder, ignore.NAME, ignore.with_rules(folder), "keeps out images and weights"
-        ),
-        *_parameters(folder, old),
-        *_pipeline(folder, old),
-        *file_changes,
-    ]
-    if at_risk := git.uncommitted(folder, [change.name for change in changes]):
+    edits = {name: partial(_complete, name) for name in settings.FILES} | {
+        PARAMS: partial(_add_parameters, old),
+        PIPELINE: partial(_merge_pipeline, old, new),
+    }
+    changes = [change for name, edit in edits.items() if (change := _edit(folder, name, edit))]
+    copies, warnings = _copied_files(folder, old, new)
+    changes += copies
+    to_overwrite = [change.name for change in changes if not change.is_made(folder)]
+    if at_risk := git.uncommitted(folder, to_overwrite):
         raise CalituneError(
             f"there is uncommitted work in {', '.join(at_risk)}, so nothing was changed. "
             "Commit or stash it, and run `calitune upgrade` again."
         )
-    # The record is written last: an upgrade that is cut off is finished by running it again.
-    for name, text in new.files().items():
-        changes += _if_different(folder, name, text, f"{old.calitune} -> {new.calitune}")
+    # These come last, so that no stage runs in a project that is half upgraded.
+    changes += _pins(old, new)
 
-    for change in changes:
-        if change.text is None:
-            (folder / change.name).unlink()
-        else:
-            write_text(folder / change.name, change.text)
-    if changes:
-        git.stage(folder, [change.name for change in changes])
-    return Upgrade(changes, [*left_alone, *_own_scripts(folder, new), *_leaks(folder)])
+    made = [change for change in changes if not change.is_made(folder)]
+    for change in made:
+        change.make(folder)
+    unstaged = git.unstaged(folder, [change.name for change in changes])
+    if unstaged:
+        git.stage(folder, unstaged)
+    news = [change for change in changes if change in made or change.name in unstaged]
+    return Upgrade(news, [*warnings, *_own_scripts(folder, new), *_leaks(folder)])
 
 
 def _open(folder: Path) -> Generated:
-    has_pin = (folder / paths.VERSION_PIN).exists() or (folder / GENERATED).exists()
-    if not (has_pin and (folder / PIPELINE).exists() and git.in_repository(folder)):
+    if not (pin.is_pinned(folder) and (folder / PIPELINE).exists() and git.in_repository(folder)):
         raise CalituneError(
             "run this in a project that `calitune init` made: a folder under git, "
-            f"with {PIPELINE} and {paths.VERSION_PIN}."
+            f"with {PIPELINE} and {VERSION_PIN}."
         )
-    old = Generated.in_project(folder)
-    if _release(old.calitune) > _release(VERSION):
+    latest = Generated.parse(git.working(folder, GENERATED))
+    if _release(latest.calitune) > _release(VERSION):
         raise CalituneError(
-            f"this project is from calitune {old.calitune}, which is newer than the installed "
+            f"this project is from calitune {latest.calitune}, which is newer than the installed "
             f"{VERSION}. Install that release or a later one."
         )
-    return old
+    is_committed = git.committed(folder, PIPELINE)
+    return Generated.parse(git.committed(folder, GENERATED)) if is_committed else latest
 
 
-def _release(pin: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", pin.partition("+")[0])]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise CalituneError(f"{path.name} is not UTF-8, which DVC needs. Save it so.") from None
-
-
-def _if_different(folder: Path, name: str, text: str, what: str) -> list[Change]:
-    same = _digest(folder / name) == installed.digest(text.encode())
-    return [] if same else [Change(name, text, what)]
+def _release(identity: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", identity.partition("+")[0])]
 
 
 def _digest(path: Path) -> str | None:
-    return installed.digest(path.read_bytes()) if path.exists() else None
+    return pin.digest(path.read_bytes()) if path.exists() else None
 
 
-def _parameters(folder: Path, old: Generated) -> list[Change]:
-    mine = Document.parse(_read(folder / paths.PARAMS), paths.PARAMS)
-    completed, added = parameters.complete(mine, old.parameters)
+def _edit(folder: Path, name: str, edit: Callable[[str], Change]) -> Change | None:
+    """The change to a file that the user edits too, or None if it needs none."""
+    current, committed = git.working(folder, name), git.committed(folder, name)
+    if current != committed:
+        with suppress(CalituneError):  # the user may have mended what is wrong in the commit
+            if (earlier := edit(committed)).text == current:
+                return earlier
+    change = edit(current)
+    return None if change.text == current else change
+
+
+def _complete(name: str, text: str) -> Change:
+    complete, what = settings.FILES[name]
+    return Change(name, complete(text), what)
+
+
+def _add_parameters(old: Generated, text: str) -> Change:
+    completed, added = parameters.complete(Document.parse(text, PARAMS), old.parameters)
     parse_params(completed.values)
-    if not added:
-        return []
-    settings = ", ".join(f"{name}: {json.dumps(value)}" for name, value in added.items())
-    return [Change(paths.PARAMS.as_posix(), completed.text(), f"added {settings}")]
+    listed = ", ".join(f"{name}: {json.dumps(value)}" for name, value in added.items())
+    return Change(PARAMS, completed.text() if added else text, f"added {listed}")
 
 
-def _pipeline(folder: Path, old: Generated) -> list[Change]:
-    base = Document.parse("\n".join(old.pipeline), GENERATED)
-    mine = Document.parse(_read(folder / PIPELINE), PIPELINE)
+def _merge_pipeline(old: Generated, new: Generated, text: str) -> Change:
+    if old.pipeline == new.pipeline:
+        return Change(PIPELINE, text, "unchanged")
+    base, mine = Document.parse("\n".join(old.pipeline), GENERATED), Document.parse(text, PIPELINE)
     merged = merge_pipelines(base, mine, template.pipeline())
-    if merged.values == mine.values:
-        return []
     before, after = (document.values.get("stages", {}) for document in (mine, merged))
     stages = {
         "added": [name for name in after if name not in before],
@@ -122,7 +136,7 @@ def _pipeline(folder: Path, old: Generated) -> list[Change]:
         "removed": [name for name in before if name not in after],
     }
     said = [f"{verb} {', '.join(names)}" for verb, names in stages.items() if names]
-    return [Change(PIPELINE, merged.text(), "; ".join(said) or "updated")]
+    return Change(PIPELINE, merged.text(), "; ".join(said) or "updated")
 
 
 def _copied_files(folder: Path, old: Generated, new: Generated) -> tuple[list[Change], list[str]]:
@@ -132,22 +146,18 @@ def _copied_files(folder: Path, old: Generated, new: Generated) -> tuple[list[Ch
     for name in new.digests | old.digests:
         found, before = _digest(folder / name), old.digests.get(name)
         wanted, text = new.digests.get(name), (scripts | extras).get(name)
-        if found == wanted:
-            continue
-        if found is None:
-            # An extra that is missing was deleted by the user, or never wanted.
-            if name in scripts or before is None:
-                changes.append(Change(name, text, "added"))
-        elif found == before:
-            changes.append(Change(name, text, "updated" if wanted else "removed"))
+        if name in scripts and found in (None, wanted):
+            changes.append(Change(name, text, _verb(found and before, wanted)))
         elif wanted == before:
-            continue  # edited, and this release has nothing new for it
+            continue  # this release has nothing new for it
+        elif found in (before, wanted):
+            changes.append(Change(name, text, _verb(before, wanted)))
+        elif found is None:
+            continue  # an extra that the user deleted, or never wanted
         elif name in scripts:
             edited_scripts.append(name)
         elif name not in template.COURTESIES:
-            this_release = (
-                f"this release's is {installed.TEMPLATE / name}" if text else "it is unused"
-            )
+            this_release = f"this release's is {pin.TEMPLATE / name}" if text else "it is unused"
             warnings.append(f"{name} was edited, so it is left as it is; {this_release}.")
     if edited_scripts:
         example = edited_scripts[0]
@@ -157,6 +167,22 @@ def _copied_files(folder: Path, old: Generated, new: Generated) -> tuple[list[Ch
             "`calitune upgrade` again, and carry your edits over to the new script."
         )
     return changes, warnings
+
+
+def _pins(old: Generated, new: Generated) -> list[Change]:
+    """Pins are calitune's alone, so whatever they hold is replaced."""
+    versions = dict.fromkeys((VERSION_PIN, GENERATED), f"{old.calitune} -> {new.calitune}")
+    texts = dict.fromkeys(old.pins) | new.files()
+    return [
+        Change(name, text, versions.get(name) or _verb(old.pins.get(name), text))
+        for name, text in texts.items()
+    ]
+
+
+def _verb(before: str | None, after: str | None) -> str:
+    if after is None:
+        return "removed"
+    return "added" if before is None else "updated"
 
 
 def _own_scripts(folder: Path, new: Generated) -> list[str]:
@@ -169,7 +195,7 @@ def _own_scripts(folder: Path, new: Generated) -> list[str]:
 
 
 def _leaks(folder: Path) -> list[str]:
-    if not (names := ignore.leaks(folder)):
+    if not (names := settings.leaks(folder)):
         return []
     shown = "".join(f"\n  {name}" for name in names[:20])
     more = f"\n  and {len(names) - 20} more" if len(names) > 20 else ""

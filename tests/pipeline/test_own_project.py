@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from calitune import CalituneError
-from calitune.project import installed
+from calitune.project import pin
 from calitune.project.init import create_project
 
 
@@ -24,7 +24,7 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     shutil.copytree(images, project.root / "data/my images")
     user.run("calitune", "init", project.root, "--data", project.root / "data/my images", *small)
     assert project.run("git", "status", "--porcelain") == ""
-    assert project.bytes("calitune-version.txt").decode() == installed.identity() + "\n"
+    assert project.bytes("calitune-version.txt").decode() == pin.identity() + "\n"
 
     ran, _ = project.dvc("repro")
     assert {"prepare", "report", "bundle"} < ran and "example" not in ran
@@ -62,7 +62,7 @@ def test_from_a_git_url_into_an_existing_repository(at, checkout, images, instal
     project = at(outer.root / "vision/a model", user.bin)
     assert project.dvc("repro", "prepare")[0] == {"prepare"}
     assert sum(project.json("data/prepared/census.json")["counts"]["train"]) == 90
-    assert project.bytes("calitune-version.txt").decode() == installed.identity() + "\n"
+    assert project.bytes("calitune-version.txt").decode() == pin.identity() + "\n"
     assert b"# drives training" in project.bytes("params.yaml")
     assert project.bytes("stages/probe.py") == checkout.bytes("stages/probe.py")
 

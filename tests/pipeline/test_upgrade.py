@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from calitune import CalituneError
-from calitune.project import installed, template
+from calitune.project import git, pin, template
 from calitune.project.documents import Document
 from calitune.project.upgrade import upgrade_project
 
@@ -42,11 +42,9 @@ def assert_asks_for_an_upgrade(project, *command):
 
 
 def test_the_package_knows_what_the_release_wrote(released):
-    record = template.Generated.in_project(released.root)
+    record = template.Generated.parse(git.working(released.root, pin.GENERATED))
     assert record.pipeline == released.bytes("dvc.yaml").decode().splitlines()
-    assert record.digests == {
-        name: installed.digest(released.bytes(name)) for name in record.digests
-    }
+    assert record.digests == {name: pin.digest(released.bytes(name)) for name in record.digests}
     assert {f"stages/{p.name}" for p in released.root.glob("stages/*.py")} < set(record.digests)
     document = Document.parse(released.bytes("params.yaml").decode(), "params.yaml")
     assert record.parameters == template.parameter_names(document)
@@ -97,8 +95,8 @@ def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
 def test_old_scripts_ask_for_an_upgrade_even_with_the_pin_moved_by_hand(old):
     for script in old.root.glob("stages/[!_]*.py"):
         assert_asks_for_an_upgrade(old, "python", "-m", f"stages.{script.stem}")
-    for pin in ("0.1.0", "0.2.0", installed.identity()):
-        (old.root / "calitune-version.txt").write_text(pin)
+    for value in ("0.1.0", "0.2.0", pin.identity()):
+        (old.root / "calitune-version.txt").write_text(value)
         assert_asks_for_an_upgrade(old, "python", "-m", "stages.probe")
     assert_asks_for_an_upgrade(old, "calitune", "plan")
     assert "stages/probe.py" in {change.name for change in upgrade_project(old.root).changes}
@@ -110,9 +108,9 @@ def test_so_do_todays_scripts_under_later_code_with_the_same_version(old, checko
     old.commit()
     later = {"PYTHONPATH": str(checkout.root)}
     (checkout.root / "calitune/core/files.py").rename(checkout.root / "calitune/core/moved.py")
-    code = "from calitune.project.installed import identity; print(identity())"
-    for pin in (installed.identity(), old.run("python", "-c", code, **later)):
-        (old.root / "calitune-version.txt").write_text(pin)
+    code = "from calitune.project.pin import identity; print(identity())"
+    for value in (pin.identity(), old.run("python", "-c", code, **later)):
+        (old.root / "calitune-version.txt").write_text(value)
         [line] = old.run("python", "-m", "stages.probe", fails=True, **later).splitlines()
         assert "`calitune upgrade`" in line
 
@@ -151,7 +149,7 @@ def test_it_warns_of_leaks_and_of_what_it_leaves_alone(old):
 @one_release
 def test_it_refuses_a_newer_project_and_a_folder_that_is_none(old, checkout):
     upgrade_project(old.root)
-    edit(old, "stages/generated.json", installed.identity(), "10.0.0+0123")
+    edit(old, "stages/generated.json", pin.identity(), "10.0.0+0123")
     with pytest.raises(CalituneError, match="newer than the installed"):
         upgrade_project(old.root)
     with pytest.raises(CalituneError, match="`calitune init` made"):

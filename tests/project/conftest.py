@@ -1,12 +1,15 @@
 """Projects that `init` made and in which no stage has run, so that they cost a second each."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
+
+from calitune.project.init import create_project
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -39,3 +42,16 @@ def write_pictures():
         return folder
 
     return write_pictures
+
+
+@pytest.fixture(scope="session")
+def _project(tmp_path_factory, write_pictures):
+    folder = tmp_path_factory.mktemp("project")
+    create_project(folder, write_pictures(folder / "data/images"), None, [])
+    return folder
+
+
+@pytest.fixture
+def project(_project, tmp_path):
+    """A project with its images inside it, to change."""
+    return Path(shutil.copytree(_project, tmp_path / "project"))

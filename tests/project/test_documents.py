@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from calitune import CalituneError
 from calitune.pipeline.params import read_yaml
-from calitune.project import installed, parameters, template
+from calitune.project import parameters, pin, template
 from calitune.project.documents import Document
 from calitune.project.merge import merge_pipelines
 
@@ -63,7 +63,7 @@ def merged(mine, base=BASE, new=NEW):
 
 @pytest.mark.parametrize("name", ["dvc.yaml", "params.yaml"])
 def test_the_template_is_put_together_as_it_was(name):
-    text = (installed.TEMPLATE / name).read_text(encoding="utf-8")
+    text = (pin.TEMPLATE / name).read_text(encoding="utf-8")
     assert Document.parse(text, name).text().replace(": null\n", ":\n") == text
 
 
@@ -81,6 +81,22 @@ def test_edits_are_carried_over():
     expected = edited(NEW).replace("\nartifacts:", OWN_STAGE + "\nartifacts:") + "# The end\n"
     assert merged(edited(BASE) + OWN_STAGE + "# The end\n") == expected
     assert merged(expected, base=NEW) == expected
+
+
+def test_edits_follow_a_list_into_brackets_and_later_releases():
+    start = "stages:\n  a:\n    deps:"
+    base = f"{start}\n      - data\n      - old\n"
+    new = f"{start} [data,\n           pins/core]\n"
+    names = [f"a/long/name/{number}/${{key}}.csv" for number in range(6)]
+    mine = base + "      # why\n      - own  # because\n" + "".join(f"      - {n}\n" for n in names)
+    result = merged(mine, base, new)
+    assert read_yaml(result)["stages"]["a"]["deps"] == ["data", "pins/core", "own", *names]
+    assert result.startswith(f"{new[:-2]},\n           # why\n           own, ")
+    assert result.count("# because") == 1 and max(map(len, result.splitlines())) <= 100
+    assert merged(result, new, new) == result
+    assert merged(new, new, f"{start} [data, pins/core]\n") == f"{start} [data, pins/core]\n"
+    address = "https://example.org/labels?version=2"
+    assert f"- {address}\n" in merged(f"{base}      - {address}\n", base, new)
 
 
 def test_a_removed_stage_stays_removed_and_a_removed_entry_leaves_its_comment():
@@ -136,8 +152,8 @@ def test_new_parameters_keep_the_old_behaviour_and_old_values_keep_their_meaning
     assert all(part in completed.text() for part in ("# Mine\n", "# odd\n", "# cross-validate"))
 
 
-def test_each_new_parameter_has_a_value_for_old_projects(tmp_path):
-    released = template.Generated.in_project(tmp_path).parameters
+def test_each_new_parameter_has_a_value_for_old_projects():
+    released = template.Generated.parse("").parameters
     decided = {*released, *parameters.OLD_BEHAVIOUR, *parameters.HARMLESS_DEFAULTS}
     undecided = set(template.parameter_names(template.parameters())) - decided
     assert not undecided, "add these to a table in calitune/project/parameters.py"

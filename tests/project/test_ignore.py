@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from calitune.project import ignore
+from calitune.project import settings
 from calitune.project.init import create_project
 
 REPOSITORY = Path(__file__).parents[2]
@@ -65,7 +65,7 @@ def test_in_a_project_where_dvc_add_still_works(run, write_pictures, tmp_path, o
         (folder / "mine.log").write_text("still ignored")
     create_project(folder, images, None, [])
     scatter(folder)
-    assert addable(run, folder) == [] == ignore.leaks(folder)
+    assert addable(run, folder) == [] == settings.leaks(folder)
     assert {"data/images.dvc", "calitune-version.txt"} < {*run(folder, "git", "ls-files").split()}
 
     run(folder, "dvc", "add", "weights/mine.safetensors", "weights/a folder", "data/images")
@@ -74,7 +74,7 @@ def test_in_a_project_where_dvc_add_still_works(run, write_pictures, tmp_path, o
 
     leaked = ["data/prepared/train/images.npy", "model.onnx"]
     run(folder, "git", "add", "--force", *leaked)
-    assert ignore.leaks(folder) == leaked
+    assert settings.leaks(folder) == leaked
 
 
 def test_uncommitted_rules_of_the_user_stay_uncommitted(run, write_pictures, tmp_path):

@@ -1,0 +1,66 @@
+"""The libraries' telemetry is off. The tests read settings, and send nothing."""
+
+import sys
+
+import pytest
+
+from calitune.core.startup import NO_TELEMETRY
+from calitune.project import pin, settings
+
+# Each program stops at the end of its start-up, and then asks the libraries.
+STARTS = {
+    "a command": "from calitune.cli import main; main.app = ask; main.main()",
+    "a stage": "import stages; ask()",
+}
+ASK = """
+import os, sys
+
+def ask():
+    assert not {"onnxruntime", "huggingface_hub", "transformers"} & set(sys.modules)
+    from dvc import analytics
+    from huggingface_hub import constants
+
+    assert constants.HF_HUB_DISABLE_TELEMETRY and not analytics.is_enabled()
+    print(os.environ["ORT_DISABLE_TELEMETRY"], os.environ["DISABLE_SAFETENSORS_CONVERSION"])
+"""
+
+
+@pytest.fixture
+def defaults(monkeypatch):
+    for name in NO_TELEMETRY:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_our_processes_turn_it_off_before_the_imports(run, defaults, tmp_path, start):
+    assert run(tmp_path, sys.executable, "-c", ASK + STARTS[start]) == "1 1\n"
+
+
+def test_the_library_leaves_a_host_program_alone_and_the_docs_say_what_to_set(
+    run, defaults, tmp_path
+):
+    code = "import os; from calitune import Predictor, fit_temperature; print(*os.environ)"
+    assert not set(NO_TELEMETRY) & set(run(tmp_path, sys.executable, "-c", code).split())
+    manual = (pin.TEMPLATE / "docs/install.md").read_text()
+    assert all(f"{name}={value}" in manual for name, value in NO_TELEMETRY.items())
+
+
+def test_dvc_finds_both_of_its_calls_off_in_a_project(run, project, defaults):
+    code = (
+        "from dvc import analytics, updater; "
+        "print(analytics.is_enabled(), updater.Updater('.dvc/tmp').is_enabled())"
+    )
+    assert run(project, sys.executable, "-c", code) == "False False\n"
+
+
+@pytest.mark.parametrize("name", settings.FILES)
+def test_this_repository_has_the_settings_of_a_project(name):
+    complete, _ = settings.FILES[name]
+    text = (pin.TEMPLATE / name).read_text()
+    assert complete(text) == text != ""
+
+
+def test_the_users_own_dvc_settings_stay():
+    remote = "# Ours\n['remote \"lab\"']\n    url = /mnt/lab\n"
+    mine = "[core]\n    Analytics = true\n"
+    assert settings.without_analytics(mine + remote) == f"{mine}    check_update = false\n{remote}"
