@@ -36,7 +36,7 @@ def two_classes(
 ):
     """Two unit normals `apart` from each other; class1 is the positive one.
 
-    A share `alike` of the noise is common to a group, and makes all its rows easier or harder.
+    A proportion `alike` of the noise is common to a group, and makes all its rows easier or harder.
     """
     rng = np.random.default_rng(seed)
     groups = np.arange(rows) // group_size
@@ -64,15 +64,19 @@ def messages(findings):
     return {finding.code: finding.message for finding in findings}
 
 
-def several_labels(seed, rows, shares=(0.5, 0.3, 0.2, 0.1, 0.05), apart=3.0, scale=1, unknown=0.0):
+def several_labels(
+    seed, rows, proportions=(0.5, 0.3, 0.2, 0.1, 0.05), apart=3.0, scale=1, unknown=0.0
+):
     """Each label is two unit normals `apart`, and an image that is hard for one is hard for all."""
     rng = np.random.default_rng(seed)
-    shares = np.array(shares)
-    present = rng.random((rows, len(shares))) < shares
+    proportions = np.array(proportions)
+    present = rng.random((rows, len(proportions))) < proportions
     noise = np.sqrt(0.2) * rng.normal(size=(rows, 1)) + np.sqrt(0.8) * rng.normal(
         size=present.shape
     )
-    log_odds = apart * (2 * present - 1) * (apart / 2 + noise) + np.log(shares / (1 - shares))
+    log_odds = apart * (2 * present - 1) * (apart / 2 + noise) + np.log(
+        proportions / (1 - proportions)
+    )
     targets = np.where(rng.random(present.shape) < unknown, UNKNOWN, present).astype(np.int8)
-    task = MultiLabel(tuple(f"label{k}" for k in range(len(shares))))
+    task = MultiLabel(tuple(f"label{k}" for k in range(len(proportions))))
     return Outputs(scale * log_odds, targets, numbered_rows(rows), task)

@@ -35,7 +35,7 @@ CASES = {
 }
 
 
-def shares_of(split):
+def proportions_of(split):
     hits, positive = split.hits(), split.targets == 1
     scopes = {
         "sensitivity": positive,
@@ -49,7 +49,7 @@ def shares_of(split):
 
 
 def truth_of(population, calibration):
-    truth = {name: found.value for name, found in shares_of(population).items()}
+    truth = {name: found.value for name, found in proportions_of(population).items()}
     for when, side in (("before", None), ("after", calibration)):
         p = Predictions.of(population, side)
         bins = forecasts.equal_width_bins(p.confidence, SETTINGS.bins)
@@ -83,7 +83,7 @@ def test_every_interval_covers(case):
     for seed in range(RUNS):
         split = model(seed, rows, scale=2)
         intervals = dict(split_scores(calibration, split, SETTINGS).intervals)
-        intervals |= {name: found.interval for name, found in shares_of(split).items()}
+        intervals |= {name: found.interval for name, found in proportions_of(split).items()}
         fit = fit_temperature(split.logits, split.targets)
         if fit.outcome == "minimum" and not no_temperature_interval(calibration, split):
             low, high = temperature_interval(split, fit.temperature)

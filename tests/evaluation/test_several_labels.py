@@ -34,7 +34,7 @@ def test_labels_stay_at_the_shared_temperature_where_they_need_nothing_else():
 
 @pytest.mark.parametrize("rule", ["most_probable", "balanced", "sensitivity"])
 def test_a_label_with_too_few_positives_is_named_and_not_fitted(rule):
-    val = several_labels(0, 300, shares=(0.5, 0.3, 0.01))
+    val = several_labels(0, 300, proportions=(0.5, 0.3, 0.01))
     calibration = fitted(replace(val, logits=val.logits + 2), rule=rule)
     assert "fit 'label2' (on " in messages(calibration.findings)["label_too_rare"]
     assert (calibration.scales[2], calibration.offsets[2]) == (1, 0)
@@ -75,7 +75,7 @@ def test_an_image_is_referred_when_any_label_is_unsure():
 
 
 def test_a_few_images_do_not_support_referral_however_many_labels_they_have():
-    val = several_labels(0, 40, shares=[0.3] * 30, apart=12)
+    val = several_labels(0, 40, proportions=[0.3] * 30, apart=12)
     assert "takes 73" in messages(fitted(val).findings)["referral_unsupported"]
     assert decide(fitted(val), val.task, val.logits).unsure.all()
 
@@ -206,7 +206,7 @@ def test_models_are_compared_by_mean_average_precision():
 
 
 def test_the_calibration_survives_its_file_and_keeps_to_its_task(tmp_path):
-    val = several_labels(0, 200, shares=(0.5, 0.3))
+    val = several_labels(0, 200, proportions=(0.5, 0.3))
     fitted(val).save(tmp_path / "calibration.json")
     assert Calibration.load(tmp_path / "calibration.json") == fitted(val)
     with pytest.raises(CalituneError, match="damaged"):
