@@ -2,7 +2,7 @@ seed: 0                    # drives training; never changes the splits
 
 data:
   source: data/example     # a folder of images, or an .npz file
-  table: null              # null for class folders, or a label table inside the source
+  table: null              # null for class folders, or a label table inside the source, or a list of them
   layout: auto             # what the levels of folders are, such as split/class or any/class
   exclude: []              # folders or files to leave out, such as [masks, '*_old.png']
   path_column: path        # the table's column of file names or ids

@@ -61,7 +61,7 @@ def fit(
     out: AnyPath,
     params: Mapping[str, object] | None = None,
     *,
-    corrections: AnyPath | None = None,
+    corrections: AnyPath | pd.DataFrame | None = None,
     minutes: float | None = None,
     verbose: bool = False,
 ) -> FitResult:
@@ -69,13 +69,13 @@ def fit(
 
     `source` is a folder, an .npz file, or a DataFrame with the columns `path` and `label`. `out`
     gets bundle/, report.html and suspects.csv. `params` are changes to the defaults, such as
-    {"finetune.epochs": 2}. `corrections` is a table like a project's corrections.csv. With
+    {"finetune.epochs": 2}. `corrections` is a file or DataFrame like corrections.csv. With
     `minutes`, the backbone, the image size and the epochs are chosen to fit that time, as by
     `calitune plan`. `verbose` prints what the pipeline would.
     """
     started = time.perf_counter()
     frame = source if isinstance(source, pd.DataFrame) else None
-    table = Path(corrections) if corrections else None
+    table = _corrections(corrections)
     params = dict(params or {})
     settings = _settings(source, params)
     if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
@@ -99,6 +99,12 @@ def fit(
         warnings.warn(kept, stacklevel=2)
     bundle, report = out / paths.BUNDLE.name, out / paths.REPORT.name
     return FitResult(summary, findings, params, bundle, report, Predictor(bundle))
+
+
+def _corrections(given: AnyPath | pd.DataFrame | None) -> Path | pd.DataFrame | None:
+    if isinstance(given, pd.DataFrame):
+        return given
+    return Path(given) if given else None
 
 
 def _settings(source: AnyPath | pd.DataFrame, changes: Mapping[str, object]) -> Params:

@@ -9,6 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,10 @@ Records = Iterable[tuple[int, list[str]]]  # each row's line and cells
 def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     """Read the rows below the header, which is the row that names the `required` columns."""
     if path.suffix.lower() in (".xlsx", ".xlsm"):
-        header, records = _read_sheet(path, required)
+        header_line, header, records = _read_sheet(path, required)
     else:
-        header, records = _read_csv(path, required)
-    _require(path, required, header)
+        header_line, header, records = _read_csv(path, required)
+    require(path, required, header)
 
     rows = {}
     for line, cells in records:
@@ -45,16 +46,18 @@ def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     # Spreadsheets pad every row out to the last column that was ever touched.
     while not table.columns[-1] and not table.iloc[:, -1].any():
         table = table.iloc[:, :-1]
-    table.attrs["name"] = str(path)
+    table.attrs.update(name=str(path), header_line=header_line)
     return table
 
 
-def as_table(frame: pd.DataFrame, required: Sequence[str], name: str) -> pd.DataFrame:
-    """A DataFrame of any types as a table, whose lines count its rows from 0."""
+def as_table(
+    frame: pd.DataFrame, required: Sequence[str], name: str, first_line: int = 0
+) -> pd.DataFrame:
+    """A DataFrame of any types as a table, whose lines count its rows."""
     header = [_as_text(title) for title in frame.columns]
-    _require(name, required, header)
+    require(name, required, header)
     rows = [[_as_text(cell) for cell in row] for row in frame.itertuples(index=False)]
-    table = pd.DataFrame(rows, columns=header, dtype=object)
+    table = pd.DataFrame(rows, range(first_line, first_line + len(rows)), header, dtype=object)
     table.attrs["name"] = name
     return table
 
@@ -70,8 +73,16 @@ def title_of(table: pd.DataFrame, name: str) -> str | None:
 
 
 def column(table: pd.DataFrame, name: str) -> list[str]:
-    _require(table.attrs["name"], [name], list(table.columns))
+    require(table.attrs["name"], [name], list(table.columns))
     return table[title_of(table, name)].tolist()
+
+
+def require(name: object, required: Sequence[str], header: Sequence[str]) -> None:
+    if absent := [title for title in required if _key(title) not in map(_key, header)]:
+        shown = abridge((repr(title[:40]) for title in header if title), 30)
+        raise CalituneError(
+            f"{name} has no column {' or '.join(map(repr, absent))}. Its columns are {shown}."
+        )
 
 
 def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
@@ -108,21 +119,15 @@ def _as_cell(value: object) -> object:
 
 
 def _as_text(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value  # an array or a tensor
     if pd.api.types.is_list_like(value) and not isinstance(value, dict):  # several labels
-        return json.dumps(sorted(map(_as_text, value)), ensure_ascii=False)
+        items = sorted(value, key=str) if isinstance(value, AbstractSet) else value
+        return json.dumps([_as_text(item) for item in items], ensure_ascii=False)
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if pd.api.types.is_float(value) and float(value).is_integer():
         return str(int(value))  # one empty cell turns a column's 1 into 1.0
     return str(value).strip()
-
-
-def _require(name: object, required: Sequence[str], header: Sequence[str]) -> None:
-    if absent := [title for title in required if _key(title) not in map(_key, header)]:
-        shown = abridge((repr(title[:40]) for title in header if title), 30)
-        raise CalituneError(
-            f"{name} has no column {' or '.join(map(repr, absent))}. Its columns are {shown}."
-        )
 
 
 def _read_text(path: Path) -> str:
@@ -139,7 +144,7 @@ def _read_text(path: Path) -> str:
     return str(match)
 
 
-def _read_sheet(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
+def _read_sheet(path: Path, required: Sequence[str]) -> tuple[int, list[str], Records]:
     """The header and rows of the one sheet that has the `required` columns."""
     try:
         sheets = pd.read_excel(
@@ -161,11 +166,11 @@ def _read_sheet(path: Path, required: Sequence[str]) -> tuple[list[str], Records
             f"{path} has these columns on the sheets {abridge(map(repr, complete))}. Put all rows "
             "on one sheet, or save the right one as CSV."
         )
-    _, [(_, header), *records] = max(candidates.values(), key=lambda found: found[0][:2])
-    return header, records
+    _, [(line, header), *records] = max(candidates.values(), key=lambda found: found[0][:2])
+    return line, header, records
 
 
-def _read_csv(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
+def _read_csv(path: Path, required: Sequence[str]) -> tuple[int, list[str], Records]:
     text = _read_text(path)
     candidates = []
     for separator in SEPARATORS:
@@ -180,7 +185,7 @@ def _read_csv(path: Path, required: Sequence[str]) -> tuple[list[str], Records]:
     if not candidates:
         raise CalituneError(f"{path} holds no table.")
     _, separator, header_line, header = max(candidates, key=lambda candidate: candidate[0])
-    return header, _records(path, text, separator, header_line, len(header))
+    return header_line, header, _records(path, text, separator, header_line, len(header))
 
 
 def _score(cells: list[str], line: int, required: Sequence[str]) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ class Workspace:
     root: Path = field(default_factory=Path)
     is_project: bool = True
     frame: pd.DataFrame | None = None  # a label table in memory, in place of data.source
-    corrections: Path | None = paths.CORRECTIONS
+    corrections: Path | pd.DataFrame | None = paths.CORRECTIONS
 
     def __truediv__(self, path: Path) -> Path:
         return self.root / path

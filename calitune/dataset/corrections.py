@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pandas as pd
+
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.tables import column, read_table, spreadsheet_text
+from calitune.core.tables import as_table, column, read_table, spreadsheet_text
 from calitune.core.task import JOINER
-from calitune.dataset.entries import Entry, Relabelled, Skipped, tidy
+from calitune.dataset.entries import Entry, Listing, Relabelled, Skipped, tidy
 from calitune.dataset.params import DataParams
 from calitune.dataset.tasks import NO_LABEL, Labelling
 
+COLUMNS = ("id", "new_label")
 LEAVE_OUT = "leave out"
 
 
@@ -60,19 +63,24 @@ class Corrections:
 
 
 def read_corrections(
-    path: Path, entries: Sequence[Entry], labelling: Labelling, params: DataParams
+    given: Path | pd.DataFrame, listing: Listing, labelling: Labelling, params: DataParams
 ) -> Corrections:
+    entries = listing.entries
     form = (
         "Each row holds an id as manifest.csv gives it, and a new_label: "
         f"{labelling.correction_form}, or the words {LEAVE_OUT!r}."
     )
     try:
-        table = read_table(path, ["id", "new_label"])
+        if isinstance(given, pd.DataFrame):
+            table, title = as_table(given, COLUMNS, "the corrections' DataFrame"), "the corrections"
+        else:
+            table, title = read_table(given, COLUMNS), given.name
     except CalituneError as error:
         raise CalituneError(f"{error}\nIts header is id,new_label. {form}") from None
     # Our own tables put an apostrophe before text that looks like a formula.
     by_id = {tidy(text): e for e in entries for text in (spreadsheet_text(e.id), e.id)}
     by_id |= {entry.id: entry for entry in entries}
+    by_id = {alias: by_id[id] for alias, id in listing.aliases.items() if id in by_id} | by_id
     classes = sorted({label for entry in entries for label in entry.labels + entry.unknown})
     spellings = {text: name for name in classes for text in (spreadsheet_text(name), name)}
     spellings = {name.casefold(): name for name in classes} | spellings
@@ -97,7 +105,7 @@ def read_corrections(
         elif seen.setdefault(entry.id, (line, labels))[1] != labels:
             faults.append(f"line {line}: {id} is corrected differently on line {seen[entry.id][0]}")
         elif labels is None:
-            corrections.left_out[entry.id] = Skipped(entry.id, f"left out by {path.name}")
+            corrections.left_out[entry.id] = Skipped(entry.id, f"left out by {title}")
         elif set(labels) == set(entry.labels):
             corrections.idle.append(entry.id)
         else:
@@ -107,6 +115,7 @@ def read_corrections(
     if faults:
         listed = abridge(faults, 50, "\n  ")
         raise CalituneError(
-            f"{path} cannot be applied:\n  {listed}\n{form} The classes are {abridge(classes)}."
+            f"{table.attrs['name']} cannot be applied:\n  {listed}\n"
+            f"{form} The classes are {abridge(classes)}."
         )
     return corrections

@@ -4,12 +4,10 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-
-import numpy as np
 
 from calitune.core.records import Finding
 from calitune.core.task import JOINER, TaskName
+from calitune.dataset.pixels.formats import Source
 
 PATIENT_ID = "PatientID"  # as data.group_column, where no table has such a column
 
@@ -39,7 +37,7 @@ class Entry:
     """One labelled image, not yet decoded."""
 
     id: str
-    image: Path | np.ndarray  # a file, or a row of an array that is mapped from disk
+    image: Source  # a file, a row of an array that is mapped from disk, or a DataFrame's cell
     labels: tuple[str, ...]  # those that it has: just one, unless the task is multi-label
     split: str | None = None  # None until calitune chooses, unless the user has
     group: str | None = None
@@ -76,6 +74,8 @@ class Listing:
     class_names: list[str] | None = None  # in order, where the source numbers its classes
     task_name: TaskName = "single"
     columns: list[str] | None = None  # the labels, where each has a column of 0 and 1
+    unused: list[Finding] = field(default_factory=list)  # splits and groups that it hints at
+    aliases: dict[str, str] = field(default_factory=dict)  # other ids, which corrections may use
     advice: list[str] = field(default_factory=list)  # what to try if one class is too few
 
 
@@ -87,6 +87,11 @@ def split_named(name: str) -> str | None:
     stems = (re.sub("(set|data|dataset|images|imgs)$", "", word) for word in words)
     splits = {SPLIT_WORDS[stem] for stem in stems if stem in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_in_path(path: str) -> str | None:
+    """The split that the first such folder, or else the file's name, stands for."""
+    return next(filter(None, map(split_named, path.split("/"))), None)
 
 
 def of_split(split: str, entries: Iterable[Entry]) -> list[Entry]:

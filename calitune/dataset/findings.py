@@ -82,7 +82,8 @@ def _torn_groups(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iter
     if torn := [name(group) for group in groups if _spans_splits(group)]:
         yield (
             f"Your splits put images of one group in two splits, which flatters the scores: "
-            f"{abridge(torn)}. Set data.split_column to null to split by group."
+            f"{abridge(torn)}. To split by group, set data.split_column to null for a table, or "
+            "data.layout to any/class for class folders."
         )
     patients = _sets(entries, lambda entry: traits[entry.id].patient)
     torn = [name(patient) for patient in patients if _spans_splits(patient)]

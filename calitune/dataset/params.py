@@ -30,7 +30,9 @@ Window = Annotated[list[float], AfterValidator(_low_then_high)]
 
 class DataParams(Section):
     source: Text = "data/example"
-    table: OptionalText = None
+    table: Text | Annotated[Names, Field(min_length=1)] | None = Field(
+        default=None, description="null, a table's path, or a list such as [train.csv, test.csv]"
+    )
     layout: str = Field(
         default="auto",
         pattern=r"^(auto|(any/)*(split/(any/)*class|class((/any)*/split)?))$",
@@ -65,3 +67,8 @@ class DataParams(Section):
         f"0, a whole number from 2 to {MAX_FOLDS}"
     )
     skip_unreadable: Switch = False
+
+    @property
+    def table_names(self) -> list[str]:
+        names = [self.table] if isinstance(self.table, str) else self.table or []
+        return list(dict.fromkeys(name.replace("\\", "/") for name in names))

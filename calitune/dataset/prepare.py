@@ -53,7 +53,7 @@ def prepare(
     params: DataParams,
     folder: Path,
     frame: pd.DataFrame | None = None,
-    corrections: Path | None = None,
+    corrections: Path | pd.DataFrame | None = None,
     cache: DecodedCache | None = None,
 ) -> Prepared:
     """Write each split's arrays, the manifest, the two records and the contact sheet into `folder`.
@@ -145,7 +145,7 @@ def _decode_and_split(
     params: DataParams,
     scratch: Path,
     frame: pd.DataFrame | None,
-    corrections_path: Path | None,
+    given_corrections: Path | pd.DataFrame | None,
     cache: DecodedCache | None,
 ) -> tuple[list[Entry], Spool, DatasetInfo, Census]:
     source = params.source if frame is None else "the DataFrame"
@@ -154,8 +154,8 @@ def _decode_and_split(
     asked, params = params, params.model_copy(update={"task": listing.task_name})
     labelling = labelling_for(listing.task_name)
     corrections = Corrections()
-    if corrections_path:
-        corrections = read_corrections(corrections_path, listed, labelling, params)
+    if given_corrections is not None:
+        corrections = read_corrections(given_corrections, listing, labelling, params)
     training_task(corrections.apply(listed), source, listing)  # refuses before the long wait
     listed = corrections.before_splitting(listed, labelling)
     given = {entry.split for entry in listed}
@@ -171,7 +171,7 @@ def _decode_and_split(
     uncorrected = assign_splits(readable, spool.digests, params)
     entries = corrections.apply(uncorrected)
     task = training_task(entries, source, listing)
-    unlearnable = list(labelling.findings(entries, task.classes, listing))
+    about_labels = list(labelling.findings(entries, task.classes, listing))
     entries = within(task.classes, entries)
     if empty := [split for split in SPLITS if not of_split(split, entries)]:
         raise CalituneError(f"no image is left in {' or '.join(empty)}. Leave fewer out.")
@@ -191,7 +191,12 @@ def _decode_and_split(
     auto = " (auto)" if params.image_size == "auto" else ""
     census = census.replace(
         skipped=[*listing.skipped, *unreadable, *corrections.left_out.values()],
-        findings=listing.findings + unlearnable + check_images(entries, spool.traits),
+        findings=[
+            *listing.findings,
+            *listing.unused,
+            *about_labels,
+            *check_images(entries, spool.traits),
+        ],
         relabelled=list(corrections.relabelled.values()),
         choices=[
             f"image_size: {size}{auto}, fit: {params.fit}",

@@ -3,6 +3,7 @@
 The listing of a source settles its task. `labelling_for` then picks one of these two classes.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +49,16 @@ class OneLabel:
         self, entries: Sequence[Entry], classes: Sequence[str], listing: Listing
     ) -> Iterator[Finding]:
         """`entries` have their splits, and all their labels still."""
-        yield from ()
+        negative = [name for name in classes if re.fullmatch(r"[-−]\d+(\.0*)?", name)]
+        others = {name.strip("+").removesuffix(".0") for name in classes if name not in negative}
+        if len(negative) == 1 and others != {"1"}:  # -1 and 1 are a usual pair of classes
+            ids = [entry.id for entry in entries if entry.label == negative[0]]
+            message = (
+                f"{len(ids):,} images have the label {negative[0]}, which often means no label, "
+                f"and here is a class: {abridge(ids, 3)}. If it is none, empty those cells of the "
+                "table, or leave the images out in the corrections."
+            )
+            yield Finding("placeholder_label", None, message)
 
     def choices(
         self, entries: Sequence[Entry], classes: Sequence[str], params: DataParams

@@ -8,10 +8,14 @@ from pathlib import Path
 from calitune.dataset.pixels.formats import SUFFIXES
 
 EXCLUDED = "matches data.exclude"
-_JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-_TABLES = (".csv", ".tsv", ".xlsx", ".json")
+_JUNK = {
+    *("__macosx", "icon\r", "__pycache__", "@eadir", "lost+found"),
+    *("$recycle.bin", "system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"),
+}
+_TABLES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".txt")
 # Nobody expects these to be read as images. Any other file that is left out is reported.
-_PAPERWORK = (*_TABLES, ".txt", ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
+_PAPERWORK = (*_TABLES, ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
+_NOTES = ("readme", "license", "licence", "dicomdir")
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -42,9 +46,7 @@ def is_image(path: Path) -> bool:
 
 def is_paperwork(path: Path) -> bool:
     name = path.name.lower()
-    return name.endswith(_PAPERWORK) or name.startswith(
-        ("readme", "license", "licence", "dicomdir")
-    )
+    return name.endswith(_PAPERWORK) or name.startswith(_NOTES)
 
 
 def is_excluded(id: str, patterns: Sequence[str]) -> bool:
@@ -55,8 +57,11 @@ def is_excluded(id: str, patterns: Sequence[str]) -> bool:
 
 
 def tables_among(ids: Iterable[str]) -> list[str]:
-    tables = [id for id in ids if id.lower().endswith(_TABLES)]
-    return sorted(tables, key=lambda id: id.count("/"))
+    """The likeliest first: a source may also have a text or JSON file for every image."""
+    tables = [
+        id for id in ids if id.lower().endswith(_TABLES) and not id.lower().startswith(_NOTES)
+    ]
+    return sorted(tables, key=lambda id: (id.lower().endswith((".txt", ".json")), id.count("/")))
 
 
 def files_by_id(folder: Path) -> dict[str, Path]:

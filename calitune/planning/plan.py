@@ -94,7 +94,7 @@ def make_plan(
     params: Params,
     budget: Budget,
     frame: pd.DataFrame | None = None,
-    corrections: Path | None = None,
+    corrections: Path | pd.DataFrame | None = None,
     domain: str | None = None,
     job: Job | None = None,
 ) -> Plan:
@@ -109,7 +109,7 @@ def _fresh_job(
     budget: Budget,
     folder: Path,
     frame: pd.DataFrame | None,
-    corrections: Path | None,
+    corrections: Path | pd.DataFrame | None,
 ) -> Job:
     """At the images' own size, since a project's prepared ones may have lost detail."""
     started = time.perf_counter()

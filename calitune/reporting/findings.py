@@ -37,6 +37,8 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
             "A class is missed without referral over twice as often as the target accuracy allows"
         ),
         "group_overlap": "A group, or a DICOM patient, is in two splits",
+        "unused_splits": "A column, the paths or another table give splits that were not kept",
+        "placeholder_label": "A label such as -1, which often means no label, is a class",
         "duplicates": "One picture is in two splits, or has two labels",
         "near_duplicates": "A resized or recompressed copy seems to be in two splits",
         "unfamiliar_images": (
@@ -48,6 +50,7 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
         "thresholds_unchecked": "`calitune recalibrate` shifted the probabilities without labels",
     },
     "warning": {
+        "unused_groups": "A column seems to name patients or other groups, and is not used as such",
         "large_group": "One group holds most images, or has a name such as `NA`",
         "flat_pictures": "Some pictures have next to no contrast after decoding",
         "unlike_files": "Some files are stored unlike the training files, and would be referred",

@@ -126,15 +126,19 @@ def test_suggestions_find_the_group_and_the_split(clean, source):
     }
 
 
-@pytest.mark.parametrize(
-    "cell", ["MEL|Mass", "MEL; NA", "MEL NA", "MEL+NA", '{"choices":["MEL","NA"]}']
-)
+@pytest.mark.parametrize("cell", ["MEL|Mass", "MEL; NA", "MEL NA", "MEL+NA"])
 def test_several_labels_in_a_cell_are_refused_as_multi_label(run, clean, source, cell):
     PLAIN.assign(label=[cell] * 3 + LABELS[3:]).to_csv(source / "t.csv", index=False)
     with pytest.raises(CalituneError, match=r"multi-label.* line 2 "):
         run(table="t.csv")
     result = run(**suggested(source, table="t.csv"))
     assert result.manifest["pets/pet 0.jpg"][0] in ("MEL|Mass", "MEL|NA")
+
+
+def test_label_studios_lists_are_several_labels(run, clean, source):
+    cells = ['{"choices":["MEL","NA"]}'] * 3 + LABELS[3:]
+    PLAIN.assign(label=cells).to_csv(source / "t.csv", index=False)
+    assert run(table="t.csv").manifest["pets/pet 0.jpg"][0] == "MEL|NA"
 
 
 def test_a_comma_or_bar_may_belong_to_a_name(run, clean, source):
@@ -167,7 +171,9 @@ def test_a_table_that_was_not_named_or_has_no_header(run, clean, source):
     with pytest.raises(CalituneError, match=r"(?s)one class only.*-S data\.table=t\.csv"):
         run()
     PLAIN.to_csv(source / "t.csv", index=False, header=False)
-    with pytest.raises(CalituneError, match="Put a header above it"):
+    assert run(table="t.csv").files == clean
+    PLAIN.assign(site="north").to_csv(source / "t.csv", index=False, header=False)
+    with pytest.raises(CalituneError, match=r"no header.* all 3: path for column 1"):
         run(table="t.csv")
 
 

@@ -118,7 +118,7 @@ def test_a_dataframe_of_any_types_gives_what_its_table_gives(run, run_table, sou
     paths = [source / FILES[0], *(f"my images/{name}" for name in FILES[1:]), "later.png"]
     frame = pd.DataFrame({"path": paths, "label": [1, 2, 2] * 4 + [None]})
     before = frame.copy()
-    assert run(frame, source="elsewhere").files == expected
+    assert run(frame).files == expected
     assert frame.equals(before)
     with pytest.raises(CalituneError, match=r"line 12: 'later\.png' matches no file"):
         run(frame.fillna(1))

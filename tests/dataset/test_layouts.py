@@ -101,3 +101,31 @@ def test_patients_need_dicom_files(run, fill):
     fill("a", "b")
     with pytest.raises(CalituneError, match="neither a table nor a DICOM file"):
         run(group_column="PatientID")
+
+
+@pytest.mark.parametrize("table", [None, "t.csv"])
+def test_roboflows_augmented_copies_stay_together(run, put, source, table):
+    endings = [".jpg", "_jpg.rf.0a1b.jpg", "_jpg.rf.ff32.jpg", "_jpg.rf.0a1b_jpg.rf.77.jpg"]
+    ids = [f"{'ab'[n % 2]}/leaf-{n}{ending}" for n in range(20) for ending in endings]
+    for id in ids:
+        put(id)
+    (source / "t.csv").write_text("path,label\n" + "".join(f"{id},{id[0]}\n" for id in ids))
+    result = run(table=table)
+    places = set()
+    for split, store in result.stores.items():
+        folds = store.rows.get("fold", [None] * len(store.ids))
+        rows = zip(store.ids, folds, strict=True)
+        places |= {(ids.index(id) // 4, split, fold) for id, fold in rows}
+    assert (len(places), result.info.folds) == (20, 5)
+    assert "augmented copies of 20 pictures" in " ".join(result.census["choices"])
+
+
+@pytest.mark.parametrize(
+    ("classes", "is_named"),
+    [("0 1 -1", True), ("cat dog -1.0", True), ("-1 1", False), ("-2 -1 0 1 2", False)],
+)
+def test_a_label_that_may_mean_no_label_is_named(run, fill, classes, is_named):
+    fill(*classes.split())
+    result = run()
+    assert ("placeholder_label" in findings(result)) == is_named
+    assert result.info.classes == sorted(classes.split())

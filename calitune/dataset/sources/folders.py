@@ -9,7 +9,8 @@ from pathlib import Path
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.records import Finding
 from calitune.dataset.entries import Entry, Listing, Skipped, split_named
-from calitune.dataset.walk import is_image, is_paperwork, tables_among
+from calitune.dataset.params import DataParams
+from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, is_paperwork, tables_among
 
 _NO_LABEL = re.compile(r"(no[_ -]?labels?|un[_ -]?labell?ed)([_ -]?(images|data))?", re.IGNORECASE)
 _MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
@@ -25,8 +26,10 @@ class Place:
     below: Sequence[str]  # the folders under those, such as one a patient
 
 
-def list_folders(source: Path, files: Mapping[str, Path], layout: str) -> Listing:
-    listing = Listing()
+def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) -> Listing:
+    listing, layout = Listing(), params.layout
+    excluded = [Skipped(id, EXCLUDED) for id in files if is_excluded(id, params.exclude)]
+    files = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
     folders = {}  # an image's id -> the folders above it
     for id, path in files.items():
         if is_image(path):
@@ -55,6 +58,7 @@ def list_folders(source: Path, files: Mapping[str, Path], layout: str) -> Listin
             f"{source} has no class folders to train on{where}. Put each class's images in a "
             f"folder of its own, or set data.table to a label table inside the source{found}."
         )
+    listing.skipped += excluded
     return listing
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from calitune.core.errors import CalituneError
-from calitune.core.tables import column
+from calitune.core.tables import column, title_of
 from calitune.core.task import JOINER, UNKNOWN
 from calitune.dataset.params import DataParams
-from calitune.dataset.sources.labels import Labels
+from calitune.dataset.sources.labels import Labels, labels_in_flags
 
 _FLAG_WORDS = {
     **dict.fromkeys(["true", "yes"], 1),
@@ -20,11 +20,50 @@ _FLAG_WORDS = {
 }
 _LIST = re.compile(r'(?:\{"choices":\s*)?\[(.*)\]\}?')  # as Python, JSON and Label Studio write
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_NUMBER = re.compile(r"-?\d+\.?\d*(e[+-]?\d+)?|nan|true|false|", re.IGNORECASE)
+# Not `[0, 10]` or `[other]`, which may be the names of classes.
+_PLAINLY_LIST = re.compile(r"""(\{"choices":\s*)?\[(\s*["'].*["']\s*|\d*)\]\}?""")
 
 
-def labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
+def labels_in_table(
+    table: pd.DataFrame, params: DataParams
+) -> tuple[list[Labels], list[str] | None]:
+    """Each row's labels, and all labels' names if the table has a 0 or 1 for each."""
+    if params.label_columns:
+        flags = flags_in_columns(table, named := list(dict.fromkeys(params.label_columns)))
+        names = [str(title_of(table, name)) for name in named]
+    elif vectors := _vectors(column(table, params.label_column), params.label_separator):
+        spread = pd.DataFrame(vectors, table.index).add_prefix(f"{params.label_column}, place ")
+        spread.attrs = table.attrs
+        flags = flags_in_columns(spread, list(spread.columns))
+        names = [str(place) for place in range(flags.shape[1])]
+    else:
+        return _labels_in_column(table, params), None
+    return labels_in_flags(flags, names, params), names
+
+
+def _vectors(cells: Sequence[str], separator: str | None) -> list[list[str]] | None:
+    """The cells' items, if each is a vector such as `[0, 1, 0]`, and no list of class numbers."""
+
+    def items(cell: str) -> list[str]:
+        if listed := _LIST.fullmatch(cell):
+            return [item.strip("\"'") for item in listed[1].replace(",", " ").split()]
+        return [item.strip() for item in cell.split(separator)]
+
+    vectors = {cell: items(cell) for cell in set(cells) - {""}}
+    lengths = set(map(len, vectors.values()))
+    values = {item for vector in vectors.values() for item in vector}
+    if len(lengths) != 1 or lengths == {1} or not all(map(_NUMBER.fullmatch, values)):
+        return None
+    if any(flag(item) is None and float(item).is_integer() for item in values):
+        return None
+    unknown = [""] * lengths.pop()
+    return [vectors.get(cell, unknown) for cell in cells]
+
+
+def _labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
     cells = column(table, params.label_column)
-    if params.label_separator or params.task == "multi":
+    if params.label_separator or params.task == "multi" or _are_lists(cells):
         return [Labels(split_cell(cell, params.label_separator or JOINER)) for cell in cells]
     if params.task == "auto" and (found := separator_in(cells)):
         separator, cell = found
@@ -34,6 +73,12 @@ def labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
             "it is one class, set data.task to single."
         )
     return [Labels((cell,) if cell else ()) for cell in cells]
+
+
+def _are_lists(cells: Sequence[str]) -> bool:
+    """Lists, perhaps among bare labels, which is how Label Studio writes a single choice."""
+    lists = set(filter(_PLAINLY_LIST.fullmatch, set(cells)))
+    return bool(lists) and not separator_in([cell for cell in cells if cell not in lists])
 
 
 def split_cell(cell: str, separator: str) -> tuple[str, ...]:
@@ -47,6 +92,8 @@ def split_cell(cell: str, separator: str) -> tuple[str, ...]:
 def separator_in(cells: Sequence[str]) -> tuple[str, str] | None:
     """The sign that seems to part several labels, and the first cell that shows it."""
     distinct = dict.fromkeys(cells)
+    if _vectors(cells, None):
+        return None
     for separator in (JOINER, ";", ",", "+", " "):
         parts = {cell: split_cell(cell, separator) for cell in distinct}
         several = [cell for cell in distinct if len(parts[cell]) > 1]
@@ -65,7 +112,7 @@ def flags_in_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
     flags = np.empty((len(table), len(names)), np.int8)
     for place, name in enumerate(names):
         cells = column(table, name)
-        values = {cell: _flag(cell) for cell in dict.fromkeys(cells)}
+        values = {cell: flag(cell) for cell in dict.fromkeys(cells)}
         if odd := [cell for cell, value in values.items() if value is None]:
             raise CalituneError(
                 f"{table.attrs['name']}, line {table.index[cells.index(odd[0])]}: {name!r} holds "
@@ -76,11 +123,11 @@ def flags_in_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
 
 
 def holds_flags(cells: Iterable[str]) -> bool:
-    values = {_flag(cell) for cell in set(cells)}
+    values = {flag(cell) for cell in set(cells)}
     return None not in values and not values <= {UNKNOWN}
 
 
-def _flag(cell: str) -> int | None:
+def flag(cell: str) -> int | None:
     if cell.lower() in _FLAG_WORDS:
         return _FLAG_WORDS[cell.lower()]
     try:

@@ -1,6 +1,9 @@
 """List the labelled images of any kind of source."""
 
-from collections import Counter
+import os
+import posixpath
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,15 +14,19 @@ import pandas as pd
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.records import Finding
 from calitune.dataset.classes import name_classes
-from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, tidy
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, tidy
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import opened
 from calitune.dataset.pixels.images import threaded_map
 from calitune.dataset.sources.arrays import list_arrays
 from calitune.dataset.sources.folders import list_folders
-from calitune.dataset.sources.suggest import table_options
-from calitune.dataset.sources.tables import list_frame, list_roboflow, list_table, roboflow_tables
-from calitune.dataset.walk import EXCLUDED, files_by_id, is_excluded, tables_among
+from calitune.dataset.sources.frames import list_frame
+from calitune.dataset.sources.path_matching import FileFinder
+from calitune.dataset.sources.suggest import table_options, unused_tables
+from calitune.dataset.sources.tables import list_tables, with_known_export
+from calitune.dataset.walk import is_excluded
+
+_AUGMENTED = re.compile(r"(.+?)\.rf\.[0-9a-z]+[._]", re.IGNORECASE)  # NAME_jpg.rf.HASH.jpg
 
 
 def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
@@ -29,6 +36,7 @@ def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = 
         listing.task_name = "multi"
     if params.group_column == PATIENT_ID and not any(entry.group for entry in listing.entries):
         _group_by_patient(listing)
+    _group_augmented_copies(listing)
     if names := params.class_names or listing.class_names:
         name_classes(listing, [tidy(name) for name in names])
     return listing
@@ -36,6 +44,8 @@ def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = 
 
 def _list_path(params: DataParams, scratch: Path) -> Listing:
     source = Path(params.source)
+    if not os.path.exists(source):  # noqa: PTH110, since Path.exists raises for a long name
+        raise CalituneError(f"data.source is {source}, which does not exist.")
     if source.is_dir():
         listing = _list_folder(source, params)
         listing.findings += _linked_folders(source, listing.entries)
@@ -45,33 +55,28 @@ def _list_path(params: DataParams, scratch: Path) -> Listing:
             raise CalituneError(f"{source} holds its own labels: set data.table to null.")
         _refuse_columns(params)
         return list_arrays(source, scratch, params)
-    if source.exists():
-        raise CalituneError(
-            f"data.source is {source}; it must be a folder or an .npz file. Unpack an archive "
-            "first. For a label table, give its folder here and its name in data.table."
-        )
-    raise CalituneError(f"data.source is {source}, which does not exist.")
+    raise CalituneError(
+        f"data.source is {source}; it must be a folder or an .npz file. Unpack an archive "
+        "first. For a label table, give its folder here and its name in data.table."
+    )
 
 
 def _list_folder(source: Path, params: DataParams) -> Listing:
-    files = files_by_id(source)
-    if tables := roboflow_tables(files, params):
-        listing = list_roboflow(source, files, tables, params)
-    elif params.table:
-        try:
-            listing = list_table(source, files, params.table, params)
-        except CalituneError as error:
-            options = table_options(source, files, [params.table], params)
-            raise CalituneError("\n".join([str(error), *options])) from None
-    else:
-        _refuse_columns(params)
-        kept = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
-        listing = list_folders(source, kept, params.layout)
-        if len({entry.label for entry in listing.entries}) == 1:  # such as `images`, beside a table
-            listing.advice = table_options(source, files, tables_among(files), params)
-        listing.skipped += [Skipped(id, EXCLUDED) for id in files if id not in kept]
+    finder = FileFinder(source)
+    params = with_known_export(finder.files, params)
+    try:
+        if params.table:
+            listing = list_tables(finder, params)
+        else:
+            _refuse_columns(params)
+            listing = list_folders(source, finder.files, params)
+    except CalituneError as error:
+        raise CalituneError("\n".join([str(error), *table_options(finder, params)])) from None
+    if len({entry.label for entry in listing.entries}) == 1:  # such as `images`, beside a table
+        listing.advice = table_options(finder, params)
+    listing.unused += unused_tables(finder, listing, params)
     for pattern in params.exclude:
-        if not any(is_excluded(id, [pattern]) for id in files):
+        if not any(is_excluded(id, [pattern]) for id in finder.files):
             listing.choices.append(f"The pattern {pattern!r} in data.exclude matches nothing.")
     return listing
 
@@ -102,6 +107,30 @@ def _group_by_patient(listing: Listing) -> None:
         )
     rest = f"; {lone:,} files without one are groups of their own" if lone else ""
     listing.choices.append(f"groups: {len(groups):,} patients, by DICOM's {PATIENT_ID}{rest}")
+
+
+def _group_augmented_copies(listing: Listing) -> None:
+    """Roboflow's copies of one picture become a group, with the original if it is there too."""
+    names = [posixpath.basename(entry.id) for entry in listing.entries]
+    originals = [match[1] if (match := _AUGMENTED.match(name)) else None for name in names]
+    copied = set(originals)
+    by_original = defaultdict(list)
+    for row, (name, original) in enumerate(zip(names, originals, strict=True)):
+        if (key := original or name.replace(".", "_")) in copied:
+            by_original[key].append(row)
+    families = {key: rows for key, rows in by_original.items() if len(rows) > 1}
+
+    entries = listing.entries
+    for key, rows in families.items():
+        group = next(filter(None, (entries[row].group for row in rows)), key)
+        for row in rows:
+            entries[row] = replace(entries[row], group=entries[row].group or group)
+    if families:
+        listing.choices.append(
+            f"groups: {sum(map(len, families.values())):,} files named NAME.rf.HASH are augmented "
+            f"copies of {len(families):,} pictures. Unlike in calitune 0.2.0, each picture's "
+            "copies stay together in the splits and folds that calitune makes."
+        )
 
 
 def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Finding]:

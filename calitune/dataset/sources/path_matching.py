@@ -4,41 +4,82 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
-from calitune.dataset.walk import is_image
+from calitune.dataset.entries import split_in_path
+from calitune.dataset.walk import files_by_id, is_image
 
 _LOCAL_FILES = re.compile(r"/data/local-files/?\?d=(.+)")  # Label Studio's
 _URL = re.compile(r"\w+://[^/]*(/[^?#]+).*")
-_UPLOAD = re.compile(r"/data/upload/(?:\d+/)?[0-9a-f]{8}-(.+)")  # it renames what is uploaded
+_UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?([0-9a-f]{8}-(.+))")  # it renames what is uploaded
 
 
 class FileFinder:
-    def __init__(self, files: Mapping[str, Path], source: Path, table: str) -> None:
-        """`table` is the table's own path below `source`."""
-        self.files, self.source_name = files, source.resolve().name
-        self.table_folder = posixpath.dirname(table)
+    """The files below `source`, by id."""
+
+    def __init__(self, source: Path) -> None:
+        self.source, self.source_name = source, source.resolve().name
+        self.files = files_by_id(source)
+
+    @cached_property
+    def images(self) -> list[str]:
+        return [id for id, path in self.files.items() if is_image(path)]
 
     @cached_property
     def by_ending(self) -> dict[str, list[str]]:
         """`/a/b.png`, `a/b.png` and `b.png` all lead to a/b.png, with or without the extension."""
         index = defaultdict(list)
-        for id in (id for id, path in self.files.items() if is_image(path)):
+        for id in self.images:
             for name in dict.fromkeys([id, posixpath.splitext(id)[0]]):
                 parts = ["", *_loose(name).split("/")]
                 for start in range(len(parts)):
                     index["/".join(parts[start:])].append(id)
         return index
 
-    def find(self, reference: str) -> list[str]:
-        return next(filter(None, map(self._find_path, _spellings(reference))), [])
+    @cached_property
+    def by_upload_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for id in self.images:
+            index[_upload_name(posixpath.basename(id))].append(id)
+        return index
 
-    def _find_path(self, reference: str) -> list[str]:
+    @cached_property
+    def folders(self) -> set[str]:
+        return {_loose(folder) for id in self.images for folder in id.split("/")[:-1]}
+
+    def find(self, reference: str, table: str) -> list[str]:
+        """`table` is the path below the source of the table that holds `reference`."""
+        for spelling in self._spellings(reference):
+            if matches := self._find_path(spelling, posixpath.dirname(table)):
+                return matches if len(matches) == 1 else preferring(split_in_path(table), matches)
+        if upload := _UPLOAD.fullmatch(unquote(reference)):
+            # An export with images keeps the stored name, in any folder.
+            stored, original = upload.groups()
+            exported = self.by_ending.get(_loose(stored))
+            return exported or self.by_upload_name.get(_upload_name(original), [])
+        return []
+
+    def _spellings(self, reference: str) -> Iterator[str]:
+        """The cell as it is, and then as the address that a labelling tool gave the file."""
+        yield reference
+        address = _LOCAL_FILES.search(reference) or _URL.fullmatch(reference)
+        path = unquote(address[1] if address else reference)
+        if address:
+            yield "/" + path.lstrip("/")
+            # A bucket's copy may lie in any folder, and without folders that the source lacks.
+            folders = path.strip("/").split("/")
+            while len(folders) > 1 and _loose(folders[0]) not in self.folders:
+                del folders[0]
+            yield "/".join(folders)
+        elif path != reference:
+            yield path
+
+    def _find_path(self, reference: str, table_folder: str) -> list[str]:
         path = posixpath.normpath(reference.replace("\\", "/"))
-        beside_table = posixpath.normpath(posixpath.join(self.table_folder, path))
+        beside_table = posixpath.normpath(posixpath.join(table_folder, path))
         for exact in (beside_table, path):
             if exact in self.files:
                 return [exact]
@@ -55,19 +96,16 @@ class FileFinder:
         return []
 
 
-def _spellings(reference: str) -> Iterator[str]:
-    """The cell as it is, and then as the address that a labelling tool gave the file."""
-    yield reference
-    address = _LOCAL_FILES.search(reference) or _URL.fullmatch(reference)
-    path = unquote(address[1] if address else reference)
-    if address:
-        yield "/" + path.lstrip("/")
-    if path != reference:
-        yield path
-    if upload := _UPLOAD.fullmatch(path):
-        yield upload[1]
-    if path.startswith("/data/upload/"):  # an export with images keeps that name, in any folder
-        yield posixpath.basename(path)
+def preferring(split: str | None, ids: list[str]) -> list[str]:
+    """Of train/0.png and test/0.png, a row of the training split means the first."""
+    if split and len(ids) > 1:
+        return [id for id in ids if split_in_path(id) == split] or ids
+    return ids
+
+
+def _upload_name(name: str) -> str:
+    """As Label Studio stores it: `IMG 001 (1).jpg` becomes `IMG_001_1.jpg`."""
+    return re.sub(r"[^-\w.]", "", _loose(name).strip().replace(" ", "_"))
 
 
 def _loose(name: str) -> str:

@@ -1,133 +1,268 @@
-"""A look at a source before anything is decoded: which parameters would fit it."""
+"""A look at a source before anything is decoded: which parameters would fit it.
+
+Where a source can be read in several ways, each is listed and none is recommended.
+"""
 
 import json
+import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.records import Finding
 from calitune.core.tables import column, title_of
-from calitune.dataset.entries import split_named
+from calitune.dataset.entries import Listing, split_in_path
 from calitune.dataset.params import DataParams
+from calitune.dataset.sources.columns import (
+    ROWS_TRIED,
+    group_columns,
+    split_columns,
+    splits_in_paths,
+    unused_titles,
+)
 from calitune.dataset.sources.folders import list_folders
 from calitune.dataset.sources.label_cells import flags_in_columns, holds_flags, separator_in
-from calitune.dataset.sources.label_studio import read_label_table
 from calitune.dataset.sources.path_matching import FileFinder
-from calitune.dataset.sources.tables import required_columns, roboflow_tables
-from calitune.dataset.walk import files_by_id, is_excluded, tables_among
+from calitune.dataset.sources.table_files import Find, read_label_table
+from calitune.dataset.sources.tables import (
+    Reference,
+    list_tables,
+    paths_of,
+    with_known_export,
+)
+from calitune.dataset.walk import is_excluded, tables_among
 
-ROWS_TRIED, TABLES_TRIED = 50, 5
+TABLES_TRIED, CHOICES_SHOWN = 12, 8
+LARGEST_TABLE_TRIED = 50_000_000  # bytes, of a table that data.table does not name
 _LABEL = re.compile(
     r"label|class|categor|diagnos|dx$|choice|target|finding|tags?$|grade|level", re.I
 )
-_GROUP = re.compile(r"patient|lesion|subject|scene|case|study|group", re.I)
+_NO_CLASS = re.compile("image|img|photo|part", re.I)  # of folders beside a table
+
+Options = dict[str, str | list[str]]  # changes to the `data` parameters
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A table that names some of the source's images."""
+
+    name: str
+    table: pd.DataFrame
+    path_column: str
+    find: Find
+
+    @property
+    def others(self) -> list[str]:
+        titles = self.table.columns.drop_duplicates(keep=False)
+        return [title for title in titles if title not in ("", self.path_column)]
 
 
 def suggest_options(source: Path, params: DataParams) -> list[str]:
     """Lines for a person; none where the source and the parameters fit each other."""
     if not source.is_dir():
         return []
-    files = files_by_id(source)
-    if params.table:
-        return table_options(source, files, [params.table], params)
-    if roboflow_tables(files, params):
-        return []
-    kept = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
+    finder = FileFinder(source)
     try:
-        listing = list_folders(source, kept, params.layout)
+        params = with_known_export(finder.files, params)
+        if params.table:
+            listing = list_tables(finder, params)
+        else:
+            listing = list_folders(source, finder.files, params)
     except CalituneError as error:
-        return table_options(source, files, tables_among(files), params) or [str(error)]
+        return table_options(finder, params) or [str(error)]
     lines = [finding.message for finding in listing.findings]
+    unused = [*listing.unused, *unused_tables(finder, listing, params)]
     labels = {entry.label for entry in listing.entries}
-    if all(re.search("image|img|photo|part", label, re.I) for label in labels) or len(labels) < 2:
-        lines += table_options(source, files, tables_among(files), params)
-    return lines
+    if unused or len(labels) < 2 or all(map(_NO_CLASS.search, labels)):
+        lines += table_options(finder, params)
+    return lines + [finding.message for finding in unused]
 
 
-def table_options(
-    source: Path, files: Mapping[str, Path], names: list[str], params: DataParams
-) -> list[str]:
-    """The `-S` options for the first of these tables that lists the images, if it needs any."""
-    for name in names[:TABLES_TRIED]:
-        find = FileFinder(files, source, name).find
-        try:
-            table = read_label_table(source / name, [])
-            options = _fitting_columns(table, find, params)
-        except (CalituneError, OSError):
-            continue  # `prepare` says what is wrong with it
-        if options is None:
+def table_options(finder: FileFinder, params: DataParams) -> list[str]:
+    """The `-S` options under which the source's tables are read, if they need any."""
+    choices = _table_choices(list(_candidates(finder, params)), params)
+    if not any(choices):
+        return []
+    where = "in params.yaml, or give them to `dvc exp run`"
+    if len(choices) == 1:
+        heading = f"These options seem to fit the source. Set them {where}:"
+    else:
+        heading = (
+            f"The source can be read in several ways. Choose the options, and set them {where}:"
+        )
+    flags = [[f"data.{key}={_typed(value)}" for key, value in each.items()] for each in choices]
+    lines = ["  " + " ".join(f"-S {shlex.quote(flag)}" for flag in each) for each in flags if each]
+    return [heading, *lines[:CHOICES_SHOWN]]
+
+
+def frame_options(table: pd.DataFrame, params: DataParams) -> list[str]:
+    def find(cell: str) -> list[str]:
+        return [cell] if os.path.isfile(cell) else []  # noqa: PTH113
+
+    path = _path_column(table, find, params)
+    choices = _readings(Candidate("", table, path, find), params) if path else []
+    return [f"To read it, {_in_words(choices)}."] if any(choices) else []
+
+
+def unused_tables(finder: FileFinder, listing: Listing, params: DataParams) -> Iterator[Finding]:
+    """The splits and groups of the tables that data.table does not name."""
+    if not set(tables_among(finder.files)) - set(params.table_names):
+        return
+    candidates = list(_candidates(finder, params))
+    others = [each for each in candidates if each.name not in params.table_names]
+    used = {entry.id for entry in listing.entries}
+    given = {entry.split for entry in listing.entries}
+    own_splits = {None, *given, *map(split_in_path, params.table_names)}
+
+    def lists_used(each: Candidate) -> bool:
+        cells = each.table[each.path_column][:ROWS_TRIED]
+        return any(used.intersection(each.find(cell)) for cell in cells)
+
+    def has_splits(each: Candidate) -> bool:
+        if split_in_path(each.name) not in own_splits:
+            return lists_used(each) or bool(_readings(each, params))
+        return given == {None} and bool(split_columns(each.table, each.others)) and lists_used(each)
+
+    def has_groups(each: Candidate) -> bool:
+        return bool(group_columns(each.table, each.others)) and lists_used(each)
+
+    def how_to_keep(names: list[str]) -> str:
+        every = _table_choices(candidates, params.model_copy(update={"table": None}))
+        choices = [c for c in every if set(DataParams(table=c["table"]).table_names) & set(names)]
+        advice = _in_words(choices) or "make one table of each image's path, label, split and group"
+        return f"To keep them, {advice}. If they do not apply, name the files in data.exclude."
+
+    if params.split_column and (names := [each.name for each in filter(has_splits, others)]):
+        message = f"The splits in {abridge(names)} are not used. {how_to_keep(names)}"
+        yield Finding("unused_splits", None, message)
+    if not params.group_column and (names := [each.name for each in filter(has_groups, others)]):
+        message = f"The groups in {abridge(names)} are not used. {how_to_keep(names)}"
+        yield Finding("unused_groups", None, message)
+
+
+def _candidates(finder: FileFinder, params: DataParams) -> Iterator[Candidate]:
+    others = [
+        name
+        for name in tables_among(finder.files)
+        if "submission" not in name.lower() and not is_excluded(name, params.exclude)
+    ]
+    for name in dict.fromkeys([*params.table_names, *others[:TABLES_TRIED]]):
+        file, find = finder.source / name, partial(finder.find, table=name)
+        with suppress(CalituneError, OSError):  # `prepare` says what is wrong with its own
+            if name in params.table_names or file.stat().st_size <= LARGEST_TABLE_TRIED:
+                table = read_label_table(file, [], find)
+                if path := _path_column(table, find, params):
+                    yield Candidate(name, table, path, find)
+
+
+def _path_column(table: pd.DataFrame, find: Find, params: DataParams) -> str | None:
+    def score(title: str) -> tuple[int, int]:
+        """Numbers such as a tool's row ids match 1.png by chance, so whole names win a tie."""
+        cells = set(table[title][:ROWS_TRIED])
+        are_names = len(cells) > min(len(table), ROWS_TRIED) / 4  # and no labels
+        return sum(bool(find(cell)) for cell in cells) if are_names else 0, len("".join(cells))
+
+    titles = filter(None, table.columns.drop_duplicates(keep=False))
+    path = title_of(table, params.path_column) or max(titles, key=score, default=None)
+    return path if path and score(path)[0] else None
+
+
+def _table_choices(candidates: Sequence[Candidate], params: DataParams) -> list[Options]:
+    """Each way to read each table. Tables that are one split each are read together."""
+    choices, joined = [], set()
+    for candidate in sorted(candidates, key=lambda each: split_in_path(each.name) != "train"):
+        if candidate.name in joined:
             continue
-        if find(str(options.get("path_column", ""))):
-            return [f"{name} starts with an image's row. Put a header above it: path,label"]
-        if name != params.table:
-            options = {"table": name} | options
-        if options:
-            flags = (f"-S {shlex.quote(f'data.{key}={_typed(options[key])}')}" for key in options)
-            advice = "Set them in params.yaml, or give them to `dvc exp run`"
-            return [f"These options seem to fit {name}. {advice}:", "  " + " ".join(flags)]
-    return []
+        for options in _readings(candidate, params):
+            names = _with_other_splits(candidate, candidates, params.model_copy(update=options))
+            joined.update(names)
+            if set(names) <= set(params.table_names):
+                choices.append(options)
+            elif set(params.table_names) <= set(names):
+                choices.append({"table": names if len(names) > 1 else names[0]} | options)
+    return choices
 
 
-def _fitting_columns(
-    table: pd.DataFrame, find: Callable[[str], list[str]], params: DataParams
-) -> dict[str, str | list[str]] | None:
-    """What to change in `params`. None for a table that lists no images."""
-    if all(title_of(table, name) for name in required_columns(params)):
-        return (
-            {}
-            if params.label_columns
-            else {**_separator_option(table, params.label_column, params)}
-        )
-    cells = {title: table[title].tolist() for title in table if title and title_of(table, title)}
-    found = {
-        title: sum(bool(find(cell)) for cell in set(cells[title][:ROWS_TRIED])) for title in cells
-    }
-    # Numbers such as a tool's row ids match 1.png by chance, so whole names win a tie.
-    path = max(found, key=lambda title: (found[title], len("".join(cells[title]))), default="")
-    path = title_of(table, params.path_column) or (path if found.get(path) else "")
-    if not path:
-        return None
-    options: dict[str, str | list[str]] = {}
+def _with_other_splits(
+    train: Candidate, candidates: Sequence[Candidate], params: DataParams
+) -> list[str]:
+    """A training table's name, with those of the tables that label the other splits alike."""
+    if split_in_path(train.name) != "train":
+        return [train.name]
+    labelled = [each.name for each in candidates if _has_labels(each.table, params)]
+    return [train.name, *(name for name in labelled if split_in_path(name) in ("val", "test"))]
+
+
+def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
+    """What to change in `params` for each way to read the table; none if it has no labels."""
+    table, options = candidate.table, {}
     if not title_of(table, params.path_column):
-        options["path_column"] = path
-    del cells[path]
+        options["path_column"] = candidate.path_column
+    titles = unused_titles(table, params.model_copy(update=options))
+    splits, groups = split_columns(table, titles), group_columns(table, titles)
+    splits.pop("train", None)  # a class of vehicles, among columns of 0 and 1
 
-    splits = [t for t in cells if any(cells[t]) and all(map(split_named, set(cells[t]) - {""}))]
-    repeating = [t for t in cells if 1 < len(set(cells[t])) < len(table) and t not in splits]
-    groups = [title for title in repeating if _GROUP.search(title) and "id" in title.lower()]
-    if not params.label_columns and not title_of(table, params.label_column):
-        options |= _label_option(table, [title for title in repeating if title not in groups])
-    if not params.label_columns and "label_columns" not in options:
-        options |= _separator_option(
-            table, options.get("label_column", params.label_column), params
-        )
-    if splits and params.split_column and not title_of(table, params.split_column):
-        options["split_column"] = splits[0]
-    if groups and not params.group_column:
-        options["group_column"] = groups[0]
-    return options
+    labels: list[Options] = [{}]
+    if not all(title_of(table, name) for name in params.label_columns or [params.label_column]):
+        labels = _label_choices(table, [t for t in titles if t not in [*splits, *groups]])
+    kept: list[Options] = [{}]
+    if params.split_column and not title_of(table, params.split_column):
+        readable = [title for title in splits if splits[title]] or _split_paths(candidate)
+        kept = [{"split_column": title} for title in readable] or kept
+    group: Options = {"group_column": groups[0]} if groups and not params.group_column else {}
+
+    readings = []
+    for label in labels:
+        separator = _separator_option(table, params.model_copy(update=label))
+        readings += [options | label | separator | split | group for split in kept]
+    return [each for each in readings if _has_labels(table, params.model_copy(update=each))]
 
 
-def _label_option(table: pd.DataFrame, candidates: list[str]) -> dict[str, str | list[str]]:
-    titles = [title for title in table if title and title_of(table, title)]
-    flags = [title for title in titles if holds_flags(table[title].tolist())]
-    named = [title for title in candidates if _LABEL.search(title) and title not in flags]
+def _has_labels(table: pd.DataFrame, params: DataParams) -> bool:
+    """A competition's test table may hold one value in their place."""
+    names = params.label_columns or [params.label_column]
+    if not all(title_of(table, name) for name in [params.path_column, *names]):
+        return False
+    return any(len(set(column(table, name))) > 1 for name in names)
+
+
+def _split_paths(candidate: Candidate) -> list[str]:
+    """The column of paths, if each is under the folder of a split."""
+    cells = candidate.table[candidate.path_column]
+    splits = set(
+        splits_in_paths(paths_of([Reference(cell, candidate.find(cell)) for cell in cells]))
+    )
+    return [candidate.path_column] if len(splits) > 1 and None not in splits else []
+
+
+def _label_choices(table: pd.DataFrame, titles: Sequence[str]) -> list[Options]:
+    flags = [title for title in titles if holds_flags(table[title])]
+    repeating = [title for title in titles if 1 < table[title].nunique() < len(table)]
+    named = list(filter(_LABEL.search, repeating))
     is_one_hot = ((flags_in_columns(table, flags) == 1).sum(axis=1) == 1).all()
-    if len(flags) > 1 and (not named or is_one_hot):
-        return {"label_columns": flags}
-    named = named or list(filter(_LABEL.search, candidates))
-    by_classes = sorted(candidates, key=lambda title: table[title].nunique())
-    return {"label_column": (named or by_classes)[0]} if candidates else {}
+    if len(flags) > 1 and (set(named) <= set(flags) or is_one_hot):
+        return [{"label_columns": flags}]
+    return [{"label_column": title} for title in named or repeating]
 
 
-def _separator_option(table: pd.DataFrame, name: object, params: DataParams) -> dict[str, str]:
-    if params.label_separator or params.task != "auto" or not title_of(table, str(name)):
+def _separator_option(table: pd.DataFrame, params: DataParams) -> Options:
+    if params.label_columns or params.label_separator or params.task != "auto":
         return {}
-    found = separator_in(column(table, str(name)))
+    found = separator_in(column(table, params.label_column))
     return {"label_separator": found[0]} if found else {}
+
+
+def _in_words(choices: Sequence[Options]) -> str:
+    """For a reader who may be in a project or in Python."""
+    each = [[f"data.{key} to {_typed(value)}" for key, value in c.items()] for c in choices]
+    return "; or ".join(f"set {' and '.join(changes)}" for changes in each[:CHOICES_SHOWN])
 
 
 def _typed(value: str | list[str]) -> str:

@@ -1,88 +1,134 @@
-"""A source whose labels, and perhaps splits and groups, are in a table beside the images."""
+"""A source whose labels, and perhaps splits and groups, are in tables or in a DataFrame."""
 
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.tables import as_table, column, read_table, title_of
-from calitune.dataset.entries import PATIENT_ID, SPLIT_WORDS, Entry, Listing, Skipped, split_named
+from calitune.core.tables import column, read_table, require, title_of
+from calitune.dataset.entries import (
+    PATIENT_ID,
+    SPLIT_WORDS,
+    Entry,
+    Listing,
+    Skipped,
+    split_in_path,
+    split_named,
+)
 from calitune.dataset.params import DataParams
-from calitune.dataset.sources.label_cells import flags_in_columns, labels_in_column
-from calitune.dataset.sources.label_studio import read_label_table
-from calitune.dataset.sources.labels import choose_task, labels_in_flags, why_unusable
-from calitune.dataset.sources.path_matching import FileFinder
-from calitune.dataset.walk import EXCLUDED, id_of, is_excluded, is_image, tables_among
+from calitune.dataset.pixels.formats import Source
+from calitune.dataset.sources.columns import (
+    splits_in_column,
+    splits_in_paths,
+    unused_groups,
+    unused_splits,
+)
+from calitune.dataset.sources.label_cells import labels_in_table
+from calitune.dataset.sources.labels import choose_task, why_unusable
+from calitune.dataset.sources.path_matching import FileFinder, preferring
+from calitune.dataset.sources.table_files import read_label_table
+from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, tables_among
 
 ROBOFLOW_TABLE = "_classes.csv"
-_ROBOFLOW_SPLIT = "the table's split"  # a title that no class has
+HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl")
+LONGEST_CELL_SHOWN = 120  # characters
 
 
-def list_table(source: Path, files: Mapping[str, Path], name: str, params: DataParams) -> Listing:
-    name = name.replace("\\", "/")
-    path = source / name
-    if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
-        raise CalituneError(
-            f"data.table is {name!r}; it must be a file's path below {source}, where DVC sees "
-            f"it change. The tables there are: {abridge(tables_among(files)) or 'none'}."
+@dataclass(frozen=True)
+class Reference:
+    """The images that one row may mean."""
+
+    cell: str
+    ids: list[str]
+    split: str | None = None  # that of the row's table, where each split has a table
+
+
+def with_known_export(files: Mapping[str, Path], params: DataParams) -> DataParams:
+    """The parameters for Roboflow's or Hugging Face's layout: a table in each split's folder."""
+    for name in (ROBOFLOW_TABLE, *HUGGING_FACE_TABLES):
+        if params.table is not None and (params.table != name or name in files):
+            continue
+        tables = [id for id in files if _is_split_table(id, name, files, params)]
+        if tables and name == ROBOFLOW_TABLE:
+            titles = [title for id in tables for title in read_table(files[id], ["filename"])]
+            labels = [t for t in titles if t.lower() not in ("", "filename", "unlabeled")]
+            columns = {"path_column": "filename", "label_columns": params.label_columns or labels}
+            return params.model_copy(update={"table": tables, **columns})
+        if "train" in splits_in_paths(["", *tables]):
+            path = params.path_column if params.path_column != "path" else "file_name"
+            return params.model_copy(update={"table": tables, "path_column": path})
+    return params
+
+
+def _is_split_table(id: str, name: str, files: Mapping[str, Path], params: DataParams) -> bool:
+    folder, own_name = posixpath.split(id)
+    if own_name != name or is_excluded(id, params.exclude):
+        return False
+    beside = (path for other, path in files.items() if posixpath.dirname(other) == folder)
+    return bool(split_named(posixpath.basename(folder))) and any(map(is_image, beside))
+
+
+def list_tables(finder: FileFinder, params: DataParams) -> Listing:
+    names, parts, references = params.table_names, [], []
+    are_joined = isinstance(params.table, list)
+    # A label's column may be missing from one of several tables, and so may the optional ones.
+    required = [params.path_column] if are_joined else required_columns(params)
+    required += [params.label_column] if are_joined and not params.label_columns else []
+    named_splits = splits_in_paths(names) if len(names) > 1 else [split_in_path(names[0])]
+    for name, split in zip(names, named_splits, strict=True):
+        find = partial(finder.find, table=name)
+        parts.append(read_label_table(_table_path(finder, name), required, find))
+        cells = column(parts[-1], params.path_column)
+        references += [Reference(cell, find(cell), split if are_joined else None) for cell in cells]
+
+    table = _join(dict(zip(names, parts, strict=True)), params) if are_joined else parts[0]
+    table.attrs["name"] = abridge(names)
+    listing = list_rows(table, references, finder.files, params)
+    if are_joined:
+        kept = "labels and splits" if listing.entries and listing.entries[0].split else "labels"
+        listing.choices.append(f"Took the {kept} from {abridge(names)}.")
+    listed = {id for reference in references for id in reference.ids}
+    others = [
+        id for id in finder.images if id not in listed and not is_excluded(id, params.exclude)
+    ]
+    if others:
+        listing.choices.append(
+            f"{len(others):,} of the source's images are in no row of {abridge(names)}, and are "
+            f"not used: {abridge(others, 3)}"
         )
-    table = read_label_table(path, required_columns(params))
-    return _list_rows(table, files, FileFinder(files, source, name).find, params)
-
-
-def roboflow_tables(files: Mapping[str, Path], params: DataParams) -> dict[str, str]:
-    """The table and the split of each split folder, if the source is an export of Roboflow's."""
-    if params.table not in (None, ROBOFLOW_TABLE):
-        return {}
-    tables = {}
-    for id in files:
-        folder, name = posixpath.split(id)
-        if name == ROBOFLOW_TABLE and (split := split_named(posixpath.basename(folder))):
-            beside = (path for other, path in files.items() if posixpath.dirname(other) == folder)
-            if any(map(is_image, beside)) and not is_excluded(id, params.exclude):
-                tables[id] = split
-    return tables
-
-
-def list_roboflow(
-    source: Path, files: Mapping[str, Path], tables: Mapping[str, str], params: DataParams
-) -> Listing:
-    """The splits' tables, joined into one."""
-    parts = []
-    for name, split in tables.items():
-        table = read_table(files[name], ["filename"])
-        titles = [title for title in table if title.lower() not in ("", "filename", "unlabeled")]
-        paths = [posixpath.join(posixpath.dirname(name), c) for c in column(table, "filename")]
-        parts.append(table[titles].assign(filename=paths, **{_ROBOFLOW_SPLIT: split}))
-    joined = pd.concat(parts).fillna("0")
-    joined.attrs["name"] = f"the {ROBOFLOW_TABLE} files"
-    columns = {"path_column": "filename", "split_column": _ROBOFLOW_SPLIT}
-    labels = [title for title in joined if title not in columns.values()]
-    own = params.model_copy(update=columns | {"label_columns": params.label_columns or labels})
-    listing = _list_rows(joined, files, FileFinder(files, source, "").find, own)
-    listing.choices.append(f"Took the labels and splits from {abridge(tables)}.")
     return listing
 
 
-def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
-    """Ids start below data.source if it holds every file, or else below their common folder."""
-    table = as_table(frame, required_columns(params), "the DataFrame")
-    cells = column(table, params.path_column)
-    paths = {cell: _absolute(cell) for cell in cells if Path(cell).is_file()}
-    root = _absolute(params.source)
-    if not all(path.is_relative_to(root) for path in paths.values()):
-        root = Path(os.path.commonpath([path.parent for path in paths.values()]))
-    ids = {cell: id_of(path, root) for cell, path in paths.items()}
-    files = {ids[cell]: path for cell, path in paths.items()}
-    return _list_rows(table, files, lambda cell: [ids[cell]] if cell in ids else [], params)
+def _table_path(finder: FileFinder, name: str) -> Path:
+    path = finder.source / name
+    if Path(name).is_absolute() or ".." in Path(name).parts or not os.path.isfile(path):  # noqa: PTH113
+        tables = abridge(tables_among(finder.files)) or "none"
+        raise CalituneError(
+            f"data.table is {name!r}; it must be a file's path below {finder.source}, where DVC "
+            f"sees it change. The tables there are: {tables}."
+        )
+    return path
 
 
-def _absolute(path: str) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would follow links
+def _join(tables: Mapping[str, pd.DataFrame], params: DataParams) -> pd.DataFrame:
+    """One table of the columns that have a title, whose lines say which table they are in."""
+    spellings: dict[str, str] = {}
+    parts = []
+    for name, table in tables.items():
+        titles = filter(None, table.columns)
+        cells = {spellings.setdefault(t.casefold(), t): column(table, t) for t in titles}
+        lines = [f"{line} of {name}" for line in table.index]
+        parts.append(pd.DataFrame(cells, lines, dtype=object))
+    joined = pd.concat(parts)
+    require(abridge(tables), required_columns(params), list(joined.columns))
+    absent = {spellings[name.casefold()]: "0" for name in params.label_columns or []}
+    return joined.fillna(absent).fillna("")
 
 
 def required_columns(params: DataParams) -> list[str]:
@@ -94,60 +140,65 @@ def required_columns(params: DataParams) -> list[str]:
     return [name for name in columns if name]
 
 
-def _list_rows(
+def list_rows(
     table: pd.DataFrame,
-    files: Mapping[str, Path],
-    find: Callable[[str], list[str]],
+    references: Sequence[Reference],
+    images: Mapping[str, Source],
     params: DataParams,
 ) -> Listing:
-    references = column(table, params.path_column)
-    columns = None
-    if params.label_columns:
-        flags = flags_in_columns(table, named := list(dict.fromkeys(params.label_columns)))
-        columns = [str(title_of(table, name)) for name in named]
-        labels = labels_in_flags(flags, columns, params)
-    else:
-        labels = labels_in_column(table, params)
+    """`references` has an item for each row, and `images` are by id."""
+    labels, columns = labels_in_table(table, params)
     task = choose_task(labels, (f"line {line}" for line in table.index), params)
     reasons = [why_unusable(row, task, columns) for row in labels]
-    groups, split_names = _cells(table, params.group_column), _cells(table, params.split_column)
-    splits = _read_splits(table, split_names, reasons)
+    splits = _read_splits(table, references, reasons, params)
+    groups = _cells(table, params.group_column)
     subgroups = [column(table, name) for name in params.subgroup_columns]
 
-    listing = Listing(choices=list(_merged_splits(split_names)), task_name=task, columns=columns)
+    listing = Listing(choices=list(_merged_splits(table, params)), task_name=task, columns=columns)
     faults = []
-    seen: dict[str, tuple[int, Entry]] = {}
+    seen: dict[str, tuple[object, Entry]] = {}
     rows = zip(table.index, references, labels, reasons, splits, groups, *subgroups, strict=True)
     for line, reference, row, unusable, split, group, *cells in rows:
-        found = find(reference)
-        matches = [id for id in found if not is_excluded(id, params.exclude)]
+        matches = [id for id in reference.ids if not is_excluded(id, params.exclude)]
+        matches = preferring(split, matches)
         if unusable:
-            listing.skipped.append(Skipped(reference or f"line {line}", unusable))
-        elif found and not matches:
-            listing.skipped.append(Skipped(found[0], EXCLUDED))
+            listing.skipped.append(Skipped(reference.cell or f"line {line}", unusable))
+        elif reference.ids and not matches:
+            listing.skipped.append(Skipped(reference.ids[0], EXCLUDED))
         elif not matches and params.skip_unreadable:
-            listing.skipped.append(Skipped(reference or f"line {line}", "no such file"))
+            listing.skipped.append(Skipped(reference.cell or f"line {line}", "no such file"))
         elif len(matches) != 1:
-            faults.append(f"line {line}: {reference!r} matches {abridge(matches, 3) or 'no file'}")
+            found = abridge(matches, 3) or "no file"
+            faults.append(f"line {line}: {_shortened(reference.cell)!r} matches {found}")
         else:
             [id] = matches
             entry = Entry(
-                id, files[id], row.present, split, group or None, tuple(cells), unknown=row.unknown
+                id, images[id], row.present, split, group or None, tuple(cells), unknown=row.unknown
             )
-            first_line, first = seen.setdefault(entry.id, (line, entry))
-            if first != entry:
-                faults.append(f"line {line}: {entry.id} is listed differently on line {first_line}")
+            first_line, first = seen.setdefault(id, (line, entry))
+            if first_line != line and first != entry:
+                faults.append(f"line {line}: {id} is listed differently on line {first_line}")
             elif first_line != line:
-                listing.skipped.append(Skipped(entry.id, "a repeated row; the first is used"))
+                listing.skipped.append(Skipped(id, "a repeated row; the first is used"))
     if faults:
-        listed = abridge(faults, 50, "\n  ")
+        gap = "\n  " if len(faults) > 1 else " "
         raise CalituneError(
-            f"each row of {table.attrs['name']} must name one file of its own:\n  {listed}\n"
+            f"each row of {table.attrs['name']} must name one file of its own:{gap}"
+            f"{abridge(faults, 50, gap)}.{gap}"
             "data.skip_unreadable: true leaves out the rows that match no file."
         )
     # Sorted, so that the order of the rows changes nothing.
     listing.entries = [seen[id][1] for id in sorted(seen, key=lambda id: id.split("/"))]
+    if params.split_column and not any(splits):
+        listing.unused += unused_splits(table, paths_of(references), params)
+    if not params.group_column:
+        listing.unused += unused_groups(table, labels, params)
     return listing
+
+
+def _shortened(cell: str) -> str:
+    half = LONGEST_CELL_SHOWN // 2
+    return cell if len(cell) <= LONGEST_CELL_SHOWN else f"{cell[:half]}...{cell[-half:]}"
 
 
 def _cells(table: pd.DataFrame, name: str | None) -> list[str]:
@@ -155,24 +206,43 @@ def _cells(table: pd.DataFrame, name: str | None) -> list[str]:
     return column(table, name) if name and title_of(table, name) else [""] * len(table)
 
 
+def paths_of(references: Sequence[Reference]) -> list[str]:
+    return [each.ids[0] if len(each.ids) == 1 else each.cell for each in references]
+
+
 def _read_splits(
-    table: pd.DataFrame, names: list[str], unusable: list[str | None]
+    table: pd.DataFrame,
+    references: Sequence[Reference],
+    unusable: Sequence[str | None],
+    params: DataParams,
 ) -> list[str | None]:
-    splits = [split_named(name) for name in names]
-    if any(names):
-        for line, name, split, unused in zip(table.index, names, splits, unusable, strict=True):
+    """From the split column, which may be that of the paths, or else from the tables' names."""
+    if not params.split_column:
+        return [None] * len(table)
+    cells = _cells(table, params.split_column)
+    splits = splits_in_column(params.split_column, cells)
+    if title_of(table, params.split_column) == title_of(table, params.path_column):
+        pairs = zip(splits_in_paths(paths_of(references)), splits, strict=True)
+        splits = [by_folder or by_cell for by_folder, by_cell in pairs]
+    rows = zip(cells, splits, references, strict=True)
+    splits = [split if cell else reference.split for cell, split, reference in rows]
+    if any(cells) or any(splits):
+        for line, cell, split, unused in zip(table.index, cells, splits, unusable, strict=True):
             if not split and not unused:
                 raise CalituneError(
-                    f"{table.attrs['name']}, line {line}: the split is {name!r}; it must be "
+                    f"{table.attrs['name']}, line {line}: the split is {cell!r}; it must be "
                     "train, val or test. To let calitune split, set data.split_column to null."
                 )
     return splits
 
 
-def _merged_splits(names: Sequence[str]) -> Iterator[str]:
-    spellings = defaultdict(list)
-    for name in sorted({name.lower() for name in names}):
-        spellings[split_named(name)].append(name)
+def _merged_splits(table: pd.DataFrame, params: DataParams) -> Iterator[str]:
+    if params.split_column and params.split_column.casefold() == params.path_column.casefold():
+        return
+    names = sorted(set(_cells(table, params.split_column)))
+    spellings = defaultdict(set)
+    for name, split in zip(names, splits_in_column("", names), strict=True):
+        spellings[split].add(name.lower())
     for split, merged in spellings.items():
-        if split and len(merged) > 1 and not set(merged) <= SPLIT_WORDS.keys():
-            yield f"The splits {abridge(merged)} are joined as {split}."
+        if split and len(merged) > 1 and not merged <= SPLIT_WORDS.keys():
+            yield f"The splits {abridge(sorted(merged))} are joined as {split}."

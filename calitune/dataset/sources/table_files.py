@@ -1,0 +1,109 @@
+"""A label table's file: a spreadsheet with or without a header, JSON Lines, or Label Studio's."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from calitune.core.errors import CalituneError, reason
+from calitune.core.files import read_json
+from calitune.core.tables import as_table, read_table, title_of
+from calitune.dataset.sources.columns import ROWS_TRIED, holds_splits
+
+Find = Callable[[str], list[str]]  # from a cell to the files that it may mean
+
+# A name may hold spaces, and so may a label, so the line is cut after the file's extension.
+_SPACED = re.compile(r"(.*?\.[a-z]\w{1,4}|\S+)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+def read_label_table(path: Path, required: Sequence[str], find: Find) -> pd.DataFrame:
+    if path.suffix.lower() in (".json", ".jsonl"):
+        return as_table(_read_records(path), required, str(path), first_line=1)
+    try:
+        table = read_table(path, required)
+    except CalituneError:
+        mended = _with_header(read_table(path, []), find)
+        if mended is None or not all(title_of(mended, name) for name in required):
+            raise
+        return mended
+    mended = None if len(required) > 1 else _with_header(table, find)
+    return table if mended is None else mended
+
+
+def _with_header(table: pd.DataFrame, find: Find) -> pd.DataFrame | None:
+    """A table that lacks a header, or has only spaces between two columns. None for any other."""
+    rows = [list(table.columns), *table.head(ROWS_TRIED).to_numpy().tolist()]
+    is_spaced = table.shape[1] == 1 and not any(find(cell) for [cell] in rows)
+    columns = list(zip(*(map(_cut_at_spaces, rows) if is_spaced else rows), strict=True))
+    files = [sum(bool(find(cell)) for cell in set(cells)) for cells in columns]
+    paths = files.index(max(files))
+    first, last = columns[paths][0], columns[paths][-1]
+    lacks_header = bool(find(first) or (find(last) and _look_alike(first, last)))
+    if not is_spaced and not lacks_header:
+        return None
+
+    rows = [list(table.columns), *table.to_numpy().tolist()]
+    rows = list(map(_cut_at_spaces, rows)) if is_spaced else rows
+    if lacks_header:
+        lines = [table.attrs["header_line"], *table.index]
+        titles = _titles(table.attrs["name"], list(zip(*rows, strict=True)), paths)
+        mended = pd.DataFrame(rows, lines, titles, dtype=object)
+    else:
+        mended = pd.DataFrame(rows[1:], table.index, rows[0], dtype=object)
+    mended.attrs = table.attrs
+    return mended
+
+
+def _cut_at_spaces(row: list[str]) -> list[str]:
+    match = _SPACED.fullmatch(row[0])
+    return list(match.groups("")) if match else ["", ""]
+
+
+def _look_alike(first: str, last: str) -> bool:
+    """Whether the first row names a file as the last does, although that file is missing."""
+    return "." in first and Path(first).suffix == Path(last).suffix
+
+
+def _titles(name: str, columns: Sequence[Sequence[str]], paths: int) -> list[str]:
+    """The header that a table lacks. `paths` is the place of the column that names files."""
+    titles = ["split" if holds_splits(cells) else "label" for cells in columns]
+    titles[paths] = "path"
+    titles = [title if any(cells) else "" for title, cells in zip(titles, columns, strict=True)]
+    if titles.count("label") > 1:
+        raise CalituneError(
+            f"{name} has no header, and several of its columns may hold the label. Put a row above "
+            f"it that names all {len(titles)}: path for column {paths + 1}, and label for another."
+        )
+    return titles
+
+
+def _read_records(path: Path) -> pd.DataFrame:
+    if path.suffix.lower() == ".json":
+        try:
+            rows = [row for task in read_json(path) for row in _annotations(task)]
+        except (AttributeError, KeyError, TypeError):
+            raise CalituneError(f"{path} is no list of tasks, as Label Studio exports.") from None
+        return pd.DataFrame(rows, dtype=object)
+    try:
+        return pd.read_json(path, lines=True, dtype=False, encoding="utf-8-sig")
+    except (ValueError, TypeError, AttributeError) as error:
+        raise CalituneError(f"{path} is not one JSON object a line: {reason(error)}.") from None
+
+
+def _annotations(task: Any) -> Iterator[dict[str, object]]:
+    """A row for each person's annotation, so that their disagreements come to light."""
+    if "annotations" not in task:  # the form JSON-MIN
+        yield {name: _choices(value) for name, value in task.items()}
+        return
+    annotations = [each for each in task["annotations"] if not each.get("was_cancelled")]
+    for annotation in annotations or [{"result": []}]:
+        results = [result for result in annotation["result"] if "choices" in result["value"]]
+        yield task["data"] | {result["from_name"]: _choices(result["value"]) for result in results}
+
+
+def _choices(value: Any) -> object:
+    if isinstance(value, dict) and "choices" in value:
+        return value["choices"][0] if len(value["choices"]) == 1 else value["choices"] or ""
+    return value
