@@ -31,7 +31,7 @@ from calitune.pipeline.params import Params, parse_params
 from calitune.pipeline.stage import call_stage
 from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
-from calitune.project.installed import TEMPLATE
+from calitune.project.pin import TEMPLATE
 
 AnyPath = str | os.PathLike[str]
 
