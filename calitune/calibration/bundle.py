@@ -60,7 +60,8 @@ class Provenance(Record):
 
 
 class Bundle(Versioned):
-    FORMAT: ClassVar[int] = 2  # format 1 has no familiarity and no recalibrations
+    # Format 1 has no familiarity and no recalibrations, and 2 no `preprocessing.revision`.
+    FORMAT: ClassVar[int] = 3
 
     classes: list[str] = Field(min_length=2)
     task_name: TaskName = "single"

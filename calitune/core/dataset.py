@@ -1,6 +1,6 @@
 """What `prepare` tells the later stages: the classes, and how a file becomes a picture."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -8,6 +8,7 @@ from calitune.core.records import Record, Versioned
 from calitune.core.task import Task, TaskName, task_named
 
 SPLITS = ("train", "val", "test")
+REVISION: Final = 2  # of the readers, for a new data set
 
 
 def _rising(window: tuple[float, float]) -> tuple[float, float]:
@@ -39,8 +40,11 @@ class Preprocessing(Record):
     white: PositiveInt = 65535  # under the window `bits`, the value that becomes 255
     bands: list[PositiveInt] | None = None
     window: Literal["bits", "auto"] | Window = "bits"
+    # Of the readers. A model that was trained on revision 1's pictures goes on getting them.
+    # Revision 2 shows 8-bit nodata and DICOM's padding range as black, and angiograms as stored.
+    revision: Literal[1, 2] = 1
     # What the training files were like.
-    levels: dict[str, Levels] = Field(default={})  # by kind of file, the commonest first
+    levels: dict[str, Levels] = Field(default={})  # by units and depth, the commonest first
     has_8_bits: bool = True
     band_counts: list[PositiveInt] = Field(default=[])
 
@@ -51,11 +55,15 @@ class Preprocessing(Record):
             raise ValueError("there must be one or three")
         return bands
 
+    def levels_for(self, kind: str) -> Levels | None:
+        """Those of the training files of this kind or, if there were none, of the commonest."""
+        return self.levels.get(kind) or next(iter(self.levels.values()), None)
+
 
 class DatasetInfo(Versioned):
     """Taken from the training images alone, so stages that train may depend on it."""
 
-    FORMAT = 2
+    FORMAT = 3  # format 2 has no `preprocessing.revision`
 
     classes: list[str] = Field(min_length=2)
     preprocessing: Preprocessing

@@ -11,7 +11,7 @@ from statistics import median_low
 import pandas as pd
 
 from calitune.core import paths, progress
-from calitune.core.dataset import SPLITS, DatasetInfo, Preprocessing
+from calitune.core.dataset import REVISION, SPLITS, DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.split import Split
 from calitune.core.tables import write_table
@@ -163,7 +163,9 @@ def _decode_and_split(
     # The size needs the splits, which need the copies, which only decoding shows. So the size
     # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
     size = _image_size(corrections.apply(assign_splits(listed, {}, params)), params)
-    draft = Preprocessing(size=size, **params.model_dump(include={"fit", "bands", "window"}))
+    draft = Preprocessing(
+        size=size, revision=REVISION, **params.model_dump(include={"fit", "bands", "window"})
+    )
     spool = Spool(scratch / "pixels", listed, draft, cache)
     unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
     _refuse_unreadable(unreadable, len(listed), params)

@@ -6,7 +6,7 @@ Both files get ordinary writes: under a writable memory map, a full disk kills t
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,16 +73,18 @@ class Spool:
             if kind := self.traits[entry.id].kind:
                 by_kind[kind].append(entry.id)
         deep = [id for ids in by_kind.values() for id in ids]
+        levels = {}
+        for kind in sorted(by_kind, key=lambda kind: -len(by_kind[kind])):
+            ids = by_kind[kind][:WINDOW_SAMPLE]
+            mirrors = [self.traits[id].mirror for id in ids]
+            levels[kind] = measure([self._array(id) for id in ids], mirrors)
         if self.draft.window == "bits":
             # The top of the fewest bits that hold every peak: 4095 for 12 bits, 1 for floats.
             peak = max((self.traits[id].peak for id in deep), default=65535)
-            return self.draft.replace(white=2 ** max(1, round(peak)).bit_length() - 1)
-        kinds = Counter({kind: len(ids) for kind, ids in by_kind.items()})
+            white = 2 ** max(1, round(peak)).bit_length() - 1
+            return self.draft.replace(levels=levels, white=white)
         return self.draft.replace(
-            levels={
-                kind: measure([self._array(id) for id in by_kind[kind][:WINDOW_SAMPLE]])
-                for kind, _ in kinds.most_common()
-            },
+            levels=levels,
             has_8_bits=len(deep) < len(train),
             band_counts=sorted({self.traits[entry.id].band_count for entry in train}),
         )

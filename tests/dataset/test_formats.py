@@ -114,6 +114,88 @@ def test_dicom_in_other_syntaxes(tmp_path, syntax):
     assert np.array_equal(read(path).values[..., 0], values)
 
 
+def edited(content, syntax=None, without=(), **tags):
+    data = pydicom.dcmread(io.BytesIO(content))
+    data.update(tags)
+    for name in without:
+        del data[name]
+    if syntax:
+        data.file_meta.TransferSyntaxUID = syntax
+        data["PixelData"].VR = "OB"
+    data.save_as(file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_dicom_in_12_bit_jpeg():
+    values = np.add.outer(np.arange(64), np.arange(48)).astype(np.uint16) * 37
+    frame = bytes(imagecodecs.jpeg8_encode(values, level=100, bitspersample=12))
+    pixels = pydicom.encaps.encapsulate([frame], fragments_per_frame=2, has_bot=False)
+    content = edited(dicom(values, bits=12), pydicom.uid.JPEGExtended12Bit, PixelData=pixels)
+    assert np.abs(read(content).values[..., 0] - values.astype(int)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("values", "photometric"),
+    [
+        (noise(0, 0, 4096, (64, 48, 1)), "MONOCHROME2"),
+        (noise(0, -2000, 2000, (64, 48, 1), "i2"), "MONOCHROME2"),
+        (noise(0, 0, 256, (64, 48, 3), "u1"), "YBR_RCT"),
+    ],
+)
+def test_dicom_in_htj2k(values, photometric):
+    frame = bytes(imagecodecs.htj2k_encode(values.squeeze(), reversible=True))
+    content = edited(
+        dicom(values.squeeze(), "RGB" if values.shape[2] == 3 else photometric),
+        pydicom.uid.HTJ2KLossless,
+        PixelData=pydicom.encaps.encapsulate([frame]),
+        PhotometricInterpretation=photometric,
+    )
+    assert np.array_equal(read(content).values, values)
+
+
+@pytest.mark.parametrize(("prefix", "dtype"), [("Float", "<f4"), ("DoubleFloat", "<f8")])
+def test_dicom_of_floats(prefix, dtype):
+    values = noise(0, -1, 1, dtype=dtype)
+    content = edited(
+        dicom(noise(0, 0, 9)),
+        without=["PixelData", "BitsStored", "HighBit", "PixelRepresentation"],
+        BitsAllocated=8 * values.itemsize,
+        **{f"{prefix}PixelData": values.tobytes(), f"{prefix}PixelPaddingValue": values.item(0)},
+    )
+    raster = read(content)
+    assert np.array_equal(raster.values[..., 0], values)
+    assert np.flatnonzero(raster.nodata).tolist() == [0]
+
+
+@pytest.mark.parametrize(("slope", "intercept"), [(None, -1024), (2, None), (None, None)])
+def test_an_empty_slope_or_intercept_changes_nothing(slope, intercept):
+    values = noise(0, 0, 4096)
+    raster = read(dicom(values, RescaleSlope=slope, RescaleIntercept=intercept))
+    assert np.array_equal(raster.values[..., 0], values * float(slope or 1) + (intercept or 0))
+
+
+@pytest.mark.parametrize(("channels", "slices"), [(1, 1), (3, 1), (1, 3)])
+def test_an_ome_tiff_that_names_its_siblings_gives_its_own_picture(tmp_path, channels, slices):
+    positions = noise(0, 0, 4096, (3, channels * slices, 16, 16))
+    images = "".join(
+        f'<Image ID="Image:{n}"><Pixels ID="Pixels:{n}" DimensionOrder="XYCZT" Type="uint16" '
+        f'SizeX="16" SizeY="16" SizeC="{channels}" SizeZ="{slices}" SizeT="1">'
+        f'<TiffData IFD="0" PlaneCount="{channels * slices}">'
+        f'<UUID FileName="{n}.ome.tif">urn:uuid:{n}</UUID></TiffData></Pixels></Image>'
+        for n in range(3)
+    )
+    for n, planes in enumerate(positions):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{n}">{images}</OME>'
+        content = tiff(planes, description=xml, metadata=None, photometric="minisblack")
+        (tmp_path / f"{n}.ome.tif").write_bytes(content)
+    for n, planes in enumerate(positions):
+        if slices == 1:
+            assert np.array_equal(read(tmp_path / f"{n}.ome.tif").values, planes.transpose(1, 2, 0))
+        else:
+            with pytest.raises(CalituneError, match=r"a volume or several frames \(3 pages"):
+                read(tmp_path / f"{n}.ome.tif")
+
+
 def test_8_bit_dicom_shows_what_a_viewer_shows():
     colour = noise(0, 0, 256, (16, 16, 3), np.uint8)
     assert np.array_equal(load_image(dicom(colour, "RGB"), SCREEN).pixels, colour)
@@ -230,6 +312,10 @@ def test_the_pixel_limit_holds_from_the_header(make):
         (tiff(noise(0, 0, 9, (3, 8, 8)), imagej=True, metadata={"axes": "ZYX"}), "a volume"),
         (tiff(noise(0, 0, 9, (2, 8, 8, 3)), photometric="rgb"), "several frames"),
         (tiff(noise(0, 0, 9, (8, 8, 4)), photometric="separated"), "at its full depth"),
+        (
+            tiff(noise(0, 0, 9, (5, 8, 8), "u1"), colormap=noise(0, 0, 65536, (3, 256))),
+            "5 pages in PALETTE colours",
+        ),
         (tiff(noise(0, 0, 9, (64, 64)))[:-900], "damaged"),
         (dicom(noise(0, 0, 9, (64, 64)))[:-900], "damaged"),
         (b"P3 1 1 4095 1 2 3", "more than 8 bits"),

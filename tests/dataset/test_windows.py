@@ -1,9 +1,13 @@
 """Bands, windows, and files that are unlike the training files."""
 
+import io
+
 import imagecodecs
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
+from pydicom.pixels import apply_modality_lut
 
 from calitune.core import paths
 from calitune.core.dataset import Preprocessing
@@ -29,7 +33,7 @@ def train_on(run, source):
     return train_on
 
 
-def intraclass_correlation(pixels, values):
+def correlation(pixels, values):
     return np.corrcoef(pixels.ravel(), values.ravel())[0, 1]
 
 
@@ -90,7 +94,7 @@ def test_near_infrared_tagged_as_alpha_is_no_transparency(train_on, dtype, top):
     with pytest.raises(CalituneError, match=r"4 bands.*unlike transparency.*\[1, 2, 3\]"):
         train_on(make)
     pixels = load_image(make(0), train_on(make, bands=[1, 2, 3]).how).pixels
-    assert intraclass_correlation(pixels, noise(0, 0, top, (16, 16, 4), dtype)[..., :3]) > 0.999
+    assert correlation(pixels, noise(0, 0, top, (16, 16, 4), dtype)[..., :3]) > 0.999
 
 
 def test_real_transparency_is_white_at_any_depth():
@@ -153,7 +157,7 @@ def test_a_model_of_8_bit_files_converts_or_names_deeper_ones(train_on):
     for values in (grey.astype(np.uint16) * 16, grey / 255_000, grey - 100.0):
         picture = load_image(values, how)
         assert "the training files have 8 bits" in picture.unlike
-        assert intraclass_correlation(picture.pixels[..., 0], grey) > 0.99
+        assert correlation(picture.pixels[..., 0], grey) > 0.99
     assert load_image(np.dstack([grey] * 3), how).unlike is None
     assert "in colour" in load_image(noise(0, 0, 256, (16, 16, 3), "u1"), how).unlike
 
@@ -213,3 +217,118 @@ def test_the_contact_sheet_has_a_row_for_each_class(run, put):
 def test_bad_settings_say_what_they_accept(run, data):
     with pytest.raises(CalituneError, match=r"it accepts .*(one or three|low below high)"):
         run(**data)
+
+
+def ct(stored, **tags):
+    return dicom(stored, bits=12, Modality="CT", RescaleSlope=1, RescaleIntercept=-1024, **tags)
+
+
+@pytest.mark.parametrize("window", ["auto", [-160, 240]])
+def test_a_model_of_ct_refers_stored_values_and_takes_hounsfield_units(train_on, window):
+    how = train_on(lambda number: ct(noise(number, 0, 2000)), ".dcm", window=window).how
+    content = ct(noise(99, 0, 2000))
+    data = pydicom.dcmread(io.BytesIO(content))
+    stored = data.pixel_array
+    for form in (stored, stored.astype("i2"), stored / 1, bytes(imagecodecs.png_encode(stored))):
+        assert "not known to be in Hounsfield units" in load_image(form, how).unlike
+    assert "it is 12-bit DICOM" in load_image(dicom(stored, bits=12), how).unlike
+    rescaled = load_image(apply_modality_lut(stored, data), how)
+    assert rescaled.unlike is None and "Hounsfield" in rescaled.converted
+    assert np.array_equal(rescaled.pixels, load_image(content, how).pixels)
+
+
+@pytest.mark.parametrize("window", ["auto", "bits", [0, 4095]])
+def test_dicom_of_another_depth_is_referred(train_on, window):
+    def make(number, bits=12):
+        return dicom(noise(number, 0, 2**bits), bits=bits)
+
+    how = train_on(make, ".dcm", window=window).how
+    # Of the window `bits`, formats 1 and 2 kept nothing but white.
+    for known in (how, Preprocessing(size=16, fit="squash", white=4095)):
+        referred = [bits for bits in range(9, 17) if load_image(make(99, bits), known).unlike]
+        assert referred == [9, 10, 11, 13, 14, 15, 16]
+    assert "10-bit DICOM, and the training files are 12-bit" in load_image(make(0, 10), how).unlike
+    assert "give the DICOM file" in load_image(noise(0, 0, 4096), how).unlike
+
+
+@pytest.mark.parametrize("window", ["auto", "bits", [0, 4095]])
+@pytest.mark.parametrize(("bits", "dtype"), [(16, "u2"), (13, "u2"), (16, "i2")])
+@pytest.mark.parametrize("inverted", [0, 6])
+def test_monochrome1_is_inverted_after_the_window(train_on, window, bits, dtype, inverted):
+    def make(number):
+        values = noise(number, 0, 4096, dtype=dtype)
+        return dicom(values, "MONOCHROME1" if number < inverted else "MONOCHROME2", bits)
+
+    result = train_on(make, ".dcm", window=window)
+    values = noise(99, 0, 4096, dtype=dtype)
+    picture = load_image(dicom(values, "MONOCHROME1", bits), result.how)
+    assert picture.unlike is None and result.codes == []
+    assert np.abs(picture.pixels[..., 0] - (255 - values / 4095 * 255)).max() < 4
+    assert all(np.ptp(pixels) > 240 for pixels in result.stores["train"].images)
+
+
+@pytest.mark.parametrize("low", [0, 61440])  # beside MONOCHROME2 files, and without any
+def test_a_released_model_of_monochrome1_files_gets_the_pictures_that_it_knows(low):
+    levels = {"windows": [[low, 65535]] * 3, "darkest": low, "brightest": 65535}
+    how = Preprocessing(
+        size=16,
+        fit="squash",
+        window="auto",
+        levels={"16-bit DICOM": levels | {"least_contrast": 4000}},
+    )
+    values = noise(0, 0, 4096)
+    picture = load_image(dicom(values, "MONOCHROME1"), how)
+    expected = (65535 - values - low) / (65535 - low) * 255
+    assert picture.unlike is None and np.abs(picture.pixels[..., 0] - expected).max() <= 0.51
+
+
+@pytest.mark.parametrize("tags", [{"Modality": "XA"}, {"Modality": "RF"}, {"Modality": "CR"}])
+def test_an_angiogram_is_shown_without_its_modality_lut(train_on, tags):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [1024, 0, 16])
+    intensities = np.geomspace(1, 65535, 1024).astype("<u2")
+    table.add_new("LUTData", "OW", intensities.tobytes())
+
+    def make(number):
+        return dicom(noise(number, 0, 1024), bits=10, ModalityLUTSequence=[table], **tags)
+
+    how, stored = train_on(make, ".dcm", window=[0, 1023]).how, noise(0, 0, 1024)
+    looked_up = intensities[stored].clip(0, 1023)
+    shown = looked_up if tags["Modality"] == "CR" else stored
+    for record, values in [(how, shown), (how.replace(revision=1), looked_up)]:
+        assert np.abs(load_image(make(0), record).pixels[..., 0] - values / 1023 * 255).max() < 0.6
+
+
+@pytest.mark.parametrize(
+    "padding", [("SS", -3000, -2000), ("SS", -2000, -3000), ("US", 62536, 63536)]
+)
+def test_a_range_of_padding_stays_out_of_the_window(train_on, padding):
+    def make(number):
+        stored = noise(number, 0, 2000, dtype="i2")
+        stored[:4] = noise(number, -3000, -2000, (4, 16), "i2")
+        data = pydicom.dcmread(io.BytesIO(dicom(stored, RescaleSlope=1, RescaleIntercept=-1024)))
+        data.add_new("PixelPaddingValue", padding[0], padding[1])
+        data.add_new("PixelPaddingRangeLimit", padding[0], padding[2])
+        data.save_as(file := io.BytesIO())
+        return file.getvalue()
+
+    how = train_on(make, ".dcm").how
+    assert how.levels["16-bit DICOM"].windows[0] == pytest.approx((-1024, 976), abs=30)
+    assert not load_image(make(0), how).pixels[:4].any()
+
+
+@pytest.mark.parametrize("photometric", ["rgb", "minisblack", "palette"])
+def test_nodata_is_black_at_8_bits_unless_the_model_learnt_otherwise(train_on, photometric):
+    def make(number):
+        values = noise(number, 1, 255, (16, 16, 3), "u1")
+        values[:4], values[4, :, 1] = 255, 255  # row 4 is bright in one band, and no nodata
+        options = {"photometric": photometric, "extratags": [(42113, "s", 0, "255")]}
+        if photometric == "palette":
+            options["colormap"] = noise(0, 256, 65536, (3, 256))
+        return tiff(values if photometric == "rgb" else values[..., 0], **options)
+
+    how = train_on(make).how
+    whole = np.array(Image.open(io.BytesIO(make(0))).convert("RGB"))
+    assert np.array_equal(load_image(make(0), how.replace(revision=1)).pixels, whole)
+    whole[:4] = 0
+    assert np.array_equal(load_image(make(0), how).pixels, whole)

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
+from calitune.core.dataset import REVISION, Preprocessing
 from calitune.core.errors import CalituneError, reason
 from calitune.dataset.pixels import common, dicom, tiff
 from calitune.dataset.pixels.raster import Header, Raster
@@ -35,10 +36,10 @@ Source = Path | bytes | np.ndarray | Image.Image | CalituneError
 
 
 @contextmanager
-def opened(source: Source, size: int | None = None, own_units: bool = True) -> Iterator[Header]:
+def opened(source: Source, how: Preprocessing | None = None) -> Iterator[Header]:
     """An error gives the reason alone: the caller names the file.
 
-    A JPEG may be decoded smaller, down to `size`. For `own_units`, see `common.open_file`.
+    With `how`, the file is read as that model's training files were, and a JPEG may come smaller.
     """
     with _decoders_errors():
         if isinstance(source, CalituneError):
@@ -51,7 +52,7 @@ def opened(source: Source, size: int | None = None, own_units: bool = True) -> I
             raise CalituneError("a broken link" if source.is_symlink() else "no such file")
         else:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-                yield _within_limits(_open_file(file, size, own_units))
+                yield _within_limits(_open_file(file, how))
 
 
 def take_image(image: object, *, read_file: bool = False) -> Source:
@@ -122,13 +123,16 @@ def _decoders_errors() -> Iterator[None]:
         raise CalituneError(getattr(error, "strerror", None) or problem) from None
 
 
-def _open_file(file: BinaryIO, size: int | None, own_units: bool) -> Header:
+def _open_file(file: BinaryIO, how: Preprocessing | None) -> Header:
     start = file.read(132)
     file.seek(0)
-    for reader in (dicom, tiff):  # DICOM first: its preamble may be a TIFF's header
-        if re.match(reader.SIGNATURE, start, re.DOTALL):
-            return reader.open_file(file)
-    return common.open_file(file, size, own_units)
+    if re.match(dicom.SIGNATURE, start, re.DOTALL):  # first, as its preamble may be a TIFF's header
+        return dicom.open_file(file, how.revision if how else REVISION)
+    if re.match(tiff.SIGNATURE, start, re.DOTALL):
+        return tiff.open_file(file)
+    if how is None:
+        return common.open_file(file)
+    return common.open_file(file, how.size, own_units=how.window != "bits")
 
 
 def _open_array(array: np.ndarray) -> Header:

@@ -8,7 +8,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,19 +17,12 @@ import numpy as np
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.formats import Source, opened
+from calitune.dataset.pixels.matching import what_was_assumed, why_unlike
 from calitune.dataset.pixels.raster import Picked, as_shown, pick_bands, square
-from calitune.dataset.pixels.window import (
-    FLAT,
-    FULL_SCALES,
-    apply_window,
-    fault_of,
-    sample_of,
-    window_for,
-)
+from calitune.dataset.pixels.window import FLAT, apply_window, fault_of, sample_of, window_for
 from calitune.dataset.walk import is_image, is_paperwork, walk
 
 MASK_COLOURS = 8  # a mask has no more
-COLOURFUL = 8  # grey levels between a pixel's red, green and blue, on average
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -53,6 +46,7 @@ class Traits:
     patient: str | None
     kind: str | None = None  # None for 8 bits
     peak: float = 255
+    mirror: float | None = None
     is_flat: bool = False
     is_masklike: bool = False
 
@@ -69,14 +63,16 @@ def other_files(folder: Path) -> Iterator[Path]:
 def load_image(source: Source, how: Preprocessing) -> Picture:
     """An error gives the reason alone: the caller names the file."""
     picked = _read(source, how)
-    if picked.raster.values.dtype == np.uint8:
+    raster, count = picked.raster, picked.band_count
+    if raster.values.dtype == np.uint8:
         return finish(*_survey_8_bits(picked, how), how)
-    sample = sample_of(picked.raster)
-    window = window_for(picked.raster, sample, how)
+    sample = sample_of(raster)
+    window = window_for(raster, sample, how)
     pixels = apply_window(picked, window, how)
-    unlike, converted = _compare_bands(picked.band_count, pixels, how)
-    converted = window.converted or converted or picked.raster.note
-    return Picture(pixels, window.unlike or unlike, converted, fault_of(sample, window))
+    unlike = why_unlike(pixels, count, (raster, window), how)
+    assumed = None if unlike else what_was_assumed(count, raster.kind, how)
+    converted = window.converted or assumed or raster.note
+    return Picture(pixels, unlike, converted, fault_of(sample, window))
 
 
 def try_loading(source: Source, how: Preprocessing) -> Picture | CalituneError:
@@ -103,20 +99,18 @@ def survey(source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:
     with np.errstate(over="ignore"):
         values = raster.values.astype(np.float32)
     digest, peak = _digest(values.shape, values.tobytes()), float(values.max())
-    return Traits(digest, picked.band_count, raster.note, raster.patient, raster.kind, peak), sample
+    traits = Traits(
+        digest, picked.band_count, raster.note, raster.patient, raster.kind, peak, raster.mirror
+    )
+    return traits, sample
 
 
 def finish(traits: Traits, pixels: np.ndarray, how: Preprocessing) -> Picture:
     """An 8-bit file's picture, held against the training files."""
-    unlike, converted = _compare_bands(traits.band_count, pixels, how)
-    full_scales = [[(0, top)] * 3 for top in FULL_SCALES]
-    is_plain = how.window == "auto" and all(
-        kind.windows in full_scales for kind in how.levels.values()
-    )
-    if not how.has_8_bits and not is_plain:
-        unlike = "it has 8 bits, by an unknown window, and the training files have more"
+    unlike = why_unlike(pixels, traits.band_count, None, how)
+    assumed = None if unlike else what_was_assumed(traits.band_count, None, how)
     fault = "nearly constant" if traits.is_flat else None
-    return Picture(pixels, unlike, converted or traits.note, fault)
+    return Picture(pixels, unlike, assumed or traits.note, fault)
 
 
 def short_side(source: Source) -> int:
@@ -126,8 +120,11 @@ def short_side(source: Source) -> int:
 
 
 def _read(source: Source, how: Preprocessing) -> Picked:
-    with opened(source, how.size, own_units=how.window != "bits") as header:
-        return pick_bands(header.read(), how.bands)
+    with opened(source, how) as header:
+        raster = header.read()
+        if how.revision == 1 and raster.values.dtype == np.uint8:
+            raster = replace(raster, nodata=None)
+        return pick_bands(raster, how.bands)
 
 
 def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarray]:
@@ -143,21 +140,6 @@ def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarr
         is_masklike=is_on_black and picture.getcolors(MASK_COLOURS) is not None,
     )
     return traits, square(picture, how.size, how.fit)
-
-
-def _compare_bands(
-    count: int, pixels: np.ndarray, how: Preprocessing
-) -> tuple[str | None, str | None]:
-    """How a file of `count` bands is unlike the training files, and how it was converted."""
-    if not how.band_counts or count in how.band_counts:
-        return None, None
-    if how.bands:
-        trained = " or ".join(map(str, how.band_counts))
-        return f"it has {count} bands, and the training files have {trained}", None
-    if count == 1:
-        return None, "the one band stands for red, green and blue"
-    is_colourful = np.ptp(pixels, axis=2).mean() > COLOURFUL
-    return "it is in colour, and the training files are grey" if is_colourful else None, None
 
 
 def _digest(shape: Sequence[int], pixels: bytes) -> bytes:

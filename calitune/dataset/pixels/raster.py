@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 
 from calitune.core.errors import CalituneError
 
-PLAIN = "images of more than 8 bits"
+# Kinds of file, as bundles record them. Other DICOM files are a kind for each depth.
+PLAIN, CT = "images of more than 8 bits", "DICOM CT"
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,16 @@ class Raster:
     values: np.ndarray  # (H, W, bands); uint8 is what a screen shows, any other type needs a window
     # Whether the last band is transparency. GDAL and others give near-infrared the same tag.
     alpha: Literal["no", "yes", "perhaps"] = "no"
-    nodata: float | None = None
+    nodata: np.ndarray | None = None  # like `values`: true where the file says that there is none
+    top: float | None = None  # the highest value that the file's stated depth allows
     mirror: float | None = None  # where low is white: `mirror - value` rises with brightness
     kind: str = PLAIN  # files of one kind share their units, and so one window
     note: str | None = None  # what the reader had to assume
     patient: str | None = None  # a digest of the id; None unless the file is DICOM
+
+    def with_bands(self, bands: list[int] | slice) -> "Raster":
+        nodata = None if self.nodata is None else self.nodata[..., bands]
+        return replace(self, values=self.values[..., bands], nodata=nodata)
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,12 @@ def pick_bands(raster: Raster, bands: Sequence[int] | None) -> Picked:
         if max(bands) > count:
             has = "one band" if count == 1 else f"{count} bands"
             raise CalituneError(f"has {has}, and data.bands asks for band {max(bands)}")
-        chosen = values[..., [band - 1 for band in bands]]
-        return Picked(replace(raster, values=chosen), None, count - (raster.alpha == "yes"))
+        chosen = raster.with_bands([band - 1 for band in bands])
+        return Picked(chosen, None, count - (raster.alpha == "yes"))
     if raster.alpha == "perhaps" and _is_transparency(values[..., -1]):
         raster = replace(raster, alpha="yes", note=f"band {count} is taken for transparency")
     if raster.alpha == "yes":
-        return Picked(replace(raster, values=values[..., :-1]), values[..., -1], count - 1)
+        return Picked(raster.with_bands(slice(-1)), values[..., -1], count - 1)
     if count not in (1, 3):
         doubt = ", the last of which is unlike transparency" if raster.alpha == "perhaps" else ""
         example = [1] if count == 2 else [1, 2, 3]
@@ -91,6 +97,9 @@ def as_shown(picked: Picked) -> Image.Image:
     values = picked.raster.values
     if picked.raster.mirror is not None:
         values = 255 - values
+    if picked.raster.nodata is not None:
+        # In every band, since a bright colour may well reach a nodata of 255 in one.
+        values = np.where(picked.raster.nodata.all(axis=2, keepdims=True), np.uint8(0), values)
     picture = Image.fromarray(values if values.shape[2] == 3 else values[..., 0])
     if picked.alpha is not None:
         picture.putalpha(Image.fromarray(picked.alpha))

@@ -1,5 +1,7 @@
 """TIFF and GeoTIFF of any depth, whose bands are interleaved, in planes or in pages."""
 
+import re
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,16 +12,14 @@ from calitune.dataset.pixels.raster import Header, Raster, upright
 
 SIGNATURE = rb"II[*+]\0|MM\0[*+]"
 
-_ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB = 0, 1, 2  # the tag PhotometricInterpretation
+_ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB, _PALETTE = 0, 1, 2, 3  # the tag PhotometricInterpretation
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # the tag ExtraSamples
 _OLD_JPEG = 6  # the tag Compression
 _GDAL_NODATA = 42113
 
 
 def open_file(file: BinaryIO) -> Header:
-    import tifffile
-
-    every_series: list[Any] = tifffile.TiffFile(file).series
+    every_series = _own_series(file)
     whole = [s for s in every_series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
     first = (whole or every_series)[0]
     # Pages that were appended one by one are a series each.
@@ -32,9 +32,14 @@ def open_file(file: BinaryIO) -> Header:
         raise CalituneError(f"a volume or several frames ({size}); save one picture a file")
     order = sorted(range(len(axes)), key=lambda place: {"Y": 0, "X": 1}.get(axes[place], 2))
 
-    if not paged and _is_for_screens(page):
-        file.seek(0)
-        return common.open_file(file)
+    if _is_for_screens(page) and paged:
+        pages = sum(len(series) for series in alike)
+        raise CalituneError(
+            f"a TIFF of {pages} pages in {page.photometric.name} colours, which cannot be bands; "
+            "save one picture a file"
+        )
+    if _is_for_screens(page):
+        return _through_pillow(file, page)
     if page.photometric > _RGB or page.bitspersample < 8 or first.dtype.kind not in "uif":
         raise CalituneError(
             f"a TIFF of {page.bitspersample} bits in {page.photometric.name} colours cannot be "
@@ -45,18 +50,57 @@ def open_file(file: BinaryIO) -> Header:
         stacked = np.stack([series.asarray(maxworkers=1) for series in alike])
         values = np.atleast_3d(stacked.reshape(shape).transpose(order))
         tagged = {_PREMULTIPLIED_ALPHA, _ALPHA}.intersection(page.extrasamples[-1:])
-        nodata = page.tags.valueof(_GDAL_NODATA)
+        values = upright(values, page.tags.valueof("Orientation", 1))
         top = 2**page.bitspersample - 1 if values.dtype.kind == "u" else 1
         note = "pages are taken for bands" if paged else None
         return Raster(
-            upright(values, page.tags.valueof("Orientation", 1)),
+            values,
             alpha="perhaps" if tagged and values.shape[2] in (2, 4) else "no",
-            nodata=None if nodata is None else float(nodata.replace(",", ".")),
+            nodata=_nodata(values, page),
             mirror=top if page.photometric == _ZERO_IS_WHITE else None,
             note="pages of another size are left out" if len(whole) > len(alike) else note,
         )
 
     return Header(tuple(shape[place] for place in order), read)
+
+
+def _own_series(file: BinaryIO) -> list[Any]:
+    """Without the sibling files that microscopes name, which tifffile would open and join."""
+    import tifffile
+
+    alone = {"is_mmstack": False, "is_ndtiff": False}
+    opened = tifffile.TiffFile(file, **alone)
+    xml = opened.ome_metadata or ""
+    files = set(re.findall(r"FileName=[^>]*>([^<]*)<", xml))  # by their UUIDs
+    if files <= set(re.findall(r" UUID=.([^\"']*)", xml)):  # the file's own
+        return opened.series
+    channels = max(map(int, re.findall(r"SizeC=.(\d+)", xml)), default=1)
+    if len(opened.pages) > channels:
+        raise CalituneError(
+            f"a volume or several frames ({len(opened.pages)} pages); save one picture a file"
+        )
+    file.seek(0)
+    return tifffile.TiffFile(file, is_ome=False, **alone).series
+
+
+def _through_pillow(file: BinaryIO, page: Any) -> Header:
+    file.seek(0)
+    header = common.open_file(file)
+
+    def read() -> Raster:
+        raster = header.read()
+        values = raster.values
+        if page.photometric == _PALETTE and _GDAL_NODATA in page.tags:  # nodata is an index
+            indices = upright(np.atleast_3d(page.asarray()), page.tags.valueof("Orientation", 1))
+            values = np.broadcast_to(indices[..., :1], values.shape)
+        return replace(raster, nodata=_nodata(values, page))
+
+    return replace(header, read=read)
+
+
+def _nodata(values: np.ndarray, page: Any) -> np.ndarray | None:
+    text = page.tags.valueof(_GDAL_NODATA)
+    return values == float(text.replace(",", ".")) if text else None
 
 
 def _axes(series: Any, count: int) -> tuple[str, tuple[int, ...]]:

@@ -16,9 +16,14 @@ FULL_SCALES = (1, 255, 65535)
 FLAT = 3  # grey levels; a picture that spans no more is nearly constant
 
 
-def is_missing(values: np.ndarray, nodata: float | None) -> np.ndarray:
-    missing = ~np.isfinite(values)
-    return missing if nodata is None else missing | (values == nodata)
+@dataclass(frozen=True)
+class Window:
+    """The window for one file."""
+
+    bands: Sequence[tuple[float, float]]  # three of (low, high), rising with brightness
+    dark: float  # the `ends` of the file's values, as they compare with the training files'
+    bright: float
+    converted: str | None = None
 
 
 def sample_of(raster: Raster) -> np.ndarray:
@@ -28,8 +33,11 @@ def sample_of(raster: Raster) -> np.ndarray:
         places = np.arange(SAMPLE) % (height * width)
     else:
         places = np.random.default_rng(0).integers(height * width, size=SAMPLE)
-    values = raster.values[places // width, places % width]
-    sample = np.where(is_missing(values, raster.nodata), np.nan, values.astype(np.float64))
+    chosen = places // width, places % width
+    sample = raster.values[chosen].astype(np.float64)
+    sample[~np.isfinite(sample)] = np.nan
+    if raster.nodata is not None:
+        sample[raster.nodata[chosen]] = np.nan
     if raster.mirror is not None:
         sample = raster.mirror - sample
     return sample.repeat(3 // bands, axis=1)
@@ -50,7 +58,9 @@ def ends(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def measure(samples: Sequence[np.ndarray]) -> Levels:
+def measure(samples: Sequence[np.ndarray], mirrors: Sequence[float | None]) -> Levels:
+    """Of training files of one kind, from `sample_of` each and its `Raster.mirror`."""
+    samples = _on_one_scale(samples, mirrors)
     pooled = np.concatenate(samples)
     windows = np.array([ends(band) for band in pooled.T])
     low, high = windows.min(), windows.max()
@@ -70,48 +80,50 @@ def measure(samples: Sequence[np.ndarray]) -> Levels:
     )
 
 
-def is_within(sample: np.ndarray, levels: Levels) -> bool:
-    """Whether an image is on the training images' scale. Each of those always is."""
-    dark, bright = ends(sample)
-    span = levels.brightest - levels.darkest
-    overlaps = bright >= levels.darkest - span / 10 and dark <= levels.brightest + span / 10
-    overflows = bright > levels.brightest + 2 * span or dark < levels.darkest - 2 * span
-    is_faint = 0 < bright - dark < min(levels.least_contrast / 4, span / 10)
-    return overlaps and not overflows and not is_faint
+def _on_one_scale(
+    samples: Sequence[np.ndarray], mirrors: Sequence[float | None]
+) -> Sequence[np.ndarray]:
+    """Undo the inversion of files in which zero is white, where it parts them from the others.
 
-
-@dataclass(frozen=True)
-class Window:
-    bands: Sequence[tuple[float, float]]  # three of (low, high), rising with brightness
-    unlike: str | None = None
-    converted: str | None = None
+    It does where files state more bits than they use: 0 to 4095 of 16 bits would become 61440 to
+    65535. `window_for` then inverts them after the window.
+    """
+    centres = [mirror / 2 for mirror in mirrors if mirror is not None]
+    if len(centres) in (0, len(samples)):
+        return samples
+    pairs = zip(samples, mirrors, strict=True)
+    stored = [sample if mirror is None else mirror - sample for sample, mirror in pairs]
+    extremes = np.array([ends(sample) for sample in stored])
+    spans_centre = any(extremes.min() < centre < extremes.max() for centre in set(centres))
+    return samples if spans_centre else stored
 
 
 def window_for(raster: Raster, sample: np.ndarray, how: Preprocessing) -> Window:
     dark, bright = ends(sample)
-    found = f"its values run from {dark:.6g} to {bright:.6g}"
+    mirror = raster.mirror
+    stored = (dark, bright) if mirror is None else (mirror - bright, mirror - dark)
     if how.window == "bits":
         if not np.isfinite(raster.values).all() or raster.values.min() < 0:
             raise CalituneError("has negative or non-finite values, which need data.window: auto")
-        fits = how.white / 16 < raster.values.max() and bright <= 2 * how.white
-        unlike = None if fits else f"{found}, and the model takes {how.white} for white"
-        return Window(_as_given(raster, 0, how.white), unlike)
+        return Window(_as_given(raster, 0, how.white), *stored)
 
-    levels = how.levels.get(raster.kind) or next(iter(how.levels.values()), None)
-    unlike = None
-    if levels and not is_within(sample, levels):
-        unlike = (
-            f"{found}, and the training files' from {levels.darkest:.6g} to {levels.brightest:.6g}"
-        )
+    levels = how.levels_for(raster.kind)
+    inverts_last = levels and _is_among(stored, levels) and not _is_among((dark, bright), levels)
     if how.window != "auto":
-        unlike = unlike if levels else f"{found}, and the training files have 8 bits"
-        return Window(_as_given(raster, *how.window), unlike)
+        return Window(_as_given(raster, *how.window), *(stored if inverts_last else (dark, bright)))
+    if levels and inverts_last:
+        said = "zero is white, and the picture is inverted after the window"
+        return Window(_as_given(raster, *levels.windows[0]), *stored, said)
     if levels:
-        return Window(levels.windows, unlike)
+        return Window(levels.windows, dark, bright)
     if top := _evident_top(raster, dark, bright):
-        return Window([(0, top)] * 3, converted=f"values are scaled to 8 bits, with {top} as white")
-    own = (dark, bright if bright > dark else dark + 1)
-    return Window([own] * 3, f"{found}, and the training files have 8 bits")
+        said = f"values are scaled to 8 bits, with {top} as white"
+        return Window([(0, top)] * 3, dark, bright, said)
+    return Window([(dark, bright if bright > dark else dark + 1)] * 3, dark, bright)
+
+
+def _is_among(file_ends: tuple[float, float], levels: Levels) -> bool:
+    return levels.darkest <= sum(file_ends) / 2 <= levels.brightest
 
 
 def _as_given(raster: Raster, low: float, high: float) -> list[tuple[float, float]]:
@@ -144,7 +156,9 @@ def apply_window(picked: Picked, window: Window, how: Preprocessing) -> np.ndarr
         values = values - low if raster.mirror is None else (raster.mirror - low) - values
         if how.window != "bits":
             values = values.clip(0, high - low)  # before resizing, or a hot pixel would spread
-            values[is_missing(stored, raster.nodata)] = 0
+            values[~np.isfinite(stored)] = 0
+            if raster.nodata is not None:
+                values[raster.nodata[..., 0 if is_grey else band]] = 0
         if picked.alpha is not None:
             opacity = picked.alpha / np.float32(opaque_value(picked.alpha))
             values = values * opacity + (high - low) * (1 - opacity)

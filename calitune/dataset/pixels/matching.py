@@ -1,0 +1,96 @@
+"""Whether a file is like the training files, in its units, its range of values and its bands.
+
+One that is not still gets a picture and a prediction, but is referred with the reason given here.
+"""
+
+import numpy as np
+
+from calitune.core.dataset import Levels, Preprocessing
+from calitune.dataset.pixels.raster import CT, PLAIN, Raster
+from calitune.dataset.pixels.window import FULL_SCALES, Window
+
+AIR = (-1100, -900)  # in Hounsfield units
+COLOURFUL = 8  # grey levels between a pixel's red, green and blue, on average
+
+
+def why_unlike(
+    pixels: np.ndarray, band_count: int, deep: tuple[Raster, Window] | None, how: Preprocessing
+) -> str | None:
+    """`deep` is what made the `pixels`, for a file of more than 8 bits."""
+    scale = (_units(*deep, how) or _range(*deep, how)) if deep else _8_bits(how)
+    return scale or _bands(pixels, band_count, how)
+
+
+def what_was_assumed(band_count: int, kind: str | None, how: Preprocessing) -> str | None:
+    """For a file in which `why_unlike` found no fault. `kind` is None at 8 bits."""
+    if kind == PLAIN and CT in how.levels and PLAIN not in how.levels:
+        return "values are taken for Hounsfield units, as the darkest are those of air"
+    if band_count == 1 and how.band_counts and 1 not in how.band_counts:
+        return "the one band stands for red, green and blue"
+    return None
+
+
+def _8_bits(how: Preprocessing) -> str | None:
+    full_scales = [[(0, top)] * 3 for top in FULL_SCALES]
+    kept_full_scale = how.window == "auto" and all(
+        levels.windows in full_scales for levels in how.levels.values()
+    )
+    if how.has_8_bits or kept_full_scale:
+        return None
+    return "it has 8 bits, by an unknown window, and the training files have more"
+
+
+def _units(raster: Raster, window: Window, how: Preprocessing) -> str | None:
+    """Values in other units, or of another depth, may well lie in the training files' range."""
+    if not how.levels or raster.kind in how.levels:
+        return None
+    trained = f"the training files are {' and '.join(how.levels)}"
+    if raster.kind != PLAIN:
+        return f"it is {raster.kind}, and {trained}, whose scale may differ"
+    if CT not in how.levels:
+        return f"it does not state its depth or units, and {trained}; give the DICOM file itself"
+    if AIR[0] <= window.dark <= AIR[1]:
+        return None
+    return f"it is not known to be in Hounsfield units, and {trained}; give the DICOM file itself"
+
+
+def _range(raster: Raster, window: Window, how: Preprocessing) -> str | None:
+    found = f"its values run from {window.dark:.6g} to {window.bright:.6g}"
+    if how.window == "bits":
+        trained = f"the model takes {how.white} for white"
+        return None if _fits(raster, window, how) else f"{found}, and {trained}"
+    if levels := how.levels_for(raster.kind):
+        trained = f"the training files' from {levels.darkest:.6g} to {levels.brightest:.6g}"
+        return None if _is_within(window, levels) else f"{found}, and {trained}"
+    # A window converts such a file only where its scale is evident.
+    return None if window.converted else f"{found}, and the training files have 8 bits"
+
+
+def _is_within(window: Window, levels: Levels) -> bool:
+    """Whether an image is on the training images' scale. Each of those always is."""
+    dark, bright = window.dark, window.bright
+    span = levels.brightest - levels.darkest
+    overlaps = bright >= levels.darkest - span / 10 and dark <= levels.brightest + span / 10
+    overflows = bright > levels.brightest + 2 * span or dark < levels.darkest - 2 * span
+    is_faint = 0 < bright - dark < min(levels.least_contrast / 4, span / 10)
+    return overlaps and not overflows and not is_faint
+
+
+def _fits(raster: Raster, window: Window, how: Preprocessing) -> bool:
+    """Under the window `bits`, for which formats 1 and 2 recorded only the value of white."""
+    if raster.top is not None and not how.levels:
+        is_shallower = 2 * raster.top < how.white
+        if is_shallower or window.bright > how.white:
+            return False
+    return bool(how.white / 16 < raster.values.max() and window.bright <= 2 * how.white)
+
+
+def _bands(pixels: np.ndarray, count: int, how: Preprocessing) -> str | None:
+    if not how.band_counts or count in how.band_counts:
+        return None
+    if how.bands:
+        trained = " or ".join(map(str, how.band_counts))
+        return f"it has {count} bands, and the training files have {trained}"
+    if count == 3 and np.ptp(pixels, axis=2).mean() > COLOURFUL:
+        return "it is in colour, and the training files are grey"
+    return None
