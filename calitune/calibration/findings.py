@@ -6,9 +6,7 @@ import numpy as np
 
 from calitune.calibration import proportions
 from calitune.calibration.stored import Calibration, Outcome
-from calitune.calibration.thresholds import (
-    rows_for,
-)
+from calitune.calibration.thresholds import rows_for
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.task import UNKNOWN
@@ -76,7 +74,7 @@ def about_referral(calibration: Calibration, val: Outputs, regime: str | None) -
     if calibration.thresholds.referral is not None:
         return
     target = calibration.decision.target_accuracy
-    best_possible, _ = proportions.share_interval(np.ones(len(val), bool), val.groups)
+    best_possible, _ = proportions.proportion_interval(np.ones(len(val), bool), val.groups)
     if best_possible < target:
         regime = None
         cause = (

@@ -11,7 +11,7 @@ FEW = 3  # so few events that Wilson's interval needs mending
 Interval = tuple[float, float]
 
 
-def share_interval(
+def proportion_interval(
     hits: np.ndarray, groups: np.ndarray | None = None, alpha: float = ALPHA
 ) -> Interval:
     """The interval of the proportion of (N,) booleans that are true."""

@@ -20,7 +20,7 @@ def referral_threshold(
         kept = confidence >= threshold
         # Among many tries, a small set of rows is the likeliest to pass by luck.
         alpha = proportions.ALPHA * math.sqrt(kept.mean())
-        low, _ = proportions.share_interval(hits[kept], among(groups, kept), alpha)
+        low, _ = proportions.proportion_interval(hits[kept], among(groups, kept), alpha)
         if low >= target:
             return float(threshold)
     return None

@@ -62,10 +62,8 @@ class Training:
                 f"{folder} was recalibrated, and --int8 would calibrate it on the project's own "
                 "images again. Export it without --int8."
             )
-        weights, val = (
-            paths.model(provenance.regime) / WEIGHTS,
-            paths.logits(provenance.regime, "val"),
-        )
+        weights = paths.model(provenance.regime) / WEIGHTS
+        val = paths.logits(provenance.regime, "val")
         features = paths.features(provenance.regime, "pool")
         if missing := [
             path for path in (paths.DATASET, weights, val, features) if not path.exists()

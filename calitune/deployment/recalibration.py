@@ -1,6 +1,6 @@
 """Three ways from a bundle to one for another site. Each says what it did, and what it assumes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +15,20 @@ from calitune.calibration.bundle import (
     without_familiarity,
 )
 from calitune.calibration.familiarity import choose_threshold, rows_needed
-from calitune.calibration.fitting import CALIBRATORS
-from calitune.calibration.proportions import independent_units
+from calitune.calibration.fitting import CALIBRATORS, complete, fit_calibration
+from calitune.calibration.params import DecisionParams
+from calitune.calibration.proportions import independent_units, numbered
+from calitune.calibration.single import fit_offsets, without_thresholds
 from calitune.calibration.stored import Calibration
+from calitune.calibration.temperature import fit_temperature
 from calitune.core import progress
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import sha256
 from calitune.core.outputs import Outputs
-from calitune.deployment.refit import FOLDS, out_of_fold, refit
+from calitune.core.task import strata
 from calitune.deployment.site import Site
-from calitune.evaluation.shipped import score_decisions
+from calitune.evaluation.comparison import compare
+from calitune.evaluation.shipped import DecidedRows, score_decisions
 from calitune.pipeline.params import Params
 from calitune.prediction.batch import Tally
 from calitune.prediction.engine import Engine
@@ -34,6 +38,7 @@ from calitune.reporting.tables import decision_figures
 from calitune.reporting.terminal import side_by_side
 from calitune.version import VERSION
 
+FOLDS = 5
 FEWEST = 20  # images or groups; fewer would leave a fold, or a prevalence, to chance
 VERDICTS = {
     "better": "NLL is significantly lower.",
@@ -56,7 +61,7 @@ def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
         f"On these images the temperature goes from {old.temperature:.3f} to "
         f"{new.temperature:.3f}, and the thresholds are chosen again. {_offsets_said(new, outputs)}"
     )
-    before, after = out_of_fold(old, outputs, decision)
+    before, after = _out_of_fold(old, outputs, decision)
     columns = {
         name: decision_figures(outputs.task.name, score_decisions(rows, params.calibration))
         for name, rows in {"before": before, "after": after}.items()
@@ -114,6 +119,48 @@ def save_recalibrated(
     provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
     recorded = bundle.replace(format=Bundle.FORMAT, provenance=provenance)
     save_bundle(out, recorded, parent, read_statistics(parent, bundle))
+
+
+def refit(site: Outputs, decision: DecisionParams) -> Calibration:
+    """A temperature and thresholds, with offsets as far as the labels support them."""
+    if CALIBRATORS[site.task.name].ALWAYS_HAS_OFFSETS or not _offsets_help(site):
+        return fit_calibration(site, decision)
+    fit, offsets = fit_offsets(site)
+    return complete(without_thresholds(site, decision, fit, offsets), site)
+
+
+def _out_of_fold(
+    old: Calibration, site: Outputs, decision: DecisionParams
+) -> tuple[DecidedRows, DecidedRows]:
+    """The rows before and after. Each fold gets all of `refit`, so no choice flatters the gain."""
+    before, after = [], []
+    for _, judged, others in _folds(site):
+        before.append(DecidedRows.of(old, judged))
+        after.append(DecidedRows.of(refit(others, decision), judged))
+    return DecidedRows.join(before), DecidedRows.join(after)
+
+
+def _offsets_help(site: Outputs) -> bool:
+    """Whether they lower NLL significantly, out of fold."""
+    with_offsets, without = np.empty(len(site)), np.empty(len(site))
+    for rows, judged, others in _folds(site):
+        fit, offsets = fit_offsets(others)
+        shifted = judged.logits / fit.temperature + np.array(offsets)
+        with_offsets[rows] = site.task.nll(shifted, judged.targets)
+        without[rows] = judged.nll(fit_temperature(others.logits, others.targets).temperature)
+    return compare(with_offsets, without, site.groups, higher_is_better=False).verdict == "better"
+
+
+def _folds(site: Outputs) -> Iterator[tuple[np.ndarray, Outputs, Outputs]]:
+    """Each fold's rows, its outputs, and the others'. Groups are dealt whole, class by class."""
+    group = numbered(site.groups, len(site))
+    _, first_rows = np.unique(group, return_index=True)
+    shuffled = np.random.default_rng(0).permutation(len(first_rows))
+    dealt = np.lexsort((shuffled, strata(site.targets)[first_rows]))
+    fold_of_row = np.argsort(dealt)[group] % FOLDS
+    for fold in range(FOLDS):
+        rows, others = np.flatnonzero(fold_of_row == fold), np.flatnonzero(fold_of_row != fold)
+        yield rows, site.take(rows), site.take(others)
 
 
 def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:

@@ -77,7 +77,7 @@ class Forecasts:
         draws = resampled, self._perfect
         inflation = max(np.quantile(each, 1 - bootstrap.tail()) for each in draws)
 
-        low, high = proportions.share_interval(self.right, bootstrap.group)
+        low, high = proportions.proportion_interval(self.right, bootstrap.group)
         deflation = max(self.right.mean() - low, high - self.right.mean())
         measured = self.ece()
         interval = max(float(measured - inflation), 0.0), min(float(measured + deflation), 1.0)

@@ -139,7 +139,7 @@ def proportion(
         hits, groups = hits[of], proportions.among(groups, of)
     if len(hits) == 0:
         return Proportion(count=0, rows=0, value=None, interval=None)
-    interval = proportions.share_interval(hits, groups)
+    interval = proportions.proportion_interval(hits, groups)
     return Proportion(count=int(hits.sum()), rows=len(hits), value=hits.mean(), interval=interval)
 
 

@@ -208,7 +208,7 @@ def _check_labels(
     def standing(label: int) -> tuple[bool, float]:
         rows = scope[:, label]
         own, alpha = hits[rows, label], proportions.ALPHA / len(judged)
-        _, high = proportions.share_interval(own, proportions.among(groups, rows), alpha)
+        _, high = proportions.proportion_interval(own, proportions.among(groups, rows), alpha)
         return high >= target, float(own.mean())
 
     (could_meet, value), worst = min((standing(label), label) for label in judged)

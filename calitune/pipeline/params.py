@@ -13,6 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from calitune.calibration.params import DecisionParams
 from calitune.core.errors import CalituneError
 from calitune.core.params import Section, Seed, with_values
+from calitune.core.task import TaskName
 from calitune.dataset.params import DataParams
 from calitune.evaluation.params import CalibrationParams
 from calitune.finetune.params import FinetuneParams
@@ -27,7 +28,7 @@ class Params(Section):
     calibration: CalibrationParams = CalibrationParams()
     decision: DecisionParams = DecisionParams()
 
-    def check_classes(self, classes: Sequence[str], task_name: str = "single") -> None:
+    def check_classes(self, classes: Sequence[str], task_name: TaskName = "single") -> None:
         """The checks that need the data. Call it before training, not after."""
         self.decision.check_classes(classes, task_name)
 

@@ -16,7 +16,7 @@ from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
-from calitune.deployment.refit import refit
+from calitune.deployment.recalibration import refit
 
 WIDTHS = [16, 48]
 MIXING, CENTRES = np.split(np.random.default_rng(0).normal(size=(9, 64)), [6])

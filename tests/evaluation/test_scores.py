@@ -6,7 +6,7 @@ from scipy.special import softmax
 from scipy.stats import binomtest, norm
 from sklearn import metrics
 
-from calitune.calibration.proportions import share_interval, wilson
+from calitune.calibration.proportions import proportion_interval, wilson
 from calitune.evaluation import forecasts, scores
 from calitune.evaluation.intervals import Bootstrap, Mean
 from calitune.evaluation.run import assess
@@ -115,7 +115,7 @@ def test_wilson_agrees_with_scipy(right):
 
 
 def test_without_a_mistake_a_group_counts_once():
-    assert share_interval(np.ones(100, bool), np.arange(100) // 10) == wilson(1, 10)
+    assert proportion_interval(np.ones(100, bool), np.arange(100) // 10) == wilson(1, 10)
 
 
 @pytest.mark.slow
@@ -126,7 +126,7 @@ def test_a_proportion_covers_where_mistakes_come_in_clumps(groups, accuracy):
     for _ in range(300):
         difficulty = 0.9 * rng.normal(size=groups)[group] + 0.436 * rng.normal(size=len(group))
         hits = difficulty < norm.ppf(accuracy)
-        intervals = share_interval(hits, group), share_interval(hits)
+        intervals = proportion_interval(hits, group), proportion_interval(hits)
         covered.append([low <= accuracy <= high for low, high in intervals])
     knowing_groups, ignoring_them = np.mean(covered, axis=0)
     assert knowing_groups >= 0.92 and ignoring_them < 0.6
