@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from sklearn.metrics import roc_auc_score
 
+from calitune.checks import copies
 from calitune.checks.audit import audit_labels
 from calitune.checks.copies import find_copies
 from calitune.core.outputs import Outputs
@@ -99,3 +100,42 @@ def test_resized_and_recompressed_copies_are_named_only_across_splits(probe):
 def test_digits_that_only_look_alike_are_no_copies(probe, digits):
     pool = Pool.of(digits[0].take(np.arange(200)), digits[0].take(np.arange(200, 320)))
     assert find_copies(pool, probe.features[:320], digits[1], probe.features[320:]) == []
+
+
+def pairs_among(images, features, training):
+    """The first rows train, the next one validates, and the rest are held out."""
+    rows = Split(images, np.zeros(len(images), int), numbered_rows(len(images)))
+    train, val, test = map(rows.take, np.split(np.arange(len(rows)), [training, training + 1]))
+    pool = Pool.of(train, val)
+    return copies.copied_pairs(pool, features[: training + 1], test, features[training + 1 :])
+
+
+def textures(count, side, random):
+    coarse = random.integers(256, size=(count, 8, 8, 3), dtype=np.uint8)
+    return np.stack([Image.fromarray(each).resize((side, side)) for each in coarse])
+
+
+def test_a_large_set_is_searched_in_small_blocks_and_no_copy_is_lost(monkeypatch, tmp_path):
+    random = np.random.default_rng(0)
+    images, features = textures(1500, 32, random), random.normal(size=(1500, 64))
+    images[-100:] = [recompressed(Image.fromarray(image)) for image in images[:100]]
+    features[-100:] = features[:100] + 0.5 * random.normal(size=(100, 64))
+    np.save(tmp_path / "features.npy", features)
+    mapped = np.load(tmp_path / "features.npy", mmap_mode="r")
+    monkeypatch.setattr(copies, "BLOCK", 200)
+    assert pairs_among(images, mapped, 1200) == [(row, 1400 + row) for row in range(100)]
+    blocks = list(copies._blocks(np.zeros_like(images)))  # however alike the pictures are
+    assert max(len(rows) for rows, _ in blocks) <= 200
+    assert sorted(row for rows, is_own in blocks for row in rows[is_own]) == list(range(1500))
+
+
+@pytest.mark.parametrize("light", ["ramp", "spot", "shadow"])
+def test_two_surfaces_under_one_light_are_no_copies_and_one_surface_is(light):
+    random = np.random.default_rng(0)
+    y, x = np.mgrid[-1:1:64j, -1:1:64j]
+    lights = {"ramp": (x + y) / 2, "spot": 1 - x**2 - y**2, "shadow": np.tanh(1.5 * x)}
+    images = textures(30, 64, random)
+    faint = (images[[0, 28]] - 128.0) / 12
+    images[[0, 28]] = 128 + 100 * lights[light][..., None] + faint
+    images[29] = recompressed(Image.fromarray(images[0]))
+    assert pairs_among(images, random.normal(size=(30, 8)), 20) == [(0, 29)]
