@@ -17,7 +17,6 @@ from calitune.network.norms import batch_norms
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
 LARGE_SIZE = 128  # pixels; from here on images are like those of pretraining, and need less change
-FOLD_FROZEN_STAGES = 2  # their rates are tiny, and their backward pass is a third of a step
 ENOUGH_FOR_BFLOAT16 = 2**17  # pixels a batch; with fewer, converting weights eats a CPU's gain
 
 
@@ -34,16 +33,14 @@ class Recipe(FinetuneParams):
     flips: list[str]  # type: ignore[assignment]
     # Of each fold's run, under cross-validation.
     fold_epochs: int = 0
-    fold_freeze_stages: int = 0
+    fold_freeze_stages: int = 0  # only a record: 0.2.0 froze more than `freeze_stages` there
 
     @property
     def policy(self) -> batchnorm.Policy:
         return batchnorm.POLICIES[self.bn_policy]
 
     def for_folds(self) -> "Recipe":
-        return self.model_copy(
-            update={"epochs": self.fold_epochs, "freeze_stages": self.fold_freeze_stages}
-        )
+        return self.model_copy(update={"epochs": self.fold_epochs})
 
     def steps_per_epoch(self, images: int) -> int:
         """Batches are of even size, so no image is dropped and none is left alone in a batch."""
@@ -91,9 +88,10 @@ def resolve(
     epochs = _epochs(model, images, values["batch_size"], most_epochs)
     choose("epochs", epochs)
     if cross_validated:
-        values["fold_epochs"] = min(values["epochs"], fold_epochs if pretrained else epochs)
-        can_spare = min(FOLD_FROZEN_STAGES, len(model.stages()) - 2) if pretrained else 0
-        values["fold_freeze_stages"] = max(params.freeze_stages, can_spare)
+        # Validation must see every value that the user gave, so only an `auto` is cut short.
+        is_cut_short = pretrained and params.epochs == "auto"
+        values["fold_epochs"] = min(epochs, fold_epochs) if is_cut_short else values["epochs"]
+        values["fold_freeze_stages"] = params.freeze_stages
     choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
@@ -118,8 +116,8 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     lines = ["auto: " + ", ".join(chosen)] if chosen else []
     if recipe.fold_epochs:
         lines.append(
-            f"Each fold trains for {recipe.fold_epochs} epochs, with {recipe.fold_freeze_stages} "
-            "backbone stages frozen. Then the bundled model trains on all the folds."
+            f"Each fold trains for {recipe.fold_epochs} epochs. Then the bundled model trains on "
+            f"all the folds, for {recipe.epochs}."
         )
     if not batch_norms(model):
         lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")

@@ -157,7 +157,9 @@ class _Planner:
         """The entrants, the best first."""
         params, budget, info, split = self.params, self.budget, self.job.info, self.job.pool.split
         if not budget.is_limited:
-            own = enter(params.model, info, info.preprocessing.size, params.seed)
+            size = params.data.image_size  # an earlier plan may have changed it since `prepare`
+            size = info.preprocessing.size if size == "auto" else size
+            own = enter(params.model, info, size, params.seed)
             own.run(split, LONE_SAMPLE, "auto")
             return [own]
         race_seconds = RACE_PROPORTION * 60 * budget.minutes
@@ -235,6 +237,8 @@ class _Planner:
 
     def options(self, winner: Entrant) -> tuple[list[str], list[str]]:
         """The strategies to try, in order, and the reasons for them."""
+        if self.recipe(winner.model, "full").epochs == 0:
+            return ["probe"], ["You set finetune.epochs to 0."]
         chosen = strategies.settled_strategy(winner)
         if not chosen and self.budget.is_limited:
             return ["full", "partial"], []
@@ -264,14 +268,19 @@ class _Planner:
 
     def recipe(self, model: Classifier, strategy: str, size: int | None = None) -> Recipe:
         """Its epochs are the most that the plan may choose."""
-        pool, settings = self.job.pool, self.params.finetune
-        if self.budget.is_limited and "finetune.epochs" not in self.budget.given:
-            settings = settings.model_copy(update={"epochs": "auto"})  # it may be an earlier plan's
-        settings = settings.model_copy(update=STRATEGIES[strategy])
+        pool = self.job.pool
+        settings = self.params.finetune.model_copy(update=self.changes(strategy))
         recipe = resolve(settings, model, len(pool.training), [], pool.is_cross_validated, size)
         if self.budget.is_limited and settings.epochs == "auto":
-            return recipe.model_copy(update={"epochs": LONGEST_RUN * recipe.epochs})
+            most = LONGEST_RUN * recipe.epochs  # the plan gives a number, which the folds honour
+            return recipe.model_copy(update={"epochs": most, "fold_epochs": most})
         return recipe
+
+    def changes(self, strategy: str) -> Overrides:
+        """To the `finetune` section: the strategy, in place of whatever an earlier plan left."""
+        left = strategies.left_by_a_plan(self.params.finetune)
+        undone: Overrides = {k: "auto" for k in left if f"finetune.{k}" not in self.budget.given}
+        return undone | STRATEGIES[strategy]
 
     def use_of_time(self, options: list[str], epochs: int, estimate: Estimate) -> list[str]:
         if not self.budget.is_limited:
@@ -283,7 +292,7 @@ class _Planner:
         return [] if options == ["probe"] else ["The time that is left allows no fine-tuning."]
 
     def overrides(self, winner: Entrant, strategy: str, epochs: int) -> Overrides:
-        overrides = {f"finetune.{key}": value for key, value in STRATEGIES[strategy].items()}
+        overrides = {f"finetune.{key}": value for key, value in self.changes(strategy).items()}
         if strategy == "scratch":
             overrides["model.weights"] = "random"
         if self.budget.is_limited:

@@ -1,6 +1,7 @@
 """The ways to transfer, and rules of thumb for choosing among them."""
 
 from calitune.evaluation.metrics import main_score
+from calitune.finetune.params import FinetuneParams
 from calitune.planning.race import Entrant, Trial
 
 Overrides = dict[str, str | int | None]
@@ -18,6 +19,14 @@ SIGNS = {
     "near": "The images look near to pretraining: earlier layers add little to the top features.",
     "far": "The images look far from pretraining: earlier layers add much to the top features.",
 }
+
+
+def left_by_a_plan(settings: FinetuneParams) -> list[str]:
+    """The settings that an earlier plan may have written, and that not every strategy sets."""
+    left = [] if settings.epochs == "auto" else ["epochs"]
+    if settings.bn_policy in {strategy.get("bn_policy") for strategy in STRATEGIES.values()}:
+        left.append("bn_policy")
+    return left
 
 
 def measured_domain(trial: Trial) -> str:

@@ -78,17 +78,27 @@ def test_a_run_that_was_cut_off_keeps_its_finished_folds(
     assert not list(tmp_path.glob("*.safetensors"))
 
 
-def test_the_folds_of_a_long_run_are_shorter(tiny):
-    automatic, long, short = (
-        resolve(FinetuneParams(epochs=epochs), tiny, 240, [], cross_validated=True)
-        for epochs in ("auto", 50, 2)
-    )
-    assert (long.epochs, long.fold_epochs) == (50, automatic.fold_epochs)
-    assert (long.freeze_stages, long.for_folds().freeze_stages) == (0, 2)
-    assert (short.epochs, short.fold_epochs) == (2, 2)
-
-
 @pytest.mark.parametrize(("size", "epochs"), [(127, (14, 7)), (128, (10, 5)), (224, (10, 5))])
 def test_large_images_get_shorter_runs_under_folds(tiny, size, epochs):
     recipe = resolve(FinetuneParams(), tiny, 200, [], cross_validated=True, size=size)
     assert (recipe.epochs, recipe.fold_epochs) == epochs
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+@pytest.mark.parametrize(("epochs", "frozen"), [(7, 0), (50, 0), (7, 2), (2, 1)])
+def test_the_folds_train_as_the_user_said(tiny, pretrained, epochs, frozen):
+    tiny.update_card(pretrained=pretrained)
+    params = FinetuneParams(epochs=epochs, freeze_stages=frozen)
+    recipe = resolve(params, tiny, 240, [], cross_validated=True)
+    assert recipe.for_folds() == recipe
+    assert (recipe.epochs, recipe.freeze_stages) == (epochs, frozen)
+
+
+def test_runs_that_freeze_differently_do_not_tie_on_validation(_tiny, digits):
+    few = Pool.of(digits[0].take(np.arange(18)), digits[1].take(np.arange(6)), cross_validate=True)
+    probe = train_probe(_tiny, few, "last")
+    runs = [
+        finetune(probe, few, FinetuneParams(freeze_stages=frozen, flips="none"), seed=0)
+        for frozen in (0, 1, 2)
+    ]
+    assert len({run.val.logits.tobytes() for run in runs}) == 3

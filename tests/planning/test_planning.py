@@ -1,6 +1,7 @@
 import io
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,13 +10,17 @@ from calitune.core import progress
 from calitune.core.card import Cost
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError
+from calitune.core.params import with_values
+from calitune.core.pool import Pool
+from calitune.finetune.recipe import resolve
+from calitune.network.classifier import Classifier
 from calitune.network.params import ModelParams
 from calitune.pipeline.params import parse_params
 from calitune.planning.learning_curve import Point, catch_up_size
 from calitune.planning.plan import Budget, make_plan
 from calitune.planning.race import Candidate, Entrant, race
 from calitune.planning.strategies import STRATEGIES, measured_domain, rule_of_thumb
-from calitune.planning.timing import Estimate, Speed
+from calitune.planning.timing import Estimate, Job, Speed
 
 
 def test_the_rules_of_thumb_train_more_with_more_images_and_further_from_pretraining(
@@ -48,7 +53,7 @@ def test_scratch_has_caught_up_only_if_it_stays_level(scratch, size):
     assert catch_up_size(points) == size
 
 
-@pytest.mark.parametrize(("folds", "epochs", "seconds"), [(0, 10, 10), (5, 6, 22.8), (5, 10, 26.8)])
+@pytest.mark.parametrize(("folds", "epochs", "seconds"), [(0, 10, 10), (5, 6, 30), (5, 10, 34)])
 def test_an_estimate_counts_the_folds_runs(folds, epochs, seconds):
     others = {"probe": 0, "overhead": 0, "refitting": 0, "validation": 0}
     estimate = Estimate(epoch=1, folds=folds, most_fold_epochs=6, **others)
@@ -142,3 +147,56 @@ def test_bounds_that_nothing_meets_are_said(plan):
     assert result.overrides["finetune.epochs"] == 0 and "over the budget" in result.reasons[-1]
     with pytest.raises(CalituneError, match="no candidate takes under 1e-06 ms"):
         plan(60, most_milliseconds=1e-6)
+
+
+@pytest.fixture
+def replan(tiny, digits, monkeypatch):
+    """Plan for 1,200 far images, which call for every layer, and give the recipe that then runs."""
+    monkeypatch.setattr(Classifier, "create", lambda *arguments: tiny)
+    info = DatasetInfo(
+        classes=list("0123456789"), preprocessing=Preprocessing(size=32, fit="squash")
+    )
+    random = np.random.default_rng(0)
+    train = digits[0].take(random.integers(320, size=1200))
+    train = replace(train, targets=random.integers(10, size=1200))  # so that no probe is perfect
+
+    def replan(left, minutes, given=(), folds=False):
+        job = Job(info, Pool.of(train, digits[1], folds), held_out=0)
+        left = {"data.image_size": 32} | left
+        given = ["model.backbone", "data.image_size", *given]
+        budget = Budget(minutes, time.perf_counter(), given=given)
+        plan = make_plan(parse_params(with_values({}, left)), budget, domain="far", job=job)
+        params = parse_params(with_values({}, left | plan.overrides))
+        return plan, resolve(params.finetune, tiny, len(job.pool.training), [], folds)
+
+    return replan
+
+
+@pytest.mark.parametrize("minutes", [math.inf, 600])
+@pytest.mark.parametrize(
+    "left",
+    [
+        STRATEGIES["probe"] | STRATEGIES["partial"],
+        STRATEGIES["progressive"] | {"epochs": 1},
+    ],
+)
+def test_what_an_earlier_plan_left_does_not_change_what_runs(replan, minutes, left):
+    plan, recipe = replan({f"finetune.{key}": value for key, value in left.items()}, minutes)
+    assert plan.strategy == "full" and recipe.epochs == plan.candidates[0].epochs > 1
+    assert (recipe.freeze_stages, recipe.unfreeze) == (0, "all")
+    assert plan.overrides.get("finetune.bn_policy") == ("auto" if "bn_policy" in left else None)
+
+
+def test_a_plan_keeps_what_the_user_set_now_and_what_no_plan_writes(replan):
+    values = {"finetune.epochs": 3, "finetune.bn_policy": "frozen"}
+    _, recipe = replan(values, math.inf, given=["finetune.epochs"])
+    assert (recipe.epochs, recipe.bn_policy) == (3, "frozen")
+    plan, recipe = replan({"finetune.epochs": 0}, math.inf, given=["finetune.epochs"])
+    assert (plan.strategy, plan.training_seconds, recipe.epochs) == ("probe", 0, 0)
+
+
+def test_a_budget_pays_for_every_epoch_of_every_fold(replan, monkeypatch):
+    monkeypatch.setattr("calitune.planning.plan.time_an_epoch", lambda *arguments: 1.0)
+    plan, recipe = replan({}, 600, folds=True)
+    assert recipe.fold_epochs == recipe.epochs > 7
+    assert plan.training_seconds == 3 * recipe.epochs  # three folds train on each row twice
