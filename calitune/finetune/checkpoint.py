@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
-import torch
 from filelock import FileLock
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
@@ -24,6 +24,8 @@ from calitune.finetune import processes
 from calitune.network.classifier import Classifier, serialise
 
 PACKAGE = Path(__file__).parents[1]
+OWN_CODE = ("core", "network", "probe", "finetune")  # the folders that a fine-tune imports
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scikit-learn")
 
 Tensors = dict[str, Tensor]
 
@@ -39,12 +41,13 @@ class Progress(Record):
 def fingerprint(probe: Classifier, pool: Pool, settings: object) -> str:
     """A name for everything that decides the result: data, probe, settings and code."""
     digest = hashlib.sha256()
-    digest.update(repr((settings, probe.card, torch.__version__, processes.count())).encode())
+    versions = [found.version for name in LIBRARIES for found in distributions(name=name)]
+    digest.update(repr((settings, probe.card, versions, processes.count())).encode())
     digest.update(serialise(probe.state_dict()))
     for array in (*pool.split.images, pool.split.targets, *(f.validation for f in pool.folds)):
         digest.update(np.ascontiguousarray(array).data)
-    for package in ("network", "probe", "finetune"):
-        for source in sorted((PACKAGE / package).rglob("*.py")):
+    for folder in OWN_CODE:
+        for source in sorted((PACKAGE / folder).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 

@@ -22,7 +22,7 @@ from calitune.finetune.learning_rates import schedule
 from calitune.finetune.recipe import Recipe
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
-from calitune.network.device import exact_kernels, seeded
+from calitune.network.device import exact_kernels, seeded, with_gradients
 from calitune.network.heads import start_from
 from calitune.network.inference import logits_of
 from calitune.probe.probe import pool_features, solve_probe
@@ -38,6 +38,7 @@ class Run:
     val_logits: np.ndarray | None  # after the last epoch
 
 
+@with_gradients()
 def train(
     probe: Classifier,
     recipe: Recipe,

@@ -17,7 +17,7 @@ from calitune.core.files import atomic
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
 from calitune.network.cpu_kernels import use_small_map_convolutions
-from calitune.network.device import choose_device, layout_for, seeded
+from calitune.network.device import choose_device, layout_for, seeded, with_gradients
 from calitune.network.heads import Standardise, new_head
 from calitune.network.norms import swap_in_groupnorm
 from calitune.network.params import ModelParams
@@ -59,6 +59,7 @@ class Classifier(nn.Module):
         self.replace_head(card.head_width, card.head_dropout)
 
     @classmethod
+    @with_gradients()
     def create(cls, params: ModelParams, info: DatasetInfo, seed: int) -> Self:
         """On the CPU, with a random head on the last stage."""
         with seeded(seed):
@@ -73,6 +74,7 @@ class Classifier(nn.Module):
             model = cls(backbone, card)
         return model.rebuilt(taps=model.find_taps())
 
+    @with_gradients()
     def rebuilt(self, **changes: object) -> Self:
         """A classifier with a changed card and a new head. It shares this one's backbone."""
         with seeded(0):
@@ -119,6 +121,7 @@ class Classifier(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
+    @with_gradients()
     def place(self) -> Self:
         """Move to the device, in the layout and with the kernels that are fastest there."""
         self.to(choose_device())
@@ -178,6 +181,7 @@ class Classifier(nn.Module):
             (scratch / WEIGHTS).write_bytes(serialise(self.state_dict()))
 
     @classmethod
+    @with_gradients()
     def load(cls, folder: Path) -> Self:
         """On the CPU. It needs no network."""
         card = Card.load(folder / CARD)

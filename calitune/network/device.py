@@ -1,15 +1,27 @@
 """Where a model runs, and settings that last only while it does: the process may be a caller's."""
 
 import os
+import re
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends import cuda, cudnn
 
 from calitune.core.errors import CalituneError
+
+FULL_PRECISION, REPEATABLE, REPEATABLE_GRADIENTS = range(3)  # each need includes those before it
+ATTENTION_KERNELS = (
+    (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+)
 
 
 def choose_device() -> torch.device:
@@ -20,12 +32,32 @@ def choose_device() -> torch.device:
         "cpu": True,
     }
     available = [name for name, present in devices.items() if present]
-    name = os.environ.get("CALITUNE_DEVICE", "").lower() or available[0]
+    asked_for = os.environ.get("CALITUNE_DEVICE", "").lower()
+    name = asked_for or available[0]
     if name not in available:
         raise CalituneError(f"CALITUNE_DEVICE is {name}; this machine has {', '.join(available)}.")
-    if name == "cuda":
-        return torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device(name)
+    if name != "cuda":
+        return torch.device(name)
+    device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
+    if not (fault := _too_old(device)):
+        return device
+    if asked_for:
+        raise CalituneError(f"CALITUNE_DEVICE is cuda, but {fault}")
+    warnings.warn(f"calitune uses the CPU, because {fault}", stacklevel=1)  # from here, so once
+    return torch.device("cpu")
+
+
+def _too_old(device: torch.device) -> str | None:
+    """PyTorch calls a card available even where it has no kernels for it."""
+    built_for = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    oldest = divmod(min(map(int, built_for), default=0), 10)  # a ROCm build lists none
+    own = torch.cuda.get_device_capability(device)
+    if own >= oldest:
+        return None
+    return (
+        f"{torch.cuda.get_device_name(device)} has compute capability {own[0]}.{own[1]}, and this "
+        f"build of PyTorch needs {oldest[0]}.{oldest[1]} or more. One for an older CUDA may run it."
+    )
 
 
 def layout_for(device: torch.device) -> torch.memory_format:
@@ -48,31 +80,102 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
+def with_gradients() -> Iterator[None]:
+    """Undo a caller's `no_grad` or `inference_mode`, whose tensors could never be trained.
+
+    It decorates whatever builds, copies or differentiates a model.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@dataclass(frozen=True)
+class _KernelSettings:
+    """Those of PyTorch's settings that `exact_kernels` changes. All threads share them."""
+
+    deterministic: bool
+    warn_only: bool
+    cudnn_deterministic: bool
+    cudnn_benchmark: bool
+    precisions: tuple[str, str]  # of convolutions and of matrix products
+    attention: tuple[bool, ...]  # whether the plain kernel, and each fused one, is allowed
+
+    @classmethod
+    def read(cls) -> "_KernelSettings":
+        return cls(
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            cudnn.deterministic,
+            cudnn.benchmark,
+            (cudnn.conv.fp32_precision, cuda.matmul.fp32_precision),  # type: ignore[attr-defined]
+            tuple(is_enabled() for is_enabled, _ in ATTENTION_KERNELS),
+        )
+
+    def apply(self) -> None:
+        torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
+        cudnn.deterministic, cudnn.benchmark = self.cudnn_deterministic, self.cudnn_benchmark
+        cudnn.conv.fp32_precision, cuda.matmul.fp32_precision = self.precisions  # type: ignore[attr-defined]
+        for (_, enable), allowed in zip(ATTENTION_KERNELS, self.attention, strict=True):
+            enable(allowed)
+
+
+class _OpenBlocks:
+    """The blocks of `exact_kernels` in all threads. The strictest holds until the last has left."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.needs: list[int] = []
+
+    def enter(self, need: int) -> None:
+        with self.lock:
+            if not self.needs:
+                self.callers_settings = _KernelSettings.read()
+            self.needs.append(need)
+            self.settings().apply()
+
+    def leave(self, need: int) -> None:
+        with self.lock:
+            self.needs.remove(need)
+            self.settings().apply()
+
+    def settings(self) -> _KernelSettings:
+        if not self.needs:
+            return self.callers_settings
+        need, attention = max(self.needs), self.callers_settings.attention
+        # Under warn_only, fused attention keeps a backward pass that does not repeat.
+        if need == REPEATABLE_GRADIENTS:
+            attention = (True, False, False, False)
+        repeats = need >= REPEATABLE
+        return _KernelSettings(
+            deterministic=repeats,
+            warn_only=True,
+            cudnn_deterministic=repeats,
+            cudnn_benchmark=not repeats,
+            precisions=("ieee", "ieee"),
+            attention=attention,
+        )
+
+
+_open_blocks = _OpenBlocks()
+
+
+@contextmanager
 def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[None]:
     """On CUDA: no TF32, so that logits match the CPU's, and if asked, kernels that repeat.
 
     An operation that has no such kernel still runs, and PyTorch warns of it by name.
     """
-    with ExitStack() as restore:
-        if device.type == "cuda":
-            restore.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
-            torch.use_deterministic_algorithms(deterministic, warn_only=True)
-            for owner, setting, value in (
-                (torch.backends.cudnn, "benchmark", not deterministic),
-                (torch.backends.cudnn, "deterministic", deterministic),
-                (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
-                (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
-            ):
-                restore.callback(setattr, owner, setting, getattr(owner, setting))
-                setattr(owner, setting, value)
-            if deterministic and torch.is_grad_enabled():
-                # Under warn_only, fused attention keeps a backward pass that does not repeat.
-                restore.enter_context(sdpa_kernel(SDPBackend.MATH))
+    if device.type != "cuda":
         yield
+        return
+    need = FULL_PRECISION
+    if deterministic:
+        need = REPEATABLE_GRADIENTS if torch.is_grad_enabled() else REPEATABLE
+    _open_blocks.enter(need)
+    try:
+        yield
+    finally:
+        _open_blocks.leave(need)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 from calitune.core.outputs import Outputs
 from calitune.core.split import Pictures, Split
 from calitune.network.classifier import Classifier
-from calitune.network.device import send
+from calitune.network.device import send, with_gradients
 from calitune.network.inference import batch_size
 from calitune.network.overlays import MAPS_KEPT, Heatmaps
 from calitune.network.taps import listening
@@ -32,6 +32,7 @@ def of_worst_mistakes(model: Classifier, split: Split, outputs: Outputs) -> Heat
     return Heatmaps(rows, labels, heat_of(model, split.take(rows).images, labels))
 
 
+@with_gradients()
 def heat_of(model: Classifier, images: Pictures, labels: np.ndarray) -> np.ndarray:
     """(N, SIDE, SIDE) uint8, with 255 where each picture's evidence for its label is strongest."""
     taps = model.card.taps or model.find_taps()
@@ -48,7 +49,7 @@ def heat_of(model: Classifier, images: Pictures, labels: np.ndarray) -> np.ndarr
 
 
 def _evidence(model: Classifier, taps: list[str], pictures: Tensor, labels: Tensor) -> Tensor:
-    with torch.enable_grad(), listening(model.backbone, taps) as outputs:
+    with listening(model.backbone, taps) as outputs:
         pixels = pictures.float().requires_grad_()
         lead = model.card.task.leads(model(pixels)).gather(1, labels[:, None]).sum()
         # A backbone that shows no stage with positions still has its input.

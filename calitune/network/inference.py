@@ -14,7 +14,7 @@ from calitune.core import progress
 from calitune.core.outputs import Outputs
 from calitune.core.split import Pictures, Split
 from calitune.network.classifier import Classifier
-from calitune.network.device import exact_kernels, send
+from calitune.network.device import exact_kernels, send, with_gradients
 from calitune.network.norms import activation_of
 
 
@@ -65,6 +65,7 @@ def apply_model(model: Classifier, split: Split) -> tuple[Outputs, np.ndarray]:
     return Outputs(logits, split.targets, split.rows, model.card.task), features
 
 
+@with_gradients()
 def fuse_batchnorm(model: Classifier) -> Classifier:
     """For inference alone: a faster copy, with each BatchNorm fused into its convolution.
 

@@ -17,7 +17,7 @@ from calitune.finetune.loop import batches, starting_model
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
-from calitune.network.device import seeded
+from calitune.network.device import seeded, with_gradients
 from calitune.network.inference import logits_of
 from calitune.planning.project import Project, save_chart
 from calitune.probe.probe import train_probe
@@ -46,6 +46,7 @@ def project_ranges(project: Project) -> list[StageRange]:
     return find_ranges(probe.model, recipe, quick, params.seed)
 
 
+@with_gradients()
 def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> list[StageRange]:
     """The loss is that of fixed validation images, so a noisy batch cannot pass for divergence."""
     training = pool.split.take(pool.training)

@@ -19,7 +19,7 @@ from calitune.finetune.loop import batches
 from calitune.finetune.recipe import Recipe
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
-from calitune.network.device import seeded
+from calitune.network.device import seeded, with_gradients
 from calitune.network.inference import batch_size, features_of
 from calitune.network.overlays import MAPS_KEPT
 
@@ -33,7 +33,6 @@ SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
 # What training on an image costs, in passes over it, until a real step has been timed.
 PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
 PASSES_A_HEATMAP = 3
-FOLD_STEP = 0.7  # of a whole step's time, since a fold's first stages are frozen
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Estimate:
         if not epochs:
             return 0.0
         # Together, the K folds train on each row K - 1 times.
-        fold_epochs = max(0, self.folds - 1) * min(epochs, self.most_fold_epochs) * FOLD_STEP
+        fold_epochs = max(0, self.folds - 1) * min(epochs, self.most_fold_epochs)
         return (1 + self.folds) * self.refitting + (epochs + fold_epochs) * self.epoch
 
     def total(self, epochs: int) -> float:
@@ -125,6 +124,7 @@ def time_a_pass(model: Classifier) -> float:
     return _seconds(partial(features_of, model, pictures)) / len(pictures)
 
 
+@with_gradients()
 def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
     """The mean over the run, from real steps with each set of backbone stages that trains."""
     images = len(pool.training)

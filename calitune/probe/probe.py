@@ -14,6 +14,7 @@ from calitune.core.pool import Pool
 from calitune.core.progress import Stopwatch
 from calitune.core.workspace import Workspace
 from calitune.network.classifier import Classifier
+from calitune.network.device import with_gradients
 from calitune.network.inference import features_of, fuse_batchnorm
 from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
 
@@ -46,6 +47,7 @@ class Probe(Trained):
     cost: Cost
 
 
+@with_gradients()
 def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
     """The best linear head for the backbone of `blank`. `stages` is `model.features`."""
     stopwatch = Stopwatch()

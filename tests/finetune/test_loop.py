@@ -1,19 +1,29 @@
+import ast
 import copy
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from calitune import inspect_training
+from calitune.checks.diagnosis import diagnose
 from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
+from calitune.finetune import checkpoint as checkpoints
 from calitune.finetune import loop
 from calitune.finetune.checkpoint import Checkpoint, fingerprint
 from calitune.finetune.loop import batches
+from calitune.finetune.params import FinetuneParams
+from calitune.finetune.run import finetune
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
-from calitune.network.inference import logits_of
+from calitune.network.heatmaps import heat_of
+from calitune.network.inference import fuse_batchnorm, logits_of
 from calitune.network.norms import batch_norms
+from calitune.probe.probe import train_probe
 
 
 @pytest.fixture
@@ -193,3 +203,56 @@ def test_other_inputs_have_another_fingerprint(tiny, pool, digits):
         fingerprint(tiny.rebuilt(), pool, {"base_lr": 1}),
     }
     assert len(others - {first}) == 4
+
+
+def files_imported_by(module):
+    """The package's files that `module` needs, directly or not."""
+    found, waiting = set(), [module]
+    while waiting:
+        path = Path(*waiting.pop().split(".")[1:])
+        for file in {path.with_suffix(".py"), path / "__init__.py"} - found:
+            if (checkpoints.PACKAGE / file).is_file():
+                found.add(file)
+                for node in ast.walk(ast.parse((checkpoints.PACKAGE / file).read_bytes())):
+                    if isinstance(node, ast.ImportFrom) and node.module.startswith("calitune."):
+                        waiting += [node.module, *(f"{node.module}.{a.name}" for a in node.names)]
+    return found
+
+
+def test_an_edit_to_any_code_that_trains_gives_another_fingerprint(
+    tiny, pool, tmp_path, monkeypatch
+):
+    files = files_imported_by("calitune.finetune.run")
+    assert Path("core/task.py") in files  # which has the loss
+    package = shutil.copytree(checkpoints.PACKAGE, tmp_path / "calitune")
+    monkeypatch.setattr(checkpoints, "PACKAGE", package)
+    seen = {fingerprint(tiny, pool, None)}
+    for file in files:
+        (package / file).write_text("# edited")
+        seen.add(fingerprint(tiny, pool, None))
+    assert len(seen) == 1 + len(files)
+
+
+@pytest.mark.parametrize(
+    ("mode", "policy"), [(torch.no_grad, "train"), (torch.inference_mode, "groupnorm")]
+)
+def test_a_caller_who_turned_gradients_off_gets_the_same_run(
+    create, digits, tmp_path, mode, policy
+):
+    pool = Pool.of(digits[0].sample(30), digits[1].sample(10))
+    params = FinetuneParams(epochs=1, bn_policy=policy)
+
+    def run():
+        blank = create().place()
+        blank.update_card(pretrained=True)
+        probe = train_probe(blank, pool, "all")
+        tuned = finetune(probe, pool, params, seed=0)
+        diagnose(probe, tuned, pool)
+        tuned.model.save(tmp_path / "model")
+        model = fuse_batchnorm(Classifier.load(tmp_path / "model").place())
+        return tuned.val.logits, heat_of(model, digits[1].images[:2], digits[1].targets[:2])
+
+    with mode():
+        without = run()
+        assert not torch.is_grad_enabled()
+    np.testing.assert_equal(without, run())

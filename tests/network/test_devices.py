@@ -4,6 +4,7 @@ PyTorch's fake tensors have a shape and a device but no values, and refuse to mi
 ones do. They have no public name. The meta device does, but it lets CPU tensors into convolutions.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,7 +19,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
 from calitune.finetune import loop, processes
 from calitune.network import classifier
-from calitune.network.device import exact_kernels
+from calitune.network.device import choose_device, exact_kernels
 from calitune.network.inference import apply_model
 from calitune.network.norms import swap_in_groupnorm
 from calitune.probe.probe import train_probe
@@ -117,23 +118,82 @@ def test_groupnorm_for_a_batchnorm_without_weights_is_made_beside_it():
     assert [p.device.type for p in model.parameters()] == ["meta", "meta"]
 
 
-def test_on_cuda_kernels_are_exact_and_the_callers_settings_come_back(request):
-    def settings():
-        return {
-            "precision": (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),
-            "repeats": (torch.are_deterministic_algorithms_enabled(), cudnn.deterministic),
-            "fused attention": (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
-        }
-
+def settings():
+    """Precisions, whether kernels repeat, and whether fused attention is allowed."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    request.addfinalizer(lambda: setattr(cuda.matmul, "fp32_precision", "none"))
-    cuda.matmul.fp32_precision = "tf32"  # as a host program may have it
-    before = settings()
+    return [
+        (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),
+        (torch.are_deterministic_algorithms_enabled(), cudnn.deterministic),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
+    ]
+
+
+REPEATABLE = [("ieee", "ieee"), (True, True), (False, False)]
+FAST = [("ieee", "ieee"), (False, False), (True, True)]
+
+
+@pytest.fixture
+def hosts_settings():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield settings()
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+def test_on_cuda_kernels_are_exact_and_the_callers_settings_come_back(hosts_settings):
     with exact_kernels(CUDA):
-        assert list(settings().values()) == [("ieee", "ieee"), (True, True), (False, False)]
-    with exact_kernels(CUDA, deterministic=False):
-        assert list(settings().values()) == [("ieee", "ieee"), (False, False), (True, True)]
-    assert settings() == before
+        assert settings() == REPEATABLE
+    with pytest.raises(KeyError), exact_kernels(CUDA, deterministic=False):
+        assert settings() == FAST
+        raise KeyError
+    assert settings() == hosts_settings
+
+
+@pytest.mark.parametrize("second_repeats", [True, False])
+@pytest.mark.parametrize("first_repeats", [True, False])
+def test_two_threads_do_not_undo_each_others_kernels(hosts_settings, first_repeats, second_repeats):
+    first, second = exact_kernels(CUDA, first_repeats), exact_kernels(CUDA, second_repeats)
+    with ThreadPoolExecutor(1) as other_thread:
+        with first:
+            other_thread.submit(second.__enter__).result()
+            together = settings()
+        alone = settings()
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert together == (REPEATABLE if first_repeats or second_repeats else FAST)
+    assert alone == (REPEATABLE if second_repeats else FAST)
+    assert settings() == hosts_settings
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Have the driver report a card, and a PyTorch that was built for these architectures."""
+
+    def card(capability, built_for):
+        monkeypatch.delenv("CALITUNE_DEVICE")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", built_for.split)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "GTX 1080")
+
+    return card
+
+
+@pytest.mark.parametrize(
+    ("capability", "built_for"),
+    [((7, 5), "sm_75 sm_100"), ((12, 1), "sm_90a compute_120"), ((9, 0), "gfx90a gfx1100")],
+)
+def test_a_card_that_pytorch_supports_is_used(card, capability, built_for):
+    card(capability, built_for)
+    assert choose_device() == CUDA
+
+
+def test_a_card_that_is_too_old_gives_the_cpu_and_the_reason(card, monkeypatch):
+    card((6, 1), "sm_100 sm_75 compute_120")
+    reason = r"GTX 1080 has compute capability 6\.1, and this build of PyTorch needs 7\.5"
+    with pytest.warns(UserWarning, match=f"uses the CPU, because {reason}"):
+        assert choose_device().type == "cpu"
+    monkeypatch.setenv("CALITUNE_DEVICE", "cuda")
+    with pytest.raises(CalituneError, match=reason):
+        choose_device()
 
 
 def test_on_an_apple_gpu_weights_and_images_stay_contiguous(tiny, monkeypatch):
