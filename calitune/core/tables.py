@@ -79,7 +79,7 @@ def column(table: pd.DataFrame, name: str) -> list[str]:
 
 def require(name: object, required: Sequence[str], header: Sequence[str]) -> None:
     if absent := [title for title in required if _key(title) not in map(_key, header)]:
-        shown = abridge((repr(title[:40]) for title in header if title), 30)
+        shown = abridge((repr(title[:40]) for title in header if title), 30) or "none"
         raise CalituneError(
             f"{name} has no column {' or '.join(map(repr, absent))}. Its columns are {shown}."
         )

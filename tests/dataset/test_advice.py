@@ -69,6 +69,15 @@ def hugging_face_json_lines():
     return by_split("{}/metadata.jsonl", lambda r: frame[r].to_json(orient="records", lines=True))
 
 
+@layout([f"train/{n}.png" for n in ROWS])
+def hugging_face_with_no_labels_to_test_on():
+    return {
+        **{f"test/{n}.png": None for n in range(3)},
+        "test/metadata.csv": csv(file_name=[f"{n}.png" for n in range(3)]),
+        "train/metadata.csv": csv(file_name=[f"{n}.png" for n in ROWS], label=LABELS),
+    }
+
+
 @layout(FLAT)
 def json_lines():
     return {"metadata.jsonl": lines('{{"file_name": "{file}", "label": "{label}"}}\n', FLAT)}

@@ -78,11 +78,11 @@ def suggest_options(source: Path, params: DataParams) -> list[str]:
     except CalituneError as error:
         return table_options(finder, params) or [str(error)]
     lines = [finding.message for finding in listing.findings]
-    unused = [*listing.unused, *unused_tables(finder, listing, params)]
+    unread = list(unused_tables(finder, listing, params))
     labels = {entry.label for entry in listing.entries}
-    if unused or len(labels) < 2 or all(map(_NO_CLASS.search, labels)):
-        lines += table_options(finder, params)
-    return lines + [finding.message for finding in unused]
+    is_doubtful = unread or listing.unused or len(labels) < 2 or all(map(_NO_CLASS.search, labels))
+    options = table_options(finder, params) if is_doubtful else []
+    return [*lines, *(options or [f.message for f in unread]), *(f.message for f in listing.unused)]
 
 
 def table_options(finder: FileFinder, params: DataParams) -> list[str]:
@@ -182,7 +182,7 @@ def _table_choices(candidates: Sequence[Candidate], params: DataParams) -> list[
             continue
         for options in _readings(candidate, params):
             names = _with_other_splits(candidate, candidates, params.model_copy(update=options))
-            joined.update(names)
+            joined.update(names, params.table_names if candidate.name in params.table_names else [])
             if set(names) <= set(params.table_names):
                 choices.append(options)
             elif set(params.table_names) <= set(names):

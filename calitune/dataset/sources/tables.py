@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,7 +63,11 @@ def with_known_export(files: Mapping[str, Path], params: DataParams) -> DataPara
             return params.model_copy(update={"table": tables, **columns})
         if "train" in splits_in_paths(["", *tables]):
             path = params.path_column if params.path_column != "path" else "file_name"
-            return params.model_copy(update={"table": tables, "path_column": path})
+            labels = params.label_columns or [params.label_column]
+            with suppress(CalituneError):  # tables with other columns get the usual advice
+                for id in tables:
+                    read_label_table(files[id], [path, *labels], find=lambda _: [])
+                return params.model_copy(update={"table": tables, "path_column": path})
     return params
 
 
