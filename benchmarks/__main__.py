@@ -10,7 +10,17 @@ from benchmarks.harness import Options
 from benchmarks.tables import digits, just_its_images
 from calitune.core.startup import NO_TELEMETRY
 
-ALONE = ("tricks", "temperature", "prepare", "inference", "familiarity", "sweep", "scale", "copies")
+ALONE = (
+    "tricks",
+    "temperature",
+    "prepare",
+    "inference",
+    "familiarity",
+    "sweep",
+    "scale",
+    "predict_memory",
+    "copies",
+)
 ON_A_TABLE = ("training", "few_labels", "several_labels", "int8", "budget")
 NAMES = ALONE + ON_A_TABLE
 
