@@ -30,7 +30,8 @@ def main(scratch: Path) -> None:
 
     picture = Image.fromarray(noise[0]).resize((SIDE, SIDE))
     for count in (SMALL, LARGE):
-        np.savez(scratch / f"{count}.npz", images=np.broadcast_to(picture, (count, SIDE, SIDE, 3)))
+        images = np.broadcast_to(np.asarray(picture), (count, SIDE, SIDE, 3))
+        np.savez(scratch / f"{count}.npz", images=images)
         (scratch / str(count)).mkdir()
         for number in range(count):
             picture.save(scratch / f"{count}/{number}.jpg")

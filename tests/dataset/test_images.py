@@ -8,7 +8,7 @@ from PIL import Image
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.images import find_images, load_image, load_images
+from calitune.dataset.pixels.images import find_images, load_image, load_images, threaded_map
 
 SQUASH = Preprocessing(size=16, fit="squash")
 RED, BLACK, WHITE = [255, 0, 0], [0, 0, 0], [255, 255, 255]
@@ -180,3 +180,19 @@ def test_memory_running_out_is_not_called_damage(put, monkeypatch):
     monkeypatch.setattr(Image.Image, "resize", exhausted)
     with pytest.raises(MemoryError):
         pixels_of(path, SQUASH)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+@pytest.mark.parametrize("failing", ["the items", "the work"])
+def test_all_that_came_before_an_error_is_given(monkeypatch, threads, failing):
+    def checked(number):
+        if number == 20:
+            raise OSError("the camera is gone")
+        return number
+
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    work, items = (checked, range(99)) if failing == "the work" else (int, map(checked, range(99)))
+    results = threaded_map(work, items)
+    assert [next(results) for _ in range(20)] == list(range(20))
+    with pytest.raises(OSError, match="camera"):
+        next(results)

@@ -165,9 +165,13 @@ def threaded_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
         return
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) >= 4 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) >= 4 * threads:
+                    yield pending[0].result()
+                    pending.popleft()
+        except Exception:  # as with one thread, all that came before an error is given first
+            yield from (future.result() for future in pending)
+            raise
+        yield from (future.result() for future in pending)

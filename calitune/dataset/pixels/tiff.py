@@ -68,7 +68,7 @@ def _own_series(file: BinaryIO) -> list[Any]:
     """Without the sibling files that microscopes name, which tifffile would open and join."""
     import tifffile
 
-    alone = {"is_mmstack": False, "is_ndtiff": False}
+    alone: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
     opened = tifffile.TiffFile(file, **alone)
     xml = opened.ome_metadata or ""
     files = set(re.findall(r"FileName=[^>]*>([^<]*)<", xml))  # by their UUIDs
