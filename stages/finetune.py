@@ -9,7 +9,7 @@ from calitune.core import paths
 from calitune.core.records import write
 from calitune.core.workspace import Workspace
 from calitune.finetune import processes
-from calitune.finetune.run import finetune
+from calitune.finetune.run import choose_recipe, finetune
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.probe.probe import Trained
@@ -18,8 +18,10 @@ from calitune.probe.probe import Trained
 def main(params: Params, workspace: Workspace) -> None:
     checkpoints = workspace.between_runs(paths.CHECKPOINTS)
     with processes.joined(workspace.is_project):  # under torchrun, a project has several
-        probe = Trained.load(workspace, "probe")
-        tuned = finetune(probe, workspace.pool(), params.finetune, params.seed, checkpoints)
+        probe, pool = Trained.load(workspace, "probe"), workspace.pool()
+        recipe = choose_recipe(probe, pool, params.finetune)
+        tuned = finetune(probe, pool, recipe, params.seed, checkpoints)
+
         if processes.is_first():
             tuned.save(workspace, "finetune")
             tuned.cost.save(workspace / paths.cost("finetune"), exact=False)

@@ -51,7 +51,12 @@ def fit_calibration(
     val: Outputs, decision: DecisionParams, regime: str | None = None
 ) -> Calibration:
     """The temperature and the thresholds. `regime` is None for a model from outside a pipeline."""
-    return complete(CALIBRATORS[val.task.name].fit_probabilities(val, decision), val, regime)
+    return complete(scale_temperature(val, decision), val, regime)
+
+
+def scale_temperature(val: Outputs, decision: DecisionParams) -> Calibration:
+    """A calibration that has its probabilities, and no thresholds yet."""
+    return CALIBRATORS[val.task.name].fit_probabilities(val, decision)
 
 
 def complete(draft: Calibration, val: Outputs, regime: str | None = None) -> Calibration:

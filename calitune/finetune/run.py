@@ -25,17 +25,18 @@ class Finetuned(Trained):
     cost: Cost
 
 
-def finetune(
-    probe: Trained,
-    pool: Pool,
-    params: FinetuneParams,
-    seed: int,
-    checkpoints: Path | None = None,
-) -> Finetuned:
-    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
+def choose_recipe(probe: Trained, pool: Pool, params: FinetuneParams) -> Recipe:
+    """Decide each `auto`, and say what it became."""
     flips = safe_flips(probe, pool) if params.flips == "auto" else []
     recipe = resolve(params, probe.model, len(pool.training), flips, pool.is_cross_validated)
     progress.say(describe(params, recipe, probe.model))
+    return recipe
+
+
+def finetune(
+    probe: Trained, pool: Pool, recipe: Recipe, seed: int, checkpoints: Path | None = None
+) -> Finetuned:
+    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
     with (
         checkpoint_in(checkpoints, fingerprint(probe.model, pool, (recipe, seed)))
         if checkpoints

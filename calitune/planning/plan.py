@@ -10,12 +10,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError
+from calitune.core.files import scratch_folder
 from calitune.core.pool import Pool
 from calitune.dataset.prepare import prepare
 from calitune.evaluation.metrics import MAIN_SCORE, main_score
@@ -99,8 +99,8 @@ def make_plan(
     job: Job | None = None,
 ) -> Plan:
     """`domain` overrules the measured one. Without a `job`, the images are prepared afresh."""
-    with TemporaryDirectory(prefix="calitune-", ignore_cleanup_errors=True) as scratch:
-        fresh = partial(_fresh_job, params, budget, Path(scratch), frame, corrections)
+    with scratch_folder() as scratch:
+        fresh = partial(_fresh_job, params, budget, scratch, frame, corrections)
         return _Planner(params, budget, job or fresh(), domain).plan()
 
 

@@ -14,7 +14,7 @@ from calitune.core.pool import Fold
 from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
 from calitune.finetune.params import FinetuneParams
-from calitune.finetune.run import finetune
+from calitune.finetune.run import choose_recipe, finetune
 from calitune.probe.probe import solve_probe
 from calitune.probe.ridge import fresh_probe
 
@@ -24,7 +24,7 @@ def examine(probe, pool):
     def examine(images=320, **settings):
         fewer = pool.only(Fold(pool.training[:images], pool.validation))
         params = FinetuneParams(**{"epochs": 3} | settings)
-        run = finetune(probe, fewer, params, seed=0)
+        run = finetune(probe, fewer, choose_recipe(probe, fewer, params), seed=0)
         return run, diagnose(probe, run, fewer)
 
     return examine
@@ -48,7 +48,9 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
 def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
     model, _ = solve_probe(probe.model, probe.features, pool, "all")
     start = replace(probe, model=model)
-    run = finetune(start, pool, FinetuneParams(epochs=1, freeze_stages=4), seed=0)
+    run = finetune(
+        start, pool, choose_recipe(start, pool, FinetuneParams(epochs=1, freeze_stages=4)), seed=0
+    )
     shuffled, top = np.random.default_rng(0).permutation(run.features), model.widths[-1]
     without_top = np.hstack([run.features[:, :-top], 0 * run.features[:, -top:]])
     assert "forgetting" not in codes(diagnose(start, replace(run, features=without_top), pool))

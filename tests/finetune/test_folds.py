@@ -11,7 +11,7 @@ from calitune.core import progress
 from calitune.core.pool import Pool
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
-from calitune.finetune.run import finetune
+from calitune.finetune.run import choose_recipe, finetune
 from calitune.probe.probe import train_probe
 
 PARAMS = FinetuneParams(epochs=2, head="mlp", flips="none")
@@ -29,7 +29,9 @@ def folded_probe(_tiny, folded_pool):
 
 @pytest.fixture(scope="module")
 def unbroken(folded_probe, folded_pool):
-    return finetune(folded_probe, folded_pool, PARAMS, seed=0)
+    return finetune(
+        folded_probe, folded_pool, choose_recipe(folded_probe, folded_pool, PARAMS), seed=0
+    )
 
 
 def test_every_row_is_validated_once_and_the_last_run_trains_on_all(unbroken, folded_pool):
@@ -47,7 +49,9 @@ def test_a_folds_own_labels_do_not_reach_its_logits(folded_probe, folded_pool, u
     # The probe's head saw the true labels, so spoil it too: no fold may start from it.
     spoilt = replace(folded_probe, model=folded_probe.model.rebuilt())
     spoilt.model.standardise = folded_probe.model.standardise
-    logits = finetune(spoilt, relabelled, PARAMS, seed=0).val.logits
+    logits = finetune(
+        spoilt, relabelled, choose_recipe(spoilt, relabelled, PARAMS), seed=0
+    ).val.logits
     same = (logits == unbroken.val.logits).all(axis=1)
     assert np.flatnonzero(same).tolist() == own.tolist()
 
@@ -65,9 +69,13 @@ def test_a_run_that_was_cut_off_keeps_its_finished_folds(
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), progress.shown(Interrupting()):
-        finetune(folded_probe, folded_pool, PARAMS, 0, tmp_path)
+        finetune(
+            folded_probe, folded_pool, choose_recipe(folded_probe, folded_pool, PARAMS), 0, tmp_path
+        )
     with progress.shown(said := io.StringIO()):
-        again = finetune(folded_probe, folded_pool, PARAMS, 0, tmp_path)
+        again = finetune(
+            folded_probe, folded_pool, choose_recipe(folded_probe, folded_pool, PARAMS), 0, tmp_path
+        )
 
     assert all(f"Resuming after {what}." in said.getvalue() for what in resumed)
     assert "fold 1 of 3, epoch" not in said.getvalue()
@@ -98,7 +106,12 @@ def test_runs_that_freeze_differently_do_not_tie_on_validation(_tiny, digits):
     few = Pool.of(digits[0].take(np.arange(18)), digits[1].take(np.arange(6)), cross_validate=True)
     probe = train_probe(_tiny, few, "last")
     runs = [
-        finetune(probe, few, FinetuneParams(freeze_stages=frozen, flips="none"), seed=0)
+        finetune(
+            probe,
+            few,
+            choose_recipe(probe, few, FinetuneParams(freeze_stages=frozen, flips="none")),
+            seed=0,
+        )
         for frozen in (0, 1, 2)
     ]
     assert len({run.val.logits.tobytes() for run in runs}) == 3

@@ -17,7 +17,7 @@ from calitune.finetune import loop
 from calitune.finetune.checkpoint import Checkpoint, fingerprint
 from calitune.finetune.loop import batches
 from calitune.finetune.params import FinetuneParams
-from calitune.finetune.run import finetune
+from calitune.finetune.run import choose_recipe, finetune
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.heatmaps import heat_of
@@ -246,7 +246,7 @@ def test_a_caller_who_turned_gradients_off_gets_the_same_run(
         blank = create().place()
         blank.update_card(pretrained=True)
         probe = train_probe(blank, pool, "all")
-        tuned = finetune(probe, pool, params, seed=0)
+        tuned = finetune(probe, pool, choose_recipe(probe, pool, params), seed=0)
         diagnose(probe, tuned, pool)
         tuned.model.save(tmp_path / "model")
         model = fuse_batchnorm(Classifier.load(tmp_path / "model").place())

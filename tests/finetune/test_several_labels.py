@@ -13,7 +13,7 @@ from calitune.checks.diagnosis import diagnose
 from calitune.core.task import UNKNOWN, MultiLabel
 from calitune.evaluation.metrics import main_score
 from calitune.finetune.params import FinetuneParams
-from calitune.finetune.run import finetune
+from calitune.finetune.run import choose_recipe, finetune
 from calitune.planning.lr_range import find_ranges
 from calitune.probe.logistic import Solver
 from calitune.probe.probe import train_probe
@@ -73,13 +73,18 @@ def tagging_probe(_tiny, tagged):
 )
 def test_every_scheme_and_policy_trains(tagging_probe, tagged, scheme, policy):
     params = FinetuneParams(epochs=3, lr_scheme=scheme, bn_policy=policy, flips="none")
-    run = finetune(tagging_probe, tagged, params, seed=0)
+    run = finetune(tagging_probe, tagged, choose_recipe(tagging_probe, tagged, params), seed=0)
     assert run.history[-1].train_loss < run.history[0].train_loss
     assert main_score(run.val) > 0.75
 
 
 def test_a_wrecked_run_is_diagnosed_by_mean_average_precision(tagging_probe, tagged):
-    run = finetune(tagging_probe, tagged, FinetuneParams(epochs=1, base_lr=0.3, decay=1), seed=0)
+    run = finetune(
+        tagging_probe,
+        tagged,
+        choose_recipe(tagging_probe, tagged, FinetuneParams(epochs=1, base_lr=0.3, decay=1)),
+        seed=0,
+    )
     findings = {f.code: f.message for f in diagnose(tagging_probe, run, tagged).findings}
     assert "mean average precision" in findings["below_probe"] and "feature_drift" in findings
 

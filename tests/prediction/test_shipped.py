@@ -7,8 +7,9 @@ import onnxruntime
 import pandas as pd
 import pytest
 
-from calitune import Predictor, fit, fitting
+from calitune import Predictor, fit
 from calitune.deployment.export import export_onnx
+from calitune.reporting import page
 
 RULES = ("most_probable", "balanced", "sensitivity")
 
@@ -43,7 +44,7 @@ def run(request, source, tmp_path_factory):
     }
     drawn = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fitting, "render", lambda run: drawn.append(run) or "")
+        patch.setattr(page, "render", lambda run: drawn.append(run) or "")
         result = fit(source, tmp_path_factory.mktemp("fit"), params)
     return result.bundle, drawn[0].evaluation.shipped
 
