@@ -192,3 +192,12 @@ def test_dotted_and_nested_parameters_both_hold(frame, tmp_path):
     assert (stored["size"], stored["fit"]) == (32, "pad")
     with pytest.raises(calitune.CalituneError, match=r"data\.image_size is given twice"):
         calitune.fit(frame, tmp_path, QUICK | {"data": {"image_size": 48}})
+
+
+def test_images_and_corrections_may_be_in_memory(frame, tmp_path):
+    held = frame.assign(path=[{"bytes": path.read_bytes(), "path": None} for path in frame["path"]])
+    wrong = pd.DataFrame({"id": ["nobody.png"], "new_label": [0]})
+    with pytest.raises(calitune.CalituneError, match=r"no labelled image has the id 'nobody\.png'"):
+        calitune.fit(held, tmp_path, TINY, corrections=wrong)
+    result = calitune.fit(held, tmp_path, TINY | {"finetune.epochs": 0}, corrections=wrong[:0])
+    assert list(result.predictor.classes) == ["0", "1", "2"]

@@ -100,6 +100,15 @@ def fastai():
 
 
 @layout(FLAT, SPLITS)
+def fastai_beside_a_test_table():
+    marks = [split == "val" for split in SPLITS]
+    return {
+        "train.csv": csv(slice(18), path=FLAT, label=LABELS, is_valid=marks),
+        "test.csv": csv(slice(18, 24), path=FLAT, label=LABELS),
+    }
+
+
+@layout(FLAT, SPLITS)
 def splits_under_any_title():
     usage = [{"train": "Training", "val": "Validation", "test": "PrivateTest"}[s] for s in SPLITS]
     return {"labels.csv": csv(path=FLAT, label=LABELS, purpose=usage)}

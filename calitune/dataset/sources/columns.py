@@ -92,7 +92,7 @@ def unused_splits(table: pd.DataFrame, ids: Sequence[str], params: DataParams) -
         if not is_readable:
             advice = "add a column named split that holds train, val or test in every row"
         message = (
-            f"In {table.attrs['name']}, {sign}, but calitune split the images anew. To keep your "
+            f"In {table.attrs['name']}, {sign}, which calitune did not use. To keep your "
             f"splits, {advice}. If they are no splits, set data.split_column to null."
         )
         yield Finding("unused_splits", None, message)

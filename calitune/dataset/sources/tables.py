@@ -96,7 +96,11 @@ def list_tables(finder: FileFinder, params: DataParams) -> Listing:
     table.attrs["name"] = abridge(names)
     listing = list_rows(table, references, finder.files, params)
     if are_joined:
-        kept = "labels and splits" if listing.entries and listing.entries[0].split else "labels"
+        has_splits = any(entry.split for entry in listing.entries)
+        if has_splits and not title_of(table, str(params.split_column)):
+            # The training table may still mark its validation rows.
+            listing.unused += [each for part in parts for each in unused_splits(part, [], params)]
+        kept = "labels and splits" if has_splits else "labels"
         listing.choices.append(f"Took the {kept} from {abridge(names)}.")
     listed = {id for reference in references for id in reference.ids}
     others = [
