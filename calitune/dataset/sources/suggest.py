@@ -176,7 +176,8 @@ def _path_column(table: pd.DataFrame, find: Find, params: DataParams) -> str | N
 
 def _table_choices(candidates: Sequence[Candidate], params: DataParams) -> list[Options]:
     """Each way to read each table. Tables that are one split each are read together."""
-    choices, joined = [], set()
+    choices = []
+    joined: set[str] = set()
     for candidate in sorted(candidates, key=lambda each: split_in_path(each.name) != "train"):
         if candidate.name in joined:
             continue
@@ -197,7 +198,8 @@ def _with_other_splits(
     if split_in_path(train.name) != "train":
         return [train.name]
     labelled = [each.name for each in candidates if _has_labels(each.table, params)]
-    return [train.name, *(name for name in labelled if split_in_path(name) in ("val", "test"))]
+    by_split = [[n for n in labelled if split_in_path(n) == split] for split in ("val", "test")]
+    return [train.name, *(names[0] for names in by_split if len(names) == 1)]  # else it is unsure
 
 
 def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
@@ -236,9 +238,8 @@ def _has_labels(table: pd.DataFrame, params: DataParams) -> bool:
 def _split_paths(candidate: Candidate) -> list[str]:
     """The column of paths, if each is under the folder of a split."""
     cells = candidate.table[candidate.path_column]
-    splits = set(
-        splits_in_paths(paths_of([Reference(cell, candidate.find(cell)) for cell in cells]))
-    )
+    references = [Reference(cell, candidate.find(cell)) for cell in cells]
+    splits = set(splits_in_paths(paths_of(references)))
     return [candidate.path_column] if len(splits) > 1 and None not in splits else []
 
 
