@@ -87,7 +87,8 @@ def _wrap(
     line: str, items: list[int], remarks: list[tuple[int, Remark]]
 ) -> Iterator[tuple[str, list[Remark]]]:
     """Break a line before some of `items`, the columns where the items in its brackets begin."""
-    code, held = "", []
+    code = ""
+    held: list[Remark] = []
     for start, end in pairwise([0, *items, len(line)]):
         piece = line[start:end]
         own = [remark for column, remark in remarks if start <= column < end]
