@@ -102,6 +102,8 @@ stages:
            data/logits/finetune/val.npz, data/logits/finetune/test.npz,
            data/features/finetune/test.npy, models/probe/calibration.json,
            models/finetune/calibration.json, models/finetune/history.json, models/bundle,
+           data/prepared/train, data/prepared/val, data/prepared/dataset.json,
+           data/features/probe/pool.npy, data/features/finetune/pool.npy,
            data/prepared/census.json, data/audit/audit.json, data/audit/copies.json,
            models/finetune/diagnosis.json, stages/evaluate.py, calitune]
     params: [calibration]

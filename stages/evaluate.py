@@ -1,6 +1,6 @@
 """Score the regimes before and after calibration, and say what can be believed."""
 
-from calitune.calibration.bundle import unfamiliar_in
+from calitune.calibration.bundle import unfamiliar_in, unfamiliar_in_validation
 from calitune.calibration.stored import Calibration, better_regime
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
@@ -20,8 +20,10 @@ def main(params: Params, workspace: Workspace) -> None:
     calibrations = {r: Calibration.load(workspace / paths.calibration(r)) for r in paths.REGIMES}
     val = {name: workspace.logits(name, "val") for name in paths.REGIMES}
     test = {name: workspace.logits(name, "test") for name in paths.REGIMES}
-    features = workspace.features(better_regime(calibrations), "test")
-    unfamiliar = unfamiliar_in(workspace / paths.BUNDLE, features)
+    bundle, bundled = workspace / paths.BUNDLE, better_regime(calibrations)
+    unfamiliar = unfamiliar_in(bundle, workspace.features(bundled, "test"))
+    pool_features = workspace.features(bundled, "pool")
+    unfamiliar_val = unfamiliar_in_validation(bundle, workspace.pool(), pool_features)
     history = read(list[Epoch], workspace / paths.HISTORY)
     earlier = [
         *Census.load(workspace / paths.CENSUS).findings,
@@ -31,7 +33,7 @@ def main(params: Params, workspace: Workspace) -> None:
     ]
 
     evaluation, findings = evaluate_run(
-        calibrations, val, test, params.calibration, earlier, unfamiliar
+        calibrations, val, test, params.calibration, earlier, unfamiliar, unfamiliar_val
     )
 
     write_json(workspace / paths.SUMMARY, metric_files.summary(evaluation))

@@ -15,6 +15,7 @@ from calitune.calibration.familiarity import (
     FeatureStatistics,
     fit_familiarity,
     rows_needed,
+    unseen_distances,
 )
 from calitune.calibration.stored import Calibration
 from calitune.core import progress
@@ -208,3 +209,14 @@ def unfamiliar_in(folder: Path, features: np.ndarray) -> np.ndarray | None:
     bundle = open_bundle(folder)
     statistics = read_statistics(folder, bundle)
     return statistics.distances(features) > bundle.unfamiliar_distance if statistics else None
+
+
+def unfamiliar_in_validation(folder: Path, pool: "Pool", features: np.ndarray) -> np.ndarray | None:
+    """The same for the validation rows, as if they were new. `features` are the whole pool's."""
+    bundle = open_bundle(folder)
+    statistics = read_statistics(folder, bundle)
+    if statistics is None:
+        return None
+    widths = statistics.stages.sum(axis=0).astype(int).tolist()
+    distances = unseen_distances(pool, features[:, : sum(widths)], widths)
+    return np.asarray(distances[pool.validation] > bundle.unfamiliar_distance)

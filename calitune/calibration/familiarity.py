@@ -104,22 +104,34 @@ def fit_familiarity(
     """
     if proportion == 0:
         return None
-    targets = pool.split.targets
-    # The rarest few of a small validation split would say little, so every row takes a turn.
-    judged = pool if len(pool.validation) >= ENOUGH_VALIDATION else pool.cross_validated()
+    judged = _in_turns(pool)
     if len(judged.validation) < rows_needed(proportion) or not all(
         len(fold.training) >= ROWS_A_MEAN for fold in judged.folds
     ):
         return None
-    # A row lies nearer to statistics that it helped to make than a new image would.
-    distances = []
-    for fold in judged.folds:
+    distances = unseen_distances(pool, features, widths)[judged.validation]
+    familiarity = choose_threshold(distances, proportion)
+    if familiarity is None:
+        return None
+    rows = pool.training
+    return familiarity, fit_statistics(features[rows], pool.split.targets[rows], widths)
+
+
+def unseen_distances(pool: "Pool", features: np.ndarray, widths: Sequence[int]) -> np.ndarray:
+    """Of each row of the pool that validates, from statistics fitted without it; else NaN.
+
+    A row lies nearer to statistics that it helped to make than a new image would.
+    """
+    targets, distances = pool.split.targets, np.full(len(features), np.nan)
+    for fold in _in_turns(pool).folds:
         statistics = fit_statistics(features[fold.training], targets[fold.training], widths)
-        distances.append(statistics.distances(features[fold.validation]))
-    if judged.is_cross_validated:
-        statistics = fit_statistics(features[pool.training], targets[pool.training], widths)
-    familiarity = choose_threshold(np.concatenate(distances), proportion)
-    return None if familiarity is None else (familiarity, statistics)
+        distances[fold.validation] = statistics.distances(features[fold.validation])
+    return distances
+
+
+def _in_turns(pool: "Pool") -> "Pool":
+    """The rarest few of a small validation split would say little, so every row takes a turn."""
+    return pool if len(pool.validation) >= ENOUGH_VALIDATION else pool.cross_validated()
 
 
 def rows_needed(proportion: float) -> int:

@@ -50,11 +50,13 @@ def evaluate_run(
     settings: CalibrationParams,
     earlier: Sequence[Finding] = (),
     unfamiliar: np.ndarray | None = None,
+    unfamiliar_val: np.ndarray | None = None,
 ) -> tuple[Evaluation, list[Finding]]:
     """Assess each regime, and compare the last with the first. The mappings are by regime.
 
     `earlier` findings come first in the result. `unfamiliar`, (N,) booleans, marks the held-out
-    rows that the bundled model refers as unlike its training images.
+    rows that the bundled model refers as unlike its training images, and `unfamiliar_val` the
+    validation rows.
     """
     if any((split.targets == UNKNOWN).all() for split in test.values()):
         raise CalituneError("every label of every held-out image is unknown.")
@@ -74,7 +76,10 @@ def evaluate_run(
             findings += found.about_size(test[name])
             findings += found.about_calibration(figures, _regime(name))
 
-    shipped = verdict = None
+    shipped = shipped_val = verdict = None
+    if bundled in val:
+        decided = DecidedRows.of(models[bundled], val[bundled], unfamiliar_val)
+        shipped_val = score_decisions(decided, settings)
     if test:
         shipped = measure_shipped(models[bundled], test[bundled], settings, unfamiliar)
         if (chooser := val.get(bundled)) is not None:
@@ -99,6 +104,7 @@ def evaluate_run(
         settings=settings,
         bundled=bundled,
         shipped=shipped,
+        shipped_val=shipped_val,
         finetune_verdict=verdict,
         same_as=same_as,
         regimes={name: assessed[same_as.get(name, name)] for name in calibrations},

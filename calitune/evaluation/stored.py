@@ -283,6 +283,15 @@ class Shipped(Record):
     subgroups: list[SubgroupColumn]
 
 
+class ShippedFigures(Record):
+    """What runs are ranked on. Each is None where it does not exist, or was not recorded."""
+
+    accuracy: float | None = None
+    nll_after: float | None = None
+    referred: float | None = None
+    accuracy_decided: float | None = None
+
+
 class Evaluation(Versioned):
     classes: list[str] = Field(min_length=2)
     task_name: TaskName = "single"
@@ -291,6 +300,7 @@ class Evaluation(Versioned):
     settings: CalibrationParams
     bundled: str | None = None  # 0.1.0 did not record it
     shipped: Shipped | None = None  # None without held-out rows
+    shipped_val: DecisionSummary | None = None  # the same model and rule, on validation rows
     finetune_verdict: Comparison | None  # the last regime's main score against the first's
     same_as: dict[str, str] = Field(default={})  # regimes that only repeat an earlier one
     regimes: dict[str, Assessment] = Field(min_length=1)
@@ -305,6 +315,24 @@ class Evaluation(Versioned):
         """The bundled regime. For 0.1.0's files, the one that its rule chose."""
         losses = {name: each.val.nll_after for name, each in self.regimes.items() if each.val}
         return self.bundled or min(self.regimes, key=lambda name: losses.get(name, 0.0))
+
+    def shipped_figures(self, split: Literal["val", "test"]) -> ShippedFigures:
+        """The bundled model under its rule. Of earlier releases' runs, what they recorded."""
+        assessment = self.regimes[self.chosen]
+        scores = assessment.val if split == "val" else assessment.test
+        decisions = self.shipped_val if split == "val" else self.shipped
+        if scores is None:
+            return ShippedFigures()
+        if decisions is None:
+            has_rule = assessment.targets.rule != "most_probable" or self.task_name == "multi"
+            accuracy = None if has_rule else scores.accuracy
+            return ShippedFigures(accuracy=accuracy, nll_after=scores.nll_after)
+        return ShippedFigures(
+            accuracy=decisions.accuracy.value,
+            nll_after=scores.nll_after,
+            referred=decisions.referred.value,
+            accuracy_decided=decisions.decided_accuracy.value,
+        )
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -1,7 +1,7 @@
 """The contents of the files under metrics/, and of `calitune calibrate --json`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
@@ -23,7 +23,11 @@ def summary(evaluation: Evaluation) -> dict[str, JsonValue]:
     if evaluation.finetune_verdict:
         *_, last = regimes.values()
         last["verdict"] = evaluation.finetune_verdict.verdict
-    return {**regimes, "bundled": evaluation.chosen}
+    shipped: JsonValue = {
+        "val": _rounded(dict(evaluation.shipped_figures("val"))),
+        "test": _rounded(dict(evaluation.shipped_figures("test"))),
+    }
+    return {"shipped": shipped, **regimes, "bundled": evaluation.chosen}
 
 
 def _headline(assessment: Assessment) -> dict[str, JsonValue]:
@@ -44,6 +48,10 @@ def _main_scores(split: Scores) -> JsonValue:
     }
     if split.confusion is None:  # several labels an image
         figures["mean_average_precision"] = split.mean_average_precision
+    return _rounded(figures)
+
+
+def _rounded(figures: Mapping[str, float | None]) -> JsonValue:
     return {name: value and round(value, DECIMALS) for name, value in figures.items()}
 
 

@@ -6,7 +6,13 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
-from calitune.calibration.bundle import open_bundle, with_familiarity
+from calitune.calibration.bundle import (
+    open_bundle,
+    save_bundle,
+    unfamiliar_in,
+    unfamiliar_in_validation,
+    with_familiarity,
+)
 from calitune.calibration.decisions import decide
 from calitune.calibration.familiarity import fit_familiarity, fit_statistics, patterns
 from calitune.calibration.fitting import fit_calibration
@@ -131,3 +137,16 @@ def test_a_fine_tunes_top_stage_plays_no_part(made, regime, is_moved):
     assert (statistics.distances(strange_top) > 2 * ordinary).all() == is_moved
     assert (statistics.distances(strange_top) == ordinary).all() != is_moved
     assert (statistics.distances(strange_bottom) > 2 * ordinary).all()
+
+
+@pytest.mark.parametrize("regime", ["probe", "finetune"])
+def test_under_folds_validation_rows_are_as_unfamiliar_as_new_ones(made, tmp_path, regime):
+    bundle = open_bundle(made)
+    bundle = bundle.replace(provenance=bundle.provenance.replace(regime=regime))
+    features, targets = features_of(99, np.random.default_rng(0))
+    pool = pool_of(targets, 0).cross_validated()
+    bundle, statistics = with_familiarity(bundle, pool, features, WIDTHS)
+    save_bundle(tmp_path / "bundle", bundle, made, statistics)
+    # The threshold for 5% is the fifth largest of 99 distances.
+    assert unfamiliar_in_validation(tmp_path / "bundle", pool, features).sum() == 4
+    assert unfamiliar_in(tmp_path / "bundle", features).sum() < 4

@@ -159,3 +159,31 @@ def test_a_finding_is_listed_once():
     earlier = [Finding("below_probe", "finetune", "first")]
     new = [Finding("below_probe", "finetune", "again"), *[Finding("small", None, "second")] * 2]
     assert [finding.message for finding in merged(earlier, new)] == ["first", "second"]
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_the_figures_that_ship_follow_the_rule_and_count_unfamiliar_rows(split):
+    rows = {"val": two_classes(0, 600, 0.2), "test": two_classes(1, 500, 0.2)}
+    strange = {name: np.arange(len(each)) % 7 == 0 for name, each in rows.items()}
+    calibration = fitted(rows["val"], rule="balanced", target_accuracy=0.9)
+    given = ({"probe": each} for each in (calibration, rows["val"], rows["test"]))
+    evaluation, _ = run.evaluate_run(*given, QUICK, (), strange["test"], strange["val"])
+
+    truth = rows[split].targets
+    decisions = decide(calibration, rows[split].task, rows[split].logits)
+    right, referred = decisions.labels == truth, decisions.unsure | strange[split]
+    assert right.mean() != rows[split].hits().mean() and referred.mean() > decisions.unsure.mean()
+    assert dict(evaluation.shipped_figures(split)) == pytest.approx(
+        {
+            "accuracy": right.mean(),
+            "nll_after": -np.log(decisions.probabilities[np.arange(len(truth)), truth]).mean(),
+            "referred": referred.mean(),
+            "accuracy_decided": right[~referred].mean(),
+        }
+    )
+
+
+def test_where_all_is_referred_there_is_no_accuracy_of_the_rest():
+    evaluation, _ = evaluated(two_classes(0, 30), two_classes(1, 30))
+    figures = evaluation.shipped_figures("val")
+    assert (figures.referred, figures.accuracy_decided) == (1, None)

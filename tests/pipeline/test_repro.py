@@ -95,7 +95,7 @@ def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
     assert project.json("models/finetune/model/model.json")["training"]["base_lr"] == 1e-5
     table = project.run("dvc", "metrics", "diff").splitlines()
     assert any("finetune.val.nll_after" in line for line in table)
-    assert len(table) <= 24
+    assert len(table) <= 32
     assert not any(" probe." in line for line in table)
     plots = json.loads(project.run("dvc", "plots", "show", "--json"))
     assert "errors" not in plots and len(plots["data"]) >= 3
@@ -112,7 +112,7 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     for name in ("none", "policy"):
         diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
         changed = {key.split(".")[0] for key in diff["metrics/summary.json"]}
-        assert changed - {"bundled"} == {"finetune"}
+        assert changed - {"bundled", "shipped"} == {"finetune"}
     assert project.json("metrics/summary.json") == summary
 
 

@@ -20,6 +20,9 @@ HEADLINE = [*RELEASED, "auroc", "balanced_accuracy"]
 
 def test_the_summary_is_short(two):
     summary = metric_files.summary(two.evaluation)
+    shipped = summary.pop("shipped")
+    assert list(shipped["val"]) == ["accuracy", "nll_after", "referred", "accuracy_decided"]
+    assert shipped["test"]["nll_after"] == summary["probe"]["test"]["nll_after"]
     assert summary.pop("bundled") == "probe" and list(summary) == ["probe", "finetune"]
     assert summary["finetune"].pop("verdict") == "worse"
     for figures in summary.values():
