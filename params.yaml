@@ -30,28 +30,28 @@ model:
   backbone: timm:resnet18.a1_in1k  # timm:NAME, torchvision:NAME or hf:NAME
   weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
   revision: null           # a commit, tag or branch of the backbone on the Hugging Face Hub; null is its latest
-  features: auto           # the head reads the last stage or all stages; auto is the better on validation
+  features: auto           # the head reads the last backbone stage or all; auto is the better on validation
 
 finetune:
   epochs: auto             # passes over the training images; 0 leaves the probe as it is
   base_lr: auto            # the head's peak learning rate
-  decay: auto              # each step down from the head multiplies the rate by this
+  decay: auto              # each step down from the head multiplies the learning rate by this
   lr_scheme: auto          # what a step is: stage or layer; or table, for fixed ratios
   bn_policy: auto          # train, frozen_stats, frozen or groupnorm
-  freeze_stages: 0         # stages that stay frozen, from the stem up
+  freeze_stages: 0         # backbone stages that stay frozen, from the stem up
   unfreeze: all            # all at once, or progressive from the top
   optimizer: adamw         # adamw, or sgd with Nesterov momentum
   weight_decay: auto       # on weight matrices; biases and norm layers get none
-  warmup: 0.1              # share of the steps over which the rate rises, before cosine decay
+  warmup: 0.1              # proportion of the steps over which the learning rate rises
   batch_size: auto         # images a step, over all processes
   clip_gradients: true     # scale each step's gradient down to a norm of 1
-  label_smoothing: 0.1     # share of each label spread over all classes
+  label_smoothing: 0.1     # proportion of each label spread over all classes
   head: linear             # linear, or mlp for a hidden layer with dropout
   head_init: probe         # start the head from the probe's, or at random
   head_width: 512          # hidden units of the mlp head
   head_dropout: 0.2        # dropout of the mlp head
   flips: auto              # none, mirror or all; auto keeps those that the probe's accuracy survives
-  shift: auto              # largest random shift, as a share of the image's side
+  shift: auto              # largest random shift, as a proportion of the image's side
   precision: auto          # of training's products: float32, or bfloat16 where it is faster
   deterministic: true      # false lets a GPU pick faster kernels whose results vary
 
