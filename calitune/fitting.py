@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import count
 from numbers import Real
@@ -22,16 +22,19 @@ from pydantic import JsonValue
 
 from calitune.calibration.bundle import INDEX
 from calitune.core import paths, progress
+from calitune.core.callers import FitCaller, advising
 from calitune.core.errors import CalituneError
 from calitune.core.files import move_together, read_json, scratch_folder, sha256, write_json
 from calitune.core.params import dotted, with_values
 from calitune.core.records import Finding, read
 from calitune.core.workspace import Workspace
+from calitune.evaluation.stored import Evaluation
 from calitune.pipeline.params import Params, parse_params
 from calitune.pipeline.stage import call_stage
 from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
 from calitune.project.pin import TEMPLATE
+from calitune.reporting.terminal import answer_text
 
 AnyPath = str | os.PathLike[str]
 
@@ -41,14 +44,18 @@ RECORD = ".calitune-fit.json"  # their digests, by which the next fit knows what
 
 @dataclass(frozen=True)
 class FitResult:
-    """What `fit` made. As the last line of a notebook's cell, it shows the report."""
+    """What `fit` made. It prints as a few lines; at the end of a notebook's cell, as the report."""
 
     summary: dict[str, JsonValue]  # as metrics/summary.json has it
     findings: list[Finding]
     params: dict[str, object]  # the caller's and the plan's: pass them again to repeat the run
     bundle: Path
     report: Path
-    predictor: Predictor = field(repr=False)
+    predictor: Predictor
+    answer: str = ""  # the few lines that the report opens with
+
+    def __repr__(self) -> str:
+        return self.answer or f"FitResult(bundle={self.bundle!r}, report={self.report!r})"
 
     def _repr_html_(self) -> str:
         # In a frame of its own, so that the page's styles and the notebook's stay apart.
@@ -80,25 +87,28 @@ def fit(
     settings = _settings(source, params)
     if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
         raise CalituneError(f"minutes is {minutes!r}; it accepts a number from 0.")
-    out = Path(out).expanduser().resolve()
+    params = dotted(params)
+    you = FitCaller(source, Path(out).expanduser(), params, table)
+    out = you.out.resolve()
     _check_free(out)
 
-    with progress.shown(sys.stdout if verbose else None), _scratch_in(out) as scratch:
+    stream = sys.stdout if verbose else None
+    with advising(you), progress.shown(stream), _scratch_in(out) as scratch:
         if minutes is not None:
-            params = dotted(params)
             plan = make_plan(settings, Budget(minutes, started, given=params), frame, table)
             progress.say("\n".join(plan.reasons))
-            params |= plan.overrides
+            params |= plan.overrides  # in place, so that advice repeats the plan too
             settings = _settings(source, params)
         workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
         _run_stages(settings, workspace)
         summary = read_json(workspace / paths.SUMMARY)
         findings = read(list[Finding], workspace / paths.FINDINGS)
+        answer = answer_text(Evaluation.load(workspace / paths.DETAILS), findings)
         kept = _publish(workspace, out)
     if kept:
         warnings.warn(kept, stacklevel=2)
     bundle, report = out / paths.BUNDLE.name, out / paths.REPORT.name
-    return FitResult(summary, findings, params, bundle, report, Predictor(bundle))
+    return FitResult(summary, findings, params, bundle, report, Predictor(bundle), answer)
 
 
 def _corrections(given: AnyPath | pd.DataFrame | None) -> Path | pd.DataFrame | None:

@@ -13,7 +13,7 @@ from calitune.evaluation.run import evaluate_run
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.reporting import metric_files
-from calitune.reporting.terminal import run_text
+from calitune.reporting.terminal import details_text
 
 
 def main(params: Params, workspace: Workspace) -> None:
@@ -41,7 +41,7 @@ def main(params: Params, workspace: Workspace) -> None:
     write_text(workspace / paths.DETAILS, metric_files.details_json(evaluation))
     write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(history))
     write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))
-    progress.say(run_text(evaluation, findings))
+    progress.say(details_text(evaluation, findings))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Write the offline report."""
+"""Write the offline report, and end the run with its answer."""
 
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
@@ -12,6 +12,7 @@ from calitune.network.overlays import Heatmaps
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.reporting.page import Run, render
+from calitune.reporting.terminal import closing_text
 
 
 def main(params: Params, workspace: Workspace) -> None:
@@ -34,7 +35,7 @@ def main(params: Params, workspace: Workspace) -> None:
         contact_sheet=sheet.read_bytes() if sheet.exists() else None,
     )
     write_text(workspace / paths.REPORT, render(run))
-    progress.say(f"The report is {workspace.as_shown(paths.REPORT)}: open it in a browser.")
+    progress.say(f"\n{closing_text(evaluation, run.findings)}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 from calitune.calibration import proportions
 from calitune.calibration.stored import Calibration, Outcome
 from calitune.calibration.thresholds import rows_for
+from calitune.core.callers import caller
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.task import UNKNOWN
@@ -38,7 +39,8 @@ def about_size(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
         if "fold" in val.rows:
             advice = " Every image that is not held out is in use already: label more."
         elif in_pipeline:
-            advice = " To choose them from the training images too, run with `-S data.folds=5`."
+            folds = caller().overrides({"data.folds": 5})
+            advice = f" To choose them from the training images too, run with `{folds}`."
         yield Finding(
             "small_validation",
             None,

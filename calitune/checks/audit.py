@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import chdtri
 
 from calitune.checks.stored import Audit, Suspect
-from calitune.core import paths
+from calitune.core.callers import caller
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.split import numbered_rows
@@ -52,7 +52,7 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
             f"({wrong_proportion:.0%}) look wrong, and up to {most:,} "
             f"({most / len(choices):.0%}) if the slips are between classes that look alike. "
             f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
-            f"out in {paths.CORRECTIONS}."
+            f"out {caller().how_to_correct}."
         )
         findings.append(Finding("suspect_labels", None, message))
     audit = Audit(rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings)

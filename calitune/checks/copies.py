@@ -12,6 +12,7 @@ from numpy.polynomial.legendre import legvander2d
 from PIL import Image
 from scipy.ndimage import laplace
 
+from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.core.pool import Pool
 from calitune.core.records import Finding
@@ -44,7 +45,7 @@ def find_copies(
     where = "splits or folds" if pool.is_cross_validated else "splits"
     message = (
         f"These look like one picture in two {where}, perhaps resized or recompressed, which "
-        f"flatters the scores: {named}. Leave one of each pair out, in corrections.csv."
+        f"flatters the scores: {named}. Leave one of each pair out, {caller().how_to_correct}."
     )
     return [Finding("near_duplicates", None, message)]
 

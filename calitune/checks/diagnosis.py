@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from calitune.checks.stored import Diagnosis, StageDrift
+from calitune.core.callers import caller
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
 from calitune.core.records import Finding
@@ -45,10 +46,9 @@ def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
     advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
     if batchnorm.uses_batch_statistics(tuned.model, recipe.policy) and len(sample) > 1:
         faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
-        policy = batchnorm.safe_policy(probe.model.card.pretrained)
-        advice["bn_collapse"] = f"-S finetune.bn_policy={policy}"
+        advice["bn_collapse"] = _batchnorm_advice(probe.model)
     findings = [
-        Finding(code, "finetune", f"{fault} Try: dvc exp run {advice[code]}")
+        Finding(code, "finetune", f"{fault} Try: {caller().trying(advice[code])}")
         for code, fault in faults.items()
         if fault
     ]
@@ -130,7 +130,11 @@ def _bn_collapse(
     )
 
 
-def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> str:
+def _batchnorm_advice(probe: Classifier) -> dict[str, object]:
+    return {"finetune.bn_policy": batchnorm.safe_policy(probe.card.pretrained)}
+
+
+def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> dict[str, object]:
     """Overrides that undo the likeliest causes or, failing those, lower the learning rate."""
     defaults = FinetuneParams(optimizer=recipe.optimizer)
     sound = resolve(defaults, probe, len(pool.training), [], pool.is_cross_validated)
@@ -140,8 +144,8 @@ def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> str:
     for key in ("lr_scheme", "decay", "bn_policy", "head_init"):
         if getattr(recipe, key) != getattr(sound, key):
             changes[key] = getattr(sound, key)
-    changes = changes or {"base_lr": f"{recipe.base_lr / 3:.1g}"}
-    return " ".join(f"-S finetune.{key}={value}" for key, value in changes.items())
+    changes = changes or {"base_lr": float(f"{recipe.base_lr / 3:.1g}")}
+    return {f"finetune.{key}": value for key, value in changes.items()}
 
 
 def similarity(before: np.ndarray, after: np.ndarray) -> float:

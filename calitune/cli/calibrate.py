@@ -53,6 +53,7 @@ def calibrate(
     """
     from calitune.calibration.fitting import fit_calibration
     from calitune.core import progress
+    from calitune.core.callers import LogitsCaller, advising
     from calitune.evaluation.logit_files import read_splits
     from calitune.evaluation.logit_table import Form
     from calitune.evaluation.run import evaluate_model
@@ -73,9 +74,10 @@ def calibrate(
     with progress.shown(sys.stderr if json else sys.stdout):
         val_outputs, test_outputs = read_splits(val, test, form)
     calibration = fit_calibration(val_outputs, params.decision)
-    evaluation, findings = evaluate_model(
-        calibration, val_outputs, test_outputs, params.calibration
-    )
+    with advising(LogitsCaller()):
+        evaluation, findings = evaluate_model(
+            calibration, val_outputs, test_outputs, params.calibration
+        )
     if json:
         echo(model_json(evaluation, findings), nl=False)
     else:

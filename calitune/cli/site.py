@@ -10,6 +10,7 @@ from typer import Argument, Option
 from calitune.cli.models import BundleFolder, BundleOrGraph, check_new_folder
 from calitune.cli.options import AsJson, Overrides
 from calitune.core import paths, progress
+from calitune.core.callers import SiteCaller, advising
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 
@@ -29,27 +30,33 @@ def evaluate(
     from calitune.deployment import site as sites
     from calitune.prediction.predictor import load_engine
     from calitune.reporting.page import Run, render
-    from calitune.reporting.terminal import run_text
+    from calitune.reporting.terminal import closing_text, details_text
 
     if out and out.exists() and not out.is_dir():
         raise CalituneError(f"{out} is a file, and --out takes a folder.")
     engine = load_engine(bundle)
     params = sites.site_params(engine.bundle, data, table, overrides or [], refits=False)
-    with progress.shown(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with (
+        advising(SiteCaller(bundle, data, table, overrides or [], out)),
+        progress.shown(sys.stderr),
+        TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
         site = sites.read_site(engine, params, Path(scratch))
         evaluation, findings = sites.evaluate_site(engine.bundle, site, params)
-        as_text = sites.site_json if as_json else run_text
+        as_text = sites.site_json if as_json else details_text
         print(as_text(evaluation, findings).rstrip(), flush=True)
         if out:
             run = Run(
                 evaluation,
                 findings,
                 held_out=site.split,
-                subject=f"{bundle.resolve().name} on {data.resolve().name}",
                 census=site.census,
                 heatmaps=sites.mistakes_drawn(engine, site, evaluation),
             )
             write_text(out / paths.REPORT.name, render(run))
+        if not as_json:
+            print(f"\n{closing_text(evaluation, findings)}")
+        elif out:
             progress.say(f"The report is {out / paths.REPORT.name}: open it in a browser.")
 
 

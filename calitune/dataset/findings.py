@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from statistics import median
 
+from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.core.records import Finding
 from calitune.dataset.entries import PATIENT_ID, Entry
@@ -28,10 +29,12 @@ def check_pictures(faults: Mapping[str, str], unlike: Mapping[str, str]) -> list
     findings = []
     for fault in sorted(set(faults.values())):
         ids = [id for id in faults if faults[id] == fault]
-        message = (
-            f"{len(ids):,} of the pictures came out {fault}: {abridge(ids, 5)}. Look at them and "
-            "at the contact sheet; for files of more than 8 bits, check data.window and data.bands."
-        )
+        message = f"{len(ids):,} of the pictures came out {fault}: {abridge(ids, 5)}. Look at them."
+        if caller().trains:
+            message += (
+                " The contact sheet shows what the model sees; for files of more than 8 bits, "
+                "check data.window and data.bands."
+            )
         findings.append(Finding("flat_pictures", None, message))
     if unlike:
         listed = abridge((f"{id} ({why})" for id, why in unlike.items()), 3, "; ")

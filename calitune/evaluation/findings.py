@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from calitune.calibration import proportions
 from calitune.calibration.findings import SMALL, is_small, size_in_words
 from calitune.calibration.rules import RULES, Sensitivity
+from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
@@ -18,6 +21,7 @@ TARGETS = {
     "coverage": "coverage of the prediction sets",
     "sensitivity": "sensitivity under the sensitivity rule",
 }
+RARE = 2  # a class is rare where the commonest has this many times its images
 
 
 def merged(earlier: Iterable[Finding], new: Iterable[Finding]) -> list[Finding]:
@@ -42,13 +46,17 @@ def about_size(test: Outputs) -> Iterator[Finding]:
 def about_calibration(figures: HeldOut, regime: str | None) -> Iterator[Finding]:
     comparison = figures.calibration_verdict
     if comparison.difference > 1e-9:
-        noise = "beyond" if comparison.verdict == "worse" else "within"
+        meaning = "which is not statistically significant and calls for no action."
+        if comparison.verdict == "worse":
+            meaning = (
+                "which is statistically significant. The temperature stays, since held-out data "
+                "only judges. The images that chose it may be too few, or unlike these."
+            )
         yield Finding(
             "calibration_hurt",
             regime,
             f"Calibration raised held-out NLL from {figures.nll_before:.4f} to "
-            f"{figures.nll_after:.4f}, which is {noise} noise. The temperature stays: held-out "
-            "data only judges. The images that chose it may be too few, or unlike these.",
+            f"{figures.nll_after:.4f}, {meaning}",
         )
 
 
@@ -67,10 +75,12 @@ def about_shipped(
     shipped: Shipped, assessment: Assessment, test: Outputs, regime: str | None
 ) -> Iterator[Finding]:
     val_rows = assessment.val.rows if assessment.val else SMALL
+    splits = [split.per_class.rows for split in (assessment.val, assessment.test) if split]
+    sizes = np.sum(splits, axis=0)
     messages = {
         "target_missed": _missed_targets(shipped, assessment, test.classes),
-        "class_never_predicted": _never_predicted(shipped, test.classes),
-        "errors_escape_referral": _escapes(shipped, test),
+        "class_never_predicted": _never_predicted(shipped, sizes, test.classes),
+        "errors_escape_referral": _escapes(shipped, sizes, test),
         "subgroup_gap": _gaps(shipped),
         "unfamiliar_images": _unfamiliar(shipped, assessment.targets.unfamiliar_share, val_rows),
     }
@@ -96,54 +106,69 @@ def _missed_targets(shipped: Shipped, assessment: Assessment, classes: Sequence[
     ]
     if sentences:
         sentences.append("The images that chose the thresholds are too few, or unlike these.")
-    assert assessment.test is not None
-    rule = assessment.test.after.rules.get(Sensitivity.details_key)
-    if rule and rule.specificity is not None and rule.specificity < USELESS_SPECIFICITY:
+    if (specificity := useless_specificity(assessment)) is not None:
         sentences.append(
             f"The rule for {100 * assessment.targets.target_sensitivity:g}% sensitivity has a "
-            f"specificity of {rule.specificity:.1%}: it calls nearly every image positive. That "
+            f"specificity of {specificity:.1%}: it calls nearly every image positive. That "
             "target needs a better model, or more positive images."
         )
+    sensitivity = shipped.targets.get("sensitivity")
+    fails = specificity is not None or (sensitivity and sensitivity.verdict == "missed")
+    if fails and not RULES[shipped.rule].targets_sensitivity:
+        sentences.append("The sensitivity rule is not in use, so its figures call for no action.")
     return " ".join(sentences)
 
 
-def _never_predicted(shipped: Shipped, classes: Sequence[str]) -> str:
-    never = [
-        f"{classes[label]!r} ({rows:,} held out)"
+def useless_specificity(assessment: Assessment) -> float | None:
+    """That of the sensitivity rule, in use or not, if it calls nearly every image positive."""
+    rule = assessment.test.after.rules.get(Sensitivity.details_key) if assessment.test else None
+    is_useless = rule and rule.specificity is not None and rule.specificity < USELESS_SPECIFICITY
+    return rule.specificity if rule and is_useless else None
+
+
+def _other_rule(shipped: Shipped, sizes: np.ndarray, labels: Iterable[int]) -> str:
+    """The balanced rule helps only classes that are rarer than others."""
+    is_rare = any(RARE * sizes[label] <= sizes.max() for label in labels)
+    if not is_rare or not RULES[shipped.rule].picks_most_probable:
+        return ""
+    balanced = caller().trying({"decision.rule": "balanced"})
+    return f" The balanced rule favours rare classes: `{balanced}`."
+
+
+def _never_predicted(shipped: Shipped, sizes: np.ndarray, classes: Sequence[str]) -> str:
+    never = {
+        label: f"{classes[label]!r} ({rows:,} held out)"
         for label, rows in enumerate(shipped.per_class.rows)
         if rows and shipped.per_class.precision[label] is None
-    ]
+    }
     if not never:
         return ""
-    rule = RULES[shipped.rule]
-    other_rule = ", or try `decision.rule: balanced`" if rule.picks_most_probable else ""
-    return (
-        f"No held-out image is labelled {abridge(never)}. Add images of such a class{other_rule}."
-    )
+    advice = " Add training images of such a class." if caller().trains else ""
+    advice += _other_rule(shipped, sizes, never)
+    return f"The model gives no held-out image the label {abridge(never.values())}.{advice}"
 
 
-def _escapes(shipped: Shipped, test: Outputs) -> str:
+def _escapes(shipped: Shipped, sizes: np.ndarray, test: Outputs) -> str:
     """Classes whose unreferred errors are significantly more than the target allows."""
     allowed = 1 - shipped.targets["accuracy"].target
     judged = sum(map(bool, shipped.per_class.rows)) or 1
     alpha = 2 * proportions.ALPHA / judged  # one side of each class
-    groups, members, named = test.groups, test.task.one_hot(test.targets) == 1, []
+    groups, members, named = test.groups, test.task.one_hot(test.targets) == 1, {}
     counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
     for label, (escaped, rows) in enumerate(counts):
         if escaped <= ESCAPE_MARGIN * allowed * rows:
             continue
         units = proportions.independent_units(proportions.among(groups, members[:, label]), rows)
         if proportions.wilson(escaped / rows, units, alpha)[0] > allowed:
-            named.append(f"{test.classes[label]!r} ({escaped:,} of {rows:,}, {escaped / rows:.0%})")
+            counted = f"{escaped:,} of {rows:,}, {escaped / rows:.0%}"
+            named[label] = f"{test.classes[label]!r} ({counted})"
     if not named:
         return ""
-    other_rule = " `decision.rule: balanced` favours rare classes."
-    if shipped.labels:
-        other_rule = " A higher `decision.target_accuracy` refers more." + other_rule
     return (
-        f"Many held-out images of {abridge(named)} do not get that label and are not referred. The "
-        "accuracy target is an average over all images, and does not protect each class."
-        + (other_rule if RULES[shipped.rule].picks_most_probable else "")
+        f"Many held-out images of {abridge(named.values())} do not get that label and are not "
+        "referred. The accuracy target is an average over all images, and does not protect each "
+        "class. A higher `decision.target_accuracy` refers more images."
+        + _other_rule(shipped, sizes, named)
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from calitune.core import progress
+from calitune.core.callers import caller
 from calitune.core.card import Cost, Epoch
 from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
@@ -157,9 +158,10 @@ def train_one_epoch(
 
 def require_finite(value: float, recipe: Recipe) -> None:
     if not math.isfinite(value):
+        auto = caller().overrides({"finetune.base_lr": "auto"})
         raise CalituneError(
             f"the loss became {value}, so training stopped. finetune.base_lr ({recipe.base_lr:g}) "
-            "is probably too high: try -S finetune.base_lr=auto, or a tenth of this one."
+            f"is probably too high: try {auto}, or a tenth of this one."
         )
 
 

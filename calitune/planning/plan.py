@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from calitune.core import progress
+from calitune.core.callers import caller
 from calitune.core.errors import CalituneError
 from calitune.core.files import scratch_folder
 from calitune.core.pool import Pool
@@ -143,7 +144,8 @@ class _Planner:
 
         domain, reasons = self.domain_of(winner), []
         if strategy != "scratch" and self.domain is None:
-            reasons.append(f"{strategies.SIGNS[domain]} --domain overrules this.")
+            option = " --domain overrules this." if caller().has_dvc else ""
+            reasons.append(strategies.SIGNS[domain] + option)
         reasons.append(
             f"From {standing.images:,} images, a quick probe of {winner.name} reaches "
             f"{standing.score:.0%} {MAIN_SCORE[self.job.info.task_name]}."

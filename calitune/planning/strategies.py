@@ -1,5 +1,6 @@
 """The ways to transfer, and rules of thumb for choosing among them."""
 
+from calitune.core.callers import caller
 from calitune.evaluation.metrics import main_score
 from calitune.finetune.params import FinetuneParams
 from calitune.planning.race import Entrant, Trial
@@ -47,7 +48,8 @@ def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:
     """The strategy for a run that may take any time, and its reason."""
     size = f"{images:,} training images"
     if images > 100_000 and domain == "far":
-        return "full", f"{size} can train every layer. Compare with -S model.weights=random."
+        from_scratch = caller().overrides({"model.weights": "random"})
+        return "full", f"{size} can train every layer. Compare with {from_scratch}."
     if images >= 10_000:
         return "full", f"{size} can train every layer."
     if images >= 1000 and domain == "far":

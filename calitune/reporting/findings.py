@@ -89,6 +89,37 @@ KINDS = {
     for code, meaning in meanings.items()
 }
 
+# What a finding asks of a person, in the words of the answer. Its message has the particulars.
+_CODES_BY_ACTION = {
+    "Check that the classes and labels were read as you meant, and run again.": (
+        "no_better_than_chance ambiguous_layout placeholder_label unlearnable_labels"
+    ),
+    "Check the images that look wrong, and run again.": "mask_like flat_pictures unlike_files",
+    "Keep related images in one split, and run again: the scores may be too good.": (
+        "group_overlap unused_groups large_group"
+    ),
+    "Say which splits to use, and run again.": "unused_splits",
+    "Leave out the copied images, and run again: the scores may be too good.": (
+        "duplicates near_duplicates"
+    ),
+    "Correct the labels that look wrong, and run again.": "suspect_labels",
+    "Label more images, and run again.": (
+        "target_missed referral_unsupported small_validation calibration_hurt"
+    ),
+    "Label more images of the classes that fall short, and run again.": (
+        "class_never_predicted errors_escape_referral class_absent label_too_rare "
+        "sensitivity_unsupported sensitivity_assumed"
+    ),
+    "Find out why some images do worse than others.": "unfamiliar_images subgroup_gap",
+}
+ACTIONS = {code: action for action, codes in _CODES_BY_ACTION.items() for code in codes.split()}
+# Those that recalibration may answer, where the model cannot be trained again.
+NEW_THRESHOLDS = {
+    *("target_missed", "calibration_hurt", "class_never_predicted", "errors_escape_referral"),
+    *("referral_unsupported", "sensitivity_unsupported", "sensitivity_assumed"),
+    *("thresholds_unchecked", "unfamiliar_images"),
+}
+
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """The most severe first. A code that only another release knows comes last."""
@@ -104,5 +135,8 @@ def needing_action(evaluation: Evaluation, findings: Iterable[Finding]) -> list[
         idle.add("calibration_hurt")
     if not RULES[assessment.targets.rule].targets_sensitivity:
         idle |= {"sensitivity_unsupported", "sensitivity_assumed"}
+        targets = evaluation.shipped.targets if evaluation.shipped else {}
+        if all(each.verdict != "missed" for name, each in targets.items() if name != "sensitivity"):
+            idle.add("target_missed")
     unused = set(evaluation.regimes) - {evaluation.chosen}
     return ranked(f for f in findings if f.code not in idle and f.regime not in unused)

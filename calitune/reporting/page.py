@@ -20,6 +20,7 @@ from calitune.dataset.census import Census
 from calitune.evaluation.stored import Confusion, Evaluation
 from calitune.pipeline.params import Params
 from calitune.reporting import charts, findings, tables, words
+from calitune.reporting.answer import answer_of
 from calitune.version import VERSION
 
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "dvc")
@@ -35,7 +36,6 @@ class Run:
     evaluation: Evaluation  # with held-out figures
     findings: Sequence[Finding]
     held_out: Split  # the pictures, in the order of the evaluated rows
-    subject: str = ""  # a line on what was judged; without one, the backbone in `params`
     params: Params | None = None
     census: Census | None = None
     history: Sequence[Epoch] = ()
@@ -74,6 +74,7 @@ def render(run: Run) -> str:
     }
     environment.globals |= {
         "run": run,
+        "answer": answer_of(run.evaluation, run.findings),
         "evaluation": run.evaluation,
         "classes": classes,
         "task": run.evaluation.task_name,

@@ -17,6 +17,7 @@ from calitune.evaluation.stored import (
     Shipped,
     TwoClasses,
 )
+from calitune.reporting.answer import standing
 from calitune.reporting.words import MISSING, Style, number, percent, span
 
 STYLES = {"percent": percent, "number": number}
@@ -25,13 +26,7 @@ TARGETS = {
     "coverage": "Coverage of prediction sets",
     "sensitivity": "Sensitivity",
 }
-TARGET_VERDICTS = {
-    "met": "met",
-    "within noise": "below, inconclusive",
-    "missed": "missed",
-    "no threshold": "no threshold",
-    "no rows": "no images to judge by",
-}
+RESULTS = {"likely": "likely, not shown", "doubtful": "in doubt", "no rows": "no images"}
 
 Cell = tuple[str, str]  # a value, and its 95% interval or nothing
 
@@ -53,6 +48,13 @@ def score_rows(task: TaskName, splits: Sequence[Scores], brief: bool = False) ->
         for metric in metrics_of(task).values()
         if metric.brief or not brief
     ]
+
+
+def brief_rows(evaluation: Evaluation) -> list[Row]:
+    """The models side by side, on held-out images."""
+    models = list(evaluation.models.values())
+    rows = score_rows(evaluation.task_name, [each.test for each in models if each.test], brief=True)
+    return [*rows, Row("Temperature", [(number(each.temperature), "") for each in models])]
 
 
 def score_cell(task: TaskName, split: Scores, name: str) -> Cell:
@@ -108,8 +110,8 @@ def target_rows(evaluation: Evaluation) -> list[Row]:
         measured = (
             (MISSING, "") if check.verdict == "no threshold" else proportion_cell(check.measured)
         )
-        target, verdict = f"{100 * check.target:g}%", TARGET_VERDICTS[check.verdict]
-        rows.append(Row(title, [(target, ""), measured, (verdict, "")]))
+        target, found = f"{100 * check.target:g}%", standing(shipped, name)
+        rows.append(Row(title, [(target, ""), measured, (RESULTS.get(found, found), "")]))
     return rows
 
 

@@ -8,30 +8,51 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from calitune.core.callers import caller
+from calitune.core.errors import abridge
 from calitune.core.records import Finding
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting import tables, words
-from calitune.reporting.findings import ranked
+from calitune.reporting.answer import answer_of
+from calitune.reporting.findings import needing_action, ranked
 from calitune.reporting.tables import Row
 
+CLASS_NAMES_WIDTH = 40  # characters
 
-def run_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
-    """A pipeline's models, or one bundle, on held-out images."""
-    models = evaluation.models
-    held_out = [each.test for each in models.values() if each.test]
-    rows = tables.score_rows(evaluation.task_name, held_out, brief=True)
-    scores = _table(
-        f"Held out: {held_out[0].rows:,} images",
-        [f"{words.name(regime)}\nbefore -> after" for regime in models],
-        [*rows, tables.temperature_row(list(models.values()))],
-    )
+
+def details_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """What stands behind the answer. It is printed first, so that it may scroll away."""
     return _paragraphs(
-        scores,
-        tables.withheld(held_out),
-        _verdicts(evaluation),
-        *_shipped(evaluation),
-        _findings(findings),
+        *_shipped(evaluation), _verdicts(evaluation), _findings(evaluation, findings)
     )
+
+
+def closing_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """The screen that a run ends with: the models side by side, and the answer."""
+    scores = _table(
+        "Held out",
+        [f"{words.name(regime)}, raw -> calibrated" for regime in evaluation.models],
+        [
+            Row(row.name, [(value, "") for value, _ in row.cells])
+            for row in tables.brief_rows(evaluation)
+        ],
+    )
+    return _paragraphs(scores, answer_text(evaluation, findings))
+
+
+def answer_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    answer, classes = answer_of(evaluation, findings), evaluation.classes
+    kind = "labels" if evaluation.task_name == "multi" else "classes"
+    names = abridge(classes, words.names_that_fit(classes, CLASS_NAMES_WIDTH))
+    lines = [f"{answer.name}: {len(classes)} {kind} ({names})"]
+    lines.append(answer.hundred.sentence)
+    lines += [f"{target.headline} {target.evidence}" for target in answer.targets]
+    for number, step in enumerate(answer.steps, 1):
+        cause = f" ({step.finding.code})" if step.finding else ""
+        lines += [f"{number}. {step.action}{cause}", f"   {step.command}"]
+    if report := caller().report:
+        lines.append(f"The report is {report}: open it in a browser.")
+    return "\n".join(lines)
 
 
 def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
@@ -53,7 +74,9 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
     ]
     if assessment.test is None:
         flattered = "Validation chose the temperature, so these flatter it."
-        return _paragraphs(*parts, f"{flattered} Add --test for a verdict.", _findings(findings))
+        return _paragraphs(
+            *parts, f"{flattered} Add --test for a verdict.", _findings(evaluation, findings)
+        )
 
     if evaluation.shipped and evaluation.shipped.labels:
         # Values alone, so that it fits a terminal; the JSON has their intervals.
@@ -63,7 +86,7 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         ]
         parts.append(_table("Held out", ["images", "AP", "AUROC", "NLL", "ECE"], by_label))
         return _paragraphs(
-            *parts, *_shipped(evaluation), _verdicts(evaluation), _findings(findings)
+            *parts, *_shipped(evaluation), _verdicts(evaluation), _findings(evaluation, findings)
         )
 
     rows = []
@@ -75,7 +98,7 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         _table("Decisions", ["held out\nbefore -> after"], rows),
         "" if positive is None else f"The positive class is {positive!r}.",
         _verdicts(evaluation),
-        _findings(findings),
+        _findings(evaluation, findings),
     )
 
 
@@ -108,9 +131,18 @@ def _verdicts(evaluation: Evaluation) -> str:
     return "\n".join(f"{each.answer} {each.evidence}" for each in words.verdicts(evaluation))
 
 
-def _findings(findings: Sequence[Finding]) -> str:
-    lines = [f"- {words.finding_title(each)}: {each.message}" for each in ranked(findings)]
-    return "\n".join(["Findings:" if findings else "No findings.", *lines])
+def _findings(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+    """Those that call for an action come last, where the eye is."""
+    actions = needing_action(evaluation, findings)
+    lists = {
+        "Findings that call for no action:": [f for f in ranked(findings) if f not in actions],
+        "Findings that call for action:": actions,
+    }
+    lines = []
+    for heading, members in lists.items():
+        if members:
+            lines += [heading, *(f"- {words.finding_title(f)}: {f.message}" for f in members)]
+    return "\n".join(lines) or "There are no findings."
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> str:

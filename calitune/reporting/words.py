@@ -1,7 +1,9 @@
 """Figures as plain words, the same in the terminal and in the report."""
 
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from calitune.calibration.rules import RULES
 from calitune.checks.stored import Suspect
@@ -12,8 +14,8 @@ from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Proportion
 
 MISSING = "–"
 NO_SETS = "Prediction sets and their coverage do not apply to several labels an image."
+NOT_SIGNIFICANT = " The difference is not statistically significant."
 
-MOST_ACTIONS = 4
 MOST_LABELS = 50  # whose worst errors the report shows as pictures
 
 Style = Callable[[float | None], str]
@@ -42,6 +44,11 @@ def with_interval(proportion: Proportion) -> str:
     return percent(proportion.value) + (
         f" ({span(proportion.interval)})" if proportion.interval else ""
     )
+
+
+def names_that_fit(names: Sequence[str], characters: int) -> int:
+    """How many of the first names; at least one."""
+    return max(bisect(list(accumulate(len(each) + 2 for each in names)), characters), 1)
 
 
 def validation(evaluation: Evaluation) -> str:
@@ -111,7 +118,7 @@ def _finetune_verdict(evaluation: Evaluation) -> list[Verdict]:
     answer = {
         "better": f"{method.capitalize()} beat {the_old}.",
         "worse": f"The {below}.",
-        "cannot tell": f"Cannot tell whether {method} beat {the_old}.",
+        "cannot tell": f"The held-out images do not show whether {method} beat {the_old}.",
     }[comparison.verdict]
     score = MAIN_SCORE[evaluation.task_name]
     evidence = (
@@ -119,8 +126,8 @@ def _finetune_verdict(evaluation: Evaluation) -> list[Verdict]:
         f"{percent(new.test.main_score)}: {100 * comparison.difference:+.1f} points"
         f"{_bracket(comparison.interval, 100, 1)}."
     )
-    if comparison.difference < 0 and comparison.verdict != "worse":
-        evidence += f" The {below} there, but not significantly."
+    if comparison.verdict == "cannot tell":
+        evidence += NOT_SIGNIFICANT
     if old.val and new.val and (new.val.main_score or 0) < (old.val.main_score or 0):
         evidence += (
             f" On {validation(evaluation)} the {below}: "
@@ -134,12 +141,14 @@ def _calibration_verdict(test: HeldOut, model: str) -> Verdict:
     answer = {
         "better": f"Calibration helped the {model}.",
         "worse": f"Calibration hurt the {model}.",
-        "cannot tell": f"Cannot tell whether calibration helped the {model}.",
+        "cannot tell": f"The held-out images do not show whether calibration helped the {model}.",
     }[comparison.verdict]
     evidence = (
         f"Held-out NLL went from {test.nll_before:.4f} to {test.nll_after:.4f}: "
         f"{comparison.difference:+.4f}{_bracket(comparison.interval, 1, 4)}."
     )
+    if comparison.verdict == "cannot tell":
+        evidence += NOT_SIGNIFICANT
     return Verdict(comparison.verdict, answer, evidence)
 
 

@@ -83,7 +83,7 @@ def test_unfamiliar_images_are_named_when_significant(count, named):
     assert ("unfamiliar_images" in found) == named
 
 
-@pytest.mark.parametrize(("scale", "noise"), [(3, "beyond noise"), (1.05, "within noise")])
+@pytest.mark.parametrize(("scale", "noise"), [(3, "is statistically"), (1.05, "is not")])
 def test_calibration_that_hurts_is_reported_and_kept(scale, noise):
     model = softmax_model(0, 500)
     logits = model.logits / fitted(model).temperature  # held-out rows that need no temperature

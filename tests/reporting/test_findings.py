@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from calitune.core.records import Finding
-from calitune.reporting.findings import KINDS, needing_action
-from calitune.reporting.terminal import run_text
+from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_action
+from calitune.reporting.terminal import details_text
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs/report.md"
@@ -56,9 +56,14 @@ def test_the_docs_have_the_table():
 def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
     codes = ["of_a_later_release", "small_held_out", "class_absent", "mask_like"]
     findings = [Finding(code, None, "text") for code in codes]
-    assert re.findall(r"- (\w+): text", run_text(alone.evaluation, findings)) == codes[::-1]
     actions = [finding.code for finding in needing_action(alone.evaluation, findings)]
     assert actions == ["mask_like", "class_absent", "of_a_later_release"]
+    printed = re.findall(r"- (\w+): text", details_text(alone.evaluation, findings))
+    assert printed == ["small_held_out", *actions]
+
+
+def test_actions_are_for_kinds_that_call_for_one():
+    assert all(KINDS[code].severity != "information" for code in {*ACTIONS, *NEW_THRESHOLDS})
 
 
 if __name__ == "__main__":

@@ -3,11 +3,14 @@
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from calitune.core.callers import FitCaller, advising
 from calitune.core.split import Split
+from calitune.reporting.answer import answer_of
 from calitune.reporting.page import Run, render
 from tests.evaluation.simulated import evaluated, several_labels, two_classes
 from tests.reporting.conftest import HOSTILE
@@ -47,13 +50,27 @@ def unfolded_text(page):
     return page.inner_text("main")
 
 
+@pytest.mark.parametrize("name", ["two", "alone", "several"])
+def test_the_answer_is_on_a_phone_s_first_screen_and_the_rest_is_folded(opened, name, request):
+    run = request.getfixturevalue(name)
+    with advising(FitCaller("images", Path(HOSTILE.replace("/", "")), {})):
+        page, answer = opened(run), answer_of(run.evaluation, run.findings)
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.inner_text("h1") == HOSTILE.replace("/", "")
+    picture = page.get_by_role("img", name=answer.hundred.sentence)
+    box = picture.bounding_box()
+    assert box["y"] + box["height"] < 800 and picture.locator("i").count() == 100
+    assert picture.inner_text().count("×") == answer.hundred.wrong
+    assert picture.inner_text().count("?") == answer.hundred.referred
+    assert page.locator("pre").all_inner_texts() == [step.command for step in answer.steps]
+    assert page.locator("table:visible").count() == 1 and page.locator("img:visible").count() == 0
+
+
 def test_two_classes_are_judged_at_the_threshold_that_ships(opened, two):
     page = opened(two)
-    assert page.locator("h2").all_inner_texts()[:3] == [
-        "Short answer",
-        "At the threshold in use",
-        "Subgroups",
-    ]
+    assert page.locator("h2").all_inner_texts()[:2] == ["What to do next", "Probe and fine-tune"]
+    for title in ("At the threshold in use", "Errors"):
+        page.get_by_role("heading", name=title, exact=True).click()
     figures = two.evaluation.shipped.two_classes
     for title in ("Sensitivity", "Specificity", "PPV", "NPV"):
         share = getattr(figures, title.lower())
@@ -86,8 +103,8 @@ def test_several_labels_get_a_table_and_their_worst_errors(opened, several):
     precision = evaluation.regimes["finetune"].test.mean_average_precision
     assert f"{precision:.1%}" in page.locator(".tiles div").first.inner_text()
     for name, label in zip(evaluation.classes, evaluation.shipped.labels, strict=True):
-        row = page.locator("h2:text('By label') ~ div tr", has_text=name).first.inner_text()
-        assert f"{label.scores['average_precision'].value:.1%}" in row
+        row = page.locator("summary:has-text('By label') ~ div tr", has_text=name).first
+        assert f"{label.scores['average_precision'].value:.1%}" in row.inner_text()
         errors = page.locator("details.label", has_text=f"{name}: misses")
         shown = [image.get_attribute("alt") for image in errors.locator("img").all()]
         assert shown == [f"private-{row}.png" for row in label.misses.row + label.false_alarms.row]
@@ -112,4 +129,4 @@ def test_a_model_from_elsewhere_on_a_few_images_of_one_kind(two, model):
     evaluation, _ = evaluated(model(0, 300), test)
     page = render(Run(evaluation, [], Split(two.held_out.images, test.targets, test.rows)))
     assert "judged on 4 held-out images" in page and "fewer than 10 rows" in page
-    assert "None" not in page.replace("<p>None.</p>", "").split("data:image")[0]
+    assert "None" not in page.replace("None were raised", "").split("data:image")[0]

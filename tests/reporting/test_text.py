@@ -10,7 +10,7 @@ from calitune.evaluation.intervals import Mean
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting import metric_files
 from calitune.reporting.page import render
-from calitune.reporting.terminal import model_text, run_text
+from calitune.reporting.terminal import closing_text, details_text, model_text
 from tests.evaluation.simulated import evaluated, several_labels, softmax_model, two_classes
 from tests.reporting.conftest import HOSTILE, simulated_run
 
@@ -41,20 +41,20 @@ def test_several_labels_are_summed_up_by_mean_average_precision(several):
         summary[regime]["test"]["mean_average_precision"] for regime in ("probe", "finetune")
     )
     assert (summary["finetune"]["verdict"], summary["bundled"]) == ("better", "finetune")
-    printed = run_text(several.evaluation, several.findings)
+    printed = details_text(several.evaluation, several.findings)
     assert f"mean average precision went from {old:.1%} to {new:.1%}" in printed
     assert "Prediction sets and their coverage do not apply" in printed
 
 
 def test_a_fine_tune_below_the_probe_is_said_plainly(two):
-    printed = run_text(two.evaluation, two.findings)
+    printed = details_text(two.evaluation, two.findings)
     assert "The fine-tune is below the probe." in printed
     assert "The bundle holds the probe, chosen by" in printed
     assert f"duplicates: {HOSTILE}" in printed and "below_probe (fine-tune)" in printed
 
 
 def test_the_probe_alone_is_not_compared_with_itself(alone):
-    printed = run_text(alone.evaluation, alone.findings)
+    printed = details_text(alone.evaluation, alone.findings)
     assert "The bundle holds the probe. Nothing was fine-tuned." in printed
     assert printed.lower().count("fine-tun") == 1
 
@@ -105,6 +105,6 @@ def test_a_new_metric_is_one_entry(model, classes, alone, monkeypatch, tmp_path)
     low, high = test.intervals["sureness_after"]
     assert low < test.sureness_after < high < test.sureness_before  # the logits were doubled
     row = f"Mean confidence +{test.sureness_before:.1%} -> {test.sureness_after:.1%}"
-    assert re.search(row, run_text(run.evaluation, []))
+    assert re.search(row, closing_text(run.evaluation, []))
     assert "Mean confidence" in render(run)
-    assert re.search("Mean confidence +– -> –", run_text(alone.evaluation, []))  # made without it
+    assert re.search("Mean confidence +– -> –", closing_text(alone.evaluation, []))  # an older run

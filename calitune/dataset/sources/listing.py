@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from calitune.core.callers import caller
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.records import Finding
 from calitune.dataset.classes import name_classes
@@ -137,7 +138,7 @@ def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Finding]:
     holders = {entry.id.rpartition("/")[0] for entry in entries}
     folders = {above for holder in holders for above in Path(holder, "image").parents[:-1]}
     links = sorted(folder.as_posix() for folder in folders if (source / folder).is_symlink())
-    if not links:
+    if not links or not caller().has_dvc:
         return []
     message = (
         f"DVC does not look inside linked folders ({abridge(links)}), so it will not notice when "

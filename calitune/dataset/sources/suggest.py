@@ -3,10 +3,8 @@
 Where a source can be read in several ways, each is listed and none is recommended.
 """
 
-import json
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from calitune.core.callers import as_typed, caller
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.records import Finding
 from calitune.core.tables import column, title_of
@@ -86,19 +85,19 @@ def suggest_options(source: Path, params: DataParams) -> list[str]:
 
 
 def table_options(finder: FileFinder, params: DataParams) -> list[str]:
-    """The `-S` options under which the source's tables are read, if they need any."""
+    """The options under which the source's tables are read, if they need any."""
     choices = _table_choices(list(_candidates(finder, params)), params)
     if not any(choices):
         return []
-    where = "in params.yaml, or give them to `dvc exp run`"
+    where = caller().where_to_set
     if len(choices) == 1:
         heading = f"These options seem to fit the source. Set them {where}:"
     else:
         heading = (
             f"The source can be read in several ways. Choose the options, and set them {where}:"
         )
-    flags = [[f"data.{key}={_typed(value)}" for key, value in each.items()] for each in choices]
-    lines = ["  " + " ".join(f"-S {shlex.quote(flag)}" for flag in each) for each in flags if each]
+    changes = [{f"data.{key}": value for key, value in each.items()} for each in choices]
+    lines = [f"  {caller().overrides(each)}" for each in changes if each]
     return [heading, *lines[:CHOICES_SHOWN]]
 
 
@@ -262,15 +261,5 @@ def _separator_option(table: pd.DataFrame, params: DataParams) -> Options:
 
 def _in_words(choices: Sequence[Options]) -> str:
     """For a reader who may be in a project or in Python."""
-    each = [[f"data.{key} to {_typed(value)}" for key, value in c.items()] for c in choices]
+    each = [[f"data.{key} to {as_typed(value)}" for key, value in c.items()] for c in choices]
     return "; or ".join(f"set {' and '.join(changes)}" for changes in each[:CHOICES_SHOWN])
-
-
-def _typed(value: str | list[str]) -> str:
-    """As both YAML and DVC's own `-S` read it."""
-    if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
-    is_word = re.fullmatch(r"(?!(null|true|false)$)[a-z_][\w./-]*", value, re.I | re.ASCII)
-    if "\\" in value and "'" not in value:  # between double quotes, only YAML unescapes it
-        return f"'{value}'"
-    return value if is_word else json.dumps(value, ensure_ascii=False)
