@@ -22,7 +22,8 @@ data:
   val_fraction: 0.15       # share for validation, where calitune splits
   test_fraction: 0.2       # share held out, where calitune splits
   split_seed: 0            # drives the splits and the folds alone
-  held_out: stable         # with val but no test: a stable or an exact share of train, or val itself
+  split_by: content        # content keeps held-out images held out; name cuts each class exactly
+  held_out: stable         # stable, or an exact share of each class; with val but no test, also val
   folds: auto              # cross-validate in this many folds, or 0; auto is 5 where val is under 200
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 

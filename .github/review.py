@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 LOCK = Path("dvc.lock")
+SUMMARY = str(Path("metrics/summary.json"))
 ABSENT = ("deleted", "not in cache")  # as every cached output is, in a fresh clone
 
 
@@ -110,10 +111,35 @@ def staleness(base: str) -> str:
     )
 
 
-def diff(kind: str, base: str) -> str:
+def diff(kind: str, base: str) -> dict[str, Any]:
+    """Each changed value's `old` and `new`, by file and name."""
+    return json.loads(output("dvc", kind, "diff", "--json", base))
+
+
+def other_images(metrics: dict[str, Any]) -> str:
+    """A paragraph, unless both sides were judged on the same held-out images and labels."""
+    summary = metrics.get(SUMMARY, {})
+    digest = summary.get("held_out.digest")
+    has_both_sides = any(None not in (each["old"], each["new"]) for each in summary.values())
+    if digest is None or not has_both_sides:
+        return ""
+    if None in (digest["old"], digest["new"]):
+        return (
+            "One side does not record its held-out images, as calitune did not before 0.3.0. "
+            "The two sides may have been judged on different images.\n\n"
+        )
+    count = summary.get("held_out.images")
+    sizes = f" ({as_text(count['old'])} before, {as_text(count['new'])} after)" if count else ""
+    return (
+        f"**The two sides were judged on different held-out images or labels{sizes}.** "
+        "A change in a `test` figure may come from that, and not from the model.\n\n"
+    )
+
+
+def table(differences: dict[str, Any]) -> str:
     """Built here, because DVC's own --md table lets a | in a value start a new column."""
     rows = []
-    for file, changes in json.loads(output("dvc", kind, "diff", "--json", base)).items():
+    for file, changes in differences.items():
         for name, change in sorted(changes.items()):
             step = round(change["diff"], 6) if "diff" in change else ""
             cells = [file, name, change["old"], change["new"], step]
@@ -125,8 +151,9 @@ def diff(kind: str, base: str) -> str:
 def main(revision: str = "main") -> None:
     base = output("git", "rev-parse", "--short", "--verify", revision)
     print(staleness(base))
-    print(f"\n### Metrics\n\n{diff('metrics', base)}")
-    print(f"\n### Parameters\n\n{diff('params', base)}")
+    metrics = diff("metrics", base)
+    print(f"\n### Metrics\n\n{other_images(metrics)}{table(metrics)}")
+    print(f"\n### Parameters\n\n{table(diff('params', base))}")
 
 
 if __name__ == "__main__":

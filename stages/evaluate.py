@@ -36,7 +36,8 @@ def main(params: Params, workspace: Workspace) -> None:
         calibrations, val, test, params.calibration, earlier, unfamiliar, unfamiliar_val
     )
 
-    write_json(workspace / paths.SUMMARY, metric_files.summary(evaluation))
+    summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
+    write_json(workspace / paths.SUMMARY, summary)
     write(workspace / paths.FINDINGS, findings)
     write_text(workspace / paths.DETAILS, metric_files.details_json(evaluation))
     write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(history))

@@ -3,11 +3,14 @@
 `rows` is a DataFrame with one row an image. Only `id` is always there.
 
     id             text that names the image in its source
+    content        a digest of its file or array, whatever its name; in logits since 0.3.0
     group          text; rows of one group are not independent
     fold           the cross-validation fold, from 0; held-out rows have none
     subgroup:NAME  text from the user's column NAME
 """
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +19,13 @@ import numpy as np
 import pandas as pd
 
 from calitune.core.files import reading
-from calitune.core.task import strata
+from calitune.core.task import UNKNOWN, strata
 
 SUBGROUP = "subgroup:"
 
 IMAGES = "images.npy"
 ROWS = "rows.npz"
+CONTENT_DIGITS = 32  # hexadecimal
 
 # Each is (size, size, 3) uint8. Those of a store are views of a mapped file, read only when used.
 Pictures = Sequence[np.ndarray] | np.ndarray
@@ -49,6 +53,8 @@ class Labelled:
 
     def row_arrays(self) -> dict[str, np.ndarray]:
         arrays = {"labels": self.targets, "ids": self.ids}
+        if "content" in self.rows:
+            arrays["contents"] = self.rows["content"].to_numpy(str)
         if self.groups is not None:
             arrays |= {"groups": self.groups, "group_names": self.rows["group"].to_numpy(str)}
         if "fold" in self.rows:
@@ -59,9 +65,36 @@ class Labelled:
         return arrays
 
 
+def content_of(image: bytes | np.ndarray) -> str:
+    """A digest of a file's bytes, or of an array's shape and values."""
+    if isinstance(image, np.ndarray):
+        values = image.astype(image.dtype.newbyteorder("<"), copy=False)
+        image = f"{values.dtype.str} {values.shape}".encode() + values.tobytes()
+    return hashlib.sha256(image).hexdigest()[:CONTENT_DIGITS]
+
+
+def digest_of(labelled: Labelled, classes: Sequence[str]) -> str:
+    """Text that changes when the images or their labels do, and not with names, sizes or order.
+
+    Logits without contents, as releases before 0.3.0 wrote them, are known by their ids instead.
+    """
+    names = np.array(list(classes))
+    labels: list[tuple[list[str], list[str]]]  # those that an image has, and those unknown
+    if labelled.targets.ndim == 1:
+        labels = [([name], []) for name in names[labelled.targets]]
+    else:
+        labels = [(sorted(names[y == 1]), sorted(names[y == UNKNOWN])) for y in labelled.targets]
+    column = "content" if "content" in labelled.rows else "id"
+    rows = sorted(zip(labelled.rows[column].tolist(), labels, strict=True))
+    # The word in front also keeps YAML from reading a digest such as 1234e567 as a number.
+    return f"{column}-{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]}"
+
+
 def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
     """The reverse of `row_arrays`."""
     columns = {"id": arrays["ids"]}
+    if "contents" in arrays:
+        columns["content"] = arrays["contents"]
     if "group_names" in arrays:
         columns["group"] = arrays["group_names"]
     elif "groups" in arrays:
@@ -100,7 +133,10 @@ class Split(Labelled):
             images = np.asarray(np.load(folder / IMAGES, mmap_mode="r"))
             if len(images) != len(arrays["labels"]):
                 raise ValueError(f"it has {len(images)} images and {len(arrays['labels'])} labels")
-            return cls(images, arrays["labels"], rows_from(arrays))
+            rows = rows_from(arrays)
+            if "content" not in rows:  # before 0.3.0 only the pictures were stored
+                rows["content"] = [content_of(image) for image in images]
+            return cls(images, arrays["labels"], rows)
 
     @classmethod
     def join(cls, *splits: "Split") -> "Split":

@@ -44,6 +44,12 @@ class Entry:
     subgroups: tuple[str, ...] = ()  # its cells in data.subgroup_columns
     fold: int | None = None
     unknown: tuple[str, ...] = ()  # the labels that it may or may not have
+    content: str = ""  # a digest of its file's bytes or its array's values, once they are read
+
+    @property
+    def key(self) -> str:
+        """What it is split by under `data.split_by: content`."""
+        return f"group {self.group}" if self.group else self.content or self.id
 
     @property
     def label(self) -> str:

@@ -3,7 +3,7 @@
 Folds are stratified, and a group or a set of copies stays in one. Held-out images play no part.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ import numpy as np
 from calitune.core.errors import CalituneError, abridge
 from calitune.dataset.entries import Entry, of_split
 from calitune.dataset.params import DataParams
-from calitune.dataset.splits import ranked_units
+from calitune.dataset.units import ranked_units
 
 AUTO_FOLDS = 5
 ENOUGH_VALIDATION = 200  # rows or groups
@@ -31,7 +31,7 @@ def assign_folds(
 ) -> Folds:
     """`own_val` says that the user made the validation split."""
     pool = [entry for entry in entries if entry.split != "test"]
-    units = ranked_units(pool, digests, params.split_seed)
+    units = ranked_units(pool, digests, params)
     asked = 0 if params.folds == "auto" else params.folds
     if asked > len(units):
         raise CalituneError(
@@ -41,13 +41,15 @@ def assign_folds(
     count = asked or min(AUTO_FOLDS, len(units))
     contents = [Counter(label for entry in unit for label in entry.strata) for unit in units]
     folds, confined = _best_deal(contents, count, params.split_seed)
+    if params.splits_by_content:
+        folds = _in_runs(contents, folds)
     if params.task == "multi":
         confined = []  # one rare label is no reason to give up the others' folds
     if asked and confined:
         raise CalituneError(
             f"data.folds is {asked}, and all images of {abridge(map(repr, confined))} fall in one "
-            "fold, which leaves none to train on. A class needs two groups or different images: "
-            "add some, or set data.folds to 0."
+            "fold, which leaves none to train on. A class needs two groups or different images "
+            "that are not held out: add some, or set data.folds to 0."
         )
 
     fold_of = {entry.id: fold for unit, fold in zip(units, folds, strict=True) for entry in unit}
@@ -65,6 +67,21 @@ def assign_folds(
         return Folds(entries, 0, f"folds: 0 (auto, as {names} would fall in one fold)")
     choice = f"folds: {count} (auto, as validation has only {size}); train and val are pooled"
     return Folds(entries, count, choice)
+
+
+def _in_runs(units: Sequence[Counter[str]], folds: Sequence[int]) -> list[int]:
+    """Units with the same classes swap folds, so that each fold has one run of their ranks.
+
+    An added image then moves only those at the ends of runs. Dealt in turn, most would move.
+    """
+    alike = defaultdict(list)
+    for index, unit in enumerate(units):
+        alike[frozenset(unit.items())].append(index)
+    swapped = list(folds)
+    for indices in alike.values():
+        for index, fold in zip(indices, sorted(folds[index] for index in indices), strict=True):
+            swapped[index] = fold
+    return swapped
 
 
 def _best_deal(units: Sequence[Counter[str]], count: int, seed: int) -> tuple[list[int], list[str]]:

@@ -62,6 +62,7 @@ class DataParams(Section):
     val_fraction: Share = 0.15
     test_fraction: Share = 0.2
     split_seed: Seed = 0
+    split_by: Literal["content", "name"] = "content"
     held_out: Literal["stable", "exact", "val"] = "stable"
     folds: Literal[0] | Annotated[int, Field(ge=2, le=MAX_FOLDS)] | Auto = or_auto(
         f"0, a whole number from 2 to {MAX_FOLDS}"
@@ -72,3 +73,8 @@ class DataParams(Section):
     def table_names(self) -> list[str]:
         names = [self.table] if isinstance(self.table, str) else self.table or []
         return list(dict.fromkeys(name.replace("\\", "/") for name in names))
+
+    @property
+    def splits_by_content(self) -> bool:
+        """Exact proportions cannot be drawn image by image, so they are always cut by name."""
+        return self.split_by == "content" and self.held_out != "exact"

@@ -31,9 +31,10 @@ from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.images import short_side
 from calitune.dataset.sources.listing import list_source
-from calitune.dataset.splits import assign_splits, hold_out_val, rank
-from calitune.dataset.store import Spool, rows_of, write_store
+from calitune.dataset.splits import assign_splits, hold_out_val, split_choices
+from calitune.dataset.store import Spool, rows_of, with_contents, write_store
 from calitune.dataset.tasks import labelling_for
+from calitune.dataset.units import rank
 
 AUTO_SIZES = (64, 224)
 SIZE_SAMPLE = 500  # headers read for the typical size
@@ -100,7 +101,7 @@ def read_labelled(
     params = params.model_copy(update={"task": task_name})
     labelling = labelling_for(task_name)
     listing = labelling.for_model(list_source(params, scratch), classes)
-    listed = as_model_knows(classes, listing, params.source)
+    listed = with_contents(as_model_knows(classes, listing, params.source))
     spool = Spool(scratch / "pixels", listed, preprocessing)
     _refuse_unreadable(spool.unreadable, len(listed), params)
     entries = [replace(entry, split="test") for entry in listed if entry.id in spool.digests]
@@ -157,12 +158,13 @@ def _decode_and_split(
     if given_corrections is not None:
         corrections = read_corrections(given_corrections, listing, labelling, params)
     training_task(corrections.apply(listed), source, listing)  # refuses before the long wait
-    listed = corrections.before_splitting(listed, labelling)
+    listed = with_contents(corrections.before_splitting(listed, labelling), cache)
     given = {entry.split for entry in listed}
 
     # The size needs the splits, which need the copies, which only decoding shows. So the size
     # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
-    size = _image_size(corrections.apply(assign_splits(listed, {}, params)), params)
+    drafted = assign_splits(listed, {}, params, corrections).entries
+    size = _image_size(corrections.apply(drafted), params)
     draft = Preprocessing(
         size=size, revision=REVISION, **params.model_dump(include={"fit", "bands", "window"})
     )
@@ -170,8 +172,8 @@ def _decode_and_split(
     unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
     _refuse_unreadable(unreadable, len(listed), params)
     readable = [entry for entry in listed if entry.id in spool.digests]
-    uncorrected = assign_splits(readable, spool.digests, params)
-    entries = corrections.apply(uncorrected)
+    splits = assign_splits(readable, spool.digests, params, corrections)
+    entries = corrections.apply(splits.entries)
     task = training_task(entries, source, listing)
     about_labels = list(labelling.findings(entries, task.classes, listing))
     entries = within(task.classes, entries)
@@ -189,7 +191,6 @@ def _decode_and_split(
         task_name=task.name,
     )
     census = count_images(entries, info)
-    held_out = dict(zip(task.classes, census.counts["test"], strict=True))
     auto = " (auto)" if params.image_size == "auto" else ""
     census = census.replace(
         skipped=[*listing.skipped, *unreadable, *corrections.left_out.values()],
@@ -198,6 +199,7 @@ def _decode_and_split(
             *listing.unused,
             *about_labels,
             *check_images(entries, spool.traits),
+            *splits.findings,
         ],
         relabelled=list(corrections.relabelled.values()),
         choices=[
@@ -205,9 +207,9 @@ def _decode_and_split(
             *listing.choices,
             *labelling.choices(entries, task.classes, asked),
             *_window_choices(preprocessing, any(file.kind for file in spool.traits.values())),
-            *_split_choices(params, given, held_out),
+            *split_choices(params, given, census),
             folds.choice,
-            *corrections.remarks(uncorrected),
+            *corrections.remarks(splits.entries),
         ],
     )
     return folds.entries, spool, info, census
@@ -261,18 +263,6 @@ def _window_choices(how: Preprocessing, has_deep: bool) -> Iterator[str]:
     else:
         unused = "" if has_deep else " is not used, as every image has 8 bits"
         yield f"window: [{how.window[0]:g}, {how.window[1]:g}]{unused}"
-
-
-def _split_choices(
-    params: DataParams, given: set[str | None], held_out: dict[str, int]
-) -> Iterator[str]:
-    if params.held_out == "val":
-        yield "The source's val is the held-out set. Took a new val out of train."
-    elif "train" in given and (missing := [split for split in SPLITS if split not in given]):
-        yield f"Took {' and '.join(missing)} out of train, as the source has none."
-        absent = [repr(name) for name, count in held_out.items() if not count]
-        if missing == ["test"] and absent and params.held_out == "stable":
-            yield f"No image of {abridge(absent)} is held out; data.held_out: exact would take one."
 
 
 def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:

@@ -1,61 +1,74 @@
-"""Seeded, stratified splits that keep groups and copies together.
+"""Seeded splits that keep groups and copies together.
 
-Each class is ranked by a hash and cut into test | val | train. An image's rank depends on nothing
-but its own name, and validation lies between the other two, so a few added images can nudge an
-old one into or out of validation, but not from training into the held-out set or back.
+By content, each image is drawn for the held-out set on its own, as `held_out` explains. The rest
+of each class is ranked by the same hash, and cut into val | train.
+
+By name, each class is ranked by a hash of its ids and cut into test | val | train. The proportions
+are exact, but the cuts shift as images are added.
 
 An image of several labels, like a group of several classes, is ranked with the rarest of them.
 """
 
-import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
+from calitune.core.records import Finding
+from calitune.dataset.census import Census
+from calitune.dataset.corrections import Corrections
 from calitune.dataset.entries import Entry
+from calitune.dataset.held_out import Placement, is_held_out
 from calitune.dataset.params import DataParams
+from calitune.dataset.units import (
+    Unit,
+    count_holders,
+    is_drawn,
+    ranked_units,
+    shortest_name,
+    strata_of,
+)
 
-Unit = list[Entry]  # images that must share a split
+Proportions = Mapping[str, float]  # of the splits that the source lacks: test, then val
+Chosen = dict[str, str]  # from ids to splits
+
+
+@dataclass(frozen=True)
+class Splits:
+    entries: list[Entry]  # not yet corrected
+    findings: list[Finding] = field(default_factory=list)
 
 
 def assign_splits(
-    entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams
-) -> list[Entry]:
+    entries: Sequence[Entry],
+    digests: Mapping[str, bytes],
+    params: DataParams,
+    corrections: Corrections | None = None,
+) -> Splits:
     """Keep the user's splits, and take any that is missing out of their training images.
 
-    `digests` maps ids to a hash of their pixels, by which copies are known.
+    `digests` maps ids to a hash of their pixels, by which copies are known. `corrections` move an
+    image only where a class or a split would be left without one.
     """
     proportions = {"test": params.test_fraction, "val": params.val_fraction}
     given = {entry.split for entry in entries}
     proportions = {split: value for split, value in proportions.items() if split not in given}
     if not proportions:
-        return list(entries)
+        return Splits(list(entries))
     if sum(proportions.values()) >= 1:
         raise CalituneError("data.val_fraction and data.test_fraction must add up to less than 1.")
 
-    trainable = [entry for entry in entries if entry.is_trainable]
-    units = ranked_units(trainable, digests, params.split_seed)
-    holders = Counter(label for unit in units for label in _strata_of(unit))
-    stratify = _label_strata if params.task == "multi" else _class_strata
-    strata = stratify(units, holders, splits=len(proportions) + 1)
-    cuts = [_cut(stratum, proportions) for stratum in strata]
-    if list(proportions) == ["test"] and params.held_out == "stable":
-        stable = [
-            _cut_by_rank(stratum, proportions["test"], params.split_seed) for stratum in strata
-        ]
-        if any("test" in splits for splits in stable):  # a handful of images may all miss it
-            cuts = stable
-
-    chosen = {}
-    for stratum, splits in zip(strata, cuts, strict=True):
-        for unit, split in zip(stratum, splits, strict=True):
-            chosen.update({entry.id: split for entry in unit})
-    if params.task == "multi":
-        _keep_each_label_in_train(units, chosen)
-    return [replace(entry, split=chosen.get(entry.id, entry.split)) for entry in entries]
+    units = ranked_units([entry for entry in entries if entry.is_trainable], digests, params)
+    if params.task != "multi":
+        _refuse_scarce_classes(units, needed=len(proportions) + 1)
+    if params.splits_by_content:
+        chosen, findings = _by_content(units, proportions, params, corrections or Corrections())
+    else:
+        chosen, findings = _by_name(units, proportions, params), []
+    return Splits([replace(e, split=chosen.get(e.id, e.split)) for e in entries], findings)
 
 
 def hold_out_val(entries: Sequence[Entry]) -> list[Entry]:
@@ -69,87 +82,118 @@ def hold_out_val(entries: Sequence[Entry]) -> list[Entry]:
     return [replace(entry, split="test") if entry.split == "val" else entry for entry in entries]
 
 
-def ranked_units(entries: Sequence[Entry], digests: Mapping[str, bytes], seed: int) -> list[Unit]:
-    return sorted(_units(entries, digests), key=lambda unit: rank(_name(unit), seed))
+def split_choices(params: DataParams, given: set[str | None], census: Census) -> Iterator[str]:
+    """How the splits came about, in words. `given` are those of the source."""
+    missing = [split for split in SPLITS if split not in given]
+    if params.held_out == "val":
+        yield "The source's val is the held-out set. Took a new val out of train."
+    elif "train" in given and missing:
+        yield f"Took {' and '.join(missing)} out of train, as the source has none."
+    if "test" in given:
+        return
+    if params.splits_by_content:
+        by = "group" if census.grouped else "content"
+        yield (
+            f"Held-out images are drawn by {by}, so they stay held out and are only roughly "
+            f"{100 * params.test_fraction:g}%."
+        )
+    elif params.split_by == "content":
+        yield "data.held_out is exact, so images are split by name, and added ones can move others."
+    counts = zip(census.classes, census.counts["test"], strict=True)
+    absent = [repr(name) for name, count in counts if not count]
+    by_lot = params.splits_by_content or (missing == ["test"] and params.held_out == "stable")
+    if absent and by_lot:
+        yield (
+            f"No image of {abridge(absent)} is held out, so the held-out scores leave that out. "
+            "Add images, or set data.held_out to exact, which takes some of each class."
+        )
 
 
-def rank(name: str, seed: int) -> bytes:
-    return hashlib.sha256(f"{seed}:{name}".encode()).digest()
+def _by_content(
+    units: Sequence[Unit], proportions: Proportions, params: DataParams, corrections: Corrections
+) -> tuple[Chosen, list[Finding]]:
+    draws = "test" in proportions
+    rest = [unit for unit in units if not (draws and is_held_out(unit, params))]
+    of_rest = {}
+    if "val" in proportions:
+        of_rest["val"] = proportions["val"] / (1 - proportions.get("test", 0))
+    strata = _strata(rest, params, splits=len(of_rest) + 1)
+    cut = _by_id(strata, [_cut(stratum, of_rest) for stratum in strata])
+
+    corrected = [corrections.apply(unit) for unit in units]
+    placement = Placement(corrected, [cut.get(unit[0].id, "test") for unit in units])
+    placement.keep_each_class_in_train()
+    for split in proportions:
+        placement.fill(split)
+    return _by_id([units], [placement.splits]), list(placement.findings(params)) if draws else []
 
 
-def _units(entries: Sequence[Entry], digests: Mapping[str, bytes]) -> list[Unit]:
-    """Join images that share a group or their pixels, also through a chain of such links."""
-    leaders = list(range(len(entries)))
-
-    def leader(row: int) -> int:
-        while leaders[row] != row:
-            leaders[row] = leaders[leaders[row]]
-            row = leaders[row]
-        return row
-
-    first_with: dict[Hashable, int] = {}
-    for row, entry in enumerate(entries):
-        for link in filter(None, (entry.group, digests.get(entry.id))):
-            leaders[leader(row)] = leader(first_with.setdefault(link, row))
-    units = defaultdict(list)
-    for row, entry in enumerate(entries):
-        units[leader(row)].append(entry)
-    return list(units.values())
-
-
-def _name(unit: Unit) -> str:
-    """A name that lasts as the unit grows: its group's, or else `a.png` before `a copy.png`."""
-    names = [entry.group for entry in unit if entry.group] or [entry.id for entry in unit]
-    return min(names, key=lambda name: (len(name), name))
+def _by_name(units: Sequence[Unit], proportions: Proportions, params: DataParams) -> Chosen:
+    strata = _strata(units, params, splits=len(proportions) + 1)
+    cuts = [_cut(stratum, proportions) for stratum in strata]
+    if list(proportions) == ["test"] and params.held_out == "stable":
+        # With no validation split between them, a cut that moved would move images from test to
+        # train. So each unit is drawn by its own name, and a class keeps its last one to train on.
+        stable = [
+            ["test" if is_drawn(shortest_name(unit), params) else "train" for unit in stratum[:-1]]
+            + ["train"]
+            for stratum in strata
+        ]
+        if any("test" in splits for splits in stable):  # a handful of images may all miss it
+            cuts = stable
+    chosen = _by_id(strata, cuts)
+    if params.task == "multi":
+        _keep_each_label_in_train(units, chosen)
+    return chosen
 
 
-def _strata_of(unit: Unit) -> set[str]:
-    return {label for entry in unit for label in entry.strata}
+def _by_id(strata: Sequence[Sequence[Unit]], cuts: Sequence[Sequence[str]]) -> Chosen:
+    chosen = {}
+    for stratum, splits in zip(strata, cuts, strict=True):
+        for unit, split in zip(stratum, splits, strict=True):
+            chosen.update({entry.id: split for entry in unit})
+    return chosen
 
 
-def _rarest(unit: Unit, holders: Counter[str]) -> str:
-    """The class that needs this unit most."""
-    return min(_strata_of(unit), key=lambda label: (holders[label], label))
-
-
-def _class_strata(units: Sequence[Unit], holders: Counter[str], splits: int) -> list[list[Unit]]:
-    if scarce := [f"{label!r} has {n}" for label, n in sorted(holders.items()) if n < splits]:
+def _refuse_scarce_classes(units: Sequence[Unit], needed: int) -> None:
+    holders = sorted(count_holders(units).items())
+    if scarce := [f"{label!r} has {count}" for label, count in holders if count < needed]:
         groups = Counter(entry.group for unit in units for entry in unit if entry.group)
         largest = "".join(
             f" The largest group, {g!r}, has {n:,} images." for g, n in groups.most_common(1)
         )
         raise CalituneError(
-            f"a class needs {splits} {'groups' if groups else 'different images'} to be split, "
+            f"a class needs {needed} {'groups' if groups else 'different images'} to be split, "
             f"and {abridge(scarce)}. Add images, or leave the class out.{largest}"
         )
-    strata = defaultdict(list)
-    for unit in units:
-        strata[_rarest(unit, holders)].append(unit)
-    return list(strata.values())
 
 
-def _label_strata(units: Sequence[Unit], holders: Counter[str], splits: int) -> list[list[Unit]]:
-    """What rarer labels leave of a label may be a few units, whose cuts would jump about as
-    images are added. Such remnants share one stratum."""
-    rarest = [_rarest(unit, holders) for unit in units]
+def _strata(units: Sequence[Unit], params: DataParams, splits: int) -> list[list[Unit]]:
+    """Each unit goes with the class that needs it most.
+
+    What rarer labels leave of a label may be a few units, whose cuts would jump about as images
+    are added. Under multi-label, such remnants share one stratum.
+    """
+    holders = count_holders(units)
+    rarest = [min(strata_of(unit), key=lambda label: (holders[label], label)) for unit in units]
     sizes = Counter(rarest)
     strata: dict[str | None, list[Unit]] = defaultdict(list)
     for unit, label in zip(units, rarest, strict=True):
-        is_remnant = sizes[label] < max(splits, holders[label] / 2)
+        is_remnant = params.task == "multi" and sizes[label] < max(splits, holders[label] / 2)
         strata[None if is_remnant else label].append(unit)
     return list(strata.values())
 
 
-def _keep_each_label_in_train(units: Sequence[Unit], chosen: dict[str, str]) -> None:
+def _keep_each_label_in_train(units: Sequence[Unit], chosen: Chosen) -> None:
     """A label that the cuts left no training image gets its highest-ranked unit."""
-    trained = {x for unit in units if chosen[unit[0].id] == "train" for x in _strata_of(unit)}
+    trained = {x for unit in units if chosen[unit[0].id] == "train" for x in strata_of(unit)}
     for unit in reversed(units):
-        if _strata_of(unit) - trained:
+        if strata_of(unit) - trained:
             chosen.update({entry.id: "train" for entry in unit})
-            trained |= _strata_of(unit)
+            trained |= strata_of(unit)
 
 
-def _cut(units: Sequence[Unit], proportions: Mapping[str, float]) -> list[str]:
+def _cut(units: Sequence[Unit], proportions: Proportions) -> list[str]:
     """Each unit's split. Proportions count images, and every split gets a unit, training first."""
     sizes = np.array([len(unit) for unit in units])
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()  # of each unit, from 0 to 1
@@ -164,13 +208,3 @@ def _cut(units: Sequence[Unit], proportions: Mapping[str, float]) -> list[str]:
         splits += [split] * (end - start)
         splits_to_come -= 1
     return splits + ["train"] * (len(units) - len(splits))
-
-
-def _cut_by_rank(units: Sequence[Unit], proportion: float, seed: int) -> list[str]:
-    """Hold out the units whose own rank is low, whatever other units there are.
-
-    With no validation split between them, a cut that moved would move images from test to train.
-    """
-    lowest_in_train = int(proportion * 2**256).to_bytes(32)
-    splits = ["test" if rank(_name(unit), seed) < lowest_in_train else "train" for unit in units]
-    return [*splits[:-1], "train"]  # a class must keep a unit to train on

@@ -8,22 +8,26 @@ Both files get ordinary writes: under a writable memory map, a full disk kills t
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from calitune.core import progress
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.core.files import atomic
-from calitune.core.split import IMAGES, ROWS, SUBGROUP, Split
+from calitune.core.files import atomic, sha256
+from calitune.core.split import CONTENT_DIGITS, IMAGES, ROWS, SUBGROUP, Split, content_of
 from calitune.dataset.entries import Entry, Skipped
 from calitune.dataset.pixels.cache import DecodedCache
+from calitune.dataset.pixels.formats import Source
 from calitune.dataset.pixels.images import Traits, finish, load_images, survey, threaded_map
 from calitune.dataset.pixels.window import measure
-from calitune.dataset.splits import rank
+from calitune.dataset.units import rank
 
 WINDOW_SAMPLE = 1000  # training images of each kind
 
@@ -110,6 +114,24 @@ class Spool:
         return np.fromfile(self.path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
 
+def with_contents(entries: Sequence[Entry], cache: DecodedCache | None = None) -> list[Entry]:
+    """The entries with a digest of each image as it is stored, which no setting changes."""
+
+    def content(image: Source) -> str:
+        if isinstance(image, Image.Image):  # a palette's indices are not its colours
+            return content_of(np.asarray(image.convert("RGBA") if image.palette else image))
+        if isinstance(image, bytes | np.ndarray):
+            return content_of(image)
+        with suppress(OSError):
+            if isinstance(image, Path) and image.is_file():
+                return (cache.sha256 if cache else sha256)(image)[:CONTENT_DIGITS]
+        return ""  # decoding says what is wrong
+
+    contents = threaded_map(content, (entry.image for entry in entries))
+    pairs = zip(entries, progress.track(contents, "reading", len(entries)), strict=True)
+    return [replace(entry, content=digest) for entry, digest in pairs]
+
+
 def write_store(
     folder: Path, pictures: Iterable[np.ndarray], size: int, targets: np.ndarray, rows: pd.DataFrame
 ) -> Split:
@@ -127,6 +149,7 @@ def write_store(
 
 def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.DataFrame:
     rows = pd.DataFrame({"id": [entry.id for entry in entries]})
+    rows["content"] = [entry.content for entry in entries]
     if any(entry.group for entry in entries):
         # An image without a group is a group of its own.
         rows["group"] = [f"group {e.group}" if e.group else f"id {e.id}" for e in entries]

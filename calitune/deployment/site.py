@@ -27,7 +27,7 @@ from calitune.prediction.engine import Engine, Scored, scores_of
 SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
     *("data.window", "data.val_fraction", "data.test_fraction", "data.split_seed"),
-    *("data.held_out", "data.folds", "data.task"),
+    *("data.split_by", "data.held_out", "data.folds", "data.task"),
 )
 
 

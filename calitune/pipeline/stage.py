@@ -14,6 +14,7 @@ from calitune.core.errors import plain_errors
 from calitune.core.files import copy
 from calitune.core.records import read, write
 from calitune.core.workspace import Workspace
+from calitune.pipeline.foresight import too_few_for_referral
 from calitune.pipeline.params import Params, load_params
 
 Main = Callable[..., None]  # a script's main(params, workspace, *arguments)
@@ -36,6 +37,8 @@ def call_stage(main: Main, params: Params, workspace: Workspace, arguments: Sequ
         _check_before_training(name, params, workspace)
     if not _probe_stands_in(params, workspace, name, *arguments):
         main(params, workspace, *arguments)
+    if name == "prepare":  # here, so that the stage itself does not depend on `decision`
+        progress.say(too_few_for_referral(params.decision.target_accuracy, workspace))
 
 
 def exit_if_nothing_to_compute() -> None:

@@ -13,6 +13,7 @@ from calitune.project.documents import Document, Remark
 OLD_BEHAVIOUR = {  # where the default would change a project's results
     "data.folds": 0,
     "data.held_out": "exact",
+    "data.split_by": "name",
     "data.task": "single",
     "data.window": "bits",
     "decision.unfamiliar_share": 0,

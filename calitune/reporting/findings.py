@@ -80,6 +80,9 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
     "information": {
         "temperature_unidentified": "Validation has no mistake",
         "coverage_unsupported": "Validation cannot support the prediction sets' target coverage",
+        "held_out_moved": (
+            "Copies, a rare class or a tiny data set moved images into or out of the held-out set"
+        ),
         "small_held_out": "The held-out set has under 200 rows or groups",
     },
 }

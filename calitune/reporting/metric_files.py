@@ -8,7 +8,9 @@ from pydantic_core import to_jsonable_python
 
 from calitune.core.card import Epoch
 from calitune.core.files import DECIMALS, to_json
+from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
+from calitune.core.split import digest_of
 from calitune.evaluation.stored import Assessment, Evaluation, Scores
 
 EPOCH_COLUMNS = ("epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy")
@@ -28,6 +30,11 @@ def summary(evaluation: Evaluation) -> dict[str, JsonValue]:
         "test": _rounded(dict(evaluation.shipped_figures("test"))),
     }
     return {"shipped": shipped, **regimes, "bundled": evaluation.chosen}
+
+
+def held_out(test: Outputs) -> dict[str, JsonValue]:
+    """What a run was judged on. Two runs can be compared only where this is the same."""
+    return {"held_out": {"images": len(test), "digest": digest_of(test, test.classes)}}
 
 
 def _headline(assessment: Assessment) -> dict[str, JsonValue]:

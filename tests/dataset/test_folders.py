@@ -46,7 +46,7 @@ def test_a_class_missing_from_one_split_shifts_no_index(run, fill):
 
 def test_an_unlabelled_test_folder_is_skipped_and_replaced(run, fill, capsys):
     fill("train/cat", "train/dog", "test")
-    census = run().census
+    census = run(held_out="exact").census
     assert census["counts"] == {"train": [3, 3], "val": [1, 1], "test": [1, 1]}
     assert [row["id"] for row in census["skipped"]] == [f"test/{n}.png" for n in range(5)]
     assert "Took val and test out of train" in capsys.readouterr().out

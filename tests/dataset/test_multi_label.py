@@ -18,7 +18,7 @@ TAGS = ["car", "sea", "tree"]
 FLAGS = np.array([[n % 2, n % 3 == 0, n % 5 == 0] for n in range(30)], np.int8)
 NAMES = [f"{n}.png" for n in range(30)]
 LISTS = [[tag for tag, flag in zip(TAGS, row, strict=True) if flag] for row in FLAGS]
-MULTI = DataParams(task="multi")
+MULTI = DataParams(task="multi", split_by="name")
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def scenes(count, seed, per_group=None):
 @pytest.mark.parametrize("per_group", [None, 3])
 @pytest.mark.parametrize("seed", range(4))
 def test_rare_labels_reach_every_split_and_fold_and_groups_stay_whole(seed, per_group):
-    split = assign_splits(scenes(1500, seed, per_group), {}, MULTI)
+    split = assign_splits(scenes(1500, seed, per_group), {}, MULTI).entries
     entries = assign_folds(split, {}, MULTI, own_val=False).entries
     for label in "012345":
         having = [entry for entry in entries if label in entry.labels]
@@ -165,6 +165,6 @@ def test_rare_labels_reach_every_split_and_fold_and_groups_stay_whole(seed, per_
 @pytest.mark.parametrize("seed", range(10))
 def test_added_images_move_nothing_between_train_and_test(seed):
     entries = scenes(1550, seed)
-    before, after = (assign_splits(entries[:count], {}, MULTI) for count in (1500, 1550))
+    before, after = (assign_splits(entries[:count], {}, MULTI).entries for count in (1500, 1550))
     moves = [{old.split, new.split} for old, new in zip(before, after, strict=False)]
     assert {"train", "test"} not in moves

@@ -107,7 +107,7 @@ def test_copies_in_another_format_share_a_split(run, fill, source):
     assert all(
         result.manifest[f"a/{n}.png"] == result.manifest[f"a/again {n}.bmp"] for n in range(10)
     )
-    assert result.census["findings"] == []
+    assert [finding["code"] for finding in result.census["findings"]] == ["held_out_moved"]
 
 
 def test_copies_across_the_users_splits_or_labels_are_named(run, fill, source):
@@ -123,7 +123,7 @@ def test_copies_across_the_users_splits_or_labels_are_named(run, fill, source):
 def test_a_hundred_classes_print_on_one_screen(run, fill, capsys):
     fill(*(f"class {number}" for number in range(99)), count=3)
     fill("[red]big", count=20)
-    run()
+    run(split_by="name")
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert len(lines) <= 25
     assert lines[1] == "13 3 4 [red]big"

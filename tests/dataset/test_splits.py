@@ -1,3 +1,5 @@
+"""Splits by name, as the releases made them. test_held_out.py has those by content."""
+
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -22,7 +24,7 @@ def images(label, count, start=0, split=None, per_group=None):
 
 
 def splits(entries, digests=None, **params):
-    assigned = assign_splits(entries, digests or {}, DataParams(**params))
+    assigned = assign_splits(entries, digests or {}, DataParams(split_by="name", **params)).entries
     return {entry.id: entry.split for entry in assigned}
 
 

@@ -119,6 +119,7 @@ def test_unlabelled_images_show_the_new_shares(calitune, made, skewed, tmp_path)
         (["--prevalence", "3=0.6", "--prevalence", "8=0.6"], "add up to 1.2"),
         (["--prevalence", "3=0.1", "--prevalence", "3=0.2"], "twice"),
         (["{site}", "-S", "data.image_size=99"], "would change nothing"),
+        (["{site}", "-S", "data.split_by=name"], "would change nothing"),
         (["{site}/3"], "class"),
         (["--unlabelled", "{site}/none"], "0 readable images"),
     ],

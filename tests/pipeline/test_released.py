@@ -243,6 +243,8 @@ def test_stored_models_and_prepared_data_give_the_same_logits(released, stored, 
     np.testing.assert_allclose(new["logits"], old["logits"], atol=1e-3)
     for name in ("labels", "classes", "ids"):
         np.testing.assert_array_equal(new[name], old[name])
+    # The release stored no digests, so they come from its pictures.
+    assert len(set(new["contents"])) == len(new["ids"])
     monkeypatch.chdir(stored.root)
     assert json.loads(uses.command("inspect", "--json"))["optimizer_matches"]
 
@@ -254,6 +256,8 @@ def test_stored_details_logits_and_calibrations_give_the_same_figures(released, 
 
     rewrite(stored, "metrics/summary.json", "evaluate")
     assert_same_figures(released.json("metrics/summary.json"), stored.json("metrics/summary.json"))
+    held_out = stored.json("metrics/summary.json")["held_out"]
+    assert held_out["images"] == 30 and held_out["digest"].startswith("id-")
 
 
 @since_0_2

@@ -62,6 +62,10 @@ def test_shuffled_held_out_labels_change_no_weight_logit_or_temperature(project,
     assert [n for n, old in zip(names, before, strict=True) if project.bytes(n) != old] == []
     after = project.json("metrics/summary.json")
     assert after["finetune"]["val"] == summary["finetune"]["val"]
+    assert after["held_out"]["images"] == summary["held_out"]["images"] == 30
+    changes = json.loads(project.run("dvc", "metrics", "diff", "--json"))["metrics/summary.json"]
+    digests = {"old": summary["held_out"]["digest"], "new": after["held_out"]["digest"]}
+    assert changes["held_out.digest"] == digests
     assert after["probe"]["test"]["accuracy"] < summary["probe"]["test"]["accuracy"]
 
 

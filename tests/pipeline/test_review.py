@@ -119,6 +119,29 @@ def test_absent_weights_are_stale_only_when_replaced_without_a_run(origin, tmp_p
 
 
 @pytest.mark.slow
+def test_the_review_says_when_the_sides_were_judged_on_different_images(tmp_path):
+    def write(accuracy, *held_out):
+        recorded = dict(zip(("images", "digest"), held_out, strict=False))
+        summary = {"accuracy": accuracy, "held_out": recorded}
+        (tmp_path / "metrics/summary.json").write_text(json.dumps(summary))
+
+    def said():
+        shell(tmp_path, f"python '{GITHUB}/review.py' main > review.md")
+        return (tmp_path / "review.md").read_text()
+
+    (tmp_path / "metrics").mkdir()
+    (tmp_path / "dvc.yaml").write_text("metrics: [metrics/summary.json]")
+    write(0.8, 20, "content-1e5")
+    shell(tmp_path, "git init -qb main; dvc init -q; git add .; git commit -qm base")
+    write(0.9, 20, "content-1e5")
+    assert "judged" not in said()
+    write(0.9, 41, "content-2e5")
+    assert "on different held-out images or labels (20 before, 41 after).**" in said()
+    write(0.9)
+    assert "One side does not record its held-out images" in said()
+
+
+@pytest.mark.slow
 def test_a_pipeline_that_ran_halfway_is_stale(origin, tmp_path):
     text = review(origin, "half-run", tmp_path)
     assert (

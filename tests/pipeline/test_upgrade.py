@@ -1,7 +1,9 @@
 """`calitune upgrade` on a project that each release made, and the pin that asks for it."""
 
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import yaml
 
@@ -76,6 +78,29 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     then, now = (project.json("metrics/summary.json")["probe"] for project in (released, old))
     assert now["temperature"] == pytest.approx(then["temperature"], rel=0.02)
     assert now["test"]["accuracy"] == then["test"]["accuracy"]
+
+
+@pytest.mark.parametrize("own", [[], ["val"]], ids=["no splits", "train and val"])
+def test_splits_that_the_release_made_stay_until_the_user_changes_over(
+    old, released, images, tmp_path, own
+):
+    source = shutil.copytree(images, tmp_path / "images")
+    table = (source / "labels.csv").read_text().replace(",test", ",train")
+    (source / "labels.csv").write_text(table if own else table.replace(",split", ",other"))
+    old.set(f"data.source={source}")
+
+    def prepared(project):
+        project.run("python", "-m", "stages.prepare")
+        with np.load(old.root / "data/prepared/train/rows.npz") as rows:
+            return old.bytes("data/prepared/manifest.csv"), list(rows.get("folds", []))
+
+    manifest, folds = prepared(replace(old, bin=released.bin))
+    old.commit()
+    assert 'data.split_by: "name"' in old.run("calitune", "upgrade")
+    manifest_now, folds_now = prepared(old)
+    assert manifest_now == manifest and folds in ([], folds_now)  # 0.1.0 had no folds
+    old.set("data.split_by=content", "data.held_out=stable")
+    assert prepared(old)[0] != manifest
 
 
 def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):

@@ -32,8 +32,15 @@ class DecodedCache:
         self.folder, self.most_bytes = folder, most_bytes
         self.reused: set[Path] = set()
         self._used_bytes = 0
+        self._hashed: dict[tuple[Path, tuple[int, int]], str] = {}
         code = [sha256(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
         self._decoder = repr([*code, *map(_version, DECODERS)])
+
+    def sha256(self, file: Path) -> str:
+        """Its digest, which `survey` then takes over unless the file has changed."""
+        stamp = _stamp(file)
+        self._hashed[file, stamp] = content = sha256(file)
+        return content
 
     def survey(self, source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:
         """As `images.survey`."""
@@ -41,7 +48,9 @@ class DecodedCache:
             return survey(source, how)
         try:
             stamp = _stamp(source)
-            content = sha256(source) if source.stat().st_size >= SMALLEST_FILE else None
+            content = None
+            if source.stat().st_size >= SMALLEST_FILE:
+                content = self._hashed.pop((source, stamp), None) or sha256(source)
         except OSError:  # decoding says what is wrong
             content = None
         if content is None:

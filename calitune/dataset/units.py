@@ -1,0 +1,66 @@
+"""Units, the images that must share a split and a fold, and the seeded hashes that order them."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from calitune.dataset.entries import Entry
+from calitune.dataset.params import DataParams
+
+Unit = list[Entry]
+
+
+def rank(name: str, seed: int) -> bytes:
+    return hashlib.sha256(f"{seed}:{name}".encode()).digest()
+
+
+def is_drawn(key: str, params: DataParams) -> bool:
+    """Whether an image with this `Entry.key` is held out, which no label or other image decides."""
+    return int.from_bytes(rank(key, params.split_seed)) < params.test_fraction * 2**256
+
+
+def ranked_units(
+    entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams
+) -> list[Unit]:
+    """`digests` maps ids to a hash of their pixels, by which copies are known."""
+    name = _least_key if params.splits_by_content else shortest_name
+    return sorted(_units(entries, digests), key=lambda unit: rank(name(unit), params.split_seed))
+
+
+def strata_of(unit: Unit) -> set[str]:
+    return {label for entry in unit for label in entry.strata}
+
+
+def count_holders(units: Sequence[Unit]) -> Counter[str]:
+    """How many units have each class."""
+    return Counter(label for unit in units for label in strata_of(unit))
+
+
+def _units(entries: Sequence[Entry], digests: Mapping[str, bytes]) -> list[Unit]:
+    """Join images that share a group or their pixels, also through a chain of such links."""
+    leaders = list(range(len(entries)))
+
+    def leader(row: int) -> int:
+        while leaders[row] != row:
+            leaders[row] = leaders[leaders[row]]
+            row = leaders[row]
+        return row
+
+    first_with: dict[Hashable, int] = {}
+    for row, entry in enumerate(entries):
+        for link in filter(None, (entry.group, digests.get(entry.id))):
+            leaders[leader(row)] = leader(first_with.setdefault(link, row))
+    units = defaultdict(list)
+    for row, entry in enumerate(entries):
+        units[leader(row)].append(entry)
+    return list(units.values())
+
+
+def _least_key(unit: Unit) -> str:
+    return min(entry.key for entry in unit)
+
+
+def shortest_name(unit: Unit) -> str:
+    """A name that lasts as the unit grows: its group's, or else `a.png` before `a copy.png`."""
+    names = [entry.group for entry in unit if entry.group] or [entry.id for entry in unit]
+    return min(names, key=lambda name: (len(name), name))

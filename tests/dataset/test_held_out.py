@@ -1,0 +1,305 @@
+"""Held out stays held out, and a digest says which images were."""
+
+import hashlib
+from collections import Counter, defaultdict
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from calitune.core.outputs import Outputs
+from calitune.core.split import Split, digest_of, numbered_rows
+from calitune.core.task import task_named
+from calitune.dataset.corrections import Corrections
+from calitune.dataset.entries import Entry, Skipped
+from calitune.dataset.folds import assign_folds
+from calitune.dataset.params import DataParams
+from calitune.dataset.splits import assign_splits
+
+seeded = settings(derandomize=True, deadline=None, max_examples=40)
+
+
+def drawn(content, seed=0):
+    """The rule as the docs give it. Projects rely on it, so it may never change."""
+    return hashlib.sha256(f"{seed}:{content}".encode()).hexdigest() < "3" * 64
+
+
+def image(content, label="a", group=None, split=None):
+    return Entry(f"{content}.png", Path(), tuple(label), split, group, content=str(content))
+
+
+def images(label, held_out, others):
+    """So many images of the class that the draw holds out, then so many that it does not."""
+
+    def those(are_drawn):
+        contents = (f"{label}{number}" for number in count())
+        return (image(content, label) for content in contents if drawn(content) == are_drawn)
+
+    return [*islice(those(True), held_out), *islice(those(False), others)]
+
+
+def split(entries, copies=(), corrections=None, **params):
+    """Each id's split, and what is said about moves."""
+    digests = {entry.id: b"the same pixels" for entry in copies}
+    result = assign_splits(entries, digests, DataParams(**params), corrections)
+    return {e.id: e.split for e in result.entries}, " ".join(f.message for f in result.findings)
+
+
+def held(chosen):
+    return {id for id, split in chosen.items() if split == "test"}
+
+
+@seeded
+@given(
+    st.lists(st.sampled_from(["add", "remove", "rename", "relabel", "correct"]), max_size=6),
+    st.sampled_from(["single", "multi"]),
+    st.booleans(),
+    st.sampled_from([None, "train"]),
+    st.randoms(use_true_random=True),
+    st.integers(0, 2**32 - 1),
+)
+def test_no_chain_of_changes_moves_an_image(changes, task, grouped, own, random, seed):
+    random.seed(seed)
+
+    def labels():
+        return tuple(random.sample("abc", random.randint(0, 2) if task == "multi" else 1))
+
+    contents = count()
+
+    def new(many):
+        groups = [f"g{random.randrange(60)}" if grouped else None for _ in range(many)]
+        return [image(next(contents), labels(), group, own) for group in groups]
+
+    entries, corrections = new(120), Corrections()
+    val = [image("own", split="val")] if own else []
+    for change in ["add", *changes]:
+        random.shuffle(entries)
+        some, rest = entries[:10], entries[10:]
+        if change == "correct":
+            corrections.labels.update({entry.id: labels() for entry in some[:5]})
+            corrections.left_out.update({entry.id: Skipped(entry.id, "") for entry in some[5:]})
+        entries = {
+            "add": entries + new(40),
+            "remove": rest,
+            "rename": [replace(entry, id=f"new {entry.id}") for entry in some] + rest,
+            "relabel": [replace(entry, labels=labels()) for entry in some] + rest,
+            "correct": entries,
+        }[change]
+        chosen, said = split(entries + val, (), corrections, task=task, split_seed=seed)
+        keys = {e.id: f"group {e.group}" if grouped else e.content for e in entries}
+        assert (held(chosen), said) == ({id for id in keys if drawn(keys[id], seed)}, "")
+
+
+@settings(seeded, max_examples=200)
+@given(
+    st.lists(st.tuples(st.sets(st.sampled_from("abcd")), st.integers(0, 5), st.integers(0, 9))),
+    st.integers(0, 99),
+)
+def test_in_any_small_set_units_stay_whole_labels_train_and_every_move_is_named(rows, seed):
+    rows = rows[:4]  # so that the message is not abridged
+    entries = [
+        image(n, sorted(row[0]), f"g{row[1]}" if row[1] else None) for n, row in enumerate(rows)
+    ]
+    digests = {entry.id: bytes([row[2]]) for entry, row in zip(entries, rows, strict=True)}
+    entries += [image(name, "e") for name in "xyz"]
+    result = assign_splits(entries, digests, DataParams(task="multi", split_seed=seed))
+    said = " ".join(finding.message for finding in result.findings)
+    places = defaultdict(set)
+    for entry in result.entries:
+        for link in filter(None, (entry.group, digests.get(entry.id))):
+            places[link].add(entry.split)
+        assert drawn(entry.key, seed) == (entry.split == "test") or entry.id in said
+    assert all(len(found) == 1 for found in places.values())
+    assert {entry.split for entry in result.entries} == {"train", "val", "test"}
+    trained = {label for e in result.entries if e.split == "train" for label in e.labels}
+    assert trained == {label for entry in entries for label in entry.labels}
+
+
+def test_copies_that_were_drawn_differently_move_the_fewer_files():
+    entries = images("a", 5, 20)
+    first, last, other = entries[0], entries[-1], entries[-2]
+    before = held(split(entries)[0])
+
+    chosen, said = split(entries, [first, last])
+    assert held(chosen) == before | {last.id}
+    assert (
+        f"{last.id} moved into the held-out set, as copies stay together (with {first.id}" in said
+    )
+
+    same_bytes = replace(last, id="again.png")
+    assert first.id in held(split([*entries, same_bytes], [first, last, same_bytes])[0])
+
+    chosen, said = split(entries, [first, last, other])
+    assert held(chosen) == before - {first.id}
+    assert f"{first.id} moved out of the held-out set" in said
+
+
+def test_a_copy_yields_to_a_group():
+    name = next(f"g{number}" for number in count() if not drawn(f"group g{number}"))
+    group, entries = [image(f"in {n}", group=name) for n in range(3)], images("a", 5, 20)
+    chosen, said = split(entries + group, [entries[0], group[0]])
+    assert held(chosen) == {entry.id for entry in entries[1:5]}
+    assert f": {entries[0].id} moved out" in said
+
+
+def test_a_class_that_is_all_drawn_gives_up_its_smallest_unit():
+    names = islice((f"g{number}" for number in count() if drawn(f"group g{number}")), 3)
+    sizes = zip(names, (3, 1, 2), strict=True)
+    rare = [image(f"{name} {n}", "b", name) for name, size in sizes for n in range(size)]
+    chosen, said = split(images("a", 5, 20) + rare)
+    assert [chosen[entry.id] for entry in rare] == ["test"] * 3 + ["train"] + ["test"] * 2
+    assert f"{rare[3].id} moved out of the held-out set, as 'b' would have no training" in said
+
+
+def test_corrections_take_a_training_image_from_validation_before_the_held_out_set():
+    rare = images("b", 2, 2)
+    entries = images("a", 5, 20) + rare
+    before, _ = split(entries)
+    [trained], [validated] = ([e.id for e in rare if before[e.id] == s] for s in ("train", "val"))
+    chosen, said = split(entries, corrections=Corrections(labels={trained: ("a",)}))
+    assert (chosen, said) == (before | {validated: "train"}, "")
+    chosen, said = split(
+        entries, corrections=Corrections(labels={trained: ("a",), validated: ("a",)})
+    )
+    [moved] = held(before) - held(chosen)
+    assert moved in said and chosen[moved] == "train"
+
+
+@pytest.mark.parametrize(
+    ("held_out", "cause"), [(0, "no image was drawn"), (2, "validation would")]
+)
+def test_a_tiny_set_still_has_every_split(held_out, cause):
+    chosen, said = split(images("a", held_out, 3 - held_out) + images("b", held_out, 3 - held_out))
+    assert set(chosen.values()) == {"train", "val", "test"}
+    assert said.count(" moved ") == 1 and cause in said
+
+
+def test_validation_and_folds_are_stratified_and_an_added_image_changes_few():
+    def placed(entries):
+        entries = assign_splits(entries, {}, DataParams()).entries
+        return assign_folds(entries, {}, DataParams(), own_val=False).entries
+
+    entries = images("a", 40, 160) + images("b", 20, 80)
+    before = placed(entries)
+    assert Counter(e.label for e in before if e.split == "val") == {"a": 30, "b": 15}
+    assert set(Counter((e.label, e.fold) for e in before if e.split != "test").values()) == {32, 16}
+    for added in images("a", 0, 170)[160:]:
+        pairs = list(zip(before, placed([*entries, added]), strict=False))
+        assert sum(old.split != new.split for old, new in pairs) <= 1
+        assert sum(old.fold != new.fold for old, new in pairs) <= 4
+    renamed = placed([replace(entry, id=entry.id[::-1]) for entry in entries])
+    assert [(e.split, e.fold) for e in renamed] == [(e.split, e.fold) for e in before]
+
+
+@pytest.mark.parametrize("own", [None, "train"])
+def test_exact_cuts_as_the_releases_did(own):
+    entries = [image(n, split=own) for n in range(50)] + [image("v", split="val")] * bool(own)
+    chosen, _ = split(entries, held_out="exact")
+    assert chosen == split(entries, held_out="exact", split_by="name")[0]
+    assert len(held(chosen)) == 10
+
+
+def held_out_of(result):
+    test = result.stores["test"]
+    return set(test.ids), digest_of(test, result.info.classes)
+
+
+def test_100_images_added_to_90_move_none(run, fill, source):
+    fill("a", "b", count=45)
+    old, (before, digest) = set(run().manifest), held_out_of(run())
+    fill("a/new", "b/new", count=50)
+    after, new_digest = held_out_of(run())
+    assert after & old == before and new_digest != digest
+    contents = {p: hashlib.sha256(p.read_bytes()).hexdigest()[:32] for p in source.rglob("*.png")}
+    assert {source / id for id in after} == {p for p in contents if drawn(contents[p])}
+
+
+def test_the_digest_changes_with_held_out_images_and_labels_alone(run, put, source):
+    for number in range(30):
+        put(f"{'bc'[number % 2]}/{number}.jpg", side=64)  # image_size changes its decoding
+    ids, digest = held_out_of(run())
+    assert isinstance(yaml.safe_load(digest), str)
+    for settings_ in ({"image_size": 64}, {"fit": "pad", "bands": [2], "window": [0, 99]}):
+        assert held_out_of(run(**settings_)) == (ids, digest)
+
+    first, second, *_ = sorted(ids)
+    (source / first).rename(source / first.replace("/", "/z"))
+    others = [id for id, (_, split) in run().manifest.items() if split != "test"]
+    (source / "a").mkdir()  # a new first class, which renumbers the others
+    for id in others[:3]:
+        (source / id).rename(source / "a" / Path(id).name)
+    (source / others[-1]).unlink()
+    assert held_out_of(run())[1] == digest
+
+    corrected = run(corrections=pd.DataFrame({"id": [second], "new_label": ["a"]}))
+    assert second in held_out_of(corrected)[0] and held_out_of(corrected)[1] != digest
+
+
+def test_the_digest_sees_a_file_replaced_under_its_name(run, fill, put):
+    fill("train/a", "train/b", "test/a")
+    ids, digest = held_out_of(run())
+    put("test/a/0.png", np.zeros((8, 8), np.uint8))
+    assert held_out_of(run())[0] == ids and held_out_of(run())[1] != digest
+
+
+def test_logits_have_the_digest_of_their_split_and_unknown_labels_count(tmp_path):
+    targets = np.array([[1, 0], [0, 1]], np.int8)
+    rows = numbered_rows(2).assign(content=["x", "y"])
+    digest = digest_of(Split([], targets, rows), "ab")
+    Outputs(np.zeros((2, 2)), targets, rows, task_named("multi", "ab")).save(tmp_path / "test.npz")
+    assert digest_of(Outputs.load(tmp_path / "test.npz").take(np.array([1, 0])), "ab") == digest
+    assert digest_of(Split([], np.array([1, 0]), rows), "ba") == digest
+    assert digest_of(Split([], np.array([[1, -1], [0, 1]]), rows), "ab") != digest
+
+
+def test_a_row_from_another_folder_moves_nothing_in_a_dataframe(run, fill, source, tmp_path):
+    fill("a", "b", count=20)
+    files = sorted(source.rglob("*.png"))
+    frame = pd.DataFrame({"path": files, "label": [file.parent.name for file in files]})
+    ids, digest = held_out_of(run(frame))
+    assert held_out_of(run(frame.assign(path=[file.read_bytes() for file in files])))[1] == digest
+    Image.new("L", (8, 8)).save(tmp_path / "other.png")
+    frame.loc[len(frame)] = [tmp_path / "other.png", "a"]
+    assert {id for id in held_out_of(run(frame))[0] if "other" not in id} == ids
+
+
+def test_a_row_without_a_group_renames_no_numbered_group(run, fill, source):
+    fill("a", "b", count=20)
+    files = sorted(source.rglob("*.png"))
+    rows = [(file, file.parent.name, number // 2) for number, file in enumerate(files)]
+    before, after = (
+        held_out_of(run(pd.DataFrame(each, columns=["path", "label", "p"]), group_column="p"))[0]
+        for each in (rows[1:], [(files[0], "a", None), *rows[1:]])
+    )
+    assert after - {"a/0.png"} == before
+
+
+def test_rows_of_an_array_keep_their_split_wherever_they_stand(run, source):
+    pixels = np.random.default_rng(0).integers(0, 256, (90, 16, 16, 3), dtype=np.uint8)
+
+    def held_rows(order, images):
+        np.savez(source / "set.npz", images=images, labels=order % 2)
+        return {order[int(id)] for id in held_out_of(run(source=str(source / "set.npz")))[0]}
+
+    before = held_rows(np.arange(50), pixels[:50])
+    order = np.random.default_rng(1).permutation(90)
+    after = held_rows(order, np.asfortranarray(pixels[order]))
+    assert {row for row in after if row < 50} == before
+
+
+def test_a_class_with_no_held_out_image_is_named(run, fill, source, capsys):
+    fill("a", "b", count=20)
+    for id in held_out_of(run())[0]:
+        if id.startswith("b"):
+            (source / id).unlink()
+    assert "No image of" not in capsys.readouterr().out
+    run()
+    printed = capsys.readouterr().out
+    assert "No image of 'b' is held out" in printed and "only roughly 20%" in printed
