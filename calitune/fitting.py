@@ -87,17 +87,18 @@ def fit(
     settings = _settings(source, params)
     if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
         raise CalituneError(f"minutes is {minutes!r}; it accepts a number from 0.")
-    params = dotted(params)
-    you = FitCaller(source, Path(out).expanduser(), params, table)
+    changes = dotted(params)
+    you = FitCaller(source, Path(out).expanduser(), changes, table)
     out = you.out.resolve()
     _check_free(out)
 
     stream = sys.stdout if verbose else None
     with advising(you), progress.shown(stream), _scratch_in(out) as scratch:
         if minutes is not None:
-            plan = make_plan(settings, Budget(minutes, started, given=params), frame, table)
+            plan = make_plan(settings, Budget(minutes, started, given=changes), frame, table)
             progress.say("\n".join(plan.reasons))
-            params |= plan.overrides  # in place, so that advice repeats the plan too
+            changes |= plan.overrides  # in place, so that advice repeats the plan too
+            params = changes
             settings = _settings(source, params)
         workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
         _run_stages(settings, workspace)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from calitune.calibration.findings import SMALL
 from calitune.calibration.rules import RULES
 from calitune.core.callers import caller
 from calitune.core.records import Finding
@@ -188,18 +189,18 @@ def _steps(
     assert shipped is not None
     urgent = [f for f in actions if f.code in KINDS and KINDS[f.code].severity == "urgent"]
     for finding in urgent:
-        yield _step_for(finding)
+        yield _step_for(finding, shipped)
         if finding.code == "referral_unsupported" and (lower := _supported_target(evaluation)):
             action = f"Accept a target of {lower}%, which these images do support."
             yield Step(action, you.run_again({"decision.target_accuracy": lower / 100}))
 
     needed = max(target.images_needed or 0 for target in targets)
     if needed:
-        aim = f"about {needed:,} are held out"
+        aim = f"about {needed:,} are held out" if you.trains else f"there are about {needed:,}"
         yield Step(f"Label more images, until {aim}, and run again.", you.run_again())
     for finding in actions[len(urgent) :]:
         if not (needed and finding.code == "small_validation"):  # which asks for the same
-            yield _step_for(finding)
+            yield _step_for(finding, shipped)
 
     standings = {target.standing for target in targets}
     if standings <= {"shown", "likely"}:
@@ -209,12 +210,15 @@ def _steps(
         yield Step("Label more images, and run again.", you.run_again())
 
 
-def _step_for(finding: Finding) -> Step:
+def _step_for(finding: Finding, shipped: Shipped) -> Step:
     you = caller()
     if you.trains and finding.code in ACTIONS:
         return Step(ACTIONS[finding.code], you.run_again(), finding)
     if not you.trains and finding.code in NEW_THRESHOLDS:
-        return Step("Recalibrate the model on these images.", you.refit(), finding)
+        action = "Recalibrate the model on these images."
+        if shipped.accuracy.rows < SMALL:  # from very few, it would refer every image
+            action = f"Label more images, until there are {SMALL}, and recalibrate the model."
+        return Step(action, you.refit(), finding)
     return Step("Look into this finding, and run again.", you.run_again(), finding)
 
 

@@ -26,7 +26,7 @@ TARGETS = {
     "coverage": "Coverage of prediction sets",
     "sensitivity": "Sensitivity",
 }
-RESULTS = {"likely": "likely, not shown", "doubtful": "in doubt", "no rows": "no images"}
+RESULTS = {"likely": "only likely", "doubtful": "in doubt", "no rows": "no images"}
 
 Cell = tuple[str, str]  # a value, and its 95% interval or nothing
 

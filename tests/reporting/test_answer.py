@@ -12,6 +12,7 @@ import pytest
 from scipy.stats import binomtest
 
 from calitune.core.callers import Caller, FitCaller, SiteCaller, advising
+from calitune.core.records import Finding
 from calitune.evaluation.intervals import check_target, proportion
 from calitune.evaluation.run import evaluate_model
 from calitune.pipeline.params import apply_overrides
@@ -122,6 +123,15 @@ def test_a_missed_target_leads_only_if_its_rule_is_in_use(rule, leads):
     [missed] = [finding for finding in findings if finding.code == "target_missed"]
     assert (missed in needing_action(evaluation, findings)) == leads
     assert ("not in use" in missed.message) != leads
+
+
+@pytest.mark.parametrize(("images", "action"), [(60, "Label more"), (600, "Recalibrate")])
+def test_at_another_site_a_missed_target_calls_for_recalibration(alone, images, action):
+    evaluation = with_counts(alone.evaluation, images // 2, images, images)
+    with advising(SiteCaller(Path("model.onnx"), Path("site"))):
+        [step] = answer_of(evaluation, [Finding("target_missed", None, "")]).steps
+    assert step.action.startswith(action)
+    assert step.command == "calitune recalibrate BUNDLE site --out site-bundle"
 
 
 def ignoring_a_class(images):
