@@ -20,6 +20,7 @@ ALONE = (
     "scale",
     "predict_memory",
     "copies",
+    "many_labels",
 )
 ON_A_TABLE = ("training", "few_labels", "several_labels", "int8", "budget")
 NAMES = ALONE + ON_A_TABLE

@@ -1,6 +1,6 @@
 """Score the regimes before and after calibration, and say what can be believed."""
 
-from calitune.calibration.bundle import unfamiliar_in, unfamiliar_in_validation
+from calitune.calibration.bundle import open_bundle, unfamiliar_in, unfamiliar_in_validation
 from calitune.calibration.stored import Calibration, better_regime
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
@@ -24,6 +24,7 @@ def main(params: Params, workspace: Workspace) -> None:
     unfamiliar = unfamiliar_in(bundle, workspace.features(bundled, "test"))
     pool_features = workspace.features(bundled, "pool")
     unfamiliar_val = unfamiliar_in_validation(bundle, workspace.pool(), pool_features)
+    threshold_rows = open_bundle(bundle).threshold_rows
     history = read(list[Epoch], workspace / paths.HISTORY)
     earlier = [
         *Census.load(workspace / paths.CENSUS).findings,
@@ -33,7 +34,14 @@ def main(params: Params, workspace: Workspace) -> None:
     ]
 
     evaluation, findings = evaluate_run(
-        calibrations, val, test, params.calibration, earlier, unfamiliar, unfamiliar_val
+        calibrations,
+        val,
+        test,
+        params.calibration,
+        earlier,
+        unfamiliar,
+        unfamiliar_val,
+        threshold_rows,
     )
 
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])

@@ -14,6 +14,7 @@ from calitune.calibration.familiarity import (
     Familiarity,
     FeatureStatistics,
     fit_familiarity,
+    has_drifted,
     rows_needed,
     unseen_distances,
 )
@@ -80,13 +81,18 @@ class Bundle(Versioned):
         """An image that lies further than this from the training images is referred."""
         return self.familiarity.threshold if self.familiarity else np.inf
 
-    def drift_warning(self, distances: Sequence[float] | np.ndarray) -> str | None:
-        """A sentence, if a batch as a whole lies further out than ordinary images do."""
-        distances, expected = np.asarray(distances), self.calibration.decision.unfamiliar_share
-        if self.familiarity is None or not self.familiarity.has_drifted(distances, expected):
+    @property
+    def threshold_rows(self) -> int | None:
+        """How many images chose that distance."""
+        return self.familiarity.rows if self.familiarity else None
+
+    def drift_warning(self, unfamiliar: int, images: int) -> str | None:
+        """A sentence, if more of a batch is unfamiliar than is ordinary."""
+        expected = self.calibration.decision.unfamiliar_share
+        if not has_drifted(unfamiliar, images, expected, self.threshold_rows):
             return None
         return (
-            f"this batch has drifted: {np.mean(distances > self.unfamiliar_distance):.0%} of its "
+            f"this batch has drifted: {unfamiliar / images:.0%} of its "
             f"images are unlike the training images, where about {100 * expected:g}% would be. "
             "The other images' probabilities may be wrong too. Label some, and check them with "
             "`calitune evaluate`."

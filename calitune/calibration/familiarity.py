@@ -33,14 +33,18 @@ class Familiarity(Record):
     threshold: PositiveFloat  # an image further off than this is unfamiliar
     rows: PositiveInt  # how many distances chose it
 
-    def has_drifted(self, distances: np.ndarray, expected: float) -> bool:
-        """Whether significantly more of a batch is unfamiliar than the `expected` proportion."""
-        from calitune.calibration.proportions import wilson  # prediction does without SciPy
 
-        far = distances > self.threshold
-        # The threshold came from a sample too, so its own proportion is only known roughly.
-        ordinary = max(DRIFT_MARGIN * expected, wilson(expected, self.rows, DRIFT_ALPHA)[1])
-        return bool(far.sum() >= 2 and wilson(far.mean(), len(far), DRIFT_ALPHA)[0] > ordinary)
+def has_drifted(unfamiliar: int, images: int, expected: float, threshold_rows: int | None) -> bool:
+    """Whether significantly more of a batch is unfamiliar than the `expected` proportion.
+
+    The threshold came from a sample too, of `threshold_rows`, so that proportion is only rough.
+    """
+    from calitune.calibration.proportions import wilson  # prediction does without SciPy
+
+    ordinary = DRIFT_MARGIN * expected
+    if threshold_rows:
+        ordinary = max(ordinary, wilson(expected, threshold_rows, DRIFT_ALPHA)[1])
+    return unfamiliar >= 2 and wilson(unfamiliar / images, images, DRIFT_ALPHA)[0] > ordinary
 
 
 @dataclass(frozen=True)

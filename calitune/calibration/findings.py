@@ -14,6 +14,7 @@ from calitune.core.task import UNKNOWN
 
 SMALL = 200  # independent rows; below this, an accuracy near 85% is uncertain by over 5 points
 CHANCE_Z = 3.0  # standard deviations by which a model must beat shuffled labels
+AT_SITE = "recalibrates"  # a column that marks a new site's rows, as "fold" marks folds
 
 
 def is_small(split: Outputs) -> bool:
@@ -26,11 +27,13 @@ def size_in_words(split: Outputs) -> str:
 
 
 def split_name(val: Outputs) -> str:
+    if AT_SITE in val.rows:
+        return "The site's sample"
     return "Cross-validation" if "fold" in val.rows else "Validation"
 
 
 def how_to_get_more(val: Outputs) -> str:
-    return "label more images" if "fold" in val.rows else "add validation data"
+    return "label more images" if {"fold", AT_SITE} & set(val.rows) else "add validation data"
 
 
 def about_size(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
@@ -53,7 +56,7 @@ def about_fit(
     outcome: Outcome, beats_chance: bool, val: Outputs, regime: str | None
 ) -> Iterator[Finding]:
     answers = np.count_nonzero(val.targets != UNKNOWN)
-    rows = f"{len(val):,} {split_name(val).lower()} rows"
+    rows = f"{len(val):,} {'labelled' if AT_SITE in val.rows else split_name(val).lower()} rows"
     if outcome == "no_mistakes":
         yield Finding(
             "temperature_unidentified",

@@ -17,12 +17,16 @@ from calitune.core.task import TaskName
 class Calibrator(Protocol):
     """What differs by task. The modules `single` and `multi` each provide all of it."""
 
-    ALWAYS_HAS_OFFSETS: bool
-
     def fit_probabilities(self, val: Outputs, decision: DecisionParams) -> Calibration:
         """The temperature, with any scales and offsets. `complete` adds the rest."""
 
-    def choose_thresholds(self, calibration: Calibration, val: Outputs) -> Thresholds: ...
+    def refit_probabilities(
+        self, old: Calibration, site: Outputs, decision: DecisionParams
+    ) -> list[Calibration]:
+        """The drafts for a new site, the most cautious first. They carry the old thresholds."""
+
+    def choose_thresholds(self, calibration: Calibration, val: Outputs) -> Thresholds:
+        """Where `val` has too few rows of a class, the calibration's own threshold stays."""
 
     def find_problems(
         self, calibration: Calibration, val: Outputs, regime: str | None

@@ -3,11 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.task import UNKNOWN, as_matrix, as_numbers
 
 LARGEST_LOGIT = 1e20  # beyond this a value stands for infinity, and products overflow float32
 SUM_TOLERANCE = 0.02  # probabilities in half precision still sum to 1
+LARGEST_ADDED = 1e-3  # published files often have 1e-5 added to every value, to avoid log(0)
 
 
 def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -18,7 +20,7 @@ def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarra
         shape = "every row sums to 1" if matrix.shape[1] > 1 else "there is one a row"
         raise CalituneError(
             f"these look like probabilities, not logits: all lie in [0, 1] and {shape}, "
-            "allowing for rounding and for percent. "
+            "allowing for rounding, percent, and a small number added to each. "
             "Give `calitune calibrate` the option --probabilities; in Python, pass log(p), "
             "or log(p / (1 - p)) for one column. A single logit z that does lie in [0, 1] "
             "can be passed as the two columns 0 and z."
@@ -43,43 +45,62 @@ def checked_multi_label(matrix: np.ndarray, targets: np.ndarray, probabilities: 
                 "percent. Give `calitune calibrate` the option --probabilities."
             )
         return matrix
-    top = 100 if _are_percentages(cells) else 1
-    if len(faulty := np.argwhere((matrix < 0) | (matrix > top))):
-        raise CalituneError(
-            f"row {faulty[0, 0]} (counting from 0) does not hold probabilities: they lie in [0, 1]."
-        )
-    absent, present = logits_from_probabilities(cells).T
+    absent, present = logits_from_probabilities(cells, cells_a_row=matrix.shape[1]).T
     return (present - absent).reshape(matrix.shape)
 
 
-def logits_from_probabilities(probabilities: ArrayLike) -> np.ndarray:
-    """(N, K) logits whose softmax is `probabilities`; one column is the second class's."""
-    matrix = as_matrix(probabilities, "probabilities").astype(np.float64)
-    _require_finite(matrix)
-    if _are_percentages(matrix) or np.isin(matrix, (0, 100)).all():
+def logits_from_probabilities(probabilities: ArrayLike, cells_a_row: int = 1) -> np.ndarray:
+    """(N, K) logits whose softmax is `probabilities`; one column is the second class's.
+
+    That column may list a table's cells, and `cells_a_row` then lets a message name the row.
+    """
+    given = as_matrix(probabilities, "probabilities")
+    _require_finite(given)
+    matrix = given.astype(np.float64)
+    if added := _added_to_each(given):
+        progress.say(f"Every probability had {added:g} added to it, which was taken off.")
+        # As the file holds it: the smallest probabilities lie in that number's last digits.
+        matrix = (matrix - min(given.dtype.type(added), given.min())).clip(0)
+    elif _are_percentages(matrix) or (np.isin(matrix, (0, 100)).all() and matrix.any()):
+        progress.say("The probabilities are in percent, and were divided by 100.")
         matrix /= 100
-    faulty = np.flatnonzero(~_rows_of_probabilities(matrix))
-    if len(faulty):
+    if len(faulty := np.flatnonzero(~_rows_of_probabilities(matrix))):
         raise CalituneError(
-            f"row {faulty[0]} (counting from 0) does not hold probabilities: "
-            "they lie in [0, 1] and sum to 1."
+            f"row {faulty[0] // cells_a_row} (counting from 0) does not hold probabilities: "
+            f"they lie in [0, 1]{' and sum to 1' if matrix.shape[1] > 1 else ''}."
         )
     if matrix.shape[1] == 1:
         matrix = np.hstack([1 - matrix, matrix])
     # A zero is a small number that was rounded away; it has no logarithm.
-    floor = matrix[matrix > 0].min() / 2
-    return np.log(np.maximum(matrix, min(floor, 1e-3)))
+    floor = min(matrix[matrix > 0].min() / 2, 1e-3)
+    if zeros := np.count_nonzero(matrix <= 0):
+        progress.say(f"{zeros:,} probabilities of 0 were raised to {floor:.1g}.")
+    return np.log(np.maximum(matrix, floor))
 
 
 def are_probabilities(matrix: np.ndarray) -> bool:
-    """Also when they are rounded, or in percent."""
+    """Also when they are rounded, in percent, or have a small number added."""
     if matrix[0].min() < 0:  # this settles it for nearly all logits, and spares a pass
         return False
-    return _are_percentages(matrix) or bool(_rows_of_probabilities(matrix).all())
+    is_converted = _added_to_each(matrix) > 0 or _are_percentages(matrix)
+    return is_converted or bool(_rows_of_probabilities(matrix).all())
+
+
+def _added_to_each(matrix: np.ndarray) -> float:
+    """The small, round number that was added to every probability, or 0."""
+    if matrix.shape[1] == 1:  # without a sum, only a value above 1 shows it
+        excess = float(matrix.max()) - 1
+        added = 10.0 ** np.ceil(np.log10(0.9 * excess)) if excess > 0 else 0.0
+    else:
+        excesses = (matrix.sum(axis=1, dtype=np.float64) - 1) / matrix.shape[1]
+        added = float(f"{np.median(excesses):.0e}")
+        if np.abs(excesses - added).max() > added / 2:
+            return 0.0
+    return float(added) if 1e-9 <= added <= min(LARGEST_ADDED, 1.001 * matrix.min()) else 0.0
 
 
 def _are_percentages(matrix: np.ndarray) -> bool:
-    if matrix.min() < 0 or not 1 < matrix.max() <= 100:
+    if matrix.min() < 0 or not 1 + LARGEST_ADDED < matrix.max() <= 100:
         return False
     if matrix.shape[1] == 1:  # a logit that is never negative, and so large, is none
         return len(matrix) >= 10 and matrix.max() > 50
@@ -88,7 +109,7 @@ def _are_percentages(matrix: np.ndarray) -> bool:
 
 
 def _rows_of_probabilities(matrix: np.ndarray) -> np.ndarray:
-    in_range = (matrix.min(axis=1) >= 0) & (matrix.max(axis=1) <= 1)
+    in_range = (matrix.min(axis=1) >= 0) & (matrix.max(axis=1) <= 1 + LARGEST_ADDED)
     if matrix.shape[1] == 1 or not in_range.any():
         return in_range
     # Rounding moves each value by up to half a step, and so the sum by that much a class.

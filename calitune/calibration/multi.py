@@ -4,16 +4,17 @@ The labels share one temperature. Each has a scale, an offset and a threshold of
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit, logit
 
 from calitune.calibration import findings, prevalence, proportions
 from calitune.calibration.decisions import decide
-from calitune.calibration.findings import CHANCE_Z, how_to_get_more, split_name
+from calitune.calibration.findings import AT_SITE, CHANCE_Z, how_to_get_more, split_name
 from calitune.calibration.params import DecisionParams
 from calitune.calibration.proportions import among
-from calitune.calibration.rules import EVEN_ODDS
+from calitune.calibration.rules import EVEN_ODDS, RULES
 from calitune.calibration.stored import NO_THRESHOLDS, Calibration, Thresholds
 from calitune.calibration.temperature import fit_temperature
 from calitune.calibration.thresholds import referral_threshold, rows_for, sensitivity_threshold
@@ -22,7 +23,6 @@ from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.task import UNKNOWN
 
-ALWAYS_HAS_OFFSETS = True
 FEWEST_OF_EACH = 5  # rows with a label, and rows without it, from which it is fitted
 WIDTHS = (0.1, 0.3, 1.0, 3.0)  # how far the labels' offsets may lie from 0
 SCALE_WIDTH = 0.25  # how far their scales may lie from 1, as a multiple of that
@@ -39,7 +39,9 @@ def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
     scales, offsets = np.ones(len(val.classes)), np.zeros(len(val.classes))
     if fit.outcome == "minimum":
         scales, offsets = fit_scales_and_offsets(val, fit.temperature)
-    even_odds = NO_THRESHOLDS.replace(present=[EVEN_ODDS] * len(val.classes))
+    frequencies = _prevalences_in(val.targets)
+    failing_all = np.where(can_be_fitted(val.targets), frequencies, EVEN_ODDS)
+    fallback = NO_THRESHOLDS.replace(present=failing_all.tolist())
     return Calibration(
         task_name=val.task.name,
         temperature=fit.temperature,
@@ -48,13 +50,50 @@ def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
         outcome=fit.outcome,
         val_nll=0.0,
         decision=decision,
-        thresholds=even_odds,
-        uncalibrated_thresholds=even_odds,
-        # Half a row more of each kind keeps every prevalence between 0 and 1.
-        frequencies=(((val.targets == 1).sum(axis=0) + 0.5) / (known.sum(axis=0) + 1)).tolist(),
+        thresholds=fallback,
+        uncalibrated_thresholds=fallback,
+        frequencies=frequencies.tolist(),
         positive=None,
         findings=[],
     )
+
+
+def refit_probabilities(
+    old: Calibration, site: Outputs, decision: DecisionParams
+) -> list[Calibration]:
+    """Labels that can be fitted go to the site's prevalences, and are then fitted from there."""
+    fitted = can_be_fitted(site.targets)
+    here = np.where(fitted, _prevalences_in(site.targets), old.frequencies)
+    stretch, steps = np.ones(len(here)), logit(here) - logit(old.frequencies)
+    temperature, outcome = old.temperature, old.outcome
+    if fitted.any():
+        targets = np.where(fitted, site.targets, UNKNOWN)
+        start = replace(site, logits=old.applied(site.logits) + steps, targets=targets)
+        more = fit_probabilities(start, decision)
+        stretch = np.where(fitted, np.array(more.scales) / more.temperature, 1)
+        steps, outcome = stretch * steps + np.array(more.offsets), more.outcome
+        if fitted.all():  # otherwise the shared temperature would move the other labels too
+            temperature *= more.temperature
+
+    assert old.thresholds.present is not None
+    present = prevalence.moved(old.thresholds.present, steps, stretch)
+    if decision.rule != old.decision.rule:
+        present = RULES[decision.rule].label_thresholds(here, lambda: here)
+    draft = old.replace(
+        temperature=temperature,
+        scales=(stretch * np.array(old.scales or 1.0) * (temperature / old.temperature)).tolist(),
+        offsets=(stretch * np.array(old.offsets or 0.0) + steps).tolist(),
+        outcome=outcome,
+        decision=decision,
+        thresholds=old.thresholds.replace(present=present.tolist()),
+        frequencies=here.tolist(),
+    )
+    return [draft]
+
+
+def _prevalences_in(targets: np.ndarray) -> np.ndarray:
+    """(K,) with half a row more of each kind, which keeps them between 0 and 1."""
+    return ((targets == 1).sum(axis=0) + 0.5) / ((targets != UNKNOWN).sum(axis=0) + 1)
 
 
 def can_be_fitted(targets: np.ndarray) -> np.ndarray:
@@ -111,10 +150,14 @@ def _fit_at_width(
 
 
 def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
-    by_rule = calibration.rule.label_thresholds(
-        np.array(calibration.frequencies), lambda: _label_sensitivities(calibration, val)
-    )
-    present = np.where(can_be_fitted(val.targets), by_rule, EVEN_ODDS)
+    earlier = calibration.thresholds
+
+    def for_sensitivity() -> np.ndarray:
+        measured = _label_sensitivities(calibration, val)
+        return np.where(np.isnan(measured), np.array(earlier.present), measured)
+
+    by_rule = calibration.rule.label_thresholds(np.array(calibration.frequencies), for_sensitivity)
+    present = np.where(can_be_fitted(val.targets), by_rule, np.array(earlier.present))
     thresholds = NO_THRESHOLDS.replace(present=present.tolist())
     # The target is for the answers, yes or no, on images whose least sure answer is sure enough.
     decisions = decide(calibration.replace(thresholds=thresholds), val.task, val.logits)
@@ -125,12 +168,14 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
         proportions.of_cells(val.groups, known),
         calibration.decision.target_accuracy,
     )
+    if referral and earlier.referral and not known.any(axis=0).all():
+        referral = max(referral, earlier.referral)  # it also guards the labels that `val` lacks
     return thresholds.replace(referral=referral)
 
 
 def _label_sensitivities(calibration: Calibration, val: Outputs) -> np.ndarray:
     """Each label's least probability for the target sensitivity, or NaN if its rows are too few."""
-    log_odds = calibration.shifted(val.logits.astype(np.float64)) / calibration.temperature
+    log_odds = calibration.applied(val.logits)
     target, groups = calibration.decision.target_sensitivity, val.groups
     columns = zip(log_odds.T, val.targets.T == 1, can_be_fitted(val.targets), strict=True)
     thresholds = [
@@ -155,13 +200,16 @@ def _about_rare_labels(val: Outputs) -> Iterator[Finding]:
         f"{val.classes[label]!r} (on {positives[label]:,} of {known[label]:,})"
         for label in np.flatnonzero(~can_be_fitted(val.targets))
     ]
+    result = (
+        "keeps the shared temperature and is given from a probability of 0.5, whatever the rule"
+    )
     if rare:
         yield Finding(
             "label_too_rare",
             None,
             f"{split_name(val)} has too few images to fit {abridge(rare)}: that takes "
-            f"{FEWEST_OF_EACH} with a label and {FEWEST_OF_EACH} without. Such a label keeps the "
-            "shared temperature and is given from a probability of 0.5, whatever the rule.",
+            f"{FEWEST_OF_EACH} with a label and {FEWEST_OF_EACH} without. Such a label "
+            f"{'stays as it was' if AT_SITE in val.rows else result}.",
         )
 
 
@@ -181,13 +229,14 @@ def _about_label_sensitivities(calibration: Calibration, val: Outputs) -> Iterat
     target = calibration.decision.target_sensitivity
     lacking = np.isnan(_label_sensitivities(calibration, val))
     named = np.flatnonzero(lacking & can_be_fitted(val.targets))
+    result = "flags the images that it did" if AT_SITE in val.rows else "follows the balanced rule"
     if names := abridge(repr(val.classes[label]) for label in named):
         yield Finding(
             "sensitivity_unsupported",
             None,
             f"{split_name(val)} is too small for {100 * target:g}% sensitivity to {names}: that "
-            f"takes {rows_for(target):,} images with the label. Such a label follows the balanced "
-            f"rule. Lower the target sensitivity, or {how_to_get_more(val)}.",
+            f"takes {rows_for(target):,} images with the label. Such a label {result}. "
+            f"Lower the target sensitivity, or {how_to_get_more(val)}.",
         )
     units = [
         proportions.independent_units(proportions.among(val.groups, rows), rows.sum())
@@ -215,8 +264,16 @@ def complete_prevalences(
 
 
 def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> Calibration:
-    thresholds, steps = calibration.thresholds, logit(prevalences) - logit(calibration.frequencies)
+    thresholds, before = calibration.thresholds, np.array(calibration.frequencies)
+    # These values are those of a label that no image was known to have, or to lack.
+    unmeasured = (before == EVEN_ODDS) & (np.array(calibration.offsets) == 0)
+    unmeasured &= any(finding.code == "label_too_rare" for finding in calibration.findings)
+    note = ""
+    if count := np.count_nonzero(unmeasured & (prevalences != before)):
+        note = f"{count:,} labels were not shifted: the bundle does not know their old prevalences."
+    prevalences = np.where(unmeasured, before, prevalences)
+    steps = logit(prevalences) - logit(before)
     if calibration.rule.ignores_prevalence:
-        # A threshold that is shifted as the probabilities are calls the same images positive.
-        thresholds = thresholds.replace(present=expit(logit(thresholds.present) + steps).tolist())
-    return prevalence.shifted(calibration, prevalences, steps, thresholds)
+        present = prevalence.moved(np.array(thresholds.present), steps)
+        thresholds = thresholds.replace(present=present.tolist())
+    return prevalence.shifted(calibration, prevalences, steps, thresholds, note)

@@ -1,11 +1,54 @@
 """Prior shift: the classes look as they did in training, and only their prevalences differ."""
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit, logit, ndtri, softmax
 
+from calitune.calibration.proportions import design_effect, numbered
 from calitune.calibration.stored import Calibration, Thresholds
+from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 
 UNCHECKED = "thresholds_unchecked"
+# Labels contradict the prevalences that a model is expected to embody when some class gains this
+# many times the probability that it loses, or the reverse, at this level of significance.
+IMBALANCE, IMBALANCE_ALPHA = 2, 0.001
+
+
+def embodied(calibrated: np.ndarray, val: Outputs, expected: np.ndarray) -> np.ndarray:
+    """(K,) the prevalences behind softmax(`calibrated`): those `expected`, unless labels differ.
+
+    At those prevalences, each class gains as much probability on the other classes' rows as it
+    loses on its own. That is a linear equation, whatever the proportions of the rows at hand.
+    """
+    present, targets, counts = np.unique(val.targets, return_inverse=True, return_counts=True)
+    probabilities = softmax(calibrated[:, present] + np.log(counts / expected[present]), axis=1)
+    first_rows = counts.cumsum() - counts
+    flows = np.add.reduceat(probabilities[targets.argsort()], first_rows)  # from a class, to one
+    own = flows.diagonal()
+    gained, lost = flows.sum(axis=0) - own, counts - own
+
+    # The variance of their difference, as the probabilities have it or as the labels do.
+    squares = np.vecdot(probabilities, probabilities, axis=0)
+    variance = np.maximum(gained + own - squares, squares + counts - 2 * own).clip(1)
+    variance *= design_effect(probabilities.argmax(1) == targets, numbered(val.groups, len(val)))
+    significant = (gained - lost) ** 2 > ndtri(IMBALANCE_ALPHA / 2 / len(counts)) ** 2 * variance
+    large = np.maximum(gained, lost) > IMBALANCE * np.minimum(gained, lost)
+    if not (significant & large).any():
+        return expected
+
+    flows += 0.5 / len(counts)  # so that a class which is never confused keeps its prevalence
+    balance = flows.T - np.diag(flows.sum(axis=1))
+    found = expected[present] * np.linalg.solve(balance + 1, np.ones(len(counts)))
+    prevalences = expected.copy()
+    prevalences[present] = found / found.sum() * expected[present].sum()
+    return prevalences
+
+
+def moved(thresholds: ArrayLike, steps: ArrayLike, scales: ArrayLike = 1.0) -> np.ndarray:
+    """Thresholds that flag the same images once the log odds are scaled, and then stepped."""
+    unchanged = np.isclose(steps, 0) & np.isclose(scales, 1)
+    return np.where(unchanged, thresholds, expit(np.multiply(scales, logit(thresholds)) + steps))
 
 
 def likeliest_prevalences(prevalences: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

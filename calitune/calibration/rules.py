@@ -44,8 +44,7 @@ class Rule(ABC):
     ) -> np.ndarray:
         """(K,) with several labels an image, the probability from which each is given.
 
-        `for_sensitivity()` gives the thresholds that reach the target sensitivity, with NaN
-        where a label has too few rows.
+        `for_sensitivity()` gives the thresholds that reach the target sensitivity.
         """
 
     def labels(
@@ -151,8 +150,7 @@ class Sensitivity(Rule):
     def label_thresholds(
         self, prevalences: np.ndarray, for_sensitivity: Callable[[], np.ndarray]
     ) -> np.ndarray:
-        thresholds = for_sensitivity()
-        return np.where(np.isnan(thresholds), prevalences, thresholds)  # else as `Balanced`
+        return for_sensitivity()
 
     def labels(
         self, calibration: "Calibration", logits: np.ndarray, probabilities: np.ndarray

@@ -5,11 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logsumexp
 
 from calitune.calibration import findings, prevalence, proportions
 from calitune.calibration.decisions import decide
-from calitune.calibration.findings import CHANCE_Z, how_to_get_more, size_in_words, split_name
+from calitune.calibration.findings import (
+    AT_SITE,
+    CHANCE_Z,
+    how_to_get_more,
+    size_in_words,
+    split_name,
+)
 from calitune.calibration.params import DecisionParams
 from calitune.calibration.proportions import among
 from calitune.calibration.stored import NO_THRESHOLDS, Calibration, Thresholds
@@ -25,33 +31,80 @@ from calitune.core.errors import CalituneError, abridge
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 
-ALWAYS_HAS_OFFSETS = False  # only at a new site, where they are shown to help
 OFFSET_DEVIATION = 2.0  # of the offsets' prior, which keeps that of an absent class finite
 ROUNDING = 0.01  # stated prevalences may miss a sum of 1 by this much, as 0.33 three times does
 
 
 def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
-    return without_thresholds(val, decision, fit_temperature(val.logits, val.targets))
+    fit = fit_temperature(val.logits, val.targets)
+    counts = np.bincount(val.targets, minlength=len(val.classes))
+    expected = counts.astype(float)
+    if not counts.all():
+        # An absent class is as common as it must be to lose what it gains from the others' rows,
+        # if it is confused as often as they are.
+        probabilities = val.task.probabilities(val.logits, fit.temperature)
+        confused = 1 - probabilities[np.arange(len(val)), val.targets].mean()
+        rows = probabilities.sum(axis=0) / max(confused, 1e-9)
+        expected = np.where(counts > 0, counts, rows.clip(1, counts.max()))
+    return _draft(val, decision, fit, np.zeros(len(counts)), expected / expected.sum())
 
 
-def without_thresholds(
-    val: Outputs, decision: DecisionParams, fit: TemperatureFit, offsets: list[float] | None = None
+def refit_probabilities(
+    old: Calibration, site: Outputs, decision: DecisionParams
+) -> list[Calibration]:
+    """A new temperature with the old offsets and prevalences; then with the site's own."""
+    kept, before = np.array(old.offsets or np.zeros(len(site.classes))), np.array(old.frequencies)
+    cautious = _draft(site, decision, _fit_beside(kept, site, old.temperature), kept, before)
+
+    counts = np.bincount(site.targets, minlength=len(site.classes))
+    here = np.maximum(counts, 0.5) / len(site)
+    by_bayes = kept + np.log(here / before)
+    fit, offsets = fit_offsets(site, by_bayes)
+    # No row anchors an absent class, so its prevalence follows its offset.
+    beyond = offsets - by_bayes
+    here *= np.where(counts > 0, 1, np.exp(beyond - np.average(beyond, weights=counts)))
+    bold = _draft(site, decision, fit, offsets, here / here.sum())
+    return [_with_old_thresholds(old, draft) for draft in (cautious, bold)]
+
+
+def _draft(
+    val: Outputs,
+    decision: DecisionParams,
+    fit: TemperatureFit,
+    offsets: np.ndarray,
+    expected: np.ndarray,
 ) -> Calibration:
     decision.check_classes(val.classes)
     counts = np.bincount(val.targets, minlength=len(val.classes))
+    calibrated = val.logits.astype(np.float64) / fit.temperature + offsets
     return Calibration(
         temperature=fit.temperature,
-        offsets=offsets,
+        offsets=offsets.tolist() if offsets.any() else None,
         outcome=fit.outcome,
         val_nll=0.0,
         decision=decision,
         thresholds=NO_THRESHOLDS,
         uncalibrated_thresholds=NO_THRESHOLDS,
-        # An absent class counts as one row, since the balanced rule divides by these.
-        frequencies=(np.maximum(counts, 1) / counts.sum()).tolist(),
+        frequencies=prevalence.embodied(calibrated, val, expected).tolist(),
         positive=_positive_class(val.classes, counts, decision.positive_class),
         findings=[],
     )
+
+
+def _with_old_thresholds(old: Calibration, new: Calibration) -> Calibration:
+    """`new` with those thresholds of `old` that belong to one class, moved with its odds."""
+    was, is_now = (np.broadcast_to(c.offsets or 0.0, len(old.frequencies)) for c in (old, new))
+    by_class = sensitivity = None
+    if least := old.thresholds.conformal_by_class or old.thresholds.conformal:
+        steps = is_now - was - logsumexp(is_now - was, b=_prevalences_of(old))
+        by_class = prevalence.moved(least, steps).tolist()
+    if old.thresholds.sensitivity is not None and new.positive == old.positive is not None:
+        scale = old.temperature / new.temperature
+        steps = is_now - scale * was
+        step = steps[old.positive] - steps[1 - old.positive]
+        sensitivity = float(prevalence.moved(old.thresholds.sensitivity, step, scale))
+    carried = NO_THRESHOLDS.replace(conformal_by_class=by_class, sensitivity=sensitivity)
+    return new.replace(thresholds=carried)
 
 
 def _positive_class(
@@ -64,8 +117,22 @@ def _positive_class(
     return 1 if name == classes[1] else 0
 
 
-def fit_offsets(outputs: Outputs) -> tuple[TemperatureFit, list[float]]:
-    """T and offsets for softmax(logits / T + offsets), by the least NLL."""
+def _fit_beside(offsets: np.ndarray, outputs: Outputs, start: float) -> TemperatureFit:
+    """T for softmax(logits / T + offsets), where the offsets are given."""
+    from scipy.optimize import minimize_scalar
+
+    def nll(temperature: float) -> float:
+        return outputs.task.nll(outputs.logits / temperature + offsets, outputs.targets).sum()
+
+    near = fit_temperature(outputs.logits + start * offsets, outputs.targets)
+    if near.outcome != "minimum" or not offsets.any():
+        return near
+    bounds = near.temperature / 10, near.temperature * 10
+    return TemperatureFit(minimize_scalar(nll, bounds=bounds).x, near.outcome)
+
+
+def fit_offsets(outputs: Outputs, centre: np.ndarray) -> tuple[TemperatureFit, np.ndarray]:
+    """T and offsets for softmax(logits / T + offsets), under a normal prior around `centre`."""
     from scipy.optimize import minimize  # slow to import, and only a new site needs it
 
     start = fit_temperature(outputs.logits, outputs.targets).temperature
@@ -77,22 +144,24 @@ def fit_offsets(outputs: Outputs) -> tuple[TemperatureFit, list[float]]:
         logs = outputs.task.log_probabilities(sharpness * scaled + offsets)
         excess = np.exp(logs)
         excess[rows, outputs.targets] -= 1
-        pull = offsets / OFFSET_DEVIATION**2
-        loss = -logs[rows, outputs.targets].sum() + pull @ offsets / 2
+        pull = (offsets - centre) / OFFSET_DEVIATION**2
+        loss = -logs[rows, outputs.targets].sum() + pull @ (offsets - centre) / 2
         return loss, np.r_[(excess * scaled).sum(), excess.sum(axis=0) + pull]
 
     bounds = [(0.1, 10), *[(None, None)] * classes]
-    found = minimize(loss_and_gradient, np.r_[1, np.zeros(classes)], jac=True, bounds=bounds).x
+    found = minimize(loss_and_gradient, np.r_[1, centre], jac=True, bounds=bounds).x
     in_logits = found[1:] * start / found[0]
     # The offsets may have removed the last mistake, a case that `fit_temperature` knows.
     fit = fit_temperature(outputs.logits + in_logits, outputs.targets)
-    return fit, (in_logits / fit.temperature).tolist()
+    return fit, in_logits / fit.temperature
 
 
 def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     """Thresholds for the calibration's temperature, offsets, rule and targets."""
     decision, groups = calibration.decision, val.groups
     sensitivity = None if calibration.positive is None else _sensitivity(calibration, val)
+    if sensitivity is None:
+        sensitivity = calibration.thresholds.sensitivity
     # Referral judges the labels that the rule gives, and the rule may need that threshold.
     labelling = calibration.replace(thresholds=NO_THRESHOLDS.replace(sensitivity=sensitivity))
     decided = decide(labelling, val.task, val.logits)
@@ -103,7 +172,7 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
 
     of_truth = decided.probabilities[np.arange(len(val)), val.targets]
     overall = conformal_threshold(of_truth, groups, decision.coverage)
-    by_class = None if overall is None else _by_class(of_truth, val, decision.coverage)
+    by_class = None if overall is None else _by_class(of_truth, val, calibration)
     return Thresholds(
         referral=referral, conformal=overall, sensitivity=sensitivity, conformal_by_class=by_class
     )
@@ -116,19 +185,21 @@ def _own_set_thresholds(of_truth: np.ndarray, val: Outputs, coverage: float) -> 
     return [conformal_threshold(of_truth[rows], among(groups, rows), coverage) for rows in members]
 
 
-def _by_class(of_truth: np.ndarray, val: Outputs, coverage: float) -> list[float]:
-    """Classes too rare for a threshold of their own share one. Failing that, they are always in."""
+def _by_class(of_truth: np.ndarray, val: Outputs, calibration: Calibration) -> list[float]:
+    """Classes too rare for a threshold keep theirs, or share one, or failing that are always in."""
+    coverage = calibration.decision.coverage
     own = _own_set_thresholds(of_truth, val, coverage)
     rare = np.array([threshold is None for threshold in own])[val.targets]
     shared = conformal_threshold(of_truth[rare], among(val.groups, rare), coverage) or 0.0
-    return [shared if threshold is None else threshold for threshold in own]
+    earlier = calibration.thresholds.conformal_by_class or [shared] * len(own)
+    return [old if new is None else new for old, new in zip(earlier, own, strict=True)]
 
 
 def _sensitivity(calibration: Calibration, val: Outputs) -> float | None:
     positive, target = calibration.positive, calibration.decision.target_sensitivity
     assert positive is not None
     rows = val.targets == positive
-    logits = calibration.shifted(val.logits[rows].astype(np.float64)) / calibration.temperature
+    logits = calibration.applied(val.logits[rows])
     log_odds = logits[:, positive] - logits[:, 1 - positive]
     return sensitivity_threshold(log_odds, among(val.groups, rows), target)
 
@@ -183,8 +254,10 @@ def _about_sets(
     rare = [label for label, threshold in enumerate(own) if threshold is None]
     if rare:
         result = "The coverage holds for those classes together, not for each."
-        if by_class[rare[0]] == 0:
+        if not any(by_class[label] for label in rare):
             result = "Every prediction set holds what is named here."
+        elif AT_SITE in val.rows:
+            result = "Such a class keeps the threshold that it had, if it had one."
         message = (
             f"{too_small} of {abridge(repr(val.classes[label]) for label in rare)}: that takes "
             f"{rows_for(coverage):,} independent rows of a class. {result}"
@@ -199,14 +272,17 @@ def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Findi
     positives = val.take(np.flatnonzero(val.targets == calibration.positive))
     target = calibration.decision.target_sensitivity
     needed = rows_for(target)
-    if calibration.thresholds.sensitivity is None:
+    if _sensitivity(calibration, val) is None:
         in_groups = "" if val.groups is None else f" in {FEWEST_POSITIVE_GROUPS} groups or more"
         message = (
             f"{split_name(val)} is too small for {100 * target:g}% sensitivity: it has "
             f"{size_in_words(positives)} of {name!r}, and that takes {needed:,}{in_groups}. "
-            "No threshold was set."
         )
-        if calibration.rule.targets_sensitivity:
+        is_kept = calibration.thresholds.sensitivity is not None
+        message += (
+            "The threshold flags the images that it did." if is_kept else "No threshold was set."
+        )
+        if calibration.rule.targets_sensitivity and not is_kept:
             message += (
                 f" So the rule labels every image {name!r}, and every image is referred. Lower "
                 f"the target sensitivity, choose another rule, or {how_to_get_more(val)}."
@@ -246,7 +322,9 @@ def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> C
     steps = np.log(prevalences / _prevalences_of(calibration))
     if positive is not None and thresholds.sensitivity is not None:
         step = steps[positive] - steps[1 - positive]
-        thresholds = thresholds.replace(sensitivity=expit(logit(thresholds.sensitivity) + step))
+        thresholds = thresholds.replace(
+            sensitivity=float(prevalence.moved(thresholds.sensitivity, step))
+        )
         note = "The sensitivity threshold moved with them, and flags the same images."
     return prevalence.shifted(calibration, prevalences, steps, thresholds, note)
 

@@ -46,7 +46,8 @@ class Calibration(Versioned):
     decision: DecisionParams = Field(validation_alias="targets", serialization_alias="targets")
     thresholds: Thresholds
     uncalibrated_thresholds: Thresholds  # chosen the same way at T = 1, only for comparison
-    frequencies: list[PositiveFloat] = Field(min_length=2)  # of the classes, for the balanced rule
+    # The prevalences that the probabilities embody, which need not be those of any set of images.
+    frequencies: list[PositiveFloat] = Field(min_length=2)
     positive: Literal[0, 1] | None  # the positive class's index; only for one label of two classes
     findings: list[Finding]
     offsets: list[float] | None = None  # one a class
@@ -95,6 +96,10 @@ class Calibration(Versioned):
         if self.offsets is None:
             return logits
         return logits + self.temperature * np.array(self.offsets)
+
+    def applied(self, logits: np.ndarray) -> np.ndarray:
+        """(N, K) logits that need no temperature any more."""
+        return self.shifted(logits.astype(np.float64)) / self.temperature
 
     def uncalibrated(self) -> Self:
         """The same rule and targets on the model's raw probabilities."""

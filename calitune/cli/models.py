@@ -1,6 +1,8 @@
 """`predict` and `export`: from a bundle to answers."""
 
+import os
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +11,7 @@ from typer import Argument, Exit, Option
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError
+from calitune.core.files import new_folder, ours_to_replace
 from calitune.core.paths import PARAMS
 
 BundleFolder = Annotated[Path, Argument(help="A bundle, such as models/bundle.")]
@@ -31,23 +34,23 @@ def predict(
     ] = None,
 ) -> None:
     """Write calibrated predictions. Exits with 1 if some images were unreadable."""
-    from calitune.prediction.batch import Tally, saving_heatmaps, write_csv
+    from calitune.prediction.batch import COLUMNS, Tally, saving_heatmaps, write_csv
     from calitune.prediction.inputs import count_images, gather
     from calitune.prediction.predictor import load_engine, predictions_of
 
-    _check_target(out, ".csv")
-    if heatmaps:
-        check_new_folder(heatmaps)
-    with progress.shown(sys.stderr):
+    table = ours_to_replace(out, ",".join(COLUMNS), "table of predictions")
+    with progress.shown(sys.stderr), new_folder(heatmaps) if heatmaps else nullcontext() as drawn:
         if not (count := count_images(paths)):
             raise CalituneError(f"there are no images in {', '.join(paths)}.")
         engine = load_engine(bundle)
         tally = Tally(engine.bundle)
         predictions = predictions_of(engine, gather(paths), heatmaps is not None)
         predictions = tally.counting(progress.track(predictions, "predicting", count))
-        if heatmaps:
-            predictions = saving_heatmaps(heatmaps, predictions)
-        write_csv(out, engine.bundle.classes, predictions, details)
+        if heatmaps and drawn:
+            predictions = saving_heatmaps(drawn, predictions)
+            if table.is_relative_to(folder := os.path.realpath(heatmaps)):
+                table = drawn / table.relative_to(folder)
+        write_csv(table, engine.bundle.classes, predictions, details)
         print(f"{out}: {tally.predicted} predicted, {tally.unreadable} unreadable.")
         print(tally.referrals(), flush=True)
         if heatmaps and engine.bundle.task_name == "multi":
@@ -69,16 +72,16 @@ def export(
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""
     from calitune.calibration.bundle import open_bundle
 
-    _check_target(target, ".onnx")
+    file = ours_to_replace(target, "referral_threshold", "graph")  # a key of its metadata
     described = open_bundle(bundle)
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise CalituneError("export needs ONNX: install calitune's `onnx` extra.")
     from calitune.deployment.export import DETAILS, export_onnx
 
     if int8:
-        _export_int8(bundle, target, details)
+        _export_int8(bundle, file, details)
     else:
-        export_onnx(bundle, target, details)
+        export_onnx(bundle, file, details)
     print(f"{target}: uint8 images (N, size, size, 3) to calibrated probabilities (N, classes).")
     if details:
         print(f"Its other outputs are {', '.join(DETAILS)}.")
@@ -99,14 +102,3 @@ def _export_int8(bundle: Path, target: Path, details: bool) -> None:
     training = Training.of_project(bundle)
     bins = load_params(PARAMS).calibration.bins
     print(comparison(*export_int8(bundle, training, target, details), bins))
-
-
-def check_new_folder(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise CalituneError(f"{path} exists and is no empty folder. Remove it, or name a new one.")
-
-
-def _check_target(path: Path, suffix: str) -> None:
-    """A slip in the order of arguments must not cost an image or a folder."""
-    if path.exists() and not (path.is_file() and path.suffix.lower() == suffix):
-        raise CalituneError(f"{path} exists and is no {suffix} file, so it is not overwritten.")

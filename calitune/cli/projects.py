@@ -14,8 +14,7 @@ from typer import Argument, Option
 from calitune.cli.options import Minutes, Overrides
 from calitune.cli.plan import show_plan
 from calitune.core import paths
-from calitune.core.errors import CalituneError
-from calitune.core.files import atomic
+from calitune.core.files import new_folder
 
 
 def init(
@@ -73,16 +72,6 @@ def fetch(
         PublicSet.cifar10: public.write_cifar10,
         PublicSet.eurosat: public.write_eurosat,
     }
-    target = folder.resolve()
-    _check_free(target)
-    with atomic(target) as scratch:
+    with new_folder(folder) as scratch:
         writers[name](scratch)
-        _check_free(target)  # a download takes long enough for files to arrive there
     print(f"Wrote {name} to {folder}. Set data.source to that folder to train on it.")
-
-
-def _check_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CalituneError(f"{folder} is not empty, and fetch overwrites nothing. Name another.")
-    if folder == Path.cwd():
-        raise CalituneError("fetch cannot replace the folder that it runs in. Name a new one.")

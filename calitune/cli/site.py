@@ -2,17 +2,15 @@
 
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Argument, Option
 
-from calitune.cli.models import BundleFolder, BundleOrGraph, check_new_folder
+from calitune.cli.models import BundleFolder, BundleOrGraph
 from calitune.cli.options import AsJson, Overrides
-from calitune.core import paths, progress
+from calitune.core import progress
 from calitune.core.callers import SiteCaller, advising
 from calitune.core.errors import CalituneError
-from calitune.core.files import write_text
 
 LABELLED = "Labelled images: class folders, an .npz file, or the folder of a --table."
 Table = Annotated[str | None, Option(metavar="NAME", help="A label table inside that folder.")]
@@ -27,37 +25,18 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a bundle on labelled images, and say whether its targets hold there."""
-    from calitune.deployment import site as sites
-    from calitune.prediction.predictor import load_engine
-    from calitune.reporting.page import Run, render
+    from calitune.deployment.site import evaluate_site, site_json
     from calitune.reporting.terminal import closing_text, details_text
 
-    if out and out.exists() and not out.is_dir():
-        raise CalituneError(f"{out} is a file, and --out takes a folder.")
-    engine = load_engine(bundle)
-    params = sites.site_params(engine.bundle, data, table, overrides or [], refits=False)
-    with (
-        advising(SiteCaller(bundle, data, table, overrides or [], out)),
-        progress.shown(sys.stderr),
-        TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-    ):
-        site = sites.read_site(engine, params, Path(scratch))
-        evaluation, findings = sites.evaluate_site(engine.bundle, site, params)
-        as_text = sites.site_json if as_json else details_text
-        print(as_text(evaluation, findings).rstrip(), flush=True)
-        if out:
-            run = Run(
-                evaluation,
-                findings,
-                held_out=site.split,
-                census=site.census,
-                heatmaps=sites.mistakes_drawn(engine, site, evaluation),
-            )
-            write_text(out / paths.REPORT.name, render(run))
-        if not as_json:
+    asked = SiteCaller(bundle, data, table, overrides or [], out)
+    with advising(asked), progress.shown(sys.stderr):
+        evaluation, findings = evaluate_site(asked)
+        if as_json:
+            print(site_json(evaluation, findings).rstrip(), flush=True)
+            progress.say(f"The report is {asked.report}: open it in a browser." if out else "")
+        else:
+            print(details_text(evaluation, findings).rstrip())
             print(f"\n{closing_text(evaluation, findings)}")
-        elif out:
-            progress.say(f"The report is {out / paths.REPORT.name}: open it in a browser.")
 
 
 def recalibrate(
@@ -76,32 +55,20 @@ def recalibrate(
     overrides: Overrides = None,
 ) -> None:
     """Write a bundle with the same weights, calibrated for another site."""
-    from calitune.calibration.bundle import Method, open_bundle
     from calitune.deployment import recalibration
-    from calitune.deployment.site import read_site, site_params
-    from calitune.prediction.predictor import load_engine
 
     if sum(map(bool, (data, unlabelled, prevalence))) != 1:
         raise CalituneError("give exactly one of labelled DATA, --unlabelled and --prevalence.")
     if not data and (table or overrides):
         raise CalituneError("--table and -S are for labelled DATA.")
-    check_new_folder(out)
-    old = open_bundle(bundle)
-    method: Method
-    with progress.shown(sys.stdout), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with progress.shown(sys.stdout):
         if data:
-            params = site_params(old, data, table, overrides or [], refits=True)
-            site = read_site(load_engine(bundle), params, Path(scratch))
-            method, images = "labelled", len(site.split)
-            new = recalibration.from_labels(old, site, params)
+            with advising(asked := SiteCaller(bundle, data, table, overrides or [])):
+                recalibration.from_labels(asked, out)
         elif unlabelled:
-            method = "unlabelled"
-            new, images = recalibration.from_unlabelled(load_engine(bundle), unlabelled)
+            recalibration.from_unlabelled(bundle, out, unlabelled)
         else:
-            method, images = "prevalence", 0
-            new = recalibration.from_prevalences(old, _prevalences(prevalence or []))
-    recalibration.save_recalibrated(out.resolve(), new, bundle, method, data or unlabelled, images)
-    print(f"The new bundle is {out}.")
+            recalibration.from_prevalences(bundle, out, _prevalences(prevalence or []))
 
 
 def _prevalences(pairs: list[str]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import tempfile
@@ -17,6 +18,7 @@ from zipfile import BadZipFile
 from calitune.core.errors import CalituneError, reason
 
 DECIMALS = 6
+PARTIAL = ".partial-"
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def atomic(target: Path) -> Iterator[Path]:
     The scratch name is fixed, so what a killed process left behind goes at the next attempt.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".partial-{target.name}")
+    scratch = _beside(target)
     _remove(scratch)
     try:
         yield scratch
@@ -34,7 +36,7 @@ def atomic(target: Path) -> Iterator[Path]:
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         if scratch.is_dir():
-            replaced = target.with_name(f".partial-old-{target.name}")
+            replaced = _beside(target, "old-")
             _remove(replaced)
             move_together([(target, replaced), (scratch, target)])
             _remove(replaced)
@@ -42,6 +44,49 @@ def atomic(target: Path) -> Iterator[Path]:
             scratch.replace(target)
     finally:
         _remove(scratch)
+
+
+def _beside(target: Path, kind: str = "") -> Path:
+    name = os.fsencode(target.name)
+    is_long = len(name) > 200  # a name holds 255 bytes
+    return target.with_name(PARTIAL + kind + (str(zlib.crc32(name)) if is_long else target.name))
+
+
+def ours_to_replace(path: Path, mark: str, what: str) -> Path:
+    """Where a file that a user named goes, past any link. An earlier one must hold `mark`."""
+    target = Path(os.path.realpath(path))
+    is_free = not target.exists() or (target.is_file() and target.stat().st_size == 0)
+    if not is_free and target.is_file():
+        with target.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as old:
+            is_free = old.find(mark.encode()) >= 0
+    if not is_free:
+        raise CalituneError(f"{path} is no {what} that calitune wrote, so it is not overwritten.")
+    if not (folder := next(filter(Path.exists, target.parents))).is_dir():
+        raise CalituneError(f"{folder} is a file, where a folder is needed.")
+    return target
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files appear in the new or empty `path` if the block succeeds.
+
+    An empty folder is filled, not replaced: it may be a mount, or the working directory.
+    """
+    target = Path(os.path.realpath(path))
+
+    def check() -> None:
+        is_empty = target.is_dir() and set(target.iterdir()) <= set(target.glob(f"{PARTIAL}*"))
+        if target.exists() and not is_empty:
+            raise CalituneError(
+                f"{path} is no empty folder, and calitune overwrites nothing there. Name a new one."
+            )
+
+    check()
+    with scratch_folder(_beside(target / "new" if target.is_dir() else target)) as scratch:
+        yield scratch
+        check()  # files may have arrived meanwhile
+        each = [(entry, target / entry.name) for entry in scratch.iterdir()]
+        move_together(each if target.is_dir() else [(scratch, target)])
 
 
 def move_together(moves: Sequence[tuple[Path, Path]]) -> None:

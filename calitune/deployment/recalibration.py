@@ -1,6 +1,7 @@
 """Three ways from a bundle to one for another site. Each says what it did, and what it assumes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,35 +11,37 @@ from calitune.calibration.bundle import (
     Bundle,
     Method,
     Recalibration,
+    open_bundle,
     read_statistics,
     save_bundle,
     without_familiarity,
 )
 from calitune.calibration.familiarity import choose_threshold, rows_needed
-from calitune.calibration.fitting import CALIBRATORS, complete, fit_calibration
-from calitune.calibration.params import DecisionParams
-from calitune.calibration.proportions import independent_units, numbered
-from calitune.calibration.single import fit_offsets, without_thresholds
+from calitune.calibration.fitting import CALIBRATORS
+from calitune.calibration.proportions import independent_units, rows_without_a_mistake
 from calitune.calibration.stored import Calibration
-from calitune.calibration.temperature import fit_temperature
 from calitune.core import progress
+from calitune.core.callers import SiteCaller
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.files import sha256
+from calitune.core.files import new_folder, scratch_folder, sha256
 from calitune.core.outputs import Outputs
-from calitune.core.task import strata
-from calitune.deployment.site import Site
-from calitune.evaluation.comparison import compare
+from calitune.deployment.refit import (
+    FOLDS,
+    out_of_fold,
+    reachable_target,
+    refit,
+    rows_that_would_do,
+)
+from calitune.deployment.site import Site, read_site, site_params
 from calitune.evaluation.shipped import DecidedRows, score_decisions
 from calitune.pipeline.params import Params
 from calitune.prediction.batch import Tally
-from calitune.prediction.engine import Engine
 from calitune.prediction.inputs import count_images, gather
-from calitune.prediction.predictor import predictions_of
+from calitune.prediction.predictor import load_engine, predictions_of
 from calitune.reporting.tables import decision_figures
 from calitune.reporting.terminal import side_by_side
 from calitune.version import VERSION
 
-FOLDS = 5
 FEWEST = 20  # images or groups; fewer would leave a fold, or a prevalence, to chance
 VERDICTS = {
     "better": "NLL is significantly lower.",
@@ -47,140 +50,153 @@ VERDICTS = {
 }
 
 
-def from_labels(bundle: Bundle, site: Site, params: Params) -> Bundle:
-    """Fit the temperature, class offsets and every threshold again."""
-    outputs, decision = site.outputs, params.decision
+def from_labels(asked: SiteCaller, out: Path) -> None:
+    """Fit the temperature, class offsets and thresholds again, as far as the labels go."""
+    with new_folder(out) as folder, scratch_folder() as scratch:
+        old, engine = _mended(open_bundle(asked.bundle)), load_engine(asked.bundle)
+        params = site_params(old, asked, refits=True)
+        new, images, advice = _on_site(old, read_site(engine, params, scratch), params)
+        _save(folder, new, asked.bundle, "labelled", asked.data, images)
+    _conclude(out, new, advice)
+
+
+def from_unlabelled(parent: Path, out: Path, source: Path) -> None:
+    """Shift to the prevalences that the model finds among these images."""
+    with new_folder(out) as folder:
+        old = _mended(open_bundle(parent))
+        tally, count = Tally(old), count_images([source])
+        predictions = predictions_of(load_engine(parent), gather(source))
+        predictions = tally.counting(progress.track(predictions, "predicting", count))
+        rows = np.array([[*p.probabilities.values()] for p in predictions if p.error is None])
+        if len(rows) < FEWEST:
+            raise CalituneError(
+                f"{source} has {len(rows)} readable images, and this needs {FEWEST}."
+            )
+        progress.say(f"The prevalences were estimated from {len(rows):,} unlabelled images.")
+        new = _shifted(old, CALIBRATORS[old.task_name].estimate_prevalences(old.calibration, rows))
+        progress.say(tally.warnings())
+        if tally.drift():
+            progress.say("That speaks against the assumption, so these prevalences may be far out.")
+        _save(folder, new, parent, "unlabelled", source, len(rows))
+    _conclude(out, new)
+
+
+def from_prevalences(parent: Path, out: Path, stated: Mapping[str, float]) -> None:
+    with new_folder(out) as folder:
+        old = _mended(open_bundle(parent))
+        if unknown := [name for name in stated if name not in old.classes]:
+            raise CalituneError(
+                f"the bundle has no class {abridge(map(repr, unknown))}. "
+                f"Its classes are {abridge(map(repr, old.classes), 30)}."
+            )
+        calibrator = CALIBRATORS[old.task_name]
+        new = _shifted(old, calibrator.complete_prevalences(old.calibration, old.classes, stated))
+        _save(folder, new, parent, "prevalence", None, 0)
+    _conclude(out, new)
+
+
+def _mended(bundle: Bundle) -> Bundle:
+    """Release 0.2.0 recorded a class that a site lacked as one image, whatever it embodied."""
+    images = [step.images for step in bundle.provenance.recalibrations if step.method == "labelled"]
+    if bundle.format > 2 or not images or not bundle.task.exclusive:
+        return bundle
+    tilt = np.exp(bundle.calibration.offsets or 0.0)
+    of_logits = np.array(bundle.calibration.frequencies) / tilt
+    lost = of_logits / of_logits.sum() < 1.5 / images[-1]
+    if lost.all() or not lost.any():
+        return bundle
+    progress.say(
+        f"An earlier recalibration lost the prevalence of {abridge(np.array(bundle.classes)[lost])}"
+        ". It is taken to be that of an average class in training. If it was not, start from the "
+        "bundle that training made."
+    )
+    mended = np.where(lost, of_logits[~lost].mean(), of_logits) * tilt
+    calibration = bundle.calibration.replace(frequencies=(mended / mended.sum()).tolist())
+    return bundle.replace(calibration=calibration)
+
+
+def _on_site(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, int, str]:
+    """The new bundle, the number of images, and advice in case it decides nothing."""
+    old, outputs = bundle.calibration, site.outputs
     kinds = len(np.unique(outputs.targets, axis=0))
     if independent_units(outputs.groups, len(outputs)) < FEWEST or kinds < 2:
         raise CalituneError(
             f"recalibrating needs at least {FEWEST} labelled images, or groups of them, and two "
             "classes. With fewer, state the classes' prevalences with --prevalence."
         )
-    old, new = bundle.calibration, refit(outputs, decision)
-    progress.say(
-        f"On these images the temperature goes from {old.temperature:.3f} to "
-        f"{new.temperature:.3f}, and the thresholds are chosen again. {_offsets_said(new, outputs)}"
-    )
-    before, after = _out_of_fold(old, outputs, decision)
+    new = refit(old, outputs, params.decision)
+    before, after = out_of_fold(old, outputs, params.decision)
+    advice = ""
+    if new.thresholds.referral is None:
+        after = replace(after, referred=np.ones(len(outputs), bool))  # whatever a fold's fit did
+        advice = _how_to_decide(new, outputs, after)
+    if not after.hits.all():  # the fit may have removed mistakes that new images would show
+        findings = [each for each in new.findings if each.code != "temperature_unidentified"]
+        new = new.replace(findings=findings)
+
+    progress.say(_what_changed(old, new, outputs))
     columns = {
         name: decision_figures(outputs.task.name, score_decisions(rows, params.calibration))
         for name, rows in {"before": before, "after": after}.items()
     }
     progress.say(side_by_side(f"Out of fold, in {FOLDS} folds:", columns))
+    if not advice and after.referred.mean() > DecidedRows.of(new, outputs).referred.mean() + 0.1:
+        progress.say("The new bundle refers fewer: it was fitted to more images than a fold was.")
     progress.say(VERDICTS[after.nll_against(before).verdict])
     for finding in [*site.census.findings, *new.findings]:
-        progress.say(f"- {finding.code}: {finding.message}")
-    return _with_new_familiarity(
-        bundle.replace(calibration=new), site, old.decision.unfamiliar_share
+        if finding.code != "referral_unsupported":  # that comes last, with the advice
+            progress.say(f"- {finding.code}: {finding.message}")
+    bundle = _with_new_familiarity(bundle.replace(calibration=new), site, old)
+    return bundle, len(outputs), advice
+
+
+def _what_changed(old: Calibration, new: Calibration, site: Outputs) -> str:
+    said = (
+        f"On these images the temperature goes from {old.temperature:.3f} to {new.temperature:.3f}."
     )
+    if new.scales:
+        return f"{said} Each label's scale and offset move as far as its images support."
+    if new.offsets == old.offsets:
+        return f"{said} They do not support new class offsets, so the classes are not shifted."
+    absent = [repr(name) for k, name in enumerate(site.classes) if k not in site.targets]
+    seldom = f" No image here is {abridge(absent)}, so the new bundle will seldom say so."
+    return f"{said} The images support class offsets.{seldom if absent else ''}"
 
 
-def from_unlabelled(engine: Engine, source: Path) -> tuple[Bundle, int]:
-    """Shift to the prevalences that the model finds among these images. Also gives their number."""
-    bundle, tally = engine.bundle, Tally(engine.bundle)
-    images, count = gather(source), count_images([source])
-    predictions = progress.track(predictions_of(engine, images), "predicting", count)
-    rows = [[*p.probabilities.values()] for p in tally.counting(predictions) if p.error is None]
-    if len(rows) < FEWEST:
-        raise CalituneError(f"{source} has {len(rows)} readable images, and this needs {FEWEST}.")
-    calibrator = CALIBRATORS[bundle.task_name]
-    prevalences = calibrator.estimate_prevalences(bundle.calibration, np.array(rows))
-    progress.say(f"The classes' prevalences were estimated from {len(rows):,} unlabelled images.")
-    shifted = _shifted(bundle, prevalences)
-    progress.say(tally.warnings())
-    if bundle.drift_warning(tally.distances):
-        progress.say("That speaks against the assumption, so these prevalences may be far out.")
-    return shifted, len(rows)
-
-
-def from_prevalences(bundle: Bundle, stated: Mapping[str, float]) -> Bundle:
-    if unknown := [name for name in stated if name not in bundle.classes]:
-        raise CalituneError(
-            f"the bundle has no class {abridge(map(repr, unknown))}. "
-            f"Its classes are {abridge(map(repr, bundle.classes), 30)}."
-        )
-    calibrator = CALIBRATORS[bundle.task_name]
-    prevalences = calibrator.complete_prevalences(bundle.calibration, bundle.classes, stated)
-    return _shifted(bundle, prevalences)
-
-
-def save_recalibrated(
-    out: Path, bundle: Bundle, parent: Path, method: Method, data: Path | None, images: int
-) -> None:
-    """Write `bundle` with the weights of the bundle in `parent`, and record where it came from."""
-    step = Recalibration(
-        method=method,
-        parent_sha256=sha256(parent / INDEX),
-        # The name alone: a bundle travels, and a path tells of its maker's machine.
-        data=None if data is None else data.resolve().name.encode(errors="replace").decode(),
-        images=images,
-        calitune=VERSION,
+def _how_to_decide(new: Calibration, site: Outputs, after: DecidedRows) -> str:
+    target = new.decision.target_accuracy
+    way = (
+        f"`-S decision.target_accuracy={lower:g}`" if (lower := reachable_target(new, site)) else ""
     )
-    provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
-    recorded = bundle.replace(format=Bundle.FORMAT, provenance=provenance)
-    save_bundle(out, recorded, parent, read_statistics(parent, bundle))
-
-
-def refit(site: Outputs, decision: DecisionParams) -> Calibration:
-    """A temperature and thresholds, with offsets as far as the labels support them."""
-    if CALIBRATORS[site.task.name].ALWAYS_HAS_OFFSETS or not _offsets_help(site):
-        return fit_calibration(site, decision)
-    fit, offsets = fit_offsets(site)
-    return complete(without_thresholds(site, decision, fit, offsets), site)
-
-
-def _out_of_fold(
-    old: Calibration, site: Outputs, decision: DecisionParams
-) -> tuple[DecidedRows, DecidedRows]:
-    """The rows before and after. Each fold gets all of `refit`, so no choice flatters the gain."""
-    before, after = [], []
-    for _, judged, others in _folds(site):
-        before.append(DecidedRows.of(old, judged))
-        after.append(DecidedRows.of(refit(others, decision), judged))
-    return DecidedRows.join(before), DecidedRows.join(after)
-
-
-def _offsets_help(site: Outputs) -> bool:
-    """Whether they lower NLL significantly, out of fold."""
-    with_offsets, without = np.empty(len(site)), np.empty(len(site))
-    for rows, judged, others in _folds(site):
-        fit, offsets = fit_offsets(others)
-        shifted = judged.logits / fit.temperature + np.array(offsets)
-        with_offsets[rows] = site.task.nll(shifted, judged.targets)
-        without[rows] = judged.nll(fit_temperature(others.logits, others.targets).temperature)
-    return compare(with_offsets, without, site.groups, higher_is_better=False).verdict == "better"
-
-
-def _folds(site: Outputs) -> Iterator[tuple[np.ndarray, Outputs, Outputs]]:
-    """Each fold's rows, its outputs, and the others'. Groups are dealt whole, class by class."""
-    group = numbered(site.groups, len(site))
-    _, first_rows = np.unique(group, return_index=True)
-    shuffled = np.random.default_rng(0).permutation(len(first_rows))
-    dealt = np.lexsort((shuffled, strata(site.targets)[first_rows]))
-    fold_of_row = np.argsort(dealt)[group] % FOLDS
-    for fold in range(FOLDS):
-        rows, others = np.flatnonzero(fold_of_row == fold), np.flatnonzero(fold_of_row != fold)
-        yield rows, site.take(rows), site.take(others)
+    more = "If more images fare as these did, labelling them is unlikely to be enough."
+    if enough := rows_that_would_do(new, after):
+        more = f"About {enough:,} labelled images would do, if the new ones fare as these did."
+    least = rows_without_a_mistake(target)
+    if site.task.exclusive and independent_units(site.groups, len(site)) < least:
+        more += f" It takes at least {least:,} independent ones, however well they fare."
+    return (
+        f"These {len(site):,} images cannot support a target accuracy of {100 * target:g}%"
+        f"{way and f'; run this command with {way} to accept less'}. {more}"
+    )
 
 
 def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:
-    calibration = CALIBRATORS[bundle.task_name].shift_to_prevalences(
-        bundle.calibration, prevalences
-    )
-    changes = zip(bundle.classes, bundle.calibration.frequencies, prevalences, strict=True)
+    old = bundle.calibration
+    new = CALIBRATORS[bundle.task_name].shift_to_prevalences(old, prevalences)
+    changes = zip(bundle.classes, old.frequencies, new.frequencies, strict=True)
     largest_first = sorted(changes, key=lambda change: -change[2])
-    lines = (f"  {name}: {old:.1%} -> {new:.1%}" for name, old, new in largest_first)
+    lines = (f"  {name}: {before:.1%} -> {after:.1%}" for name, before, after in largest_first)
     progress.say("Prevalences of the classes, before -> after:\n" + abridge(lines, 30, "\n"))
     progress.say(
         "This assumes that each class looks as it did in training, and only its prevalence "
-        f"differs. {calibration.findings[-1].message} Check them with `calitune evaluate`."
+        f"differs. {new.findings[-1].message} Check them with `calitune evaluate`."
     )
-    if calibration.rule.ignores_prevalence:
-        progress.say(f"Under the {calibration.decision.rule} rule, no label changes.")
-    return bundle.replace(calibration=calibration)
+    if new.rule.ignores_prevalence:
+        progress.say(f"Under the {new.decision.rule} rule, this shift changes no label.")
+    return bundle.replace(calibration=new)
 
 
-def _with_new_familiarity(bundle: Bundle, site: Site, old_proportion: float) -> Bundle:
+def _with_new_familiarity(bundle: Bundle, site: Site, old: Calibration) -> Bundle:
     """The site's own images become ordinary: the threshold of familiarity is chosen from them."""
     decision = bundle.calibration.decision
     proportion = decision.unfamiliar_share
@@ -201,15 +217,30 @@ def _with_new_familiarity(bundle: Bundle, site: Site, old_proportion: float) -> 
         f"{was_far:.1%} of these images are unfamiliar. That threshold stays as it was, since a "
         f"new one needs {rows_needed(proportion):,} images."
     )
-    unchanged = decision.model_copy(update={"unfamiliar_share": old_proportion})
+    unchanged = decision.model_copy(update={"unfamiliar_share": old.decision.unfamiliar_share})
     return bundle.replace(calibration=bundle.calibration.replace(decision=unchanged))
 
 
-def _offsets_said(calibration: Calibration, outputs: Outputs) -> str:
-    if calibration.scales:
-        return "Each label's scale and offset move as far as its images support."
-    if not calibration.offsets:
-        return "The images do not support class offsets."
-    absent = [repr(name) for k, name in enumerate(outputs.classes) if k not in outputs.targets]
-    seldom = f" No image here is {abridge(absent)}, so the new bundle will seldom say so."
-    return "The images support class offsets." + (seldom if absent else "")
+def _save(
+    folder: Path, bundle: Bundle, parent: Path, method: Method, data: Path | None, images: int
+) -> None:
+    """Write `bundle` with the weights of the bundle in `parent`, and record where it came from."""
+    step = Recalibration(
+        method=method,
+        parent_sha256=sha256(parent / INDEX),
+        # The name alone: a bundle travels, and a path tells of its maker's machine.
+        data=None if data is None else data.resolve().name.encode(errors="replace").decode(),
+        images=images,
+        calitune=VERSION,
+    )
+    provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
+    recorded = bundle.replace(format=Bundle.FORMAT, provenance=provenance)
+    save_bundle(folder, recorded, parent, read_statistics(parent, bundle))
+
+
+def _conclude(out: Path, bundle: Bundle, advice: str = "") -> None:
+    if bundle.calibration.thresholds.referral is not None:
+        progress.say(f"The new bundle is {out}.")
+    else:
+        advice = advice or "So did the old one, and only labelled images can change that."
+        progress.say(f"The new bundle, {out}, decides nothing: it refers every image. {advice}")

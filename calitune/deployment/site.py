@@ -10,8 +10,9 @@ from pydantic_core import to_jsonable_python
 from calitune.calibration.bundle import Bundle
 from calitune.calibration.prevalence import UNCHECKED
 from calitune.core import progress
+from calitune.core.callers import SiteCaller
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.files import to_json
+from calitune.core.files import ours_to_replace, scratch_folder, to_json, write_text
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.split import Split
@@ -22,7 +23,10 @@ from calitune.evaluation.stored import Evaluation
 from calitune.network.overlays import overlay
 from calitune.pipeline.params import Params, apply_overrides, parse_params
 from calitune.prediction.engine import Engine, Scored, scores_of
+from calitune.prediction.predictor import load_engine
+from calitune.reporting.page import Run, render
 
+REPORT_MARK = "calitune report</title>"
 # The bundle has settled how a file becomes a picture, and nothing here is split or trained.
 SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
@@ -41,12 +45,10 @@ class Site:
     scored: Scored
 
 
-def site_params(
-    bundle: Bundle, source: Path | None, table: str | None, overrides: Sequence[str], refits: bool
-) -> Params:
-    """The bundle's own targets, and `overrides`. Only a caller that `refits` may change those."""
+def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
+    """The bundle's own targets, and each -S. Only a caller that `refits` may change those."""
     settled = SETTLED if refits else (*SETTLED, "decision")
-    keys = [override.partition("=")[0] for override in overrides]
+    keys = [override.partition("=")[0] for override in asked.given]
     if idle := [key for key in keys if key in settled or key.partition(".")[0] in settled]:
         raise CalituneError(
             f"{abridge(idle)} would change nothing here: the bundle has settled it."
@@ -55,14 +57,14 @@ def site_params(
     decision = calibration.decision.model_dump()
     if calibration.positive is not None:  # or the class that is rarer here would take its place
         decision["positive_class"] = bundle.classes[calibration.positive]
-    values = {"data": {"source": str(source), "table": table}, "decision": decision}
-    params = parse_params(apply_overrides(values, overrides))
+    values = {"data": {"source": str(asked.data), "table": asked.table}, "decision": decision}
+    params = parse_params(apply_overrides(values, asked.given))
     params.decision.check_classes(bundle.classes, bundle.task_name)
     return params
 
 
 def read_site(engine: Engine, params: Params, scratch: Path) -> Site:
-    """The pictures are mapped from a file in `scratch`."""
+    """The pictures are mapped from a file in `scratch`: let go of the result before it goes."""
     bundle = engine.bundle
     split, census = read_labelled(
         params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name
@@ -73,17 +75,35 @@ def read_site(engine: Engine, params: Params, scratch: Path) -> Site:
     return Site(split, census, outputs, scored)
 
 
-def evaluate_site(bundle: Bundle, site: Site, params: Params) -> tuple[Evaluation, list[Finding]]:
-    unfamiliar = site.scored.far(bundle) | site.split.rows["unlike"].to_numpy(bool)
-    measured = unfamiliar if bundle.familiarity or unfamiliar.any() else None
-    caveats = [finding for finding in bundle.calibration.findings if finding.code == UNCHECKED]
-    earlier = [*site.census.findings, *caveats]
-    return evaluate_model(
-        bundle.calibration, None, site.outputs, params.calibration, earlier, measured
-    )
+def evaluate_site(asked: SiteCaller) -> tuple[Evaluation, list[Finding]]:
+    """Score a bundle or a graph, and write the report if one is asked for."""
+    report = asked.report and ours_to_replace(asked.report, REPORT_MARK, "report")
+    engine = load_engine(asked.bundle)
+    bundle, params = engine.bundle, site_params(engine.bundle, asked, refits=False)
+
+    def scored(site: Site) -> tuple[Evaluation, list[Finding]]:
+        unfamiliar = site.scored.far(bundle) | site.split.rows["unlike"].to_numpy(bool)
+        caveats = [finding for finding in bundle.calibration.findings if finding.code == UNCHECKED]
+        evaluation, findings = evaluate_model(
+            bundle.calibration,
+            None,
+            site.outputs,
+            params.calibration,
+            [*site.census.findings, *caveats],
+            unfamiliar if bundle.familiarity or unfamiliar.any() else None,
+            bundle.threshold_rows,
+        )
+        if report:
+            heatmaps = _mistakes_drawn(engine, site, evaluation)
+            run = Run(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
+            write_text(report, render(run))
+        return evaluation, findings
+
+    with scratch_folder() as scratch:
+        return scored(read_site(engine, params, scratch))
 
 
-def mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
+def _mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
     """By row, heatmaps of the mistakes that the report shows."""
     assert evaluation.shipped is not None
     mistakes = evaluation.shipped.mistakes

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from calitune.calibration import proportions
-from calitune.calibration.findings import SMALL, is_small, size_in_words
+from calitune.calibration.familiarity import has_drifted
+from calitune.calibration.findings import is_small, size_in_words
 from calitune.calibration.rules import RULES, Sensitivity
 from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
-from calitune.evaluation.intervals import differs_significantly
 from calitune.evaluation.stored import Assessment, Comparison, HeldOut, Proportion, Shipped
 
 USELESS_SPECIFICITY = 0.2  # below this, a rule reaches its sensitivity by flagging nearly all
@@ -74,7 +74,6 @@ def about_comparison(comparison: Comparison, regime: str) -> Iterator[Finding]:
 def about_shipped(
     shipped: Shipped, assessment: Assessment, test: Outputs, regime: str | None
 ) -> Iterator[Finding]:
-    val_rows = assessment.val.rows if assessment.val else SMALL
     splits = [split.per_class.rows for split in (assessment.val, assessment.test) if split]
     sizes = np.sum(splits, axis=0)
     messages = {
@@ -82,7 +81,6 @@ def about_shipped(
         "class_never_predicted": _never_predicted(shipped, sizes, test.classes),
         "errors_escape_referral": _escapes(shipped, sizes, test),
         "subgroup_gap": _gaps(shipped),
-        "unfamiliar_images": _unfamiliar(shipped, assessment.targets.unfamiliar_share, val_rows),
     }
     return (Finding(code, regime, message) for code, message in messages.items() if message)
 
@@ -187,14 +185,16 @@ def _gaps(shipped: Shipped) -> str:
     )
 
 
-def _unfamiliar(shipped: Shipped, expected: float, val_rows: int) -> str:
+def about_drift(
+    shipped: Shipped, expected: float, threshold_rows: int | None, regime: str | None
+) -> Iterator[Finding]:
+    """By the test that `calitune predict` applies to a batch."""
     found = shipped.unfamiliar
-    if found is None or found.value is None or found.value <= expected:
-        return ""
-    if not differs_significantly(found, expected, val_rows):
-        return ""
-    return (
-        f"Of the held-out images, {_in_words(found)} are unlike the training images, where about "
-        f"{100 * expected:g}% would be. They are referred. Look for another source, device or "
-        "way of saving the files."
-    )
+    if found and has_drifted(found.count, found.rows, expected, threshold_rows):
+        yield Finding(
+            "unfamiliar_images",
+            regime,
+            f"Of the held-out images, {_in_words(found)} are unlike the training images, where "
+            f"about {100 * expected:g}% would be. They are referred. Look for another source, "
+            "device or way of saving the files.",
+        )

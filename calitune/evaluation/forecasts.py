@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from calitune.calibration import proportions
 from calitune.calibration.thresholds import candidate_thresholds
-from calitune.evaluation.intervals import SEED, Bootstrap
+from calitune.evaluation.intervals import SEED, Bootstrap, QuickBootstrap
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import ranked_counts
 from calitune.evaluation.stored import Curve, Estimate, Reliability, RiskCoverage
@@ -25,21 +26,13 @@ class Forecasts:
     for each of its known labels that the label is present.
     """
 
+    BOOTSTRAP: ClassVar[type[Bootstrap]] = Bootstrap
+
     probability: np.ndarray
     came_true: np.ndarray
     right: np.ndarray  # whether the most probable answer is the true one
     groups: np.ndarray | None
     settings: CalibrationParams
-
-    @classmethod
-    def of_presence(
-        cls,
-        probability: np.ndarray,
-        present: np.ndarray,
-        groups: np.ndarray | None,
-        settings: CalibrationParams,
-    ) -> "Forecasts":
-        return cls(probability, present, (probability > 0.5) == present, groups, settings)
 
     @cached_property
     def _bin(self) -> np.ndarray:
@@ -66,8 +59,8 @@ class Forecasts:
         Noise in the bins adds to a measured ECE, by at most the sum of its sizes, so the lower end
         takes that off. Noise can lower it only about as far as it can move the accuracy.
         """
-        bootstrap = Bootstrap(self.groups, len(self.probability), self.settings.resamples)
-        used = np.unique(self._bin, return_inverse=True)[1]
+        bootstrap = self.BOOTSTRAP(self.groups, len(self.probability), self.settings.resamples)
+        used = (np.cumsum(np.bincount(self._bin) > 0) - 1)[self._bin]  # numbered without gaps
         gaps = self.probability - self.came_true
         noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
         by_unit = np.zeros((bootstrap.units, used.max() + 1))
@@ -82,6 +75,32 @@ class Forecasts:
         measured = self.ece()
         interval = max(float(measured - inflation), 0.0), min(float(measured + deflation), 1.0)
         return Estimate(value=measured, interval=interval)
+
+
+class LabelForecasts(Forecasts):
+    """That labels are present. There can be millions, so like forecasts are drawn together."""
+
+    BOOTSTRAP = QuickBootstrap
+
+    @classmethod
+    def of(
+        cls,
+        probability: np.ndarray,
+        present: np.ndarray,
+        groups: np.ndarray | None,
+        settings: CalibrationParams,
+    ) -> "LabelForecasts":
+        return cls(probability, present, (probability > 0.5) == present, groups, settings)
+
+    @cached_property
+    def _perfect(self) -> np.ndarray:
+        # A bin's count of events is nearly the binomial with the same mean and variance.
+        rarer = np.minimum(self.probability, 1 - self.probability)
+        mean, squares = np.bincount(self._bin, rarer), np.bincount(self._bin, rarer**2)
+        trials = np.rint(mean**2 / squares.clip(1e-300)).clip(1).astype(int)
+        rng = np.random.default_rng(SEED)
+        events = rng.binomial(trials, mean / trials, (PERFECT_DRAWS, len(mean)))
+        return np.asarray(np.abs(events - mean).sum(axis=1) / len(rarer))
 
 
 def equal_width_bins(confidence: np.ndarray, bins: int) -> np.ndarray:

@@ -9,6 +9,7 @@ proportion of independent rows, that is Clopper and Pearson's exact interval.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy.optimize import brentq
@@ -23,6 +24,7 @@ from calitune.evaluation.stored import Estimate, Proportion, TargetCheck, Target
 SEED = 0  # fixed, so that an interval moves only when the logits do
 CHUNK = 1_000_000  # random numbers at a time
 FEWEST_UNITS = 10
+HEAVY_UNITS = 250  # that a quick bootstrap resamples one by one
 REACH = math.log(1000)  # a temperature's interval that passes this many times the fit is open
 
 
@@ -39,7 +41,7 @@ class Mean:
     def row_weights(self) -> np.ndarray:
         return np.ones(len(self.values)) if self.weights is None else self.weights
 
-    @property
+    @cached_property
     def value(self) -> float:
         return float(np.clip(np.average(self.values, weights=self.weights), *self.limits))
 
@@ -129,6 +131,33 @@ class Bootstrap:
         step = max(CHUNK // self.units, 1)
         for done in range(0, self.resamples, step):
             yield rng.standard_exponential((min(step, self.resamples - done), self.units + 1))
+
+
+class QuickBootstrap(Bootstrap):
+    """For the many intervals of several labels: its time hardly grows with the number of units.
+
+    The units that weigh most on any column are resampled, so rare events and outliers keep their
+    skew. The others are many and small, and their sum is drawn from its normal limit.
+    """
+
+    def sums(self, by_unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.units <= 2 * HEAVY_UNITS:
+            return super().sums(by_unit)
+        squares = np.square(by_unit, order="F")
+        leverage = (squares / squares.sum(axis=0).clip(1e-300)).max(axis=1)
+        heavy, light = np.split(by_unit[np.argpartition(-leverage, HEAVY_UNITS)], [HEAVY_UNITS])
+        # An exponential weight has a mean and a variance of 1.
+        variances, axes = np.linalg.eigh(light.T @ light)
+        weights, normal = _draws(self.resamples, by_unit.shape[1])
+        of_light = light.sum(axis=0) + (normal * np.sqrt(variances.clip(0))) @ axes.T
+        return weights[:, 1:] @ heavy + of_light, weights[:, 0]
+
+
+@lru_cache(maxsize=8)
+def _draws(resamples: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(SEED)
+    weights = rng.standard_exponential((resamples, HEAVY_UNITS + 1))
+    return weights, rng.standard_normal((resamples, columns))
 
 
 def proportion(

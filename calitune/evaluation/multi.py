@@ -15,8 +15,8 @@ from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN
 from calitune.evaluation import scores
-from calitune.evaluation.forecasts import Forecasts
-from calitune.evaluation.intervals import Bootstrap, Figure, Mean, check_target, proportion
+from calitune.evaluation.forecasts import Forecasts, LabelForecasts
+from calitune.evaluation.intervals import Figure, Mean, QuickBootstrap, check_target, proportion
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.stored import (
@@ -44,17 +44,17 @@ class MultiLabelResults:
 
     @cached_property
     def _log_odds(self) -> np.ndarray:
-        return scores.calibrated(self.outputs, self.calibration)
+        return np.asfortranarray(scores.calibrated(self.outputs, self.calibration))  # by label
 
     @cached_property
-    def _questions(self) -> list[tuple[np.ndarray, Predictions]]:
+    def _questions(self) -> dict[int, tuple[np.ndarray, Predictions]]:
         """For each label that is known anywhere, those rows and their predictions."""
-        truth = self.outputs.targets
-        return [
-            (known, Predictions.of_label(self._log_odds[known, label], truth[known, label]))
+        truth = np.asfortranarray(self.outputs.targets)
+        return {
+            label: (known, Predictions.of_label(self._log_odds[known, label], truth[known, label]))
             for label, known in enumerate(truth.T != UNKNOWN)
             if known.any()
-        ]
+        }
 
     @property
     def predicted(self) -> np.ndarray:
@@ -77,13 +77,14 @@ class MultiLabelResults:
         truth, known = self.outputs.targets, self.outputs.targets != UNKNOWN
         probability = self.outputs.task.probabilities(self._log_odds)[known]
         groups = proportions.of_cells(self.outputs.groups, known)
-        return Forecasts.of_presence(probability, truth[known] == 1, groups, self.settings)
+        return LabelForecasts.of(probability, truth[known] == 1, groups, self.settings)
 
     def average(
         self, score: Callable[[Predictions], Mean | None], pooled: bool = False
     ) -> Mean | None:
         """Over the labels that have the score. They count alike, or if `pooled` by their rows."""
-        parts = [(known, mean) for known, each in self._questions if (mean := score(each))]
+        questions = self._questions.values()
+        parts = [(known, mean) for known, each in questions if (mean := score(each))]
         if not parts:
             return None
         sizes = np.array([known.sum() if pooled else 1 for known, _ in parts])
@@ -156,13 +157,12 @@ class MultiLabelResults:
     def _label_figures(
         self, label: int, threshold: float, decisions: Decisions, referred: np.ndarray
     ) -> LabelFigures:
-        truth, given = self.outputs.targets[:, label], decisions.labels[:, label]
+        cells = self.outputs.targets, decisions.labels, decisions.probabilities
+        truth, given, probability = (each[:, label].copy() for each in cells)
         known, hits, groups = truth != UNKNOWN, given == truth, self.outputs.groups
-        probability = decisions.probabilities[:, label]
         estimates = {}
         if known.any():
-            question = Predictions.of_label(self._log_odds[known, label], truth[known])
-            question = replace(question, predicted=given[known].astype(int))
+            question = replace(self._questions[label][1], predicted=given[known].astype(int))
             estimates = _estimates(question, proportions.among(groups, known), self.settings)
         misses = scores.highest(-probability, (truth == 1) & ~hits, WORST_KEPT)
         alarms = scores.highest(probability, (truth == 0) & ~hits, WORST_KEPT)
@@ -182,10 +182,10 @@ def _estimates(
     question: Predictions, groups: np.ndarray | None, settings: CalibrationParams
 ) -> dict[str, Estimate]:
     probability, present = np.exp(question.log_probabilities[:, 1]), question.labels == 1
-    forecasts = Forecasts.of_presence(probability, present, groups, settings)
+    forecasts = LabelForecasts.of(probability, present, groups, settings)
     figures: dict[str, Figure | None] = {score.__name__: score(question) for score in LABEL_SCORES}
     figures |= {"ece": forecasts.ece_estimate(), "ece_floor": forecasts.ece_floor()}
-    bootstrap = Bootstrap(groups, len(present), settings.resamples, question.correct)
+    bootstrap = QuickBootstrap(groups, len(present), settings.resamples, question.correct)
     intervals = bootstrap.intervals_of(figures)
     return {
         name: Estimate.model_validate({"value": figure.value, "interval": intervals.get(name)})

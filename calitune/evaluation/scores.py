@@ -16,8 +16,7 @@ YES_OR_NO = SingleLabel(("absent", "present"))
 
 def calibrated(outputs: Outputs, calibration: Calibration | None) -> np.ndarray:
     """(N, K) logits that need no temperature any more."""
-    logits = outputs.logits.astype(np.float64)
-    return logits if calibration is None else calibration.shifted(logits) / calibration.temperature
+    return calibration.applied(outputs.logits) if calibration else outputs.logits.astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Predictions:
     @classmethod
     def of_label(cls, log_odds: np.ndarray, truth: np.ndarray) -> "Predictions":
         """One of several labels as two classes, of which 1 is "present"."""
-        logits = np.column_stack([np.zeros(len(truth)), log_odds])
+        # Column by column in memory, which makes sums over the two classes many times quicker.
+        logits = np.stack([np.zeros(len(truth)), log_odds]).T
         return cls._of(YES_OR_NO, logits, truth.astype(int))
 
     @classmethod
@@ -157,8 +157,9 @@ def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
 
 
 def _proportion_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
-    ordered = np.sort(rivals)
-    beaten = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
+    ordered, order, beaten = np.sort(rivals), values.argsort(), np.zeros(len(values))
+    for side in ("left", "right"):
+        beaten[order] += np.searchsorted(ordered, values[order], side)  # quicker when sorted
     return beaten / 2 / len(rivals)  # a tie counts half
 
 

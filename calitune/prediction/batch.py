@@ -14,7 +14,6 @@ from calitune.calibration.bundle import Bundle
 from calitune.calibration.prevalence import UNCHECKED
 from calitune.core import progress
 from calitune.core.errors import abridge
-from calitune.core.files import atomic
 from calitune.core.tables import write_table
 from calitune.prediction.predictor import Prediction
 
@@ -53,8 +52,7 @@ def saving_heatmaps(folder: Path, predictions: Iterable[Prediction]) -> Iterator
             row += 1
             name = Path(each.path).name if "#" in each.path else Path(each.path).stem
             plain = re.sub(r"[^\w-]+", "_", name)[:50]
-            with atomic(folder / f"{row:05d}-{plain}.png") as scratch:
-                Image.fromarray(each.heatmap).save(scratch, "PNG")
+            Image.fromarray(each.heatmap).save(folder / f"{row:05d}-{plain}.png")
         yield each
 
 
@@ -64,7 +62,6 @@ class Tally:
     predicted: int = 0
     unreadable: int = 0
     reasons: Counter[str | None] = field(default_factory=Counter)
-    distances: list[float] = field(default_factory=list)
     notes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def counting(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
@@ -76,8 +73,6 @@ class Tally:
             else:
                 self.predicted += 1
                 self.reasons[each.reason] += 1
-            if each.distance is not None:
-                self.distances.append(each.distance)
             if each.unlike:
                 self.notes[f"referred as unfamiliar, {each.unlike}"].append(each.path)
             if each.converted:
@@ -97,11 +92,14 @@ class Tally:
             text += " This bundle does not measure how familiar an image is."
         return text
 
+    def drift(self) -> str | None:
+        return self.bundle.drift_warning(self.reasons["unfamiliar"], self.predicted)
+
     def warnings(self) -> str:
         lines = [
             f"{note} ({len(names):,}): {abridge(names, 3)}" for note, names in self.notes.items()
         ]
         findings = self.bundle.calibration.findings
         lines += [finding.message for finding in findings if finding.code == UNCHECKED]
-        drift = self.bundle.drift_warning(self.distances)
+        drift = self.drift()
         return "\n".join(filter(None, [abridge(lines, 20, "\n"), drift and f"warning: {drift}"]))

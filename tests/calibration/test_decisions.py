@@ -13,9 +13,8 @@ from calitune import CalituneError
 from calitune.calibration.decisions import decide
 from calitune.calibration.fitting import complete
 from calitune.calibration.params import DecisionParams
-from calitune.calibration.single import without_thresholds
+from calitune.calibration.single import fit_probabilities
 from calitune.calibration.stored import Calibration, better_regime
-from calitune.calibration.temperature import TemperatureFit
 from tests.evaluation.simulated import (
     evaluated,
     fitted,
@@ -128,7 +127,7 @@ def test_settings_for_two_classes_are_checked():
 def test_offsets_are_added_after_the_temperature():
     val, offsets = softmax_model(0, 500), [1.0, 0.0, -2.0, 0.5]
     calibration = complete(
-        without_thresholds(val, DecisionParams(), TemperatureFit(2.0, "minimum"), offsets), val
+        fit_probabilities(val, DecisionParams()).replace(temperature=2.0, offsets=offsets), val
     )
     expected = softmax(val.logits / 2 + offsets, axis=1)
     decisions = decide(calibration, val.task, val.logits)

@@ -22,7 +22,7 @@ from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
-from calitune.deployment.recalibration import refit
+from calitune.deployment.refit import refit
 
 WIDTHS = [16, 48]
 MIXING, CENTRES = np.split(np.random.default_rng(0).normal(size=(9, 64)), [6])
@@ -92,17 +92,17 @@ def test_too_few_rows_give_no_threshold():
 )
 def test_drift_is_more_unfamiliar_images_than_noise_explains(made, far, images, warns):
     bundle = open_bundle(made)
-    distances = bundle.familiarity.threshold * np.where(np.arange(images) < far, 2, 0.5)
-    assert bool(bundle.drift_warning(distances)) == warns
+    assert bool(bundle.drift_warning(far, images)) == warns
 
 
 def test_offsets_are_found_where_they_are_and_only_there():
     spoilt = outputs_of([1 / 3] * 3, 4000, offsets=np.array([1, 0, -1]), scale=2)
-    fit, offsets = fit_offsets(spoilt)
+    fit, offsets = fit_offsets(spoilt, np.zeros(3))
     assert fit.temperature == pytest.approx(2, rel=0.08)
     np.testing.assert_allclose(offsets - np.mean(offsets), [1, 0, -1], atol=0.12)
-    assert refit(spoilt.take(np.arange(400)), DecisionParams()).offsets
-    assert refit(outputs_of([1 / 3] * 3, 400, scale=2), DecisionParams()).offsets is None
+    old = fit_calibration(outputs_of([1 / 3] * 3, 1000, seed=1), DecisionParams())
+    assert refit(old, spoilt.take(np.arange(400)), DecisionParams()).offsets
+    assert refit(old, outputs_of([1 / 3] * 3, 400, scale=2), DecisionParams()).offsets is None
 
 
 def test_prevalences_are_estimated_without_labels():

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+from PIL import Image
 from sklearn.metrics import log_loss
 
 from calitune import CalituneError, Predictor
 from calitune.calibration.bundle import open_bundle
+from calitune.core.errors import plain_errors
 from calitune.core.files import sha256
 
 
@@ -136,3 +140,90 @@ def test_a_bad_request_is_refused_and_writes_nothing(
 def test_a_bundle_is_never_overwritten(calitune, bundle):
     with pytest.raises(CalituneError, match="no empty folder"):
         calitune("recalibrate", bundle, "--prevalence", "3=0.5", "--out", bundle)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "recalibrate"])
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_scratch_pictures_are_unmapped_before_they_are_deleted(
+    calitune, made, skewed, tmp_path, monkeypatch, command, is_interrupted
+):
+    rmtree, removed, mapped = shutil.rmtree, [], []
+
+    def watched(folder, **options):
+        removed.extend(Path(folder).rglob("*.npy"))
+        mapped.extend(m.path for m in psutil.Process().memory_maps() if str(folder) in m.path)
+        rmtree(folder, **options)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    if is_interrupted:
+        monkeypatch.setattr("calitune.deployment.site.scores_of", interrupt)
+    result = calitune(command, made, skewed, "--out", tmp_path / "out")
+    assert removed and not mapped
+    assert bool(result.exit_code) == is_interrupted != any(tmp_path.iterdir())
+
+
+def test_evaluate_and_predict_agree_about_drift(calitune, made, site, noise, tmp_path):
+    folder, verdicts = shutil.copytree(site / "3", tmp_path / "site/3").parent, []
+    for strange in (noise[:7], noise):
+        for number, picture in enumerate(strange):
+            Image.fromarray(picture).save(folder / f"3/noise{number}.png")
+        findings = json.loads(calitune("evaluate", made, folder, "--json").stdout)["findings"]
+        said = calitune("predict", made, folder, "--out", tmp_path / "a.csv").stderr
+        verdicts.append(
+            (any(f["code"] == "unfamiliar_images" for f in findings), "drifted" in said)
+        )
+    assert verdicts == [(False, False), (True, True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("report.html", "evaluate {made} {site} --out {folder}"),
+        ("labels.csv", "predict {made} {site} --out {file}"),
+        ("model.onnx", "export {made} {file}"),
+        ("model.onnx", "export {made} {file} --int8"),
+    ],
+)
+def test_a_file_that_is_not_ours_stays(calitune, made, site, tmp_path, name, words):
+    file = tmp_path / name
+    file.write_text("path,label\nmine")
+    names = {"made": made, "site": site, "file": file, "folder": tmp_path}
+    with pytest.raises(CalituneError, match="not overwritten"):
+        calitune(*(word.format(**names) for word in words.split()))
+    assert file.read_text() == "path,label\nmine"
+
+
+def test_an_interrupted_predict_leaves_nothing_and_finishes_when_run_again(
+    calitune, made, site, tmp_path, monkeypatch
+):
+    out = tmp_path / "maps"
+    command = "predict", made, site / "3", "--out", out / "a.csv", "--heatmaps", out
+    save, saved = Image.Image.save, []
+
+    def third_fails(picture, *arguments):
+        saved.append(save(picture, *arguments))
+        if len(saved) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Image.Image, "save", third_fails)
+    assert calitune(*command).exit_code and not any(tmp_path.iterdir())
+    (out / ".partial-new").mkdir(parents=True)  # as a killed run leaves it
+    assert calitune(*command).exit_code == 0
+    assert len(list(out.iterdir())) == len(list(site.glob("3/*"))) + 1 and (out / "a.csv").exists()
+
+
+def test_links_are_followed_and_long_names_work_or_are_refused(calitune, made, site, tmp_path):
+    for name, words in {
+        "a.csv": ["predict", made, site / "3"],
+        "new": ["recalibrate", made, "--prevalence", "3=0.5"],
+    }.items():
+        link, real = tmp_path / name, tmp_path / name.rjust(250, "x")
+        link.symlink_to(real)
+        calitune(*words, "--out", link)
+        assert link.is_symlink() and real.exists()
+        with pytest.raises(SystemExit, match="too long"), plain_errors():
+            calitune(*words, "--out", tmp_path / name.rjust(300, "x"))
+    assert len(list(tmp_path.iterdir())) == 4

@@ -9,10 +9,11 @@ from scipy.special import expit, softmax
 from typer import Typer
 from typer.testing import CliRunner
 
-from calitune import CalituneError
+from calitune import CalituneError, fit_temperature
 from calitune.cli.calibrate import calibrate
 from calitune.evaluation import logit_files
 from calitune.evaluation.logit_table import Form
+from tests.evaluation.simulated import softmax_model
 
 CLEAN = "label,cat,dog,owl\ndog,-1.5,2.25,0\nowl,0.5,1,3\n"
 VAL = {"logits": [4, 2, 1, -1, -2, -4], "labels": [1, 1, 0, 0, 1, 0]}
@@ -290,3 +291,22 @@ def test_one_hot_labels_need_the_task(save):
 def test_a_bad_multi_label_file_is_named(save, content, form, message):
     with pytest.raises(CalituneError, match=message):
         read_splits(save(content), None, **form)
+
+
+@pytest.mark.parametrize(
+    ("classes", "kind"), [(1, "f8"), (2, "f4"), (10, "f4"), (10, "csv"), (1000, "f4"), (1000, "f8")]
+)
+def test_a_small_number_added_to_every_probability_is_taken_off(calitune, tmp_path, classes, kind):
+    model = softmax_model(0, 300, max(classes, 2), scale=2.17)
+    exact, path = softmax(model.logits, axis=1)[:, -classes:], tmp_path / "val.npz"
+    if kind == "csv":
+        path = path.with_suffix(".csv")
+        pd.DataFrame(exact + 1e-5).assign(label=model.targets).to_csv(path, index=False)
+    else:
+        np.savez(path, logits=exact.astype(kind) + 1e-5, labels=model.targets)
+    with pytest.raises(CalituneError, match="look like probabilities"):
+        calitune("calibrate", path)
+    result = calitune("calibrate", path, "--probabilities", "--json", "--resamples", 100)
+    expected = fit_temperature(model.logits, model.targets).temperature
+    assert json.loads(result.stdout)["temperature"] == pytest.approx(expected, rel=0.02)
+    assert "1e-05 added" in result.stderr

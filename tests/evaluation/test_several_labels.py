@@ -13,7 +13,10 @@ from calitune.calibration.stored import Calibration
 from calitune.core.task import UNKNOWN, SingleLabel
 from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare_models
+from calitune.evaluation.forecasts import Forecasts, LabelForecasts
 from calitune.evaluation.metrics import main_score
+from calitune.evaluation.multi import LABEL_SCORES
+from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.stored import Evaluation
 from tests.evaluation.simulated import evaluated, fitted, messages, several_labels
@@ -213,3 +216,19 @@ def test_the_calibration_survives_its_file_and_keeps_to_its_task(tmp_path):
         decide(fitted(val), SingleLabel(val.classes), val.logits)
     with pytest.raises(CalituneError, match="Leave it unset"):
         fitted(val, positive_class="label0")
+
+
+@pytest.mark.parametrize("prevalence", [0.003, 0.05, 0.4])
+def test_the_quick_intervals_are_those_of_drawing_every_row(prevalence):
+    split, settings = several_labels(0, 1500, [prevalence] * 2), CalibrationParams(resamples=20_000)
+    question = scores.Predictions.of_label(split.logits[:, 0], split.targets[:, 0])
+    means = [score(question) for score in LABEL_SCORES]
+    forecasts = np.exp(question.log_probabilities[:, 1]), question.labels == 1, question.correct
+    found = []
+    for kind in (Forecasts, LabelForecasts):
+        each = kind(*forecasts, None, settings)
+        intervals = kind.BOOTSTRAP(None, 1500, 20_000, question.correct).intervals(means)
+        found.append((np.array([*intervals, each.ece_estimate().interval]), each.ece_floor().value))
+    (exact, exact_floor), (quick, quick_floor) = found
+    assert (np.abs(quick - exact) <= 0.04 * np.diff(exact)).all()
+    assert quick_floor == pytest.approx(exact_floor, rel=0.1)

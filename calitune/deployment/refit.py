@@ -1,0 +1,90 @@
+"""A calibration fitted again to a site's labelled rows, and how it does on unseen ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from calitune.calibration.findings import AT_SITE
+from calitune.calibration.fitting import CALIBRATORS, complete
+from calitune.calibration.params import DecisionParams
+from calitune.calibration.proportions import numbered
+from calitune.calibration.stored import Calibration
+from calitune.core.outputs import Outputs
+from calitune.core.task import strata
+from calitune.evaluation.comparison import compare
+from calitune.evaluation.shipped import DecidedRows
+
+FOLDS = 5
+LOWER_TARGETS = (0.95, 0.9, 0.85, 0.8, 0.7)
+GROWTHS = (1.25, 1.5, 2, 3, 5, 10)  # of the labelled rows
+MOST_ROWS = 5000  # that anyone is advised to label
+
+
+def refit(old: Calibration, site: Outputs, decision: DecisionParams) -> Calibration:
+    """What `site` measures is fitted again, and the rest stays as it was in `old`."""
+    site = replace(site, rows=site.rows.assign(**{AT_SITE: True}))
+    cautious, *bolder = CALIBRATORS[site.task.name].refit_probabilities(old, site, decision)
+    is_bold = bolder and _offsets_help(old, site, decision)
+    return complete(bolder[0] if is_bold else cautious, site)
+
+
+def out_of_fold(
+    old: Calibration, site: Outputs, decision: DecisionParams
+) -> tuple[DecidedRows, DecidedRows]:
+    """The rows before and after. Each fold gets all of `refit`, so no choice flatters the gain."""
+    before, after = [], []
+    for _, judged, others in _folds(site):
+        before.append(DecidedRows.of(old, judged))
+        after.append(DecidedRows.of(refit(old, others, decision), judged))
+    return DecidedRows.join(before), DecidedRows.join(after)
+
+
+def reachable_target(new: Calibration, site: Outputs) -> float | None:
+    """The highest of the usual target accuracies under which some images would be decided."""
+    for target in LOWER_TARGETS:
+        decision = new.decision.model_copy(update={"target_accuracy": target})
+        if _decides(new.replace(decision=decision), site):
+            return target
+    return None
+
+
+def rows_that_would_do(new: Calibration, after: DecidedRows) -> int | None:
+    """About how many would support a referral threshold, if they fared as those `after` did."""
+    rows, plain = after.calibrated, new.replace(temperature=1.0, offsets=None, scales=None)
+    group = numbered(rows.groups, len(rows))
+    # Groups stay whole, and each repeat of one counts as a new group.
+    order = np.argsort(np.random.default_rng(0).permutation(group.max() + 1)[group])
+    counts = (round(growth * len(rows)) for growth in GROWTHS)
+    for count in filter(lambda count: count <= MOST_ROWS, counts):
+        chosen = np.resize(order, count)
+        more = rows.take(chosen)
+        more.rows["group"] = group[chosen] + np.arange(count) // len(rows) * len(rows)
+        if _decides(plain, more):
+            return count
+    return None
+
+
+def _decides(calibration: Calibration, rows: Outputs) -> bool:
+    return CALIBRATORS[rows.task.name].choose_thresholds(calibration, rows).referral is not None
+
+
+def _offsets_help(old: Calibration, site: Outputs, decision: DecisionParams) -> bool:
+    """Whether the site's own lower NLL significantly, out of fold."""
+    cautious, bold = nll = np.empty((2, len(site)))
+    for rows, judged, others in _folds(site):
+        drafts = CALIBRATORS[site.task.name].refit_probabilities(old, others, decision)
+        nll[:, rows] = [site.task.nll(d.applied(judged.logits), judged.targets) for d in drafts]
+    return compare(bold, cautious, site.groups, higher_is_better=False).verdict == "better"
+
+
+def _folds(site: Outputs) -> Iterator[tuple[np.ndarray, Outputs, Outputs]]:
+    """Each fold's rows, its outputs, and the others'. Groups are dealt whole, class by class."""
+    group = numbered(site.groups, len(site))
+    _, first_rows = np.unique(group, return_index=True)
+    shuffled = np.random.default_rng(0).permutation(len(first_rows))
+    dealt = np.lexsort((shuffled, strata(site.targets)[first_rows]))
+    fold_of_row = np.argsort(dealt)[group] % FOLDS
+    for fold in range(FOLDS):
+        rows, others = np.flatnonzero(fold_of_row == fold), np.flatnonzero(fold_of_row != fold)
+        yield rows, site.take(rows), site.take(others)
