@@ -1,14 +1,12 @@
 """Run the benchmarks, one at a time. Leave the machine otherwise idle."""
 
 import argparse
-import os
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import Options
 from benchmarks.tables import digits, just_its_images
-from calitune.core.startup import NO_TELEMETRY
 
 ALONE = (
     "tricks",
@@ -27,7 +25,6 @@ NAMES = ALONE + ON_A_TABLE
 
 
 def main() -> None:
-    os.environ.update(NO_TELEMETRY)
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument(

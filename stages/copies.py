@@ -11,9 +11,9 @@ from calitune.pipeline.stage import run_stage
 def main(params: Params, workspace: Workspace) -> None:
     findings = find_copies(
         workspace.pool(),
-        workspace.features("probe", "pool"),
+        workspace.features("probe", "pool", mapped=True),
         workspace.split("test"),
-        workspace.features("probe", "test"),
+        workspace.features("probe", "test", mapped=True),
     )
     write(workspace / paths.COPIES, findings)
 

@@ -58,11 +58,7 @@ class Outputs(Labelled):
             return cls(logits, targets, rows_from(arrays), task)
 
 
-def save_features(path: Path, features: np.ndarray) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as file:
-        np.save(file, features, allow_pickle=False)
-
-
-def load_features(path: Path) -> np.ndarray:
+def load_features(path: Path, mapped: bool = False) -> np.ndarray:
+    """`mapped` ones cannot be changed, and a row is read only when it is used."""
     with reading(path):
-        return np.load(path)
+        return np.asarray(np.load(path, mmap_mode="r" if mapped else None))

@@ -9,7 +9,8 @@ import pandas as pd
 
 from calitune.core import paths
 from calitune.core.dataset import DatasetInfo
-from calitune.core.outputs import Outputs, load_features, save_features
+from calitune.core.files import atomic
+from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
 from calitune.core.split import Split
 
@@ -51,11 +52,12 @@ class Workspace:
     def logits(self, regime: str, split: str) -> Outputs:
         return Outputs.load(self / paths.logits(regime, split))
 
-    def features(self, regime: str, split: str) -> np.ndarray:
-        return load_features(self / paths.features(regime, split))
+    def features(self, regime: str, split: str, mapped: bool = False) -> np.ndarray:
+        return load_features(self / paths.features(regime, split), mapped)
 
     def save_logits(self, regime: str, split: str, outputs: Outputs) -> None:
         outputs.save(self / paths.logits(regime, split))
 
     def save_features(self, regime: str, split: str, features: np.ndarray) -> None:
-        save_features(self / paths.features(regime, split), features)
+        with atomic(self / paths.features(regime, split)) as scratch, scratch.open("wb") as file:
+            np.save(file, features, allow_pickle=False)

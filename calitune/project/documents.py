@@ -13,13 +13,14 @@ from itertools import pairwise
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, MappingNode, RoundTripRepresenter, YAMLError
 
 from calitune.core.errors import CalituneError
 
 Place = tuple[str, ...]
 END: Place = ()  # of comments below the last entry
 WIDTH = 100
+NULL = "tag:yaml.org,2002:null"
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,28 @@ class Document:
         return stream.getvalue()
 
 
+class _Representer(RoundTripRepresenter):
+    """Writes `table: null` for a key, and `- params.yaml:` in a list, as DVC's manual does."""
+
+    def represent_sequence(self, tag: Any, sequence: Any, flow_style: Any = None) -> Any:
+        node = super().represent_sequence(tag, sequence, flow_style)
+        for item in node.value:
+            if isinstance(item, MappingNode) and not (node.flow_style or item.flow_style):
+                for _, value in item.value:
+                    if value.tag == NULL:
+                        value.value = ""
+        return node
+
+
+_Representer.add_representer(type(None), lambda dumper, _: dumper.represent_scalar(NULL, "null"))
+
+
 def _round_trip() -> YAML:
     codec = YAML()
     codec.indent(mapping=2, sequence=4, offset=2)
     codec.width = 4096
     codec.preserve_quotes = True
-    codec.representer.add_representer(
-        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
+    codec.Representer = _Representer
     return codec
 
 

@@ -3,6 +3,7 @@
 `base` is what the old release wrote, `mine` what the user made of it, `new` what this one writes.
 """
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -14,41 +15,68 @@ from calitune.project.documents import END, Document, Place, Remark
 ABSENT: Any = object()
 
 
-def merge_pipelines(base: Document, mine: Document, new: Document) -> Document:
-    merged = Document(_merge(base.values, mine.values, new.values, ()), {})
-    return replace(merged, remarks=_merge_remarks(base, mine, new, merged.places()))
+def merge_pipelines(base: Document, mine: Document, new: Document) -> tuple[Document, list[str]]:
+    """The result, and a warning for each edit that has no place in it."""
+    merger = _Merger()
+    merged = Document(merger.merge(base.values, mine.values, new.values, ()), {})
+    remarks = _merge_remarks(base, mine, new, merged.places())
+    return replace(merged, remarks=remarks), merger.warnings
 
 
-def _merge(base: Any, mine: Any, new: Any, place: Place) -> Any:
-    if mine in (base, new):
-        return new
-    if new == base or mine is ABSENT or place[-1:] == ("desc",):
-        return mine
-    is_new_stage = base is ABSENT and len(place) == 2
-    if isinstance(mine, dict) and isinstance(new, dict) and not is_new_stage:
-        return _merge_mappings(base if isinstance(base, dict) else {}, mine, new, place)
-    if isinstance(mine, list) and isinstance(new, list):
-        return _merge_lists(base if isinstance(base, list) else [], mine, new, place)
-    if place[-1:] == ("cmd",) and all(isinstance(cmd, str) for cmd in (base, mine, new)):
-        # The user's launcher, such as torchrun, stays in front of the new module and arguments.
-        old_call, new_call = base.removeprefix("python"), new.removeprefix("python")
-        if old_call in mine:
-            return mine.replace(old_call, new_call)
-    fix = "Rename yours" if base is ABSENT else "Take your change out"
-    raise CalituneError(
-        f"you and this release both wrote {'.'.join(place)} in dvc.yaml, in different ways, so "
-        f"nothing was changed. {fix}, commit, and run `calitune upgrade` again."
-    )
+class _Merger:
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
 
+    def merge(self, base: Any, mine: Any, new: Any, place: Place) -> Any:
+        if mine in (base, new):
+            return new
+        if new == base or mine is ABSENT or place[-1:] == ("desc",):
+            return mine
+        is_new_stage = base is ABSENT and len(place) == 2
+        if isinstance(mine, dict) and isinstance(new, dict) and not is_new_stage:
+            return self.mappings(base if isinstance(base, dict) else {}, mine, new, place)
+        if isinstance(mine, list) and isinstance(new, list):
+            return self.lists(base if isinstance(base, list) else [], mine, new, place)
+        if place[-1:] == ("cmd",) and all(isinstance(cmd, str) for cmd in (base, mine, new)):
+            # The user's launcher, such as torchrun, stays in front of the new module and arguments.
+            old_call, new_call = base.removeprefix("python"), new.removeprefix("python")
+            if old_call in mine:
+                return mine.replace(old_call, new_call)
+        fix = "Rename yours" if base is ABSENT else "Take your change out"
+        raise CalituneError(
+            f"you and this release both wrote {'.'.join(place)} in dvc.yaml, in different ways, so "
+            f"nothing was changed. {fix}, commit, and run `calitune upgrade` again."
+        )
 
-def _merge_mappings(base: dict, mine: dict, new: dict, place: Place) -> dict:
-    if isinstance(base.get("foreach"), list) and isinstance(new.get("foreach"), dict):
-        base, mine = _item_to_key(base), _item_to_key(mine)
-    merged = {}
-    for key in dict.fromkeys([*new, *mine]):
-        versions = [mapping.get(key, ABSENT) for mapping in (base, mine, new)]
-        merged[key] = _merge(*versions, place=(*place, str(key)))  # type: ignore[misc]
-    return {key: value for key, value in merged.items() if value is not ABSENT}
+    def mappings(self, base: dict, mine: dict, new: dict, place: Place) -> dict:
+        if isinstance(base.get("foreach"), list) and isinstance(new.get("foreach"), dict):
+            base, mine = _item_to_key(base), _item_to_key(mine)
+        merged = {}
+        for key in dict.fromkeys([*new, *mine]):
+            old_value, my_value, new_value = (each.get(key, ABSENT) for each in (base, mine, new))
+            merged[key] = self.merge(old_value, my_value, new_value, (*place, str(key)))
+        return {key: value for key, value in merged.items() if value is not ABSENT}
+
+    def lists(self, base: list, mine: list, new: list, place: Place) -> list:
+        """DVC's lists are sets of names, each with or without options."""
+        old_entries, my_entries, new_entries = ({_name(e): e for e in v} for v in (base, mine, new))
+        for name, entry in my_entries.items():
+            is_removed = name in old_entries and name not in new_entries
+            if is_removed and isinstance(entry, dict) and entry != old_entries[name]:
+                options = json.dumps(entry.get(name), default=str)
+                self.warnings.append(
+                    f"this release removes {name} from {'.'.join(place)} in dvc.yaml, and with "
+                    f"it your options, {options}. Set them again where they still apply."
+                )
+        my_generated = {name: entry for name, entry in my_entries.items() if name in new_entries}
+        own = [entry for entry in mine if _name(entry) not in old_entries | new_entries]
+        generated = self.mappings(old_entries, my_generated, new_entries, place)
+        merged = CommentedSeq([*generated.values(), *own])
+        # Brackets are as the release has them, unless an entry is more than a plain name.
+        in_brackets = isinstance(new, CommentedSeq) and new.fa.flow_style()
+        if in_brackets and all(isinstance(entry, str) and "?" not in entry for entry in merged):
+            merged.fa.set_flow_style()
+        return merged
 
 
 def _item_to_key(value: Any) -> Any:
@@ -58,20 +86,6 @@ def _item_to_key(value: Any) -> Any:
     if isinstance(value, list):
         return [_item_to_key(entry) for entry in value]
     return value.replace("${item}", "${key}") if isinstance(value, str) else value
-
-
-def _merge_lists(base: list, mine: list, new: list, place: Place) -> list:
-    """DVC's lists are sets of names, each with or without options."""
-    old_entries, my_entries, new_entries = ({_name(e): e for e in v} for v in (base, mine, new))
-    my_generated = {name: entry for name, entry in my_entries.items() if name in new_entries}
-    own = [entry for entry in mine if _name(entry) not in old_entries | new_entries]
-    generated = _merge_mappings(old_entries, my_generated, new_entries, place)
-    merged = CommentedSeq([*generated.values(), *own])
-    # Brackets are as the release has them, unless an entry is more than a plain name.
-    in_brackets = isinstance(new, CommentedSeq) and new.fa.flow_style()
-    if in_brackets and all(isinstance(entry, str) and "?" not in entry for entry in merged):
-        merged.fa.set_flow_style()
-    return merged
 
 
 def _name(entry: Any) -> str:

@@ -6,13 +6,13 @@ folder. So an upgrade that was cut off at any point is finished by running it ag
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import write_text
 from calitune.pipeline.params import parse_params
 from calitune.project import git, parameters, pin, settings, template
@@ -30,6 +30,7 @@ class Change:
     name: str
     text: str | None  # None removes the file
     what: str
+    warnings: Sequence[str] = ()
 
     def is_made(self, folder: Path) -> bool:
         wanted = None if self.text is None else pin.digest(self.text.encode())
@@ -74,6 +75,7 @@ def upgrade_project(folder: Path) -> Upgrade:
     if unstaged:
         git.stage(folder, unstaged)
     news = [change for change in changes if change in made or change.name in unstaged]
+    warnings += [warning for change in news for warning in change.warnings]
     return Upgrade(news, [*warnings, *_own_scripts(folder, new), *_leaks(folder)])
 
 
@@ -128,7 +130,7 @@ def _merge_pipeline(old: Generated, new: Generated, text: str) -> Change:
     if old.pipeline == new.pipeline:
         return Change(PIPELINE, text, "unchanged")
     base, mine = Document.parse("\n".join(old.pipeline), GENERATED), Document.parse(text, PIPELINE)
-    merged = merge_pipelines(base, mine, template.pipeline())
+    merged, warnings = merge_pipelines(base, mine, template.pipeline())
     before, after = (document.values.get("stages", {}) for document in (mine, merged))
     stages = {
         "added": [name for name in after if name not in before],
@@ -136,7 +138,7 @@ def _merge_pipeline(old: Generated, new: Generated, text: str) -> Change:
         "removed": [name for name in before if name not in after],
     }
     said = [f"{verb} {', '.join(names)}" for verb, names in stages.items() if names]
-    return Change(PIPELINE, merged.text(), "; ".join(said) or "updated")
+    return Change(PIPELINE, merged.text(), "; ".join(said) or "updated", warnings)
 
 
 def _copied_files(folder: Path, old: Generated, new: Generated) -> tuple[list[Change], list[str]]:
@@ -197,10 +199,9 @@ def _own_scripts(folder: Path, new: Generated) -> list[str]:
 def _leaks(folder: Path) -> list[str]:
     if not (names := settings.leaks(folder)):
         return []
-    shown = "".join(f"\n  {name}" for name in names[:20])
-    more = f"\n  and {len(names) - 20} more" if len(names) > 20 else ""
+    shown = abridge(names, 20, "\n  ")
     return [
-        f"git tracks files where images and weights are kept:{shown}{more}\n"
+        f"git tracks files where images and weights are kept:\n  {shown}\n"
         "`git rm -r --cached PATH` stops that. They stay in earlier commits, so rewrite the "
         "history before you share it."
     ]

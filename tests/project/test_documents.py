@@ -57,14 +57,19 @@ OWN_STAGE = """
 """
 
 
+def merge(*texts):
+    mine, base, new = (Document.parse(text, "dvc.yaml") for text in texts)
+    return merge_pipelines(base, mine, new)
+
+
 def merged(mine, base=BASE, new=NEW):
-    return merge_pipelines(*(Document.parse(text, "dvc.yaml") for text in (base, mine, new))).text()
+    return merge(mine, base, new)[0].text()
 
 
 @pytest.mark.parametrize("name", ["dvc.yaml", "params.yaml"])
 def test_the_template_is_put_together_as_it_was(name):
     text = (pin.TEMPLATE / name).read_text(encoding="utf-8")
-    assert Document.parse(text, name).text().replace(": null\n", ":\n") == text
+    assert Document.parse(text, name).text() == text
 
 
 def test_an_unedited_pipeline_becomes_the_new_one():
@@ -102,6 +107,17 @@ def test_edits_follow_a_list_into_brackets_and_later_releases():
 def test_a_removed_stage_stays_removed_and_a_removed_entry_leaves_its_comment():
     mine = BASE.partition("  draw:")[0].replace("old.txt", "old.txt  # mine")
     assert "draw" not in merged(mine) and "    # mine\n    deps:" in merged(mine)
+
+
+def test_options_on_an_entry_that_the_release_removes_are_named():
+    def with_option(text, name):
+        return text.replace(f"- {name}\n", f"- {name}:\n          push: false\n")
+
+    mine = with_option(with_option(BASE, "gone.json"), "model")
+    result, [warning] = merge(mine, BASE, NEW)
+    assert result.text() == with_option(NEW, "model")
+    assert "gone.json from stages.fit.outs" in warning and '{"push": false}' in warning
+    assert merge(mine, mine, NEW)[1] == []  # the old release wrote them itself
 
 
 def test_edits_follow_a_foreach_that_becomes_a_mapping():
