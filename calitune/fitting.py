@@ -94,13 +94,13 @@ def fit(
 
     stream = sys.stdout if verbose else None
     with advising(you), progress.shown(stream), _scratch_in(out) as scratch:
+        workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
         if minutes is not None:
-            plan = make_plan(settings, Budget(minutes, started, given=changes), frame, table)
+            plan = make_plan(settings, Budget(minutes, started, given=changes), workspace)
             progress.say("\n".join(plan.reasons))
             changes |= plan.overrides  # in place, so that advice repeats the plan too
             params = changes
             settings = _settings(source, params)
-        workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
         _run_stages(settings, workspace)
         summary = read_json(workspace / paths.SUMMARY)
         findings = read(list[Finding], workspace / paths.FINDINGS)

@@ -7,7 +7,6 @@ import typer
 
 from calitune.cli import models, projects, site, tools
 from calitune.cli.calibrate import calibrate
-from calitune.cli.plan import plan
 from calitune.cli.projects import fetch
 from calitune.core import progress
 from calitune.core.errors import plain_errors
@@ -22,7 +21,7 @@ app = typer.Typer(
 )
 for command in (projects.init, fetch, projects.upgrade):
     app.command(rich_help_panel="Start")(command)
-for tool in (plan, tools.inspect, tools.lr_range, tools.learning_curve):
+for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
 for use in (models.predict, models.export, site.evaluate, site.recalibrate, calibrate):
     app.command(rich_help_panel="Use a model")(use)

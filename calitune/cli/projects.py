@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from calitune.cli.options import Minutes, Overrides
-from calitune.cli.plan import show_plan
+from calitune.cli.tools import show_plan
 from calitune.core import paths
 from calitune.core.files import new_folder
 

@@ -1,27 +1,111 @@
-"""`inspect`, `lr-range` and `learning-curve`, run in a project's folder."""
+"""`plan`, `inspect`, `lr-range` and `learning-curve`, run in a project's folder.
 
-from dataclasses import asdict
+Each checks its arguments before it imports torch, so that a refusal comes at once.
+"""
+
+import math
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from tabulate import tabulate
 from typer import Option
 
-from calitune.cli.options import AsJson, Overrides
-from calitune.core.files import to_json
+from calitune.cli.options import AsJson, Minutes, Overrides
+from calitune.core import paths
+from calitune.core.errors import CalituneError
+from calitune.core.files import atomic, to_json
 
 if TYPE_CHECKING:
-    from calitune.planning.project import Project
+    from matplotlib.figure import Figure
+
+    from calitune.core.workspace import Workspace
+    from calitune.pipeline.params import Params
+
+# A stage's start-up, in times that its imports take: DVC checks it, and it builds a network too.
+STARTUP = 1.35
 
 Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 
 
+def plan(
+    minutes: Minutes = None,
+    apply: Annotated[bool, Option("--apply", help="Write the choice into params.yaml.")] = False,
+    candidate: Annotated[
+        list[str] | None, Option(help="One more backbone to race, such as timm:convnext_tiny.")
+    ] = None,
+    max_ms: Annotated[
+        float, Option(min=0, show_default=False, help="The model's most milliseconds an image.")
+    ] = math.inf,
+    domain: Annotated[
+        Literal["near", "far"] | None,
+        Option(help="Near means photographs of objects. Measured if left out."),
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Choose what to run, with reasons, a time estimate and the command."""
+    if minutes is None and (candidate or max_ms != math.inf):
+        raise CalituneError("--candidate and --max-ms belong to a race: give --minutes too.")
+    started = time.perf_counter()
+    show_plan(started, minutes, overrides, apply, candidate or [], max_ms, domain, as_json)
+
+
+def show_plan(
+    started: float,
+    minutes: float | None,
+    overrides: Sequence[str] | None,
+    apply: bool,
+    candidates: Sequence[str] = (),
+    max_ms: float = math.inf,
+    domain: str | None = None,
+    as_json: bool = False,
+) -> None:
+    overrides = overrides or []
+    # A race prepares the images afresh.
+    params, workspace = _open(overrides, needs_data=minutes is None)
+    if minutes is not None and not math.isfinite(minutes):
+        raise CalituneError(f"--minutes is {minutes}; it accepts a number from 0.")
+    for name in candidates:  # a misspelt one is refused by the schema, before anything is timed
+        _open([f"model.backbone={name}"], needs_data=False)
+    startup = _time_a_startup()
+    from calitune.planning.plan import Budget, make_plan
+    from calitune.project.parameters import write_values
+
+    given = dict(item.split("=", 1) for item in overrides)
+    limit = math.inf if minutes is None else minutes
+    budget = Budget(limit, started, max_ms, candidates, given, startup)
+    result = make_plan(params, budget, workspace, domain)
+    chosen = {key: "null" if value is None else value for key, value in result.overrides.items()}
+    assignments = [f"{key}={value}" for key, value in (given | chosen).items()]
+    command = " ".join(["dvc exp run", *(f"-S {shlex.quote(each)}" for each in assignments)])
+    if apply:
+        write_values(paths.PARAMS, assignments)
+    if as_json:
+        print(to_json(asdict(result) | {"command": "dvc repro" if apply else command}))
+        return
+    if minutes is not None:
+        headers = ["backbone", "px", "images", "score", "NLL", "ms", "epochs", "seconds"]
+        formats = ["", "", "", ".1%", ".3f", ".1f", "", ".0f"]
+        print(tabulate(map(astuple, result.candidates), headers, floatfmt=formats), end="\n\n")
+    print(f"Recommended: {result.strategy}", *(f"- {why}" for why in result.reasons), sep="\n")
+    print(
+        f"The run takes about {result.total_seconds / 60:.1f} minutes, of which "
+        f"{result.training_seconds / 60:.1f} are fine-tuning.\n"
+    )
+    print(f"{paths.PARAMS} now has {', '.join(assignments)}." if apply else command)
+
+
 def inspect(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show what the first step trains, at which learning rates, and each norm layer's mode."""
-    project = _open(overrides)
+    params, workspace = _open(overrides)
     from calitune.planning.inspector import first_step, inspect_training
 
-    trainer, notes = first_step(project)
+    trainer, notes = first_step(params, workspace)
     result = inspect_training(trainer.model, trainer.optimizer)
     text = f"{notes}\n\n{result}".strip()
     print(to_json(asdict(result), exact=True) if as_json else text)
@@ -31,11 +115,11 @@ def lr_range(
     chart: Chart = Path("lr-range.png"), overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
     """Find the learning rate at which each backbone stage starts to diverge."""
-    project = _open(overrides, chart)
+    params, workspace = _open(overrides, chart)
     from calitune.planning.lr_range import LEARNING_RATES, draw_ranges, project_ranges
 
-    ranges = project_ranges(project)
-    draw_ranges(ranges, chart)
+    ranges = project_ranges(params, workspace)
+    _save(draw_ranges(ranges), chart)
     if as_json:
         print(to_json({"stages": [asdict(r) for r in ranges], "chart": str(chart)}, exact=True))
         return
@@ -55,12 +139,12 @@ def learning_curve(
     as_json: AsJson = False,
 ) -> None:
     """Compare probe, fine-tune and scratch on validation, against training-set size."""
-    project = _open(overrides, chart)
+    params, workspace = _open(overrides, chart)
     from calitune.evaluation.metrics import MAIN_SCORE
     from calitune.planning.learning_curve import catch_up_size, draw_learning_curve, trace
 
-    points, score = list(trace(project, size)), MAIN_SCORE[project.info.task_name]
-    draw_learning_curve(points, score, chart)
+    points, score = list(trace(params, workspace, size)), MAIN_SCORE[workspace.dataset().task_name]
+    _save(draw_learning_curve(points, score), chart)
     level = catch_up_size(points)
     if as_json:
         plain = [asdict(point) | {"cost": point.cost.model_dump()} for point in points]
@@ -77,9 +161,31 @@ def learning_curve(
     print(f"Chart: {chart}")
 
 
-def _open(overrides: list[str] | None, chart: Path | None = None) -> "Project":
-    from calitune.planning.project import Project, check_chart
+def _open(
+    overrides: Sequence[str] | None, chart: Path | None = None, needs_data: bool = True
+) -> tuple["Params", "Workspace"]:
+    from calitune.core.workspace import Workspace
+    from calitune.pipeline.params import load_params
+    from calitune.project.pin import check_pin
 
-    if chart:
-        check_chart(chart)
-    return Project.open(overrides or [])
+    if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CalituneError(f"--chart is {chart}; it accepts a .png, .svg or .pdf file.")
+    check_pin()
+    params = load_params(paths.PARAMS, overrides or [])
+    if needs_data and any(item.startswith("data.") for item in overrides or []):
+        raise CalituneError("set data.* in params.yaml, and run `dvc repro prepare` first.")
+    if needs_data and not paths.DATASET.exists():
+        raise CalituneError("there is no prepared data here. Run `dvc repro prepare` first.")
+    return params, Workspace()
+
+
+def _save(figure: "Figure", path: Path) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, dpi=120)
+
+
+def _time_a_startup() -> float:
+    started = time.perf_counter()
+    for module in ("calitune.probe.probe", "timm"):
+        import_module(module)
+    return STARTUP * (time.perf_counter() - started)

@@ -24,6 +24,11 @@ def batch_size(side: int, device: torch.device) -> int:
     return max(4, min(512, pixels // side**2))
 
 
+def noise(count: int, side: int) -> np.ndarray:
+    """Random pictures, always the same ones."""
+    return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+
+
 def in_batches(
     model: Classifier,
     function: Callable[[Tensor], Tensor],
@@ -72,10 +77,9 @@ def fuse_batchnorm(model: Classifier) -> Classifier:
     Fusing is wrong where a convolution's output has a second reader. The copy then disagrees
     with `model`, and `model` itself is returned.
     """
-    side = model.card.backbone.size
-    noise = np.random.default_rng(0).integers(256, size=(2, side, side, 3), dtype=np.uint8)
+    pictures = noise(2, model.card.backbone.size)
     with _finding_pairs(model) as norm_after:
-        expected = features_of(model, noise)
+        expected = features_of(model, pictures)
     if not norm_after:
         return model
     fast = copy.deepcopy(model).eval()
@@ -85,7 +89,7 @@ def fuse_batchnorm(model: Classifier) -> Classifier:
         fast.set_submodule(norm, activation_of(layers[norm]))
     # Stage by stage, since the head may scale up one whose features are small.
     firsts = np.cumsum([0, *model.card.widths[:-1]])
-    error = np.maximum.reduceat(np.abs(features_of(fast, noise) - expected).max(0), firsts)
+    error = np.maximum.reduceat(np.abs(features_of(fast, pictures) - expected).max(0), firsts)
     size = np.maximum.reduceat(np.abs(expected).max(0), firsts)
     return fast if (error <= 1e-4 * size).all() else model
 

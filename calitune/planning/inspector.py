@@ -8,12 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.finetune.loop import starting_model
 from calitune.finetune.recipe import describe, resolve
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier, Part
 from calitune.network.norms import BatchNorm
-from calitune.planning.project import Project
+from calitune.pipeline.params import Params
 from calitune.probe.probe import pool_features, solve_probe
 
 
@@ -118,10 +119,10 @@ def _mode(layer: nn.Module) -> str | None:
     return f"{kind}, scale and shift {'trained' if trained else 'frozen'}"
 
 
-def first_step(project: Project) -> tuple[Trainer, str]:
+def first_step(params: Params, workspace: Workspace) -> tuple[Trainer, str]:
     """The trainer, and what each `auto` became."""
-    params, pool = project.params, project.pool()
-    model = Classifier.create(params.model, project.info, params.seed).place()
+    pool = workspace.pool()
+    model = Classifier.create(params.model, workspace.dataset(), params.seed).place()
     if params.model.features == "auto":  # it sets the head's size, and only a probe can settle it
         quick = pool.cut_down()
         model, _ = solve_probe(model, pool_features(model, quick), quick, "auto")
@@ -131,7 +132,7 @@ def first_step(project: Project) -> tuple[Trainer, str]:
     settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
     images = len(pool.training)
     recipe = resolve(settings, model, images, [], pool.is_cross_validated)
-    few = Pool.of(project.train.sample(16), project.val)
+    few = Pool.of(workspace.split("train").sample(16), workspace.split("val"))
     trainer = Trainer(starting_model(model, recipe, few), recipe)
     trainer.open_stages(recipe.stages_at(0, images, len(trainer.stages)))
     stages = "every backbone stage" if model.card.features == "all" else "the last backbone stage"

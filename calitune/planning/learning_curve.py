@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
@@ -10,13 +9,14 @@ from calitune.core.card import Cost
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.evaluation.metrics import balanced_accuracy, main_score
 from calitune.finetune import loop
 from calitune.finetune.augment import safe_flips
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
-from calitune.planning.project import Project, save_chart
+from calitune.pipeline.params import Params
 from calitune.probe.probe import train_probe
 
 
@@ -33,9 +33,9 @@ def default_sizes(images: int, classes: int) -> list[int]:
     return [size for size in (images // 16, images // 4) if size >= 2 * classes] + [images]
 
 
-def trace(project: Project, sizes: Sequence[int] | None = None) -> Iterator[Point]:
+def trace(params: Params, workspace: Workspace, sizes: Sequence[int] | None) -> Iterator[Point]:
     """Each size's images include the smaller sizes'. Points come as they are measured."""
-    params, info, train = project.params, project.info, project.train
+    info, train, val = workspace.dataset(), workspace.split("train"), workspace.split("val")
     sizes = sizes or default_sizes(len(train), len(info.classes))
     if params.model.weights == "random":
         raise CalituneError("a learning curve compares with pretrained weights: set model.weights.")
@@ -51,7 +51,7 @@ def trace(project: Project, sizes: Sequence[int] | None = None) -> Iterator[Poin
     shared = params.finetune.model_dump(include={"epochs", "batch_size", "flips", "shift"})
 
     for size in sorted(set(sizes)):
-        pool = Pool.of(train.sample(size), project.val)
+        pool = Pool.of(train.sample(size), val)
         probe = train_probe(pretrained, pool, params.model.features)
         yield _point(size, "probe", probe.val, probe.cost)
         flips = safe_flips(probe, pool)
@@ -83,7 +83,7 @@ def catch_up_size(points: Sequence[Point]) -> int | None:
     return found
 
 
-def draw_learning_curve(points: Sequence[Point], score: str, path: Path) -> None:
+def draw_learning_curve(points: Sequence[Point], score: str) -> Figure:
     figure = Figure(figsize=(9, 4), layout="constrained")
     accuracy, cost = figure.subplots(1, 2)
     for regime in dict.fromkeys(point.regime for point in points):
@@ -97,4 +97,4 @@ def draw_learning_curve(points: Sequence[Point], score: str, path: Path) -> None
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
         axes.set_xticks([], minor=True)
     accuracy.legend()
-    save_chart(figure, path)
+    return figure

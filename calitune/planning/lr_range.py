@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 from calitune.core import progress
 from calitune.core.pool import Pool
 from calitune.core.split import Split
+from calitune.core.workspace import Workspace
 from calitune.finetune.augment import safe_flips
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.loop import batches, starting_model
@@ -19,7 +19,7 @@ from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded, with_gradients
 from calitune.network.inference import logits_of
-from calitune.planning.project import Project, save_chart
+from calitune.pipeline.params import Params
 from calitune.probe.probe import train_probe
 
 LEARNING_RATES = np.logspace(-6, 1, 29)  # one step at each, four to a factor of ten
@@ -35,11 +35,11 @@ class StageRange:
     losses: list[float]
 
 
-def project_ranges(project: Project) -> list[StageRange]:
+def project_ranges(params: Params, workspace: Workspace) -> list[StageRange]:
     """From a rough probe on part of the images, under the recipe that all of them would get."""
-    params, pool = project.params, project.pool()
+    pool = workspace.pool()
     quick = pool.cut_down()
-    blank = Classifier.create(params.model, project.info, params.seed).place()
+    blank = Classifier.create(params.model, workspace.dataset(), params.seed).place()
     probe = train_probe(blank, quick, params.model.features)
     images, flips = len(pool.training), safe_flips(probe, quick)
     recipe = resolve(params.finetune, probe.model, images, flips, pool.is_cross_validated)
@@ -85,7 +85,7 @@ def _raise_learning_rate(
     return losses, None
 
 
-def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:
+def draw_ranges(ranges: Sequence[StageRange]) -> Figure:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for stage in ranges:
@@ -95,4 +95,4 @@ def draw_ranges(ranges: Sequence[StageRange], path: Path) -> None:
     axes.set(xlabel="learning rate of the one backbone stage that trains", ylabel="validation loss")
     axes.set_title("Dotted: where the stage starts to diverge")
     axes.legend()
-    save_chart(figure, path)
+    return figure

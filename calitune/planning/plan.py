@@ -5,29 +5,43 @@ of thumb says what to train.
 """
 
 import math
+import os
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 from calitune.core import progress
-from calitune.core.callers import caller
+from calitune.core.callers import as_typed, caller
 from calitune.core.errors import CalituneError
 from calitune.core.files import scratch_folder
+from calitune.core.params import dotted
 from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.dataset.prepare import prepare
 from calitune.evaluation.metrics import MAIN_SCORE, main_score
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier
 from calitune.network.params import ModelParams
 from calitune.pipeline.params import Params
-from calitune.planning import strategies
 from calitune.planning.race import CANDIDATES, SIZES, Candidate, Entrant, enter, first_sample, race
-from calitune.planning.strategies import STRATEGIES, Overrides
-from calitune.planning.timing import Estimate, Job, Speed, time_an_epoch
+from calitune.planning.timing import SECONDS_A_FILE, Estimate, Job, Speed, time_an_epoch
+
+Overrides = dict[str, str | int | None]
+
+# What each sets in the `finetune` section.
+STRATEGIES: dict[str, Overrides] = {
+    "probe": {"epochs": 0},
+    "partial": {"freeze_stages": 2, "unfreeze": "all"},
+    "progressive": {"freeze_stages": 0, "unfreeze": "progressive", "bn_policy": "frozen_stats"},
+    "full": {"freeze_stages": 0, "unfreeze": "all"},
+    "scratch": {"freeze_stages": 0, "unfreeze": "all"},
+}
+SIGNS = {
+    "near": "The images look near to pretraining: earlier layers add little to the top features.",
+    "far": "The images look far from pretraining: earlier layers add much to the top features.",
+}
 
 RACE_PROPORTION = 0.15  # of a budget
 SLACK = 0.05  # of a budget: an entrant that proves this much too slow is not worth replacing
@@ -45,7 +59,6 @@ class Budget:
     candidates: Sequence[str] = ()  # backbones to race beside the project's own and the usual ones
     given: Collection[str] = ()  # parameters that the user has just set, such as model.backbone
     startup: float = 0.0  # seconds for a DVC stage to import torch and build a network
-    hashing: float = 0.0  # seconds for DVC to read the source
 
     @property
     def is_limited(self) -> bool:
@@ -66,19 +79,6 @@ class Standing:
     epochs: int  # of fine-tuning that would fit
     seconds: float  # of that whole run
 
-    @classmethod
-    def of(cls, entrant: Entrant, estimate: Estimate, epochs: int) -> "Standing":
-        return cls(
-            backbone=entrant.model.card.backbone.name,
-            size=entrant.speed.size,
-            images=len(entrant.trial.outputs),
-            score=main_score(entrant.trial.outputs),
-            nll=entrant.trial.nll,
-            milliseconds=entrant.speed.milliseconds,
-            epochs=epochs,
-            seconds=estimate.total(epochs),
-        )
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -92,39 +92,50 @@ class Plan:
 
 
 def make_plan(
-    params: Params,
-    budget: Budget,
-    frame: pd.DataFrame | None = None,
-    corrections: Path | pd.DataFrame | None = None,
-    domain: str | None = None,
-    job: Job | None = None,
+    params: Params, budget: Budget, workspace: Workspace, domain: str | None = None
 ) -> Plan:
-    """`domain` overrules the measured one. Without a `job`, the images are prepared afresh."""
-    with scratch_folder() as scratch:
-        fresh = partial(_fresh_job, params, budget, scratch, frame, corrections)
-        return _Planner(params, budget, job or fresh(), domain).plan()
+    """`domain` overrules the measured one. Without a limit, the workspace's prepared data serve."""
+    if not budget.is_limited:
+        held_out = len(workspace.split("test"))
+        job = Job(workspace.dataset(), workspace.pool(), held_out, budget.startup)
+        return Planner(params, budget, job, domain).plan()
+    with scratch_folder() as folder:  # no variable here may hold the job, which maps its files
+        return Planner(params, budget, _fresh_job(params, budget, workspace, folder), domain).plan()
 
 
-def _fresh_job(
-    params: Params,
-    budget: Budget,
-    folder: Path,
-    frame: pd.DataFrame | None,
-    corrections: Path | pd.DataFrame | None,
-) -> Job:
+def _fresh_job(params: Params, budget: Budget, workspace: Workspace, folder: Path) -> Job:
     """At the images' own size, since a project's prepared ones may have lost detail."""
     started = time.perf_counter()
     with progress.shown(None):
         at_own_size = params.data.model_copy(update={"image_size": "auto"})
-        prepared = prepare(at_own_size, folder, frame, corrections)
-    info, preparing = prepared.info, budget.hashing + time.perf_counter() - started
+        prepared = prepare(at_own_size, folder, workspace.frame, workspace.corrections)
+    info, preparing = prepared.info, time.perf_counter() - started
+    if workspace.is_project:  # DVC reads the source too
+        preparing += SECONDS_A_FILE * sum(len(names) for *_, names in os.walk(params.data.source))
     params.check_classes(info.classes, info.task_name)
     pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
     return Job(info, pool, len(prepared.test), budget.startup, preparing)
 
 
+def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:
+    """The strategy for a run that may take any time, and its reason."""
+    size = f"{images:,} training images"
+    if images > 100_000 and domain == "far":
+        from_scratch = caller().overrides({"model.weights": "random"})
+        return "full", f"{size} can train every layer. Compare with {from_scratch}."
+    if images >= 10_000:
+        return "full", f"{size} can train every layer."
+    if images >= 1000 and domain == "far":
+        return "full", f"Far from pretraining every layer must adapt, and {size} allow it."
+    if images >= 1000:
+        return "partial", f"Near pretraining the early layers fit, and {size} can train the rest."
+    if domain == "far":
+        return "progressive", f"Every layer must adapt, but {size} call for doing it gently."
+    return "probe", f"Near pretraining, {size} are too few to improve on the features."
+
+
 @dataclass
-class _Planner:
+class Planner:
     params: Params
     budget: Budget
     job: Job
@@ -137,21 +148,20 @@ class _Planner:
         winner = ranked[0]
         options, why = self.options(winner)
         strategy, epochs, estimate = self.best_that_fits(winner, options)
-        standing = Standing.of(winner, estimate, epochs)
-        standings = [standing]
+        standings = [_standing(winner, estimate, epochs)]
         if self.budget.is_limited:
-            standings = [Standing.of(entrant, *self.prospects(entrant)) for entrant in ranked]
+            standings = [_standing(entrant, *self.prospects(entrant)) for entrant in ranked]
 
         domain, reasons = self.domain_of(winner), []
         if strategy != "scratch" and self.domain is None:
             option = " --domain overrules this." if caller().has_dvc else ""
-            reasons.append(strategies.SIGNS[domain] + option)
+            reasons.append(SIGNS[domain] + option)
         reasons.append(
-            f"From {standing.images:,} images, a quick probe of {winner.name} reaches "
-            f"{standing.score:.0%} {MAIN_SCORE[self.job.info.task_name]}."
+            f"From {standings[0].images:,} images, a quick probe of {winner.name} reaches "
+            f"{standings[0].score:.0%} {MAIN_SCORE[self.job.info.task_name]}."
         )
-        reasons += why + self.use_of_time(options, epochs, estimate)
         overrides = self.overrides(winner, strategy, epochs)
+        reasons += why + self.use_of_time(options, epochs, estimate) + self.replaced(overrides)
         seconds = estimate.training(epochs), estimate.total(epochs)
         return Plan(strategy, domain, reasons, overrides, *seconds, standings)
 
@@ -178,12 +188,8 @@ class _Planner:
 
     def entrants(self, deadline: float) -> list[Entrant]:
         """Each backbone at the largest size that a probe affords, and that a fine-tune does."""
-        own, seed, info, given = (
-            self.params.model,
-            self.params.seed,
-            self.job.info,
-            self.budget.given,
-        )
+        own, seed = self.params.model, self.params.seed
+        info, given = self.job.info, self.budget.given
         sample = first_sample(self.job.pool.split, len(info.classes))
         conditions = [partial(self.affords, self.run_seconds, n) for n in (0, USEFUL_EPOCHS)]
         usual = () if "model.backbone" in given else CANDIDATES
@@ -235,17 +241,19 @@ class _Planner:
         return candidate.largest(fits) if candidate else None
 
     def domain_of(self, entrant: Entrant) -> str:
-        return self.domain or strategies.measured_domain(entrant.trial)
+        return self.domain or entrant.trial.domain
 
     def options(self, winner: Entrant) -> tuple[list[str], list[str]]:
         """The strategies to try, in order, and the reasons for them."""
         if self.recipe(winner.model, "full").epochs == 0:
             return ["probe"], ["You set finetune.epochs to 0."]
-        chosen = strategies.settled_strategy(winner)
-        if not chosen and self.budget.is_limited:
+        if not winner.model.card.pretrained:
+            return ["scratch"], ["model.weights is random, so there is nothing to transfer."]
+        if main_score(winner.trial.outputs) >= 0.99:
+            return ["probe"], ["That leaves fine-tuning nothing to gain."]
+        if self.budget.is_limited:
             return ["full", "partial"], []
-        images = len(self.job.pool.training)
-        strategy, why = chosen or strategies.rule_of_thumb(images, self.domain_of(winner))
+        strategy, why = rule_of_thumb(len(self.job.pool.training), self.domain_of(winner))
         return [strategy], [why]
 
     def best_that_fits(self, winner: Entrant, options: list[str]) -> tuple[str, int, Estimate]:
@@ -254,10 +262,8 @@ class _Planner:
         estimate = winner.speed.estimate(self.job, self.recipe(winner.model, "probe"))
         for option in options:
             recipe = self.recipe(winner.model, option)
-            if (
-                recipe.epochs == 0
-                or estimate.probe + estimate.overhead > self.budget.seconds_left()
-            ):
+            has_no_time = estimate.probe + estimate.overhead > self.budget.seconds_left()
+            if recipe.epochs == 0 or has_no_time:
                 break
             epoch = time_an_epoch(winner.model, recipe, self.job.pool)
             timed = winner.speed.estimate(self.job, recipe, epoch)
@@ -279,10 +285,16 @@ class _Planner:
         return recipe
 
     def changes(self, strategy: str) -> Overrides:
-        """To the `finetune` section: the strategy, in place of whatever an earlier plan left."""
-        left = strategies.left_by_a_plan(self.params.finetune)
-        undone: Overrides = {k: "auto" for k in left if f"finetune.{k}" not in self.budget.given}
-        return undone | STRATEGIES[strategy]
+        """To the `finetune` section. Epochs that the user has just set stay.
+
+        Those in params.yaml may be an earlier plan's. A budget chooses them anew, and 0 would
+        keep any other strategy from running.
+        """
+        epochs = self.params.finetune.epochs
+        is_in_the_way = epochs == 0 or (self.budget.is_limited and epochs != "auto")
+        if is_in_the_way and "finetune.epochs" not in self.budget.given:
+            return {"epochs": "auto", **STRATEGIES[strategy]}
+        return STRATEGIES[strategy]
 
     def use_of_time(self, options: list[str], epochs: int, estimate: Estimate) -> list[str]:
         if not self.budget.is_limited:
@@ -302,3 +314,26 @@ class _Planner:
             if (backbone := winner.model.card.backbone.name) != self.params.model.backbone:
                 overrides |= {"model.backbone": backbone, "model.revision": None}
         return overrides
+
+    def replaced(self, overrides: Overrides) -> list[str]:
+        """A reason that names each value, other than a default, that the plan replaces."""
+        now, defaults = dotted(self.params.model_dump()), dotted(Params().model_dump())
+        changes = [
+            f"{key} from {as_typed(now[key])} to {as_typed(value)}"
+            for key, value in overrides.items()
+            if now[key] not in (value, defaults[key])
+        ]
+        return [f"This plan changes {', '.join(changes)}."] if changes else []
+
+
+def _standing(entrant: Entrant, estimate: Estimate, epochs: int) -> Standing:
+    return Standing(
+        backbone=entrant.model.card.backbone.name,
+        size=entrant.speed.size,
+        images=len(entrant.trial.outputs),
+        score=main_score(entrant.trial.outputs),
+        nll=entrant.trial.nll,
+        milliseconds=entrant.speed.milliseconds,
+        epochs=epochs,
+        seconds=estimate.total(epochs),
+    )

@@ -25,6 +25,7 @@ from calitune.probe.ridge import as_head_reads, fresh_probe
 FIRST_SAMPLE = 100
 LARGEST_SAMPLE = 1600  # the closed form's time grows with its cube
 PENALTIES = (0.1, 1.0)
+FAR = 0.85  # the loss of a head on every backbone stage, at most, over that of a head on the last
 
 CANDIDATES = ("timm:resnet18.a1_in1k", "hf:facebook/dinov2-small", "timm:resnet50.a1_in1k")
 SIZES = (64, 96, 128, 160, 192, 224)
@@ -39,6 +40,11 @@ class Trial:
     outputs: Outputs
     nll: float  # calibrated
     last_stage_nll: float
+
+    @property
+    def domain(self) -> str:
+        """Top features that suit the images leave the earlier backbone stages little to add."""
+        return "far" if self.nll < FAR * self.last_stage_nll else "near"
 
 
 @dataclass(eq=False)

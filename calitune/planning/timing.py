@@ -20,7 +20,7 @@ from calitune.finetune.recipe import Recipe
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded, with_gradients
-from calitune.network.inference import batch_size, features_of
+from calitune.network.inference import batch_size, features_of, noise
 from calitune.network.overlays import MAPS_KEPT
 
 # In start-ups of a DVC stage that builds a network.
@@ -30,6 +30,7 @@ OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
 # Small parts, for which a typical laptop's figure is good enough.
 SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
 SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
+SECONDS_A_FILE = 3e-4  # for DVC to hash a small one
 # What training on an image costs, in passes over it, until a real step has been timed.
 PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
 PASSES_A_HEATMAP = 3
@@ -72,9 +73,8 @@ class Estimate:
         return self.probe + self.overhead + self.training(epochs) + validations * self.validation
 
     def epochs_within(self, seconds: float, most: int) -> int:
-        return max(
-            (epochs for epochs in range(most + 1) if self.total(epochs) <= seconds), default=0
-        )
+        fitting = [epochs for epochs in range(most + 1) if self.total(epochs) <= seconds]
+        return max(fitting, default=0)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Speed:
 def time_a_pass(model: Classifier) -> float:
     """Seconds an image."""
     size = model.card.backbone.size
-    pictures = _noise(max(4, batch_size(size, model.device) // 4), size)
+    pictures = noise(max(4, batch_size(size, model.device) // 4), size)
     return _seconds(partial(features_of, model, pictures)) / len(pictures)
 
 
@@ -130,7 +130,7 @@ def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
     images = len(pool.training)
     count = recipe.steps_per_epoch(images)
     rows, draws = batches(images, count, seed=0, epoch=0)[0]
-    pictures = _noise(len(rows), model.card.backbone.size)
+    pictures = noise(len(rows), model.card.backbone.size)
     batch = Split(pictures, pool.split.targets[rows], numbered_rows(len(rows)))
     trainer = Trainer(copy.deepcopy(model), recipe)
     all_steps = range(recipe.epochs * count)
@@ -142,10 +142,6 @@ def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
             step = partial(trainer.step, batch, np.arange(len(rows)), draws, lr_factor=0.0)
             seconds += steps * _seconds(step, at_least=1 / len(phases))
     return seconds / recipe.epochs
-
-
-def _noise(count: int, size: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(256, size=(count, size, size, 3), dtype=np.uint8)
 
 
 def _seconds(work: Callable[[], object], at_least: float = 0.1) -> float:

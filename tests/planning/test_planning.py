@@ -12,14 +12,14 @@ from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.params import with_values
 from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
 from calitune.network.params import ModelParams
 from calitune.pipeline.params import parse_params
 from calitune.planning.learning_curve import Point, catch_up_size
-from calitune.planning.plan import Budget, make_plan
+from calitune.planning.plan import STRATEGIES, Budget, Planner, make_plan, rule_of_thumb
 from calitune.planning.race import Candidate, Entrant, race
-from calitune.planning.strategies import STRATEGIES, measured_domain, rule_of_thumb
 from calitune.planning.timing import Estimate, Job, Speed
 
 
@@ -117,19 +117,20 @@ def test_images_are_far_where_only_the_early_stages_tell_them_apart(tiny, pool, 
     planted = entrant(tiny)
     planted.features = dict(enumerate(features))
     planted.run(pool.split, 520, "auto")
-    assert measured_domain(planted.trial) == domain
+    assert planted.trial.domain == domain
 
 
 @pytest.fixture
 def plan(digits, tmp_path):
     np.savez(tmp_path / "a.npz", images=digits[0].images[:150], labels=digits[0].targets[:150])
     data = {"source": str(tmp_path / "a.npz"), "image_size": 32, "folds": 0}
+    workspace = Workspace(tmp_path, is_project=False, corrections=None)
 
     def plan(minutes, **options):
         given = ["model.backbone", "data.image_size"]
         budget = Budget(minutes, time.perf_counter(), given=given, **options)
         with progress.shown(said := io.StringIO()):
-            return make_plan(parse_params({"data": data}), budget), said.getvalue()
+            return make_plan(parse_params({"data": data}), budget, workspace), said.getvalue()
 
     return plan
 
@@ -165,32 +166,30 @@ def replan(tiny, digits, monkeypatch):
         left = {"data.image_size": 32} | left
         given = ["model.backbone", "data.image_size", *given]
         budget = Budget(minutes, time.perf_counter(), given=given)
-        plan = make_plan(parse_params(with_values({}, left)), budget, domain="far", job=job)
+        plan = Planner(parse_params(with_values({}, left)), budget, job, "far").plan()
         params = parse_params(with_values({}, left | plan.overrides))
         return plan, resolve(params.finetune, tiny, len(job.pool.training), [], folds)
 
     return replan
 
 
-@pytest.mark.parametrize("minutes", [math.inf, 600])
-@pytest.mark.parametrize(
-    "left",
-    [
-        STRATEGIES["probe"] | STRATEGIES["partial"],
-        STRATEGIES["progressive"] | {"epochs": 1},
-    ],
-)
-def test_what_an_earlier_plan_left_does_not_change_what_runs(replan, minutes, left):
+@pytest.mark.parametrize(("minutes", "epochs"), [(math.inf, 0), (600, 0), (600, 1)])
+def test_what_an_earlier_plan_left_is_replaced_and_named(replan, minutes, epochs):
+    left = {"epochs": epochs, "freeze_stages": 2, "unfreeze": "progressive"}
     plan, recipe = replan({f"finetune.{key}": value for key, value in left.items()}, minutes)
     assert plan.strategy == "full" and recipe.epochs == plan.candidates[0].epochs > 1
     assert (recipe.freeze_stages, recipe.unfreeze) == (0, "all")
-    assert plan.overrides.get("finetune.bn_policy") == ("auto" if "bn_policy" in left else None)
+    assert all(
+        f"finetune.{key} from {value} to " in plan.reasons[-1] for key, value in left.items()
+    )
 
 
-def test_a_plan_keeps_what_the_user_set_now_and_what_no_plan_writes(replan):
-    values = {"finetune.epochs": 3, "finetune.bn_policy": "frozen"}
-    _, recipe = replan(values, math.inf, given=["finetune.epochs"])
-    assert (recipe.epochs, recipe.bn_policy) == (3, "frozen")
+def test_a_plan_keeps_the_users_values_that_let_its_strategy_run(replan):
+    plan, recipe = replan({"finetune.epochs": 3, "finetune.bn_policy": "frozen_stats"}, math.inf)
+    assert (plan.strategy, plan.candidates[0].epochs, recipe.epochs) == ("full", 3, 3)
+    assert "finetune.bn_policy" not in plan.overrides and "changes" not in plan.reasons[-1]
+    _, recipe = replan({"finetune.epochs": 3}, 600, given=["finetune.epochs"])
+    assert recipe.epochs == 3
     plan, recipe = replan({"finetune.epochs": 0}, math.inf, given=["finetune.epochs"])
     assert (plan.strategy, plan.training_seconds, recipe.epochs) == ("probe", 0, 0)
 
