@@ -25,7 +25,7 @@ def train_on(run, source):
             path = source / "ab"[number % 2] / f"{number}{suffix}"
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(make(number))
-        result = run(**data)
+        result = run(held_out="exact", **data)
         result.how = result.info.preprocessing
         result.codes = [finding["code"] for finding in result.census["findings"]]
         return result

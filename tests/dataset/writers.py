@@ -22,6 +22,8 @@ def dicom(values, photometric="MONOCHROME2", bits=None, syntax=None, **tags):
     data.update(tags)
     if syntax:
         data.compress(syntax, encoding_plugin="pydicom")  # GDCM's encoder aborts on some
+    # Not a random one, since splits go by a file's bytes.
+    data.SOPInstanceUID = data.file_meta.MediaStorageSOPInstanceUID = "1.2.3"
     file = io.BytesIO()
     data.save_as(file, enforce_file_format=True)
     return file.getvalue()
