@@ -1,15 +1,21 @@
-"""The one test of whether two sets of results on the same rows differ significantly."""
+"""The one test of whether two sets of results on the same rows differ significantly.
+
+It is the Bayesian bootstrap of `intervals.py` on the paired differences. The verdict, the interval
+and the p-value are read from the same resamples, so they cannot disagree.
+"""
+
+import math
 
 import numpy as np
 
-from calitune.calibration.proportions import ALPHA
+from calitune.calibration.proportions import ALPHA, numbered
 from calitune.core.outputs import Outputs
-from calitune.evaluation.intervals import CHUNK, SEED, Bootstrap, Mean
+from calitune.evaluation.intervals import CHUNK, FEWEST_UNITS, SEED
 from calitune.evaluation.metrics import results_of
 from calitune.evaluation.stored import Comparison
 
-ENUMERATED = 13  # up to this many groups that differ, every way of swapping them is tried
-RANDOM_SWAPS = 4999
+FEWEST_BEYOND = 25  # resamples outside the interval, however small alpha is
+CHEAP = 200_000  # so many random numbers take a few milliseconds
 
 
 def compare_models(new: Outputs, old: Outputs, resamples: int = 1000) -> Comparison:
@@ -26,65 +32,55 @@ def compare(
     higher_is_better: bool,
     resamples: int = 1000,
     unseen: float = 0.0,
+    alpha: float = ALPHA,
 ) -> Comparison:
     """Compare two (N,) scores row by row: booleans for hits, or numbers such as losses.
 
-    `unseen` is a difference that a row could show although none here does.
+    `unseen` is a difference that a row could show although none here does. For hits without
+    groups, the p-value is that of McNemar's exact test, to about two digits.
     """
-    differences = new.astype(np.float64) - old
+    differences = (new.astype(np.float64) - old).round(12)
+    group = numbered(groups, len(differences))
+    totals, sizes = np.bincount(group, differences), np.bincount(group)
+
+    # Even if all groups differ one way, the one that was not drawn may differ the other way.
     of_hits = new.dtype == bool and old.dtype == bool
-    bootstrap = Bootstrap(groups, len(differences), resamples)
-    p_value = permutation_test(np.bincount(bootstrap.group, differences))
-    significant = p_value < ALPHA
+    magnitudes = np.abs(totals)  # weighted by themselves, so that many tiny ones count for little
+    typical = np.average(magnitudes, weights=magnitudes) if totals.any() else float(of_hits)
+    extremes = min(totals.min(), -typical, unseen), max(totals.max(), typical, unseen)
+    at_least = max(resamples, math.ceil(FEWEST_BEYOND / alpha))
+    lows, highs = _resampled_means(totals, sizes, extremes, at_least)
 
-    extremes = (-1.0, 1.0) if of_hits else (min(unseen, 0.0), max(unseen, 0.0))
-    limits = extremes if of_hits else (-np.inf, np.inf)
-    if interval := bootstrap.interval(Mean(differences, extremes, limits=limits)):
-        # Losses are lopsided: many small gains pass the test even if rare mistakes undo them.
-        significant = significant and (of_hits or not interval[0] <= 0 <= interval[1])
+    # The observed rows count as one more resample, on the side of no difference.
+    draws = len(lows) + 1
+    beyond = math.floor(alpha / 2 * draws)
+    low, high = np.sort(lows)[beyond - 1], np.sort(highs)[-beyond]
+    past_zero = 1 + min((lows <= 0).sum(), (highs >= 0).sum())
 
-    difference = float(differences.mean())
     verdict = "cannot tell"
-    if significant:
-        verdict = "better" if (difference > 0) == higher_is_better else "worse"
+    if low > 0 or high < 0:
+        verdict = "better" if (low > 0) == higher_is_better else "worse"
+    interval = np.clip([low, high], -1, 1) if of_hits else (low, high)
     return Comparison.model_validate(
-        {"verdict": verdict, "difference": difference, "interval": interval, "p_value": p_value}
+        {
+            "verdict": verdict,
+            "difference": differences.mean(),
+            "interval": tuple(interval) if len(totals) >= FEWEST_UNITS else None,
+            "p_value": min(2 * past_zero / draws, 1.0),
+        }
     )
 
 
-def permutation_test(totals: np.ndarray) -> float:
-    """How often swapping the two sides of whole groups at random gives so large a difference.
-
-    `totals` has each group's summed difference. For hits without groups this is McNemar's exact
-    test. Only many totals that are not whole numbers need a seeded sample of the swaps.
-    """
-    totals = totals[np.abs(totals) > 1e-12]
-    observed = abs(totals.sum()) * (1 - 1e-9)
-    if observed == 0:
-        return 1.0
-    sizes = np.abs(totals)
-    if (sizes == sizes.round()).all() and sizes.sum() <= CHUNK:
-        chances = _chances_of_sums(sizes.astype(int))
-        differences = 2 * np.arange(len(chances)) - sizes.sum()
-        return min(float(chances[np.abs(differences) >= observed].sum()), 1.0)
-    if len(sizes) <= ENUMERATED:
-        every_way = (np.arange(2 ** len(sizes))[:, None] >> np.arange(len(sizes))) & 1
-        return float((np.abs(2 * every_way @ sizes - sizes.sum()) >= observed).mean())
-
-    rng = np.random.default_rng(SEED)
-    step = max(CHUNK // len(sizes), 1)
-    as_large = 1  # the observed arrangement counts too
-    for done in range(0, RANDOM_SWAPS, step):
-        swapped = rng.integers(2, size=(min(step, RANDOM_SWAPS - done), len(sizes)), dtype=bool)
-        as_large += int((np.abs(2 * (swapped @ sizes) - sizes.sum()) >= observed).sum())
-    return as_large / (RANDOM_SWAPS + 1)
-
-
-def _chances_of_sums(sizes: np.ndarray) -> np.ndarray:
-    """The distribution of a sum that takes each of the whole numbers with probability one half."""
-    chances = np.zeros(sizes.sum() + 1)
-    chances[0] = 1.0
-    for size in sizes:
-        chances[size:] += chances[:-size].copy()
-        chances /= 2
-    return chances
+def _resampled_means(
+    totals: np.ndarray, sizes: np.ndarray, extremes: tuple[float, float], at_least: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean difference in each resample, with the unseen group's total at either extreme."""
+    # Equal groups share one draw. Hits have only three kinds, and so get many more resamples.
+    kinds, counts = np.unique(np.column_stack([totals, sizes]), axis=0, return_counts=True)
+    resamples = max(at_least, CHEAP // len(kinds))
+    rng, step = np.random.default_rng(SEED), max(CHUNK // len(kinds), 1)
+    shapes = [(min(step, resamples - done), len(kinds)) for done in range(0, resamples, step)]
+    total, rows = np.vstack([rng.standard_gamma(counts, shape) @ kinds for shape in shapes]).T
+    weight = rng.standard_exponential(resamples)
+    lows, highs = ((total + weight * end) / (rows + weight * sizes.mean()) for end in extremes)
+    return lows, highs

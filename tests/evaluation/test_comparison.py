@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 from scipy.stats import binomtest
 
-from calitune.evaluation.comparison import compare, permutation_test
+from calitune.evaluation.comparison import compare
 from calitune.evaluation.run import assess
 from tests.evaluation.simulated import QUICK, fitted, two_classes
 
@@ -35,16 +34,38 @@ def test_verdicts(wins, losses, groups, higher_is_better, verdict):
 @given(st.integers(1, 100), st.integers(0, 100))
 def test_hits_get_mcnemar_s_exact_test(wins, losses):
     found = compare(*contest(wins, losses), None, higher_is_better=True, resamples=100)
-    assert found.p_value == pytest.approx(binomtest(wins, wins + losses).pvalue)
+    assert found.p_value == pytest.approx(binomtest(wins, wins + losses).pvalue, abs=0.012)
 
 
 @pytest.mark.parametrize(
-    ("count", "decimals", "tolerance"), [(14, 0, 0), (9, 3, 0), (14, 3, 0.015)]
+    ("count", "verdict"), [(1, "cannot tell"), (5, "cannot tell"), (6, "better")]
 )
-def test_groups_get_the_permutation_test(count, decimals, tolerance):
-    totals = np.random.default_rng(0).normal(1.5, 4, count).round(decimals)
-    exact = stats.permutation_test([totals], np.sum, permutation_type="samples", n_resamples=np.inf)
-    assert permutation_test(totals) == pytest.approx(exact.pvalue, abs=tolerance + 1e-12)
+def test_few_groups_that_all_agree_get_the_sign_test(count, verdict):
+    groups = np.arange(10 * count) // 10
+    found = compare(np.zeros(len(groups)), np.ones(len(groups)), groups, higher_is_better=False)
+    assert (found.verdict, found.interval) == (verdict, None)
+    assert found.p_value == pytest.approx(binomtest(count, count).pvalue, abs=0.005)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    seed=st.integers(0, 10**6),
+    units=st.integers(10, 60),
+    size=st.integers(1, 4),
+    of_hits=st.booleans(),
+    alpha=st.sampled_from([0.05, 0.005]),
+)
+def test_the_verdict_the_interval_and_the_p_value_agree(seed, units, size, of_hits, alpha):
+    rng, groups = np.random.default_rng(seed), np.arange(units * size) // size
+    new, old = rng.exponential(size=(2, len(groups))) ** 2
+    new *= 1 + rng.uniform(0, 20) / np.sqrt(len(groups))  # often on the edge of significance
+    if of_hits:
+        new, old = new > 0.5, old > 0.5
+    found = compare(new, old, groups, higher_is_better=True, resamples=100, alpha=alpha)
+    low, high = found.interval
+    assert low <= found.difference <= high
+    assert found.verdict == ("better" if low > 0 else "worse" if high < 0 else "cannot tell")
+    assert (found.p_value <= alpha) == (found.verdict != "cannot tell")
 
 
 @pytest.mark.slow

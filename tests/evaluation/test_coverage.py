@@ -5,6 +5,7 @@ For steadier figures, and to see them: SIMULATIONS=1000 pytest -s tests/evaluati
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 from calitune import fit_temperature
 from calitune.evaluation import forecasts, metrics, scores
+from calitune.evaluation.comparison import compare
 from calitune.evaluation.intervals import proportion, temperature_interval
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.run import evaluate_model, no_temperature_interval, split_scores
@@ -132,3 +134,31 @@ def test_every_interval_covers_with_several_labels(case):
                 widths[name].append(interval[1] - interval[0])
     check(case, covered, widths)
     assert {"mean_average_precision", "average_precision of -1"} <= set(covered)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_interval_of_a_difference_covers(case):
+    """Where the truth is no difference, a miss is a false verdict."""
+
+    def pairs(split, seed):
+        rng = np.random.default_rng([seed, 1])
+        noises = np.array([1, 1, 2])[:, None, None] * rng.normal(size=(3, *split.logits.shape))
+        first, alike, worse = (replace(split, logits=split.logits + noise) for noise in noises)
+        return {
+            "nll, alike": (alike.nll(), first.nll()),
+            "nll, worse": (worse.nll(), first.nll()),
+            "accuracy, alike": (alike.hits(), first.hits()),
+            "accuracy, worse": (worse.hits(), first.hits()),
+        }
+
+    rows, model = CASES[case]
+    population = pairs(model(10**6, POPULATION), 10**6)
+    truth = {name: new.mean() - old.mean() for name, (new, old) in population.items()}
+    covered, widths = defaultdict(list), defaultdict(list)
+    for seed in range(RUNS):
+        split = model(seed, rows)
+        for name, pair in pairs(split, seed).items():
+            low, high = compare(*pair, split.groups, higher_is_better=False).interval
+            covered[name].append(low <= (0 if "alike" in name else truth[name]) <= high)
+            widths[name].append(high - low)
+    check(case, covered, widths)
