@@ -7,6 +7,7 @@ import typer
 
 from calitune.cli import models, projects, site, tools
 from calitune.cli.calibrate import calibrate
+from calitune.cli.compare import compare
 from calitune.cli.projects import fetch
 from calitune.core import progress
 from calitune.core.errors import plain_errors
@@ -23,6 +24,7 @@ for command in (projects.init, fetch, projects.upgrade):
     app.command(rich_help_panel="Start")(command)
 for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
+app.command(rich_help_panel="In a project, after `dvc exp run`")(compare)
 for use in (models.predict, models.export, site.evaluate, site.recalibrate, calibrate):
     app.command(rich_help_panel="Use a model")(use)
 

@@ -1,0 +1,84 @@
+"""Several runs against a baseline, and the one to keep. Validation alone decides."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from calitune.calibration.proportions import ALPHA
+from calitune.core.outputs import Outputs
+from calitune.core.split import digest_of
+from calitune.evaluation.comparison import compare
+from calitune.evaluation.stored import Comparison
+
+
+def why_not_comparable(new: Outputs, old: Outputs) -> str | None:
+    """A clause about `new`, unless both were validated on the same images with the same labels."""
+    new, old = _in_one_order(new, old)
+    if digest_of(new, new.classes) == digest_of(old, old.classes):
+        return None
+    new_way, old_way = (
+        f"{len(each):,} images in {'folds' if 'fold' in each.rows else 'one split'}"
+        for each in (new, old)
+    )
+    if new_way != old_way:
+        return f"it was validated on {new_way}, against {old_way}"
+    same_images = np.array_equal(_identities(new), _identities(old))
+    return "its validation images " + ("have other labels" if same_images else "are other ones")
+
+
+def against(reference: Outputs, runs: Mapping[str, Outputs]) -> dict[str, Comparison]:
+    """The NLL of each comparable run against that of `reference`. All logits are calibrated.
+
+    The runs share the error rate of one test (Bonferroni), so their intervals are wider than 95%.
+    """
+    comparisons = {}
+    for name, run in runs.items():
+        new, old = _in_one_order(run, reference)
+        groups = new.groups if old.groups is None else old.groups
+        comparisons[name] = compare(
+            new.nll(), old.nll(), groups, higher_is_better=False, alpha=ALPHA / len(runs)
+        )
+    return comparisons
+
+
+def comparable_with(reference: Outputs, runs: Mapping[str, Outputs]) -> dict[str, Outputs]:
+    return {name: run for name, run in runs.items() if not why_not_comparable(run, reference)}
+
+
+def contenders(runs: Mapping[str, Outputs]) -> dict[str, Outputs]:
+    """The first run and those like it. If it stands alone, the largest set of comparable runs."""
+    largest: dict[str, Outputs] = {}
+    for place, run in enumerate(runs.values()):
+        alike = comparable_with(run, runs)
+        if place == 0 and len(alike) > 1:
+            return alike
+        largest = max(largest, alike, key=len)
+    return largest
+
+
+def cheapest_good_run(
+    runs: Mapping[str, Outputs], seconds: Mapping[str, float]
+) -> tuple[str, str, Comparison | None]:
+    """The cheapest run that is not significantly worse than the best; the best; and their gap."""
+    nll = {name: run.nll().mean() for name, run in runs.items()}
+    best = min(runs, key=lambda name: (nll[name], seconds[name]))
+    gaps = against(runs[best], {name: run for name, run in runs.items() if name != best})
+    good = [name for name in runs if name == best or gaps[name].verdict != "worse"]
+    cheapest = min(good, key=lambda name: (seconds[name], nll[name]))
+    return cheapest, best, gaps.get(cheapest)
+
+
+def _in_one_order(*runs: Outputs) -> list[Outputs]:
+    """Rows are paired by their files' contents, or by their ids where a run recorded none."""
+    if not all("content" in run.rows for run in runs):
+        runs = tuple(
+            replace(run, rows=run.rows.drop(columns="content", errors="ignore")) for run in runs
+        )
+    # Copies of one file may have different labels.
+    orders = (np.lexsort([run.task.as_text(run.targets), _identities(run)]) for run in runs)
+    return [run.take(order) for run, order in zip(runs, orders, strict=True)]
+
+
+def _identities(run: Outputs) -> np.ndarray:
+    return run.rows["content" if "content" in run.rows else "id"].to_numpy(str)

@@ -1,0 +1,215 @@
+"""The runs that a project's experiments and commits hold, read from git and DVC's local cache."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from shlex import quote
+from typing import Literal
+
+from dvc.api import DVCFileSystem
+from dvc.exceptions import DvcException
+from dvc.repo import Repo
+from pydantic import JsonValue
+
+from calitune.calibration.stored import Calibration
+from calitune.core import paths, progress
+from calitune.core.card import Cost
+from calitune.core.errors import CalituneError, reason
+from calitune.core.files import read_json, scratch_folder
+from calitune.core.outputs import Outputs
+from calitune.evaluation.scores import calibrated
+from calitune.evaluation.stored import Evaluation
+from calitune.pipeline.params import read_yaml
+from calitune.project import git
+
+BASELINE = "HEAD"
+WORKSPACE = "workspace"
+LOCK = Path("dvc.lock")
+
+State = Literal["commit", "workspace", "success", "queued", "running", "failed"]
+Fetch = Callable[[Path], Path]
+
+UNFINISHED = {
+    "queued": "it is still queued: `dvc exp run --run-all` runs it",
+    "running": "it is still running",
+    "failed": "it failed: `dvc queue logs NAME` shows why",
+}
+
+
+@dataclass(frozen=True)
+class Revision:
+    name: str
+    rev: str | None  # as DVC is asked for it; None is the workspace
+    state: State  # the last four are DVC's, of an experiment
+
+
+@dataclass(frozen=True)
+class Run:
+    """As much as could be read. Where `val` is None, `problem` says why."""
+
+    revision: Revision
+    params: dict[str, JsonValue] = field(default_factory=dict)  # by dotted name
+    evaluation: Evaluation | None = None
+    held_out_digest: str | None = None
+    val: Outputs | None = None  # the bundled model's, calibrated
+    seconds: float | None = None  # of training, both regimes together
+    problem: str | None = None
+    is_stale: bool = False  # params.yaml was edited after the run
+
+
+def read_runs(folder: Path, names: Sequence[str]) -> list[Run]:
+    """The baseline, then those named. Without names, all experiments of the current commit."""
+    if not (folder / paths.PARAMS).is_file() or not git.in_repository(folder):
+        raise CalituneError("there is no project here: run this in a project's folder.")
+    if _commit(folder, BASELINE) is None:
+        raise CalituneError("the project has no commit yet. Run `dvc repro`, and commit.")
+    experiments = _experiments(folder)
+    wanted = dict.fromkeys([BASELINE, *(names or experiments)])
+    revisions = [_resolve(folder, name, experiments) for name in wanted]
+    return [_read(folder, each) for each in progress.track(revisions, "reading", len(wanted))]
+
+
+def command_to_apply(folder: Path, revision: Revision) -> str | None:
+    """None where the workspace holds that run already."""
+    if revision.state == "success":
+        return f"dvc exp apply {quote(revision.name)}"
+    if revision.state == "workspace":
+        return None
+    if revision.rev != _commit(folder, BASELINE):
+        return f"git checkout {quote(revision.name)} && dvc checkout"
+    has_changed = git.uncommitted(folder, [paths.PARAMS.name, LOCK.name])
+    return "git stash && dvc checkout" if has_changed else None
+
+
+def _commit(folder: Path, name: str) -> str | None:
+    command = ("git", "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+    return git.run(folder, *command).strip() if git.succeeds(folder, *command) else None
+
+
+def _experiments(folder: Path) -> dict[str, Revision]:
+    """Those of the current commit, oldest first. A finished one hides a failed one of its name."""
+    *_, head = json.loads(git.run(folder, sys.executable, "-m", "dvc", "exp", "show", "--json"))
+    found = {}
+    for experiment in reversed(head["experiments"] or []):
+        rev = experiment["revs"][0]["rev"]
+        state = (experiment["executor"] or {"state": "success"})["state"]
+        name = experiment["name"] or rev[:7]
+        found[name] = Revision(name, None if rev == WORKSPACE else rev, state)
+    return found
+
+
+def _resolve(folder: Path, name: str, experiments: Mapping[str, Revision]) -> Revision:
+    if name == WORKSPACE:
+        return Revision(name, None, "workspace")
+    if name in experiments:
+        return experiments[name]
+    commit = _commit(folder, name)
+    if commit is None:
+        # DVC keeps an experiment under its commit, so this finds those of other commits.
+        listed = git.run(folder, "git", "for-each-ref", "--format=%(refname)", "refs/exps")
+        refs = [ref for ref in listed.split() if ref.split("/", 4)[4:] == [name]]
+        if len(refs) != 1:
+            fault = "names experiments of several commits" if refs else "is no experiment or commit"
+            raise CalituneError(f"{name!r} {fault}. `dvc exp list -A` lists the experiments.")
+        return Revision(name, _commit(folder, refs[0]), "success")
+    for experiment in experiments.values():
+        if experiment.rev == commit:
+            return replace(experiment, name=name)
+    return Revision(name, commit, "commit")
+
+
+def _read(folder: Path, revision: Revision) -> Run:
+    with scratch_folder() as scratch, _reader(folder, revision, scratch) as fetch:
+        run = Run(revision)
+        try:
+            run = replace(run, params=_flat(read_yaml(fetch(paths.PARAMS).read_bytes()) or {}))
+            if revision.state in UNFINISHED:
+                return replace(run, problem=UNFINISHED[revision.state])
+            run = _with_metrics(run, fetch)
+            return _with_logits(run, fetch)
+        except FileNotFoundError:
+            return replace(run, problem=_missing(run))
+        except (ValueError, DvcException) as error:
+            fault = reason(error).replace(f"{scratch}{os.sep}", "")
+            return replace(run, problem=f"it cannot be read: {fault}")
+
+
+@contextmanager
+def _reader(folder: Path, revision: Revision, scratch: Path) -> Iterator[Fetch]:
+    """Yield a function that copies one of the revision's files to `scratch`."""
+    root = git.run(folder, "git", "rev-parse", "--show-toplevel").removesuffix("\n")
+    prefix = git.run(folder, "git", "rev-parse", "--show-prefix").removesuffix("\n")
+    # DVC turns to the default remote for what its cache lacks, so that becomes a folder of ours.
+    offline = {"core": {"remote": "offline"}, "remote": {"offline": {"url": str(scratch)}}}
+    files = DVCFileSystem(
+        root,
+        rev=revision.rev,
+        config=offline,
+        subrepos=True,  # the project may be in a subfolder of the repository
+        repo_factory=partial(Repo, config=offline),
+    )
+
+    def fetch(path: Path) -> Path:
+        copy = scratch / path
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(files.read_bytes(f"/{prefix}{path.as_posix()}"))
+        return copy
+
+    with closing(files):
+        yield fetch
+
+
+def _with_metrics(run: Run, fetch: Fetch) -> Run:
+    """The parameters become those in dvc.lock, which are the ones that the stages ran with."""
+    used: dict[str, JsonValue] = {}
+    for stage in read_yaml(fetch(LOCK).read_bytes()).get("stages", {}).values():
+        used = _flat(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
+    return replace(
+        run,
+        params=run.params | used,
+        is_stale=any(used.get(name, value) != value for name, value in run.params.items()),
+        evaluation=Evaluation.load(fetch(paths.DETAILS)),
+        held_out_digest=read_json(fetch(paths.SUMMARY)).get("held_out", {}).get("digest"),
+    )
+
+
+def _with_logits(run: Run, fetch: Fetch) -> Run:
+    assert run.evaluation is not None
+    regime = run.evaluation.chosen
+    val = Outputs.load(fetch(paths.logits(regime, "val")))
+    val = replace(val, logits=calibrated(val, Calibration.load(fetch(paths.calibration(regime)))))
+    recorded = run.evaluation.shipped_figures("val").nll_after
+    if recorded is None or not math.isclose(recorded, val.nll().mean(), abs_tol=1e-4):
+        return replace(run, problem="its metrics are not those of its logits: run `dvc repro`")
+    seconds = sum(Cost.load(fetch(paths.cost(each))).seconds for each in paths.REGIMES)
+    return replace(run, val=val, seconds=seconds)
+
+
+def _missing(run: Run) -> str:
+    name, state = quote(run.revision.name), run.revision.state
+    if run.evaluation is None:
+        advice = ": run `dvc repro`" if state == "workspace" else ""
+        if run.revision.name == BASELINE:
+            advice = ": run `dvc repro`, and commit dvc.lock and metrics/"
+        return f"it has no results{advice}"
+    if state == "success":
+        command = f"`dvc exp pull origin {name}` (`dvc pull` fetches only the workspace's)"
+    elif run.revision.name in (BASELINE, WORKSPACE):
+        command = "`dvc pull`"
+    else:
+        command = "`dvc pull --all-commits`"
+    return f"its logits are not in DVC's cache. Fetch them with {command}"
+
+
+def _flat(values: Mapping[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
+    flat: dict[str, JsonValue] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat

@@ -1,0 +1,97 @@
+"""What `calitune compare` finds: each run beside the baseline, and the run to keep."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import JsonValue
+
+from calitune.evaluation import ranking
+from calitune.evaluation.stored import Comparison, Interval, ShippedFigures
+from calitune.project.revisions import Run, command_to_apply, read_runs
+
+Verdict = Literal["better", "worse", "cannot tell", "not comparable"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One object of `calitune compare --json`."""
+
+    name: str
+    nll: float | None
+    verdict: Verdict | None  # None for the baseline
+    reason: str | None  # why it is not comparable
+    difference: float | None  # its NLL less the baseline's
+    interval: Interval | None
+    params: dict[str, JsonValue]  # those that differ between the runs
+    stale: bool  # its params.yaml was edited after it ran
+    ships: str | None
+    seconds: float | None
+    val: ShippedFigures
+    test: ShippedFigures
+    held_out_digest: str | None
+    recommended: bool
+    command: str | None  # that applies it, if it is recommended and not in the workspace
+
+
+@dataclass(frozen=True)
+class Standings:
+    runs: list[Standing]  # the baseline first
+    best: str | None  # the lowest NLL of the runs that the recommended one was chosen from
+    gap: Comparison | None  # of the recommended run against the best, if they differ
+
+
+def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
+    runs = read_runs(folder, names)
+    baseline = runs[0]
+    vals = {run.revision.name: run.val for run in runs if run.val is not None}
+    comparisons = {}
+    if baseline.val is not None:
+        others = {name: val for name, val in vals.items() if name != baseline.revision.name}
+        comparisons = ranking.against(baseline.val, ranking.comparable_with(baseline.val, others))
+
+    chosen = best = gap = None
+    if len(contenders := ranking.contenders(vals)) > 1:
+        seconds = {run.revision.name: run.seconds or 0.0 for run in runs}
+        chosen, best, gap = ranking.cheapest_good_run(contenders, seconds)
+
+    differing = dict.fromkeys(
+        name
+        for run in runs
+        for name, value in run.params.items()
+        if value != baseline.params.get(name)
+    )
+    standings = []
+    for run in runs:
+        name, evaluation = run.revision.name, run.evaluation
+        comparison = comparisons.get(name)
+        verdict: Verdict = comparison.verdict if comparison else "not comparable"
+        val = evaluation.shipped_figures("val") if evaluation else ShippedFigures()
+        standing = Standing(
+            name=name,
+            nll=val.nll_after,
+            verdict=None if run is baseline else verdict,
+            reason=_reason(run, baseline),
+            difference=comparison.difference if comparison else None,
+            interval=comparison.interval if comparison else None,
+            params={key: run.params[key] for key in differing if key in run.params},
+            stale=run.is_stale,
+            ships=evaluation.chosen if evaluation else None,
+            seconds=run.seconds,
+            val=val,
+            test=evaluation.shipped_figures("test") if evaluation else ShippedFigures(),
+            held_out_digest=run.held_out_digest,
+            recommended=name == chosen,
+            command=command_to_apply(folder, run.revision) if name == chosen else None,
+        )
+        standings.append(standing)
+    return Standings(standings, best, gap)
+
+
+def _reason(run: Run, baseline: Run) -> str | None:
+    if run.val is None:
+        return run.problem
+    if baseline.val is None:
+        return "the baseline has no validation logits"
+    return ranking.why_not_comparable(run.val, baseline.val)
