@@ -136,11 +136,23 @@ def other_images(metrics: dict[str, Any]) -> str:
     )
 
 
+def what_ships(metrics: dict[str, Any]) -> str:
+    """A paragraph on the figure that ranks the two sides, where both have it and it changed."""
+    nll = metrics.get(SUMMARY, {}).get("shipped.val.nll_after", {})
+    if "diff" not in nll:
+        return ""
+    return (
+        f"The validation NLL of the model that ships went from {as_text(nll['old'])} to "
+        f"{as_text(nll['new'])}, and lower is better. `calitune compare` says whether such a "
+        "change is statistically significant.\n\n"
+    )
+
+
 def table(differences: dict[str, Any]) -> str:
     """Built here, because DVC's own --md table lets a | in a value start a new column."""
     rows = []
     for file, changes in differences.items():
-        for name, change in sorted(changes.items()):
+        for name, change in sorted(changes.items(), key=shipped_first):
             step = round(change["diff"], 6) if "diff" in change else ""
             cells = [file, name, change["old"], change["new"], step]
             rows.append("| " + " | ".join(as_text(c).replace("|", "\\|") for c in cells) + " |")
@@ -148,11 +160,16 @@ def table(differences: dict[str, Any]) -> str:
     return "\n".join([*heading, *rows]) if rows else "No change."
 
 
+def shipped_first(change: tuple[str, Any]) -> tuple[bool, bool, str]:
+    name = change[0]
+    return not name.startswith("shipped.val."), not name.startswith("shipped."), name
+
+
 def main(revision: str = "main") -> None:
     base = output("git", "rev-parse", "--short", "--verify", revision)
     print(staleness(base))
     metrics = diff("metrics", base)
-    print(f"\n### Metrics\n\n{other_images(metrics)}{table(metrics)}")
+    print(f"\n### Metrics\n\n{what_ships(metrics)}{other_images(metrics)}{table(metrics)}")
     print(f"\n### Parameters\n\n{table(diff('params', base))}")
 
 

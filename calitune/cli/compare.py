@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 WIDTH = 100
 FIGURES = ["NLL", "accuracy", "referred", "decided\naccuracy"]
 NO_EXPERIMENTS = (
-    "The current commit has no experiments. Make some with `dvc exp run -S KEY=VALUE`, or name "
-    "commits or `workspace` to compare."
+    "The current commit has no experiments. Make some with `dvc exp run -S KEY=VALUE`,\n"
+    "or name commits or `workspace` to compare."
 )
 
 
@@ -45,14 +45,14 @@ def compare(
     from calitune.project.standings import compare_runs
 
     standings = compare_runs(Path.cwd(), names or [])
-    if not names and len(standings.runs) == 1:
-        progress.say(NO_EXPERIMENTS)
+    advice = NO_EXPERIMENTS if not names and len(standings.runs) == 1 else ""
     if as_json:
+        progress.say(advice)
         hidden = None if held_out else {"__all__": {"test", "held_out_digest"}}
         runs = to_jsonable_python(standings.runs, exclude=hidden, inf_nan_mode="strings")
         print(to_json(runs, exact=True), end="")
     else:
-        print("\n\n".join(filter(None, _parts(standings, held_out))))
+        print("\n\n".join(filter(None, [*_parts(standings, held_out), advice])))
 
 
 def _parts(standings: "Standings", held_out: bool) -> Iterator[str]:
@@ -127,7 +127,7 @@ def _span(interval: "Interval | None") -> str:
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Long names and values are folded. None is taken for markup, or for a terminal's codes."""
+    """Long names and values are folded, and none is taken for markup."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -138,7 +138,12 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         is_number = header in FIGURES or header.endswith("seconds")
         table.add_column(header, justify="right" if is_number else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(cell if cell.isprintable() else ascii(cell)) for cell in row))
+        table.add_row(*(Text(_escaped(cell)) for cell in row))
     drawn = io.StringIO()
     Console(file=drawn, width=WIDTH, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
+
+
+def _escaped(text: str) -> str:
+    """A terminal's codes, such as one that clears the screen, are shown and not obeyed."""
+    return "".join(each if each.isprintable() else ascii(each).strip("'") for each in text)

@@ -1,6 +1,6 @@
 """Several runs against a baseline, and the one to keep. Validation alone decides."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -58,14 +58,14 @@ def contenders(runs: Mapping[str, Outputs]) -> dict[str, Outputs]:
 
 
 def cheapest_good_run(
-    runs: Mapping[str, Outputs], seconds: Mapping[str, float]
+    runs: Mapping[str, Outputs], seconds: Mapping[str, float], ruled_out: Collection[str] = ()
 ) -> tuple[str, str, Comparison | None]:
     """The cheapest run that is not significantly worse than the best; the best; and their gap."""
     nll = {name: run.nll().mean() for name, run in runs.items()}
     best = min(runs, key=lambda name: (nll[name], seconds[name]))
     gaps = against(runs[best], {name: run for name, run in runs.items() if name != best})
-    good = [name for name in runs if name == best or gaps[name].verdict != "worse"]
-    cheapest = min(good, key=lambda name: (seconds[name], nll[name]))
+    close = [name for name, gap in gaps.items() if gap.verdict != "worse" and name not in ruled_out]
+    cheapest = min([best, *close], key=lambda name: (seconds[name], nll[name]))
     return cheapest, best, gaps.get(cheapest)
 
 

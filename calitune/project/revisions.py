@@ -18,7 +18,7 @@ from dvc.repo import Repo
 from pydantic import JsonValue
 
 from calitune.calibration.stored import Calibration
-from calitune.core import paths, progress
+from calitune.core import paths
 from calitune.core.card import Cost
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import read_json, scratch_folder
@@ -38,7 +38,7 @@ Fetch = Callable[[Path], Path]
 UNFINISHED = {
     "queued": "it is still queued: `dvc exp run --run-all` runs it",
     "running": "it is still running",
-    "failed": "it failed: `dvc queue logs NAME` shows why",
+    "failed": "it failed: `dvc queue logs {name}` shows why",
 }
 
 
@@ -72,7 +72,7 @@ def read_runs(folder: Path, names: Sequence[str]) -> list[Run]:
     experiments = _experiments(folder)
     wanted = dict.fromkeys([BASELINE, *(names or experiments)])
     revisions = [_resolve(folder, name, experiments) for name in wanted]
-    return [_read(folder, each) for each in progress.track(revisions, "reading", len(wanted))]
+    return [_read(folder, each) for each in revisions]
 
 
 def command_to_apply(folder: Path, revision: Revision) -> str | None:
@@ -130,7 +130,8 @@ def _read(folder: Path, revision: Revision) -> Run:
         try:
             run = replace(run, params=_flat(read_yaml(fetch(paths.PARAMS).read_bytes()) or {}))
             if revision.state in UNFINISHED:
-                return replace(run, problem=UNFINISHED[revision.state])
+                problem = UNFINISHED[revision.state].format(name=quote(revision.name))
+                return replace(run, problem=problem)
             run = _with_metrics(run, fetch)
             return _with_logits(run, fetch)
         except FileNotFoundError:

@@ -54,7 +54,9 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
     chosen = best = gap = None
     if len(contenders := ranking.contenders(vals)) > 1:
         seconds = {run.revision.name: run.seconds or 0.0 for run in runs}
-        chosen, best, gap = ranking.cheapest_good_run(contenders, seconds)
+        # A run can be worse than the baseline, and yet too unlike the best to be told from it.
+        worse = [name for name, each in comparisons.items() if each.verdict == "worse"]
+        chosen, best, gap = ranking.cheapest_good_run(contenders, seconds, ruled_out=worse)
 
     differing = dict.fromkeys(
         name

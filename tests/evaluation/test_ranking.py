@@ -98,10 +98,13 @@ def test_other_images_or_labels_are_named():
 
 def test_the_cheapest_run_wins_unless_it_is_significantly_worse():
     split, rng = softmax_model(0, 300), np.random.default_rng(1)
-    runs = {name: run_on(split, rng, n) for name, n in {"best": 0, "near": 0.5, "poor": 6}.items()}
+    exact = run_on(split, rng, 0)
+    runs = {"best": exact, "near": replace(exact, logits=1.1 * exact.logits)}
+    runs["poor"] = run_on(split, rng, 6)
     chosen, best, gap = ranking.cheapest_good_run(runs, {"best": 9, "near": 5, "poor": 1})
     assert (chosen, best, gap.verdict) == ("near", "best", "cannot tell")
     assert ranking.cheapest_good_run(runs, {"best": 2, "near": 5, "poor": 1})[0] == "best"
+    assert ranking.cheapest_good_run(runs, {"best": 9, "near": 5, "poor": 1}, ["near"])[0] == "best"
 
 
 def test_runs_on_new_data_contend_with_each_other():

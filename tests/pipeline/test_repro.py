@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -117,6 +118,11 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
         diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
         changed = {key.split(".")[0] for key in diff["metrics/summary.json"]}
         assert changed - {"bundled", "shipped"} == {"finetune"}
+    project.dvc("exp", "run", "--queue", "-n", "broken", "-S", "finetune.epochs=-1")
+    subprocess.run(["dvc", "exp", "run", "--run-all"], cwd=project.root, env=project.environment())
+    compared = project.run("calitune", "compare")
+    assert "broken: it failed" in compared and "finetune.bn_policy=frozen" in compared
+    assert compared.count("not comparable") == 1
     assert project.json("metrics/summary.json") == summary
 
 

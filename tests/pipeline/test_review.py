@@ -122,7 +122,8 @@ def test_absent_weights_are_stale_only_when_replaced_without_a_run(origin, tmp_p
 def test_the_review_says_when_the_sides_were_judged_on_different_images(tmp_path):
     def write(accuracy, *held_out):
         recorded = dict(zip(("images", "digest"), held_out, strict=False))
-        summary = {"accuracy": accuracy, "held_out": recorded}
+        shipped = {"val": {"nll_after": round(1 - accuracy, 1)}}
+        summary = {"accuracy": accuracy, "held_out": recorded, "shipped": shipped}
         (tmp_path / "metrics/summary.json").write_text(json.dumps(summary))
 
     def said():
@@ -134,7 +135,9 @@ def test_the_review_says_when_the_sides_were_judged_on_different_images(tmp_path
     write(0.8, 20, "content-1e5")
     shell(tmp_path, "git init -qb main; dvc init -q; git add .; git commit -qm base")
     write(0.9, 20, "content-1e5")
-    assert "judged" not in said()
+    text = said()
+    assert "judged" not in text and "the model that ships went from" in text
+    assert text.index("shipped.val.nll_after") < text.index("accuracy")
     write(0.9, 41, "content-2e5")
     assert "on different held-out images or labels (20 before, 41 after).**" in said()
     write(0.9)
@@ -177,7 +180,9 @@ def test_the_documented_ranking_fits_88_columns(tmp_path):
     docs = (GITHUB.parent / "docs/reviews.md").read_text()
     [ranking] = re.findall(r"^dvc exp show (?:.*\\\n)*.*", docs, re.MULTILINE)
     shutil.copy(GITHUB.parent / "params.yaml", tmp_path)
-    shutil.copy(GITHUB.parent / "metrics/summary.json", tmp_path)
+    summary = json.loads((GITHUB.parent / "metrics/summary.json").read_bytes())
+    summary["shipped"] = {"val": {"nll_after": 0.123456}, "test": {"nll_after": 0.2}}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
     stage = {"cmd": "true", "params": ["finetune"]}
     pipeline = {"stages": {"train": stage}, "metrics": ["summary.json"]}
     (tmp_path / "dvc.yaml").write_text(yaml.safe_dump(pipeline))
@@ -190,7 +195,7 @@ def test_the_documented_ranking_fits_88_columns(tmp_path):
         """,
     )
     table = (tmp_path / "table.txt").read_text()
-    assert "longer-named" in table and "0.0003" in table and "finetune.val.nll_after" in table
+    assert "longer-named" in table and "0.0003" in table and "shipped.val.nll_after" in table
     assert max(len(line.rstrip()) for line in table.splitlines()) <= 88 and "test." not in table
 
 

@@ -67,7 +67,7 @@ def swept(tmp_path_factory):
     project.commit()
     experiments = {
         "none": {"epochs": 0, "noise": 2},
-        "short": {"epochs": 5, "noise": 0.2, "note": HOSTILE},
+        "short": {"epochs": 5, "noise": 0.5, "note": HOSTILE},
         "long": {"epochs": 50, "noise": 0},
         "more": {"epochs": 3, "noise": 0, "rows": 300},
     }
