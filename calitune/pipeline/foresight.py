@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from calitune.core.callers import caller
 from calitune.core.split import Split
 from calitune.core.task import UNKNOWN
 from calitune.core.workspace import Workspace
@@ -18,9 +19,6 @@ def too_few_for_referral(target: float, workspace: Workspace) -> str:
         groups = proportions.of_cells(rows.groups, known)
         return proportions.proportion_interval(np.ones(len(groups), bool), groups)[0]
 
-    def override(key: str, value: float) -> str:
-        return f"-S {key}={value:g}" if workspace.is_project else f'params={{"{key}": {value:g}}}'
-
     pool = workspace.pool()
     val = pool.split.take(pool.validation)
     if (best := best_target(val)) >= target:
@@ -28,10 +26,11 @@ def too_few_for_referral(target: float, workspace: Workspace) -> str:
     groups = "" if val.groups is None else f" in {val.groups.max() + 1:,} groups"
     ways = ["label more images"]
     if best_target(pool.split) >= target:
-        ways.append(f"validate on the training images too with {override('data.folds', 5)}")
+        folds = caller().overrides({"data.folds": 5})
+        ways.append(f"validate on the training images too with {folds}")
     # Whole percentages, and tenths of one above 99%.
     steps = 100 if best < 0.99 else 1000
-    lower = override("decision.target_accuracy", math.floor(best * steps) / steps)
+    lower = caller().overrides({"decision.target_accuracy": math.floor(best * steps) / steps})
     ways.append(f"lower the target with {lower}, which they can support if none is a mistake")
     return (
         f"Validation has {len(val):,} images{groups}, and {100 * target:g}% accuracy takes "

@@ -58,7 +58,7 @@ class Step:
 @dataclass(frozen=True)
 class Answer:
     name: str
-    hundred: Hundred
+    hundred: Hundred | None  # 0.1.0 did not store what it takes
     targets: list[Target]  # those that the rule in use aims at
     steps: list[Step]
     more_to_do: int  # findings that call for an action and have no step
@@ -66,7 +66,9 @@ class Answer:
 
 def answer_of(evaluation: Evaluation, findings: Sequence[Finding]) -> Answer:
     shipped = evaluation.shipped
-    assert shipped is not None
+    if shipped is None:
+        step = Step("These figures are an earlier release's: run again.", caller().run_again())
+        return Answer(caller().name, None, [], [step], 0)
     targets = [_target(evaluation, "accuracy")]
     if RULES[shipped.rule].targets_sensitivity:
         targets.append(_target(evaluation, "sensitivity"))

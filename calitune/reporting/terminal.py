@@ -45,7 +45,8 @@ def answer_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
     kind = "labels" if evaluation.task_name == "multi" else "classes"
     names = abridge(classes, words.names_that_fit(classes, CLASS_NAMES_WIDTH))
     lines = [f"{answer.name}: {len(classes)} {kind} ({names})"]
-    lines.append(answer.hundred.sentence)
+    if answer.hundred:
+        lines.append(answer.hundred.sentence)
     lines += [f"{target.headline} {target.evidence}" for target in answer.targets]
     for number, step in enumerate(answer.steps, 1):
         cause = f" ({step.finding.code})" if step.finding else ""

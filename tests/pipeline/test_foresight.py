@@ -9,6 +9,7 @@ import pytest
 
 from calitune.calibration.thresholds import referral_threshold
 from calitune.core import progress
+from calitune.core.callers import Caller, FitCaller, advising
 from calitune.core.workspace import Workspace
 from calitune.pipeline.params import parse_params
 from calitune.pipeline.stage import call_stage
@@ -22,7 +23,8 @@ def said(folder, val, is_project=True, per_group=1, folds=0):
     columns = {"path": list(pixels), "label": rows % 2, "split": splits, "p": rows // per_group}
     data = {"image_size": 16, "folds": folds, "group_column": "p" if per_group > 1 else None}
     workspace = Workspace(folder, is_project, pd.DataFrame(columns), corrections=None)
-    with progress.shown(printed := io.StringIO()):
+    you = Caller() if is_project else FitCaller(None, folder, {})
+    with advising(you), progress.shown(printed := io.StringIO()):
         call_stage(prepare.main, parse_params({"data": data}), workspace, [])
     return printed.getvalue()
 

@@ -104,6 +104,13 @@ def test_a_run_ends_with_one_screen(name, request, monkeypatch):
     assert text.endswith("report.html: open it in a browser.")
 
 
+def test_figures_that_0_1_0_stored_are_shown_without_an_answer(two):
+    old = replace(two, evaluation=two.evaluation.replace(shipped=None, bundled=None))
+    accuracy = old.evaluation.regimes["probe"].test.accuracy
+    for text in (render(old), closing_text(old.evaluation, old.findings)):
+        assert f"{accuracy:.1%}" in text and "dvc repro" in text and "Of 100" not in text
+
+
 def test_the_lower_target_that_is_offered_can_be_supported():
     val, test = softmax_model(0, 70), softmax_model(1, 70)
     evaluation, findings = judged(val, test)
