@@ -19,11 +19,11 @@ data:
   fit: squash              # how an image becomes square: squash, pad or crop
   bands: null              # of files with many bands, the one or three to use, such as [4, 3, 2]
   window: auto             # past 8 bits: [low, high] become black and white; auto takes percentiles
-  val_fraction: 0.15       # share for validation, where calitune splits
-  test_fraction: 0.2       # share held out, where calitune splits
+  val_fraction: 0.15       # proportion for validation, where calitune splits
+  test_fraction: 0.2       # proportion held out, where calitune splits
   split_seed: 0            # drives the splits and the folds alone
   split_by: content        # content keeps held-out images held out; name cuts each class exactly
-  held_out: stable         # stable, or an exact share of each class; with val but no test, also val
+  held_out: stable         # stable, or an exact proportion of each class; with val but no test, also val
   folds: auto              # cross-validate in this many folds, or 0; auto is 5 where val is under 200
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 
@@ -63,7 +63,7 @@ calibration:
 decision:
   rule: most_probable      # what a predicted label is: most_probable, balanced or sensitivity
   target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
-  coverage: 0.9            # share of prediction sets that should hold the true class
-  target_sensitivity: 0.95 # for two classes, or several labels an image: share of positives to catch
+  coverage: 0.9            # proportion of prediction sets that should hold the true class
+  target_sensitivity: 0.95 # for two classes, or several labels an image: proportion of positives to catch
   positive_class: null     # for two classes: the positive one; null takes the rarer
-  unfamiliar_share: 0.02   # share of ordinary images that may be referred as unfamiliar; 0 is off
+  unfamiliar_share: 0.02   # proportion of ordinary images that may be referred as unfamiliar; 0 is off

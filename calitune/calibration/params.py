@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from calitune.calibration.rules import RULES, MostProbable
 from calitune.core.errors import CalituneError
-from calitune.core.params import OptionalText, Section, Share, ShareOrZero
+from calitune.core.params import OptionalText, Proportion, ProportionOrZero, Section
 from calitune.core.task import TASKS, TaskName
 
 
@@ -23,12 +23,12 @@ RuleName = Annotated[
 
 
 class DecisionParams(Section):
-    target_accuracy: Share = 0.95
-    coverage: Share = 0.9
-    target_sensitivity: Share = 0.95
+    target_accuracy: Proportion = 0.95
+    coverage: Proportion = 0.9
+    target_sensitivity: Proportion = 0.95
     positive_class: OptionalText = None
     rule: RuleName = MostProbable.name
-    unfamiliar_share: ShareOrZero = 0.02
+    unfamiliar_share: ProportionOrZero = 0.02
 
     def check_classes(self, classes: Sequence[str], task_name: TaskName = "single") -> None:
         """Refuse settings that do not suit these classes."""

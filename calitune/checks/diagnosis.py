@@ -46,7 +46,8 @@ def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
     advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
     if batchnorm.uses_batch_statistics(tuned.model, recipe.policy) and len(sample) > 1:
         faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
-        advice["bn_collapse"] = _batchnorm_advice(probe.model)
+        policy = batchnorm.safe_policy(probe.model.card.pretrained)
+        advice["bn_collapse"] = {"finetune.bn_policy": policy}
     findings = [
         Finding(code, "finetune", f"{fault} Try: {caller().trying(advice[code])}")
         for code, fault in faults.items()
@@ -128,10 +129,6 @@ def _bn_collapse(
         f"BatchNorm's running statistics do not fit the data: validation loss is "
         f"{running.mean():.3g} with them, and {batched.mean():.3g} with each batch's own."
     )
-
-
-def _batchnorm_advice(probe: Classifier) -> dict[str, object]:
-    return {"finetune.bn_policy": batchnorm.safe_policy(probe.card.pretrained)}
 
 
 def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> dict[str, object]:

@@ -3,12 +3,10 @@
 import sys
 import time
 from contextlib import chdir
-from enum import StrEnum
 from pathlib import Path
 from shlex import quote
-from typing import Annotated
+from typing import Annotated, Literal
 
-import typer
 from typer import Argument, Option
 
 from calitune.cli.options import Minutes, Overrides
@@ -54,23 +52,17 @@ def upgrade() -> None:
         print(f"\nwarning: {warning}", file=sys.stderr)
 
 
-class PublicSet(StrEnum):
-    digits = "digits"
-    cifar10 = "cifar10"
-    eurosat = "eurosat"
-
-
 def fetch(
-    name: Annotated[PublicSet, typer.Argument(help="The data set.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    name: Annotated[Literal["digits", "cifar10", "eurosat"], Argument(help="The data set.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write a public data set as class folders."""
     from calitune.dataset import public
 
     writers = {
-        PublicSet.digits: public.write_digits,
-        PublicSet.cifar10: public.write_cifar10,
-        PublicSet.eurosat: public.write_eurosat,
+        "digits": public.write_digits,
+        "cifar10": public.write_cifar10,
+        "eurosat": public.write_eurosat,
     }
     with new_folder(folder) as scratch:
         writers[name](scratch)

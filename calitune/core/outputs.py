@@ -48,9 +48,8 @@ class Outputs(Labelled):
     def load(cls, path: Path) -> "Outputs":
         with reading(path), np.load(path) as arrays:
             logits, targets = arrays["logits"], arrays["labels"]
-            task = task_named(
-                "multi" if targets.ndim == 2 else "single", arrays["classes"].tolist()
-            )
+            classes = arrays["classes"].tolist()
+            task = task_named("multi" if targets.ndim == 2 else "single", classes)
             if logits.shape != (len(targets), len(task.classes)):
                 raise ValueError("its logits do not fit its labels and classes")
             if not np.isfinite(logits).all():

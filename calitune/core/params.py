@@ -12,8 +12,8 @@ Auto = Literal["auto"]
 Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number from 0 to 4294967295")]
 Text = Annotated[str, Field(min_length=1, description="text")]
 OptionalText = Annotated[Text | None, Field(description="text, or null")]
-Share = Annotated[float, Field(gt=0, lt=1, description="a number above 0 and below 1")]
-ShareOrZero = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to below 1")]
+Proportion = Annotated[float, Field(gt=0, lt=1, description="a number above 0 and below 1")]
+ProportionOrZero = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to below 1")]
 Switch = Annotated[bool, Field(description="true or false")]
 
 

@@ -27,7 +27,7 @@ IMAGES = "images.npy"
 ROWS = "rows.npz"
 CONTENT_DIGITS = 32  # hexadecimal
 
-# Each is (size, size, 3) uint8. Those of a store are views of a mapped file, read only when used.
+# Each is (size, size, 3) uint8. Prepared ones are views of a mapped file, read only when used.
 Pictures = Sequence[np.ndarray] | np.ndarray
 
 

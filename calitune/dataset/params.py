@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from calitune.core.params import Auto, OptionalText, Section, Seed, Share, Switch, Text, or_auto
+from calitune.core.params import (
+    Auto,
+    OptionalText,
+    Proportion,
+    Section,
+    Seed,
+    Switch,
+    Text,
+    or_auto,
+)
 
 MAX_IMAGE_SIZE = 1024
 MAX_FOLDS = 20
@@ -59,8 +68,8 @@ class DataParams(Section):
         default=None, description="null, or one or three band numbers from 1, such as [4, 3, 2]"
     )
     window: Literal["auto", "bits"] | Window = or_auto("[low, high] with low below high, bits")
-    val_fraction: Share = 0.15
-    test_fraction: Share = 0.2
+    val_fraction: Proportion = 0.15
+    test_fraction: Proportion = 0.2
     split_seed: Seed = 0
     split_by: Literal["content", "name"] = "content"
     held_out: Literal["stable", "exact", "val"] = "stable"

@@ -6,10 +6,8 @@ hundred images estimate those statistics worse than pretraining did, and tiny ba
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -20,6 +18,7 @@ from calitune.core.split import Split
 from calitune.network.classifier import Classifier, Part
 from calitune.network.device import send
 from calitune.network.norms import BatchNorm, GroupNormAct, batch_norms, swap_in_groupnorm
+from calitune.network.taps import hooked
 
 ENOUGH_IMAGES = 10_000  # from here on, the training images' own statistics pay
 SAMPLE_PIXELS = 2**21  # that the layers are fitted to before the first step: 512 images of 64 px
@@ -128,14 +127,14 @@ def convert_to_groupnorm(model: Classifier, images: Tensor) -> None:
     """
     wanted = {}
 
-    def record(name: str, old: BatchNorm, x: Tensor) -> None:
+    def record(name: str, old: BatchNorm, inputs: tuple[Tensor]) -> None:
         y = nn.functional.batch_norm(
-            x, old.running_mean, old.running_var, old.weight, old.bias, eps=old.eps
+            inputs[0], old.running_mean, old.running_var, old.weight, old.bias, eps=old.eps
         )
         wanted[name] = torch.std_mean(y, (0, 2, 3))
 
-    def fit(name: str, new: GroupNormAct, x: Tensor) -> None:
-        y = nn.functional.group_norm(x, new.num_groups, eps=new.eps)
+    def fit(name: str, new: GroupNormAct, inputs: tuple[Tensor]) -> None:
+        y = nn.functional.group_norm(inputs[0], new.num_groups, eps=new.eps)
         std, mean = torch.std_mean(y, (0, 2, 3))
         old_std, old_mean = wanted[name]
         new.weight.copy_(new.weight.sign() * old_std / std.clamp_min(1e-3))
@@ -147,10 +146,10 @@ def convert_to_groupnorm(model: Classifier, images: Tensor) -> None:
         return
     model.eval()
     names = [name for name, m in batch_norms(model).items() if isinstance(m, nn.BatchNorm2d)]
-    with _on_input(model, names, record):
+    with hooked(model, names, record, before=True):
         model(images)
     swap_in_groupnorm(model)
-    with _on_input(model, names, fit):
+    with hooked(model, names, fit, before=True):
         model(images)
 
 
@@ -175,16 +174,3 @@ def logits_with_batch_statistics(
 def _norms_of(model: nn.Module, stages: list[Part]) -> list[BatchNorm]:
     owners = {name.rpartition(".")[0] for stage in stages for name in stage.parameters}
     return [norm for name, norm in batch_norms(model).items() if name in owners]
-
-
-@contextmanager
-def _on_input(
-    model: nn.Module, names: Iterable[str], call: Callable[[str, Any, Tensor], None]
-) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for name in names:
-            layer = model.get_submodule(name)
-            hooks.enter_context(
-                layer.register_forward_pre_hook(lambda m, args, name=name: call(name, m, args[0]))
-            )
-        yield

@@ -4,7 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -97,17 +97,14 @@ def checkpoint_in(folder: Path, name: str) -> Iterator[Checkpoint]:
 
     Queued experiments with the same inputs have the same name, so they take turns.
     """
-    checkpoint = Checkpoint(folder / f"{name}.safetensors")
-    if not processes.is_first():
+    is_first = processes.is_first()
+    if is_first:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
+    with FileLock(folder / f"{name}.lock") if is_first else nullcontext():
         processes.wait_for_all()
-        yield checkpoint
+        yield Checkpoint(folder / f"{name}.safetensors")
         processes.wait_for_all()
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / ".gitignore").write_text("*\n")
-    with FileLock(folder / f"{name}.lock"):
-        processes.wait_for_all()
-        yield checkpoint
-        processes.wait_for_all()
-        for path in folder.glob(f"{name}*.safetensors"):
-            path.unlink()
+        if is_first:
+            for path in folder.glob(f"{name}*.safetensors"):
+                path.unlink()

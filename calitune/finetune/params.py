@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from calitune.core.params import Auto, Section, ShareOrZero, Switch, or_auto
+from calitune.core.params import Auto, ProportionOrZero, Section, Switch, or_auto
 
 
 class FinetuneParams(Section):
@@ -17,16 +17,16 @@ class FinetuneParams(Section):
     unfreeze: Literal["all", "progressive"] = "all"
     optimizer: Literal["adamw", "sgd"] = "adamw"
     weight_decay: Annotated[float, Field(ge=0)] | Auto = or_auto("a number from 0")
-    warmup: ShareOrZero = 0.1
+    warmup: ProportionOrZero = 0.1
     batch_size: Annotated[int, Field(ge=1)] | Auto = or_auto("a whole number from 1")
     clip_gradients: Switch = True
-    label_smoothing: ShareOrZero = 0.1
+    label_smoothing: ProportionOrZero = 0.1
     head: Literal["linear", "mlp"] = "linear"
     head_init: Literal["probe", "random"] = "probe"
     head_width: int = Field(
         default=512, ge=1, le=16384, description="a whole number from 1 to 16384"
     )
-    head_dropout: ShareOrZero = 0.2
+    head_dropout: ProportionOrZero = 0.2
     flips: Literal["auto", "none", "mirror", "all"] = "auto"
     shift: Annotated[float, Field(ge=0, le=0.5)] | Auto = or_auto("a number from 0 to 0.5")
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

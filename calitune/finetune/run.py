@@ -1,6 +1,6 @@
 """The fine-tune: one run of the loop or, under cross-validation, one a fold and a last on all."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,15 +37,13 @@ def finetune(
     probe: Trained, pool: Pool, recipe: Recipe, seed: int, checkpoints: Path | None = None
 ) -> Finetuned:
     """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
-    with (
-        checkpoint_in(checkpoints, fingerprint(probe.model, pool, (recipe, seed)))
-        if checkpoints
-        else nullcontext()
-    ) as checkpoint:
-        folds = []
-        if pool.is_cross_validated:
-            for number in range(len(pool.folds)):
-                folds.append(_fold(probe, recipe, pool, number, seed, checkpoint))
+    with ExitStack() as stack:
+        checkpoint = None
+        if checkpoints:
+            name = fingerprint(probe.model, pool, (recipe, seed))
+            checkpoint = stack.enter_context(checkpoint_in(checkpoints, name))
+        numbers = range(len(pool.folds)) if pool.is_cross_validated else []
+        folds = [_fold(probe, recipe, pool, number, seed, checkpoint) for number in numbers]
         final = train(probe.model, recipe, pool, seed, checkpoint)
         features = features_of(fuse_batchnorm(final.model), pool.split.images, "features")
         require_finite(float(np.abs(features).max()), recipe)

@@ -5,7 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,17 +126,19 @@ class _OpenBlocks:
         self.lock = threading.Lock()
         self.needs: list[int] = []
 
-    def enter(self, need: int) -> None:
+    @contextmanager
+    def block(self, need: int) -> Iterator[None]:
         with self.lock:
             if not self.needs:
                 self.callers_settings = _KernelSettings.read()
             self.needs.append(need)
             self.settings().apply()
-
-    def leave(self, need: int) -> None:
-        with self.lock:
-            self.needs.remove(need)
-            self.settings().apply()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.needs.remove(need)
+                self.settings().apply()
 
     def settings(self) -> _KernelSettings:
         if not self.needs:
@@ -165,17 +167,11 @@ def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[
 
     An operation that has no such kernel still runs, and PyTorch warns of it by name.
     """
-    if device.type != "cuda":
-        yield
-        return
     need = FULL_PRECISION
     if deterministic:
         need = REPEATABLE_GRADIENTS if torch.is_grad_enabled() else REPEATABLE
-    _open_blocks.enter(need)
-    try:
+    with _open_blocks.block(need) if device.type == "cuda" else nullcontext():
         yield
-    finally:
-        _open_blocks.leave(need)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from calitune.core.split import Pictures, Split
 from calitune.network.classifier import Classifier
 from calitune.network.device import exact_kernels, send, with_gradients
 from calitune.network.norms import activation_of
+from calitune.network.taps import hooked
 
 
 def batch_size(side: int, device: torch.device) -> int:
@@ -78,8 +78,7 @@ def fuse_batchnorm(model: Classifier) -> Classifier:
     with `model`, and `model` itself is returned.
     """
     pictures = noise(2, model.card.backbone.size)
-    with _finding_pairs(model) as norm_after:
-        expected = features_of(model, pictures)
+    expected, norm_after = _features_and_pairs(model, pictures)
     if not norm_after:
         return model
     fast = copy.deepcopy(model).eval()
@@ -94,9 +93,8 @@ def fuse_batchnorm(model: Classifier) -> Classifier:
     return fast if (error <= 1e-4 * size).all() else model
 
 
-@contextmanager
-def _finding_pairs(model: nn.Module) -> Iterator[dict[str, str]]:
-    """Yield a dict that a forward pass fills: each convolution, and the BatchNorm that reads it.
+def _features_and_pairs(model: Classifier, pictures: Pictures) -> tuple[np.ndarray, dict[str, str]]:
+    """The features, and each convolution's name with that of the BatchNorm that reads it.
 
     Watching a pass needs no knowledge of the architecture.
     """
@@ -109,11 +107,9 @@ def _finding_pairs(model: nn.Module) -> Iterator[dict[str, str]]:
         else:
             norm_after.update({conv: name for tensor, conv in convolved if tensor is inputs[0]})
 
-    with ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
-                hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
-        yield norm_after
+    names = [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.BatchNorm2d)]
+    with hooked(model, names, watch):
+        return features_of(model, pictures), norm_after
 
 
 @contextmanager

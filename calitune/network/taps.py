@@ -6,12 +6,25 @@ own code runs as it is.
 
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+
+
+@contextmanager
+def hooked(
+    net: nn.Module, names: Iterable[str], hook: Callable[..., None], before: bool = False
+) -> Iterator[None]:
+    """Call `hook(name, module, inputs, output)` after each named module, or `before` its output."""
+    with ExitStack() as hooks:
+        for name in names:
+            module = net.get_submodule(name)
+            register = module.register_forward_pre_hook if before else module.register_forward_hook
+            hooks.enter_context(register(partial(hook, name)))
+        yield
 
 
 @contextmanager
@@ -27,9 +40,7 @@ def listening(net: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Tensor
             outputs.pop(name, None)
             outputs[name] = output
 
-    with ExitStack() as hooks:
-        for name in names:
-            hooks.enter_context(net.get_submodule(name).register_forward_hook(partial(keep, name)))
+    with hooked(net, names, keep):
         yield outputs
 
 

@@ -3,13 +3,13 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from calitune.cli.projects import PublicSet, fetch
+from calitune.cli.projects import fetch
 from calitune.core.errors import CalituneError
 from calitune.dataset.public import write_class_folders
 
 
 def test_fetch_writes_every_digit_under_its_class(tmp_path):
-    fetch(PublicSet.digits, tmp_path / "digits")
+    fetch("digits", tmp_path / "digits")
     digits = load_digits()
     files = sorted((tmp_path / "digits").glob("*/*.png"), key=lambda path: path.name)
     assert [int(path.parent.name) for path in files] == digits.target.tolist()
@@ -21,7 +21,7 @@ def test_fetch_overwrites_nothing(tmp_path):
     (tmp_path / "mine.txt").write_text("kept")
     for target in [tmp_path, tmp_path / "mine.txt"]:
         with pytest.raises(CalituneError, match="overwrites nothing"):
-            fetch(PublicSet.digits, target)
+            fetch("digits", target)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 

@@ -75,8 +75,7 @@ class LibraryBackbone(base.Backbone):
     def create(cls, params: ModelParams, size: int) -> base.Backbone:
         name = params.backbone
         source, revision = _source(params)
-        whole = _config(params)
-        config = getattr(whole, "vision_config", whole)  # CLIP and its kin: the vision tower alone
+        config = _config(params)
         patch = getattr(config, "patch_size", None)
         saved = json.loads(config.to_json_string(use_diff=False))
         for key in ("id2label", "label2id", "_name_or_path"):
@@ -110,8 +109,7 @@ class LibraryBackbone(base.Backbone):
 
     @classmethod
     def own_size(cls, params: ModelParams) -> int | None:
-        whole = _config(params)
-        size = getattr(getattr(whole, "vision_config", whole), "image_size", None)
+        size = getattr(_config(params), "image_size", None)
         return size[0] if isinstance(size, list | tuple) else size
 
     def forward(self, images: Tensor) -> Tensor:
@@ -143,9 +141,10 @@ def _source(params: ModelParams) -> tuple[str, str | None]:
 def _config(params: ModelParams) -> Any:
     source, revision = _source(params)
     with base.fetching(params.backbone, revision, _SUGGESTIONS), _quietly():
-        return transformers.AutoConfig.from_pretrained(
+        whole = transformers.AutoConfig.from_pretrained(
             source, revision=revision, trust_remote_code=False
         )
+    return getattr(whole, "vision_config", whole)  # CLIP and its kin: the vision tower alone
 
 
 def _normalisation(source: str, revision: str | None) -> tuple[list[float], list[float], bool]:
