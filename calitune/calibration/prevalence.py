@@ -29,7 +29,7 @@ def embodied(calibrated: np.ndarray, val: Outputs, expected: np.ndarray) -> np.n
     gained, lost = flows.sum(axis=0) - own, counts - own
 
     # The variance of their difference, as the probabilities have it or as the labels do.
-    squares = np.vecdot(probabilities, probabilities, axis=0)
+    squares = (probabilities**2).sum(axis=0)
     variance = np.maximum(gained + own - squares, squares + counts - 2 * own).clip(1)
     variance *= design_effect(probabilities.argmax(1) == targets, numbered(val.groups, len(val)))
     significant = (gained - lost) ** 2 > ndtri(IMBALANCE_ALPHA / 2 / len(counts)) ** 2 * variance

@@ -165,19 +165,18 @@ def _what_changed(old: Calibration, new: Calibration, site: Outputs) -> str:
 
 def _how_to_decide(new: Calibration, site: Outputs, after: DecidedRows) -> str:
     target = new.decision.target_accuracy
-    way = (
-        f"`-S decision.target_accuracy={lower:g}`" if (lower := reachable_target(new, site)) else ""
-    )
-    more = "If more images fare as these did, labelling them is unlikely to be enough."
-    if enough := rows_that_would_do(new, after):
-        more = f"About {enough:,} labelled images would do, if the new ones fare as these did."
+    said = [f"These {len(site):,} images cannot support a target accuracy of {100 * target:g}%."]
+    if lower := reachable_target(new, site):
+        option = f"-S decision.target_accuracy={lower:g}"
+        said.append(f"To accept less, run this command with `{option}` and another --out.")
     least = rows_without_a_mistake(target)
     if site.task.exclusive and independent_units(site.groups, len(site)) < least:
-        more += f" It takes at least {least:,} independent ones, however well they fare."
-    return (
-        f"These {len(site):,} images cannot support a target accuracy of {100 * target:g}%"
-        f"{way and f'; run this command with {way} to accept less'}. {more}"
-    )
+        said.append(f"Your target takes at least {least:,} independent images.")
+    if enough := rows_that_would_do(new, after):
+        said.append(f"About {enough:,} labelled images would do, if they fare as these did.")
+    else:
+        said.append("If more images fare as these did, labelling them is unlikely to be enough.")
+    return " ".join(said)
 
 
 def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:
