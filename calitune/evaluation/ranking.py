@@ -76,8 +76,9 @@ def _in_one_order(*runs: Outputs) -> list[Outputs]:
             replace(run, rows=run.rows.drop(columns="content", errors="ignore")) for run in runs
         )
     # Copies of one file may have different labels.
-    orders = (np.lexsort([run.task.as_text(run.targets), _identities(run)]) for run in runs)
-    return [run.take(order) for run, order in zip(runs, orders, strict=True)]
+    labels = (np.array(run.task.as_text(run.targets)) for run in runs)
+    pairs = zip(runs, labels, strict=True)
+    return [run.take(np.lexsort([label, _identities(run)])) for run, label in pairs]
 
 
 def _identities(run: Outputs) -> np.ndarray:
