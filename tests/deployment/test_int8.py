@@ -12,6 +12,7 @@ from calitune import CalituneError, Predictor
 from calitune.calibration.bundle import open_bundle
 from calitune.core import paths
 from calitune.core.pool import Pool
+from calitune.core.workspace import Workspace
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
 from calitune.deployment.int8 import Measured, Training, _correct, _quantised, comparison
@@ -31,7 +32,7 @@ def built(tmp_path_factory, site, _tiny, make_bundle):
         shutil.rmtree(paths.store("test"))
         pool = Pool.of(prepared.train, prepared.val, cross_validate=True)
         probe = train_probe(_tiny, pool, "all")
-        probe.save("probe")
+        probe.save(Workspace(), "probe")
         made = make_bundle(probe.model, pool, prepared.info.preprocessing, probe.val)
         shutil.copytree(made, paths.BUNDLE)
         paths.PARAMS.write_text("seed: 0")
