@@ -58,7 +58,7 @@ class Run:
     evaluation: Evaluation | None = None
     held_out_digest: str | None = None
     val: Outputs | None = None  # the bundled model's, calibrated
-    seconds: float | None = None  # of training, both regimes together
+    seconds: dict[str, float] = field(default_factory=dict)  # of training, by regime
     problem: str | None = None
     is_stale: bool = False  # params.yaml was edited after the run
 
@@ -188,7 +188,7 @@ def _with_logits(run: Run, fetch: Fetch) -> Run:
     recorded = run.evaluation.shipped_figures("val").nll_after
     if recorded is None or not math.isclose(recorded, val.nll().mean(), abs_tol=1e-4):
         return replace(run, problem="its metrics are not those of its logits: run `dvc repro`")
-    seconds = sum(Cost.load(fetch(paths.cost(each))).seconds for each in paths.REGIMES)
+    seconds = {each: Cost.load(fetch(paths.cost(each))).seconds for each in paths.REGIMES}
     return replace(run, val=val, seconds=seconds)
 
 

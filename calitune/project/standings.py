@@ -13,6 +13,8 @@ from calitune.project.revisions import Run, command_to_apply, read_runs
 
 Verdict = Literal["better", "worse", "cannot tell", "not comparable"]
 
+PROBE_WORK = ("model.backbone", "model.features", "data.image_size", "data.folds")
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -51,9 +53,9 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
         others = {name: val for name, val in vals.items() if name != baseline.revision.name}
         comparisons = ranking.against(baseline.val, ranking.comparable_with(baseline.val, others))
 
+    seconds = {run.revision.name: _cost(run, runs) for run in runs if run.seconds}
     chosen = best = gap = None
     if len(contenders := ranking.contenders(vals)) > 1:
-        seconds = {run.revision.name: run.seconds or 0.0 for run in runs}
         # A run can be worse than the baseline, and yet too unlike the best to be told from it.
         worse = [name for name, each in comparisons.items() if each.verdict == "worse"]
         chosen, best, gap = ranking.cheapest_good_run(contenders, seconds, ruled_out=worse)
@@ -80,7 +82,7 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
             params={key: run.params[key] for key in differing if key in run.params},
             stale=run.is_stale,
             ships=evaluation.chosen if evaluation else None,
-            seconds=run.seconds,
+            seconds=seconds.get(name),
             val=val,
             test=evaluation.shipped_figures("test") if evaluation else ShippedFigures(),
             held_out_digest=run.held_out_digest,
@@ -89,6 +91,16 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
         )
         standings.append(standing)
     return Standings(standings, best, gap)
+
+
+def _cost(run: Run, runs: Sequence[Run]) -> float:
+    """Seconds of training. The same probe costs the same, however busy the machine was."""
+
+    def work(each: Run) -> tuple[object, ...]:
+        return len(each.val or ()), *map(each.params.get, PROBE_WORK)
+
+    alike = (each for each in runs if each.seconds and work(each) == work(run))
+    return min(each.seconds["probe"] for each in alike) + run.seconds["finetune"]
 
 
 def _reason(run: Run, baseline: Run) -> str | None:

@@ -33,7 +33,7 @@ STAGE = {
 }
 
 
-def simulate(root, epochs, noise, rows=200, note="plain"):
+def simulate(root, epochs, noise, rows=200, note="plain", probe_seconds=1):
     """What a run leaves. The probe's logits have a noise of 2, and an epoch takes a second."""
     rng, noises = np.random.default_rng(1), {"probe": 2, "finetune": noise}
     errors = rng.normal(size=(rows, 4))
@@ -43,7 +43,7 @@ def simulate(root, epochs, noise, rows=200, note="plain"):
     )
     calibrations = {name: fitted(split, name) for name, split in val.items()}
     evaluation, _ = evaluate_run(calibrations, val, test, QUICK)
-    for name, seconds in {"probe": 1, "finetune": epochs}.items():
+    for name, seconds in {"probe": probe_seconds, "finetune": epochs}.items():
         val[name].save(root / paths.logits(name, "val"))
         calibrations[name].save(root / paths.calibration(name))
         Cost(seconds=seconds).save(root / paths.cost(name))
@@ -66,7 +66,7 @@ def swept(tmp_path_factory):
     project.run("dvc", "commit", "--force")
     project.commit()
     experiments = {
-        "none": {"epochs": 0, "noise": 2},
+        "none": {"epochs": 0, "noise": 2, "probe_seconds": 30},  # on a busy machine
         "short": {"epochs": 5, "noise": 0.5, "note": HOSTILE},
         "long": {"epochs": 50, "noise": 0},
         "more": {"epochs": 3, "noise": 0, "rows": 300},
