@@ -160,12 +160,13 @@ def _read_sheet(path: Path, required: Sequence[str]) -> tuple[int, list[str], Re
             candidates[name] = (max(scores), records[scores.index(max(scores)) :])
     if not candidates:
         raise CalituneError(f"{path} holds no table.")
-    complete = [name for name, (best, _) in candidates.items() if best[0] == len(set(required))]
+    complete = [name for name, (score, _) in candidates.items() if score[0] == len(set(required))]
     if required and len(complete) > 1:
         raise CalituneError(
             f"{path} has these columns on the sheets {abridge(map(repr, complete))}. Put all rows "
             "on one sheet, or save the right one as CSV."
         )
+    # Between sheets, the header's line and width do not count: the first sheet wins a tie.
     _, [(line, header), *records] = max(candidates.values(), key=lambda found: found[0][:2])
     return line, header, records
 
@@ -189,7 +190,7 @@ def _read_csv(path: Path, required: Sequence[str]) -> tuple[int, list[str], Reco
 
 
 def _score(cells: list[str], line: int, required: Sequence[str]) -> tuple[int, ...]:
-    """How much a row looks like the header."""
+    """How much a row looks like the header. The required columns that it names count first."""
     named = len(set(map(_key, required)).intersection(map(_key, cells)))
     filled = sum(map(bool, cells))
     return named, filled > 1, -line, filled

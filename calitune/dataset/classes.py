@@ -1,12 +1,11 @@
 """The classes of a source: their names, their order, and what they need in order to train."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.task import Task, task_named
-from calitune.dataset.entries import Entry, Listing, labels_among
+from calitune.dataset.entries import Entry, Listing, by_key, labels_among
 from calitune.dataset.tasks import labelling_for
 
 MAX_CLASSES = 10_000
@@ -17,9 +16,8 @@ def name_classes(listing: Listing, names: list[str]) -> None:
     by_number = {str(number): name for number, name in enumerate(names)}
     if len(set(names)) < len(names) or not all(names):
         raise CalituneError(f"each class needs a name of its own, and these are {abridge(names)}.")
-    if unnamed := sorted(
-        labels_among(listing.entries).union(listing.columns or []) - by_number.keys()
-    ):
+    labels = labels_among(listing.entries).union(listing.columns or [])
+    if unnamed := sorted(labels - by_number.keys()):
         raise CalituneError(
             f"the class names ({abridge(names)}) stand for the labels 0 to {len(names) - 1}, and "
             f"the source also has {abridge(map(repr, unnamed))}. List a name for each number from "
@@ -76,9 +74,7 @@ def as_model_knows(classes: Sequence[str], listing: Listing, source: str) -> lis
 
 
 def _refuse_lookalikes(labels: set[str]) -> None:
-    spellings = defaultdict(list)
-    for label in sorted(labels):
-        spellings[label.casefold()].append(repr(label))
+    spellings = by_key((label.casefold(), repr(label)) for label in sorted(labels))
     if clashes := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         raise CalituneError(
             f"these classes differ only in case: {abridge(clashes, separator='; ')}. Spell them "

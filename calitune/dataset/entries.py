@@ -1,12 +1,18 @@
-"""What a source lists, whichever kind it is: its images, and those that are left out."""
+"""What a source lists, whichever kind it is: its images, their labels, and what is left out."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+import numpy as np
+
+from calitune.core.errors import CalituneError, abridge
 from calitune.core.records import Finding
-from calitune.core.task import JOINER, TaskName
+from calitune.core.task import JOINER, UNKNOWN, TaskName
+from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source
 
 PATIENT_ID = "PatientID"  # as data.group_column, where no table has such a column
@@ -17,6 +23,9 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,49 @@ class Listing:
     advice: list[str] = field(default_factory=list)  # what to try if one class is too few
 
 
+@dataclass(frozen=True, slots=True)
+class Labels:
+    present: tuple[str, ...]
+    unknown: tuple[str, ...] = ()
+
+
+def one_label(name: str) -> Labels:
+    return Labels((name,) if name else ())
+
+
+def labels_in_flags(flags: np.ndarray, names: Sequence[str], params: DataParams) -> list[Labels]:
+    meaning = {"absent": 0, "present": 1, "left_out": UNKNOWN}[params.unknown_labels]
+
+    def having(value: int, row: list[int]) -> tuple[str, ...]:
+        return tuple(sorted(name for name, cell in zip(names, row, strict=True) if cell == value))
+
+    rows = np.where(flags == UNKNOWN, meaning, flags).tolist()
+    return [Labels(having(1, row), having(UNKNOWN, row)) for row in rows]
+
+
+def choose_task(rows: Sequence[Labels], places: Iterable[str], params: DataParams) -> TaskName:
+    """`places` says where each row is, for a message."""
+    several = [
+        f"{place} ({' and '.join(row.present)})"
+        for place, row in zip(places, rows, strict=True)
+        if len(row.present) > 1
+    ]
+    if several and params.task == "single":
+        raise CalituneError(
+            f"data.task is single, and the source is multi-label: {abridge(several, 3)}. Set "
+            "data.task to auto, or keep one label an image."
+        )
+    return "multi" if several or params.task == "multi" else "single"
+
+
+def why_unusable(row: Labels, task: TaskName, columns: Sequence[str] | None) -> str | None:
+    if task == "multi":
+        return "every label is unknown" if columns and len(row.unknown) == len(columns) else None
+    if row.present:
+        return None
+    return "no label; data.task: multi keeps such images" if columns else "no label in the table"
+
+
 def split_named(name: str) -> str | None:
     """The split that a name such as `valid`, `seg_test` or `TrainingData` stands for, if any."""
     words = re.findall("[a-z]+", name.lower())
@@ -106,6 +158,14 @@ def of_split(split: str, entries: Iterable[Entry]) -> list[Entry]:
 
 def labels_among(entries: Iterable[Entry]) -> set[str]:
     return {label for entry in entries for label in entry.labels}
+
+
+def by_key(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
+    """The items that share each key, in the order in which they came."""
+    items = defaultdict(list)
+    for key, item in pairs:
+        items[key].append(item)
+    return dict(items)
 
 
 def tidy(label: str) -> str:

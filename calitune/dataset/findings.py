@@ -1,14 +1,13 @@
 """Findings about the images: leaks between splits, and pictures that do not look right."""
 
 import posixpath
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from statistics import median
 
 from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.core.records import Finding
-from calitune.dataset.entries import PATIENT_ID, Entry
+from calitune.dataset.entries import PATIENT_ID, Entry, by_key
 from calitune.dataset.pixels.images import Traits
 
 PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing", "-", "-1", "?"}
@@ -27,8 +26,7 @@ def check_images(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> list
 def check_pictures(faults: Mapping[str, str], unlike: Mapping[str, str]) -> list[Finding]:
     """Both map ids to what is the matter with their pictures."""
     findings = []
-    for fault in sorted(set(faults.values())):
-        ids = [id for id in faults if faults[id] == fault]
+    for fault, ids in sorted(by_key((fault, id) for id, fault in faults.items()).items()):
         message = f"{len(ids):,} of the pictures came out {fault}: {abridge(ids, 5)}. Look at them."
         if caller().trains:
             message += (
@@ -48,10 +46,7 @@ def check_pictures(faults: Mapping[str, str], unlike: Mapping[str, str]) -> list
 
 def _sets(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
     """The entries that share a key, among those that have one."""
-    sets = defaultdict(list)
-    for entry in filter(key, entries):
-        sets[key(entry)].append(entry)
-    return list(sets.values())
+    return list(by_key((key(entry), entry) for entry in entries if key(entry)).values())
 
 
 def _spans_splits(entries: Sequence[Entry]) -> bool:
@@ -86,7 +81,7 @@ def _torn_groups(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iter
         yield (
             f"Your splits put images of one group in two splits, which flatters the scores: "
             f"{abridge(torn)}. To split by group, set data.split_column to null for a table, or "
-            "data.layout to any/class for class folders."
+            "data.layout to any/class for class folders, with an any/ for each level above them."
         )
     patients = _sets(entries, lambda entry: traits[entry.id].patient)
     torn = [name(patient) for patient in patients if _spans_splits(patient)]
@@ -116,10 +111,8 @@ def _masks(entries: Sequence[Entry], traits: Mapping[str, Traits]) -> Iterator[s
     masks = [entry.id for entry in entries if traits[entry.id].is_masklike]
     if not 0.02 < len(masks) / len(entries) < 0.9:  # a stray one, or a data set of drawings
         return
-    folders = Counter(posixpath.dirname(id) for id in masks)
-    examples = [
-        next(id for id in masks if posixpath.dirname(id) == name) for name in list(folders)[:5]
-    ]
+    by_folder = by_key((posixpath.dirname(id), id) for id in masks)
+    examples = [ids[0] for ids in by_folder.values()][:5]
     yield (
         f"{len(masks):,} images look like masks, with a few flat colours on black, unlike the "
         f"others: {', '.join(examples)} and so on. Leave masks out with data.exclude, such as "

@@ -79,6 +79,10 @@ class DataParams(Section):
     skip_unreadable: Switch = False
 
     @property
+    def label_titles(self) -> list[str]:
+        return self.label_columns or [self.label_column]
+
+    @property
     def table_names(self) -> list[str]:
         names = [self.table] if isinstance(self.table, str) else self.table or []
         return list(dict.fromkeys(name.replace("\\", "/") for name in names))

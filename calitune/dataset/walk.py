@@ -18,27 +18,54 @@ _PAPERWORK = (*_TABLES, ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
 _NOTES = ("readme", "license", "licence", "dicomdir")
 
 
-def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file, sorted by name within each folder. Links are followed, but never in a circle."""
+def walk(
+    folder: Path, _prefix: str = "", _above: frozenset[Path] = frozenset()
+) -> Iterator[tuple[str, Path]]:
+    """Every file's id and path, sorted by name. Links are followed, but never in a circle.
+
+    A folder that cannot be read is given in the place of its files, with a slash after its id.
+    """
     real = folder.resolve()
     if real in _above:
         return
-    with os.scandir(folder) as found:
-        children = sorted(found, key=lambda child: child.name)
+    try:
+        with os.scandir(folder) as found:
+            children = sorted(found, key=lambda child: child.name)
+    except OSError:
+        yield _prefix or "./", folder
+        return
     for child in children:
         if child.name.startswith((".", "~$")) or child.name.lower() in _JUNK:
             continue
-        if child.is_dir():
-            yield from walk(folder / child.name, _above | {real})
+        id, path = _prefix + id_of(child.name), folder / child.name
+        # `child.is_dir` raises for a link that leads to itself, or through a closed folder.
+        if os.path.isdir(path) if child.is_symlink() else child.is_dir():  # noqa: PTH112
+            yield from walk(path, f"{id}/", _above | {real})
         else:
-            yield folder / child.name
+            yield id, path
+
+
+def id_of(path: str) -> str:
+    """A file's id is its path below the source, with forward slashes and stray bytes escaped."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    """A folder that cannot be read is among them, so that it is named as an unreadable image is."""
+    return (path for id, path in walk(folder) if id.endswith("/") or is_image(path))
+
+
+def other_files(folder: Path) -> Iterator[Path]:
+    """The files that `find_images` leaves out, and that a person might take for images."""
+    files = (path for id, path in walk(folder) if not id.endswith("/"))
+    return (path for path in files if not is_image(path) and not is_paperwork(path))
 
 
 def is_image(path: Path) -> bool:
     """By its name. Scanners name their DICOM files IM0001 or 1.2.840.7, so those are opened."""
     if path.name.lower().endswith(SUFFIXES):
         return True
-    if is_paperwork(path) or not path.is_file() or not os.access(path, os.R_OK):
+    if is_paperwork(path) or not os.access(path, os.R_OK) or not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(132)[128:] == b"DICM"
@@ -58,17 +85,6 @@ def is_excluded(id: str, patterns: Sequence[str]) -> bool:
 
 def tables_among(ids: Iterable[str]) -> list[str]:
     """The likeliest first: a source may also have a text or JSON file for every image."""
-    tables = [
-        id for id in ids if id.lower().endswith(_TABLES) and not id.lower().startswith(_NOTES)
-    ]
+    tables = [id for id in ids if id.lower().endswith(_TABLES)]
+    tables = [id for id in tables if not (id.lower().startswith(_NOTES) and id.endswith(".txt"))]
     return sorted(tables, key=lambda id: (id.lower().endswith((".txt", ".json")), id.count("/")))
-
-
-def files_by_id(folder: Path) -> dict[str, Path]:
-    return {id_of(path, folder): path for path in walk(folder)}
-
-
-def id_of(path: Path, folder: Path) -> str:
-    """The path below `folder`, with forward slashes and any stray bytes escaped."""
-    below = "/".join(path.parts[len(folder.parts) :])
-    return os.fsencode(below).decode(errors="backslashreplace")

@@ -14,8 +14,8 @@ from PIL import Image
 from calitune.core import progress
 from calitune.core.errors import CalituneError, abridge
 from calitune.dataset.pixels.formats import COLOUR_BANDS, Buffer, Source, is_one_image, take_image
-from calitune.dataset.pixels.images import find_images, other_files
 from calitune.dataset.sources.arrays import count_images_in, images_in
+from calitune.dataset.walk import find_images, other_files
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 One: TypeAlias = AnyPath | Buffer | BinaryIO | np.ndarray | Image.Image | Mapping[str, object]

@@ -236,16 +236,44 @@ def test_where_the_choice_is_open_each_option_is_listed_and_works(run, put, sour
     assert classes == [[*"bgr"], ["elm", "red oak"], [*"xy"]]
 
 
+def test_a_table_is_not_taken_for_a_licence_by_its_name(put, source):
+    for file in FLAT:
+        put(file)
+    (source / "license_plates.csv").write_text(csv(path=FLAT, label=LABELS))
+    advice = "\n".join(suggest_options(source, DataParams()))
+    assert options_in(advice) == [{"table": "license_plates.csv"}]
+
+
 def test_images_in_no_row_are_counted(lay_out, run, capsys):
     lay_out("hugging_face")
     run(table="test/metadata.csv", path_column="file_name")
     assert "18 of the source's images are in no row of test/metadata.csv" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("table", ["train.csv", "labels.csv"])
+def test_another_splits_file_does_not_stand_in_for_a_missing_one(run, fill, source, table):
+    fill("train_images", "test_images", count=24)
+    (source / "train_images" / "20.png").unlink()
+    columns = {"split": "train"} if table == "labels.csv" else {}
+    (source / table).write_text(csv(path=[f"{n}.png" for n in ROWS], label=LABELS, **columns))
+    with pytest.raises(CalituneError, match=r"line 22: '20\.png' matches no file"):
+        run(table=table)
+    manifest = run(table=table, skip_unreadable=True).manifest
+    assert set(manifest) == {f"train_images/{n}.png" for n in ROWS if n != 20}
+
+
+def test_a_joined_table_without_the_labels_columns_is_refused(run, put, source):
+    for file in FLAT:
+        put(file)
+    (source / "train.csv").write_text(csv(slice(18), path=FLAT, a=[0, 1] * 12, b=[0, 1, 1] * 8))
+    (source / "test.csv").write_text(csv(slice(18, 24), path=FLAT))
+    with pytest.raises(CalituneError, match=r"test\.csv has no column 'a' or 'b'"):
+        run(table=["train.csv", "test.csv"], label_columns=["a", "b"])
+
+
 def test_a_joined_table_is_named_in_a_refusal(lay_out, run, source):
     lay_out("hugging_face")
     (source / "val" / "1.png").rename(source / "val" / "gone.png")
-    (source / "train" / "1.png").unlink()
     with pytest.raises(CalituneError, match=r"line 3 of val/metadata\.csv: '1\.png' matches no"):
         run()
 

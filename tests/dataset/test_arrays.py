@@ -22,6 +22,11 @@ def run_arrays(run):
     return run_arrays
 
 
+def test_an_empty_label_is_no_class(run_arrays):
+    result = run_arrays(images=PIXELS, labels=["cat", "dog", ""] * 12)
+    assert (result.info.classes, len(result.census["skipped"])) == (["cat", "dog"], 12)
+
+
 def test_medmnist_keeps_its_splits_and_its_class_numbers(run_arrays):
     parts = {"test": slice(30, 36), "val": slice(24, 30), "train": slice(24)}
     result = run_arrays(

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
 from calitune.core.errors import CalituneError
+from calitune.dataset.pixels.images import short_side
+from calitune.prediction.inputs import gather
 
 
 def test_junk_is_neither_class_nor_image_and_the_rest_is_reported(run, fill, put, source):
@@ -105,3 +109,24 @@ def test_val_can_be_the_held_out_set(run, fill):
     fill("test/cat")
     with pytest.raises(CalituneError, match="train and val and no test"):
         run(held_out="val")
+
+
+def test_a_folder_that_cannot_be_read_is_named(run, fill, source, monkeypatch):
+    fill("cat", "dog", "closed")
+    scandir = os.scandir
+
+    def refusing(path):  # permissions do not stop root, who runs the tests in containers
+        if str(path).endswith("closed"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    with pytest.raises(CalituneError, match="cannot be read: closed/"):
+        run()
+    assert [row["id"] for row in run(skip_unreadable=True).census["skipped"]] == ["closed/"]
+    assert run(exclude=["closed"]).info.classes == ["cat", "dog"]
+
+    to_predict = dict(gather(source))
+    assert len(to_predict) == 11
+    with pytest.raises(CalituneError, match="Permission denied"):
+        short_side(to_predict[str(source / "closed")])

@@ -8,7 +8,8 @@ from PIL import Image
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.images import find_images, load_image, load_images, threaded_map
+from calitune.dataset.pixels.images import load_image, load_images, threaded_map
+from calitune.dataset.walk import find_images
 
 SQUASH = Preprocessing(size=16, fit="squash")
 RED, BLACK, WHITE = [255, 0, 0], [0, 0, 0], [255, 255, 255]
@@ -152,6 +153,7 @@ def test_find_images_is_sorted_and_leaves_out_junk(put, source):
         put(name)
     (source / "notes.txt").touch()
     (source / "a" / "loop").symlink_to(source)
+    (source / "itself").symlink_to("itself")
     found = [path.relative_to(source).as_posix() for path in find_images(source)]
     assert found == ["a/deep/1.tif", "b/2.JPG", "c.webp"]
 

@@ -12,7 +12,8 @@ from pydicom.pixels import apply_modality_lut
 from calitune.core import paths
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.images import find_images, load_image, other_files
+from calitune.dataset.pixels.images import load_image
+from calitune.dataset.walk import find_images, other_files
 from tests.dataset.writers import dicom, noise, tiff
 
 

@@ -49,6 +49,9 @@ def opened(source: Source, how: Preprocessing | None = None) -> Iterator[Header]
         elif isinstance(source, Image.Image):
             yield _within_limits(common.open_image(source))
         elif isinstance(source, Path) and not source.is_file():
+            if source.is_dir():
+                os.scandir(source).close()  # raises with the cause, if it cannot be read
+                raise CalituneError("a folder, and no file")
             raise CalituneError("a broken link" if source.is_symlink() else "no such file")
         else:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:

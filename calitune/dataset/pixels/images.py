@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -17,10 +16,9 @@ import numpy as np
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.formats import Source, opened
-from calitune.dataset.pixels.matching import what_was_assumed, why_unlike
+from calitune.dataset.pixels.matching import compare_with_training
 from calitune.dataset.pixels.raster import Picked, as_shown, pick_bands, square
 from calitune.dataset.pixels.window import FLAT, apply_window, fault_of, sample_of, window_for
-from calitune.dataset.walk import is_image, is_paperwork, walk
 
 MASK_COLOURS = 8  # a mask has no more
 
@@ -51,26 +49,16 @@ class Traits:
     is_masklike: bool = False
 
 
-def find_images(folder: Path) -> Iterator[Path]:
-    return filter(is_image, walk(folder))
-
-
-def other_files(folder: Path) -> Iterator[Path]:
-    """The files that `find_images` leaves out, and that a person might take for images."""
-    return (path for path in walk(folder) if not is_image(path) and not is_paperwork(path))
-
-
 def load_image(source: Source, how: Preprocessing) -> Picture:
     """An error gives the reason alone: the caller names the file."""
     picked = _read(source, how)
-    raster, count = picked.raster, picked.band_count
+    raster = picked.raster
     if raster.values.dtype == np.uint8:
         return finish(*_survey_8_bits(picked, how), how)
     sample = sample_of(raster)
     window = window_for(raster, sample, how)
     pixels = apply_window(picked, window, how)
-    unlike = why_unlike(pixels, count, (raster, window), how)
-    assumed = None if unlike else what_was_assumed(count, raster.kind, how)
+    unlike, assumed = compare_with_training(pixels, picked.band_count, (raster, window), how)
     converted = window.converted or assumed or raster.note
     return Picture(pixels, unlike, converted, fault_of(sample, window))
 
@@ -107,8 +95,7 @@ def survey(source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:
 
 def finish(traits: Traits, pixels: np.ndarray, how: Preprocessing) -> Picture:
     """An 8-bit file's picture, held against the training files."""
-    unlike = why_unlike(pixels, traits.band_count, None, how)
-    assumed = None if unlike else what_was_assumed(traits.band_count, None, how)
+    unlike, assumed = compare_with_training(pixels, traits.band_count, None, how)
     fault = "nearly constant" if traits.is_flat else None
     return Picture(pixels, unlike, assumed or traits.note, fault)
 

@@ -13,21 +13,21 @@ AIR = (-1100, -900)  # in Hounsfield units
 COLOURFUL = 8  # grey levels between a pixel's red, green and blue, on average
 
 
-def why_unlike(
+def compare_with_training(
     pixels: np.ndarray, band_count: int, deep: tuple[Raster, Window] | None, how: Preprocessing
-) -> str | None:
-    """`deep` is what made the `pixels`, for a file of more than 8 bits."""
+) -> tuple[str | None, str | None]:
+    """Why the file is unlike the training files or, if it is not, what had to be assumed.
+
+    `deep` is what made the `pixels`, for a file of more than 8 bits.
+    """
     scale = (_units(*deep, how) or _range(*deep, how)) if deep else _8_bits(how)
-    return scale or _bands(pixels, band_count, how)
-
-
-def what_was_assumed(band_count: int, kind: str | None, how: Preprocessing) -> str | None:
-    """For a file in which `why_unlike` found no fault. `kind` is None at 8 bits."""
-    if kind == PLAIN and CT in how.levels and PLAIN not in how.levels:
-        return "values are taken for Hounsfield units, as the darkest are those of air"
+    if unlike := scale or _bands(pixels, band_count, how):
+        return unlike, None
+    if deep and deep[0].kind == PLAIN and CT in how.levels and PLAIN not in how.levels:
+        return None, "values are taken for Hounsfield units, as the darkest are those of air"
     if band_count == 1 and how.band_counts and 1 not in how.band_counts:
-        return "the one band stands for red, green and blue"
-    return None
+        return None, "the one band stands for red, green and blue"
+    return None, None
 
 
 def _8_bits(how: Preprocessing) -> str | None:

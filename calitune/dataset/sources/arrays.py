@@ -14,10 +14,18 @@ from numpy.lib import format as npy
 from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.task import as_flags
-from calitune.dataset.entries import Entry, Listing, Skipped, split_named
+from calitune.dataset.entries import (
+    Entry,
+    Listing,
+    Skipped,
+    choose_task,
+    labels_in_flags,
+    one_label,
+    split_named,
+    why_unusable,
+)
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import COLOUR_BANDS, MAX_PIXELS
-from calitune.dataset.sources.labels import Labels, choose_task, labels_in_flags, why_unusable
 
 
 def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
@@ -42,7 +50,7 @@ def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
                 listing.columns = [str(number) for number in range(array.shape[1])]
                 labels = labels_in_flags(as_flags(array, labels_name), listing.columns, params)
             else:
-                labels = [Labels((label,)) for label in _as_labels(array, labels_name)]
+                labels = [one_label(label.strip()) for label in _as_labels(array, labels_name)]
             columns.add(array.shape[1] if array.ndim == 2 else 1)
             if len(images) != len(labels):
                 raise CalituneError(

@@ -72,8 +72,7 @@ def group_columns(table: pd.DataFrame, titles: Collection[str]) -> list[str]:
 def unused_titles(table: pd.DataFrame, params: DataParams) -> list[str]:
     """The columns that no parameter names."""
     named = [params.path_column, params.split_column, params.group_column, *params.subgroup_columns]
-    named += params.label_columns or [params.label_column]
-    used = {title_of(table, name) for name in named if name}
+    used = {title_of(table, name) for name in [*named, *params.label_titles] if name}
     return [
         title for title in table.columns.drop_duplicates(keep=False) if title and title not in used
     ]

@@ -87,9 +87,9 @@ def _digest(image: Source) -> str:
 
 def _id_of_file(name: str, source: Path) -> str:
     """Its path below data.source if it lies there, and else its path as the row gives it."""
-    if _absolute(name).is_relative_to(source):
-        return id_of(_absolute(name), source)
-    return os.fsencode(Path(name).as_posix()).decode(errors="backslashreplace")
+    is_below = _absolute(name).is_relative_to(source)
+    path = _absolute(name).relative_to(source) if is_below else Path(name)
+    return id_of(path.as_posix())
 
 
 def _add_short_ids(listing: Listing, images: Mapping[str, Source], source: Path) -> None:
@@ -98,7 +98,7 @@ def _add_short_ids(listing: Listing, images: Mapping[str, Source], source: Path)
     if all(path.is_relative_to(source) for path in files.values()):
         return
     common = Path(os.path.commonpath([path.parent for path in files.values()]))
-    listing.aliases = {id_of(path, common): id for id, path in files.items()}
+    listing.aliases = {id_of(path.relative_to(common).as_posix()): id for id, path in files.items()}
     if listing.aliases.keys() != files.keys():
         listing.choices.append(
             "An image's id, by which it is split, is its path in the DataFrame. For ids that start "

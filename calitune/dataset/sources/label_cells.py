@@ -10,8 +10,8 @@ import pandas as pd
 from calitune.core.errors import CalituneError
 from calitune.core.tables import column, title_of
 from calitune.core.task import JOINER, UNKNOWN
+from calitune.dataset.entries import Labels, labels_in_flags, one_label
 from calitune.dataset.params import DataParams
-from calitune.dataset.sources.labels import Labels, labels_in_flags
 
 _FLAG_WORDS = {
     **dict.fromkeys(["true", "yes"], 1),
@@ -30,7 +30,8 @@ def labels_in_table(
 ) -> tuple[list[Labels], list[str] | None]:
     """Each row's labels, and all labels' names if the table has a 0 or 1 for each."""
     if params.label_columns:
-        flags = flags_in_columns(table, named := list(dict.fromkeys(params.label_columns)))
+        named = list(dict.fromkeys(params.label_columns))
+        flags = flags_in_columns(table, named)
         names = [str(title_of(table, name)) for name in named]
     elif vectors := _vectors(column(table, params.label_column), params.label_separator):
         spread = pd.DataFrame(vectors, table.index).add_prefix(f"{params.label_column}, place ")
@@ -72,7 +73,7 @@ def _labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
             f"{cell!r}. If that is several labels, set data.label_separator to {separator!r}. If "
             "it is one class, set data.task to single."
         )
-    return [Labels((cell,) if cell else ()) for cell in cells]
+    return list(map(one_label, cells))
 
 
 def _are_lists(cells: Sequence[str]) -> bool:

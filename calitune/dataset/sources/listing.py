@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ from calitune.core.callers import caller
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.records import Finding
 from calitune.dataset.classes import name_classes
-from calitune.dataset.entries import PATIENT_ID, Entry, Listing, tidy
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key, tidy
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import opened
 from calitune.dataset.pixels.images import threaded_map
@@ -64,6 +64,12 @@ def _list_path(params: DataParams, scratch: Path) -> Listing:
 
 def _list_folder(source: Path, params: DataParams) -> Listing:
     finder = FileFinder(source)
+    closed = [id for id in finder.unreadable_folders if not is_excluded(id, params.exclude)]
+    if closed and not params.skip_unreadable:
+        raise CalituneError(
+            f"these folders of {source} cannot be read: {abridge(closed)}. Check their "
+            "permissions, or leave them out with data.exclude or data.skip_unreadable."
+        )
     params = with_known_export(finder.files, params)
     try:
         if params.table:
@@ -75,9 +81,12 @@ def _list_folder(source: Path, params: DataParams) -> Listing:
         raise CalituneError("\n".join([str(error), *table_options(finder, params)])) from None
     if len({entry.label for entry in listing.entries}) == 1:  # such as `images`, beside a table
         listing.advice = table_options(finder, params)
+    listing.skipped += [Skipped(id, "a folder that cannot be read") for id in closed]
     listing.unused += unused_tables(finder, listing, params)
     for pattern in params.exclude:
-        if not any(is_excluded(id, [pattern]) for id in finder.files):
+        if not any(
+            is_excluded(id, [pattern]) for id in [*finder.files, *finder.unreadable_folders]
+        ):
             listing.choices.append(f"The pattern {pattern!r} in data.exclude matches nothing.")
     return listing
 
@@ -113,12 +122,10 @@ def _group_by_patient(listing: Listing) -> None:
 def _group_augmented_copies(listing: Listing) -> None:
     """Roboflow's copies of one picture become a group, with the original if it is there too."""
     names = [posixpath.basename(entry.id) for entry in listing.entries]
-    originals = [match[1] if (match := _AUGMENTED.match(name)) else None for name in names]
-    copied = set(originals)
-    by_original = defaultdict(list)
-    for row, (name, original) in enumerate(zip(names, originals, strict=True)):
-        if (key := original or name.replace(".", "_")) in copied:
-            by_original[key].append(row)
+    originals = {name: match[1] for name in names if (match := _AUGMENTED.match(name))}
+    keys = (originals.get(name) or name.replace(".", "_") for name in names)
+    copied = set(originals.values())
+    by_original = by_key((key, row) for row, key in enumerate(keys) if key in copied)
     families = {key: rows for key, rows in by_original.items() if len(rows) > 1}
 
     entries = listing.entries

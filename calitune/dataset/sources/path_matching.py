@@ -4,13 +4,13 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
-from calitune.dataset.entries import split_in_path
-from calitune.dataset.walk import files_by_id, is_image
+from calitune.dataset.entries import by_key, split_in_path
+from calitune.dataset.walk import is_image, walk
 
 _LOCAL_FILES = re.compile(r"/data/local-files/?\?d=(.+)")  # Label Studio's
 _URL = re.compile(r"\w+://[^/]*(/[^?#]+).*")
@@ -22,11 +22,20 @@ class FileFinder:
 
     def __init__(self, source: Path) -> None:
         self.source, self.source_name = source, source.resolve().name
-        self.files = files_by_id(source)
+        self.files = dict(walk(source))
+        self.unreadable_folders = [id for id in self.files if id.endswith("/")]
+        for id in self.unreadable_folders:
+            del self.files[id]
 
     @cached_property
     def images(self) -> list[str]:
         return [id for id, path in self.files.items() if is_image(path)]
+
+    @cached_property
+    def names(self) -> set[str]:
+        """With and without the extension. They spare most searches the making of `by_ending`."""
+        names = {_loose(id.rpartition("/")[2]) for id in self.images}
+        return names | {name.rpartition(".")[0] for name in names}
 
     @cached_property
     def by_ending(self) -> dict[str, list[str]]:
@@ -41,10 +50,7 @@ class FileFinder:
 
     @cached_property
     def by_upload_name(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for id in self.images:
-            index[_upload_name(posixpath.basename(id))].append(id)
-        return index
+        return by_key((_upload_name(posixpath.basename(id)), id) for id in self.images)
 
     @cached_property
     def folders(self) -> set[str]:
@@ -83,9 +89,11 @@ class FileFinder:
         for exact in (beside_table, path):
             if exact in self.files:
                 return [exact]
+        parts = path.split("/")
+        if _loose(parts[-1]) not in self.names:
+            return []
         readings = [f"/{beside_table}", f"/{path}", path]
         # A path that starts above the source, perhaps on another computer, loses its start.
-        parts = path.split("/")
         is_absolute = bool(PureWindowsPath(path).root)
         for start in range(1, len(parts)):
             if is_absolute or parts[start - 1] == self.source_name:
@@ -101,6 +109,14 @@ def preferring(split: str | None, ids: list[str]) -> list[str]:
     if split and len(ids) > 1:
         return [id for id in ids if split_in_path(id) == split] or ids
     return ids
+
+
+def splits_that_share_names(ids: Iterable[str]) -> set[str | None]:
+    """Such as train and test, where the folder of each has a file 0.png."""
+    by_name = by_key((name, folder) for folder, _, name in (id.rpartition("/") for id in ids))
+    places = {frozenset(folders) for folders in by_name.values() if len(folders) > 1}
+    splits = (set(map(split_in_path, folders)) - {None} for folders in places)
+    return {split for sharing in splits if len(sharing) > 1 for split in sharing}
 
 
 def _upload_name(name: str) -> str:

@@ -30,12 +30,7 @@ from calitune.dataset.sources.folders import list_folders
 from calitune.dataset.sources.label_cells import flags_in_columns, holds_flags, separator_in
 from calitune.dataset.sources.path_matching import FileFinder
 from calitune.dataset.sources.table_files import Find, read_label_table
-from calitune.dataset.sources.tables import (
-    Reference,
-    list_tables,
-    paths_of,
-    with_known_export,
-)
+from calitune.dataset.sources.tables import Reference, list_tables, with_known_export
 from calitune.dataset.walk import is_excluded, tables_among
 
 TABLES_TRIED, CHOICES_SHOWN = 12, 8
@@ -211,7 +206,7 @@ def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
     splits.pop("train", None)  # a class of vehicles, among columns of 0 and 1
 
     labels: list[Options] = [{}]
-    if not all(title_of(table, name) for name in params.label_columns or [params.label_column]):
+    if not all(title_of(table, name) for name in params.label_titles):
         labels = _label_choices(table, [t for t in titles if t not in [*splits, *groups]])
     kept: list[Options] = [{}]
     if params.split_column and not title_of(table, params.split_column):
@@ -228,17 +223,15 @@ def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
 
 def _has_labels(table: pd.DataFrame, params: DataParams) -> bool:
     """A competition's test table may hold one value in their place."""
-    names = params.label_columns or [params.label_column]
-    if not all(title_of(table, name) for name in [params.path_column, *names]):
+    if not all(title_of(table, name) for name in [params.path_column, *params.label_titles]):
         return False
-    return any(len(set(column(table, name))) > 1 for name in names)
+    return any(len(set(column(table, name))) > 1 for name in params.label_titles)
 
 
 def _split_paths(candidate: Candidate) -> list[str]:
     """The column of paths, if each is under the folder of a split."""
     cells = candidate.table[candidate.path_column]
-    references = [Reference(cell, candidate.find(cell)) for cell in cells]
-    splits = set(splits_in_paths(paths_of(references)))
+    splits = set(splits_in_paths([Reference(cell, candidate.find(cell)).path for cell in cells]))
     return [candidate.path_column] if len(splits) > 1 and None not in splits else []
 
 

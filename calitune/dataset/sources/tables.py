@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,8 +18,11 @@ from calitune.dataset.entries import (
     Entry,
     Listing,
     Skipped,
+    by_key,
+    choose_task,
     split_in_path,
     split_named,
+    why_unusable,
 )
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source
@@ -31,8 +33,7 @@ from calitune.dataset.sources.columns import (
     unused_splits,
 )
 from calitune.dataset.sources.label_cells import labels_in_table
-from calitune.dataset.sources.labels import choose_task, why_unusable
-from calitune.dataset.sources.path_matching import FileFinder, preferring
+from calitune.dataset.sources.path_matching import FileFinder, preferring, splits_that_share_names
 from calitune.dataset.sources.table_files import read_label_table
 from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, tables_among
 
@@ -47,7 +48,11 @@ class Reference:
 
     cell: str
     ids: list[str]
-    split: str | None = None  # that of the row's table, where each split has a table
+    split: str | None = None  # that which the name or folder of the row's table stands for
+
+    @property
+    def path(self) -> str:
+        return self.ids[0] if len(self.ids) == 1 else self.cell
 
 
 def with_known_export(files: Mapping[str, Path], params: DataParams) -> DataParams:
@@ -63,10 +68,9 @@ def with_known_export(files: Mapping[str, Path], params: DataParams) -> DataPara
             return params.model_copy(update={"table": tables, **columns})
         if "train" in splits_in_paths(["", *tables]):
             path = params.path_column if params.path_column != "path" else "file_name"
-            labels = params.label_columns or [params.label_column]
             with suppress(CalituneError):  # tables with other columns get the usual advice
                 for id in tables:
-                    read_label_table(files[id], [path, *labels], find=lambda _: [])
+                    read_label_table(files[id], [path, *params.label_titles], find=lambda _: [])
                 return params.model_copy(update={"table": tables, "path_column": path})
     return params
 
@@ -82,15 +86,17 @@ def _is_split_table(id: str, name: str, files: Mapping[str, Path], params: DataP
 def list_tables(finder: FileFinder, params: DataParams) -> Listing:
     names, parts, references = params.table_names, [], []
     are_joined = isinstance(params.table, list)
-    # A label's column may be missing from one of several tables, and so may the optional ones.
-    required = [params.path_column] if are_joined else required_columns(params)
-    required += [params.label_column] if are_joined and not params.label_columns else []
+    required = required_columns(params)
+    if are_joined:
+        # Other columns may be in some tables only. Roboflow omits the labels that a split lacks.
+        is_roboflow = all(posixpath.basename(name) == ROBOFLOW_TABLE for name in names)
+        required = [params.path_column, *([] if is_roboflow else params.label_titles)]
     named_splits = splits_in_paths(names) if len(names) > 1 else [split_in_path(names[0])]
     for name, split in zip(names, named_splits, strict=True):
         find = partial(finder.find, table=name)
         parts.append(read_label_table(_table_path(finder, name), required, find))
         cells = column(parts[-1], params.path_column)
-        references += [Reference(cell, find(cell), split if are_joined else None) for cell in cells]
+        references += [Reference(cell, find(cell), split) for cell in cells]
 
     table = _join(dict(zip(names, parts, strict=True)), params) if are_joined else parts[0]
     table.attrs["name"] = abridge(names)
@@ -144,8 +150,7 @@ def required_columns(params: DataParams) -> list[str]:
     # The default split column may be absent. One that the user has named may not.
     split = params.split_column if params.split_column != DataParams().split_column else None
     group = params.group_column if params.group_column != PATIENT_ID else None
-    labels = params.label_columns or [params.label_column]
-    columns = [params.path_column, *labels, group, split, *params.subgroup_columns]
+    columns = [params.path_column, *params.label_titles, group, split, *params.subgroup_columns]
     return [name for name in columns if name]
 
 
@@ -164,16 +169,20 @@ def list_rows(
     subgroups = [column(table, name) for name in params.subgroup_columns]
 
     listing = Listing(choices=list(_merged_splits(table, params)), task_name=task, columns=columns)
+    sharing = splits_that_share_names(images)
     faults = []
     seen: dict[str, tuple[object, Entry]] = {}
     rows = zip(table.index, references, labels, reasons, splits, groups, *subgroups, strict=True)
     for line, reference, row, unusable, split, group, *cells in rows:
-        matches = [id for id in reference.ids if not is_excluded(id, params.exclude)]
-        matches = preferring(split, matches)
+        ids, own_splits = reference.ids, {split, reference.split}
+        if own_splits & sharing and not split_in_path(reference.cell):
+            # Where train/0.png is missing, test/0.png must not take its label.
+            ids = [id for id in ids if split_in_path(id) in {*own_splits, None}]
+        matches = preferring(split, [id for id in ids if not is_excluded(id, params.exclude)])
         if unusable:
             listing.skipped.append(Skipped(reference.cell or f"line {line}", unusable))
-        elif reference.ids and not matches:
-            listing.skipped.append(Skipped(reference.ids[0], EXCLUDED))
+        elif ids and not matches:
+            listing.skipped.append(Skipped(ids[0], EXCLUDED))
         elif not matches and params.skip_unreadable:
             listing.skipped.append(Skipped(reference.cell or f"line {line}", "no such file"))
         elif len(matches) != 1:
@@ -191,15 +200,15 @@ def list_rows(
                 listing.skipped.append(Skipped(id, "a repeated row; the first is used"))
     if faults:
         gap = "\n  " if len(faults) > 1 else " "
-        raise CalituneError(
-            f"each row of {table.attrs['name']} must name one file of its own:{gap}"
-            f"{abridge(faults, 50, gap)}.{gap}"
-            "data.skip_unreadable: true leaves out the rows that match no file."
-        )
+        refusal = f"each row of {table.attrs['name']} must name one file of its own:"
+        parts = [refusal, f"{abridge(faults, 50, gap)}."]
+        if any(fault.endswith("matches no file") for fault in faults):
+            parts.append("data.skip_unreadable: true leaves out the rows that match no file.")
+        raise CalituneError(gap.join(parts))
     # Sorted, so that the order of the rows changes nothing.
     listing.entries = [seen[id][1] for id in sorted(seen, key=lambda id: id.split("/"))]
     if params.split_column and not any(splits):
-        listing.unused += unused_splits(table, paths_of(references), params)
+        listing.unused += unused_splits(table, [each.path for each in references], params)
     if not params.group_column:
         listing.unused += unused_groups(table, labels, params)
     return listing
@@ -215,10 +224,6 @@ def _cells(table: pd.DataFrame, name: str | None) -> list[str]:
     return column(table, name) if name and title_of(table, name) else [""] * len(table)
 
 
-def paths_of(references: Sequence[Reference]) -> list[str]:
-    return [each.ids[0] if len(each.ids) == 1 else each.cell for each in references]
-
-
 def _read_splits(
     table: pd.DataFrame,
     references: Sequence[Reference],
@@ -231,10 +236,11 @@ def _read_splits(
     cells = _cells(table, params.split_column)
     splits = splits_in_column(params.split_column, cells)
     if title_of(table, params.split_column) == title_of(table, params.path_column):
-        pairs = zip(splits_in_paths(paths_of(references)), splits, strict=True)
+        pairs = zip(splits_in_paths([each.path for each in references]), splits, strict=True)
         splits = [by_folder or by_cell for by_folder, by_cell in pairs]
-    rows = zip(cells, splits, references, strict=True)
-    splits = [split if cell else reference.split for cell, split, reference in rows]
+    if isinstance(params.table, list):
+        rows = zip(cells, splits, references, strict=True)
+        splits = [split if cell else reference.split for cell, split, reference in rows]
     if any(cells) or any(splits):
         for line, cell, split, unused in zip(table.index, cells, splits, unusable, strict=True):
             if not split and not unused:
@@ -248,10 +254,8 @@ def _read_splits(
 def _merged_splits(table: pd.DataFrame, params: DataParams) -> Iterator[str]:
     if params.split_column and params.split_column.casefold() == params.path_column.casefold():
         return
-    names = sorted(set(_cells(table, params.split_column)))
-    spellings = defaultdict(set)
-    for name, split in zip(names, splits_in_column("", names), strict=True):
-        spellings[split].add(name.lower())
-    for split, merged in spellings.items():
-        if split and len(merged) > 1 and not merged <= SPLIT_WORDS.keys():
+    names = sorted({cell.lower(): cell for cell in _cells(table, params.split_column)}.values())
+    pairs = zip(splits_in_column("", names), map(str.lower, names), strict=True)
+    for split, merged in by_key(pairs).items():
+        if split and len(merged) > 1 and not set(merged) <= SPLIT_WORDS.keys():
             yield f"The splits {abridge(sorted(merged))} are joined as {split}."
