@@ -1,6 +1,6 @@
 """What `prepare` found, and how it is shown: the counts as text, and a contact sheet."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from calitune.core.files import atomic
 from calitune.core.records import Finding, Record
 from calitune.core.split import Split
 from calitune.core.task import Task, TaskName
-from calitune.dataset.entries import Entry, Relabelled, Skipped
+from calitune.dataset.entries import Entry, Relabelled, Skipped, by_key
 
 CLASSES_SHOWN = 30  # in the terminal
 SHEET_ROWS, SHEET_COLUMNS = 20, 8  # a row a class
@@ -62,9 +62,7 @@ def describe(census: Census) -> str:
     lines = [*_count_table(census), *census.choices]
     if changes := [f"{row.id} ({row.old} to {row.new})" for row in census.relabelled]:
         lines.append(f"Relabelled {len(changes):,}: {abridge(changes, 5)}")
-    by_reason = defaultdict(list)
-    for skipped in census.skipped:
-        by_reason[skipped.reason].append(skipped.id)
+    by_reason = by_key((file.reason, file.id) for file in census.skipped)
     lines += [f"Skipped {len(ids):,} ({why}): {abridge(ids, 5)}" for why, ids in by_reason.items()]
     lines += [f"{finding.code}: {finding.message}" for finding in census.findings]
     return "\n".join(lines)

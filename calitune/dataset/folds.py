@@ -3,14 +3,14 @@
 Folds are stratified, and a group or a set of copies stays in one. Held-out images play no part.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.dataset.entries import Entry, of_split
+from calitune.dataset.entries import Entry, by_key, of_split
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import ranked_units
 
@@ -74,9 +74,7 @@ def _in_runs(units: Sequence[Counter[str]], folds: Sequence[int]) -> list[int]:
 
     An added image then moves only those at the ends of runs. Dealt in turn, most would move.
     """
-    alike = defaultdict(list)
-    for index, unit in enumerate(units):
-        alike[frozenset(unit.items())].append(index)
+    alike = by_key((frozenset(unit.items()), index) for index, unit in enumerate(units))
     swapped = list(folds)
     for indices in alike.values():
         for index, fold in zip(indices, sorted(folds[index] for index in indices), strict=True):

@@ -4,12 +4,12 @@ Three things overrule the draw, and each moves as few images as it can: copies s
 every class keeps a training image, and no split is empty. A finding names what they moved.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from calitune.core.errors import abridge
 from calitune.core.records import Finding
-from calitune.dataset.entries import labels_among
+from calitune.dataset.entries import by_key, labels_among
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import Unit, is_drawn
 
@@ -34,10 +34,7 @@ class Placement:
 
     def keep_each_class_in_train(self) -> None:
         """Validation gives a unit if it can, and else the held-out set gives its smallest."""
-        holders = defaultdict(list)
-        for place, labels in enumerate(self.labels):
-            for label in labels:
-                holders[label].append(place)
+        holders = by_key((label, i) for i, labels in enumerate(self.labels) for label in labels)
         untrained = holders.keys() - self._trained().keys()
 
         def cost(place: int) -> tuple[int, int, int]:

@@ -1,7 +1,6 @@
 """From a source to split and decoded images: the steps of `prepare`, in order."""
 
 import shutil
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from calitune.dataset.census import (
 )
 from calitune.dataset.classes import as_model_knows, training_task, within
 from calitune.dataset.corrections import Corrections, read_corrections
-from calitune.dataset.entries import Entry, Skipped, of_split
+from calitune.dataset.entries import Entry, Skipped, by_key, of_split
 from calitune.dataset.findings import check_images, check_pictures
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
@@ -239,9 +238,7 @@ def _image_size(entries: Sequence[Entry], params: DataParams) -> int:
 
 def _with_pictures(census: Census, spool: Spool) -> Census:
     """Add what showed only once the pictures were made."""
-    by_conversion = defaultdict(list)
-    for id, conversion in spool.converted.items():
-        by_conversion[conversion].append(id)
+    by_conversion = by_key((conversion, id) for id, conversion in spool.converted.items())
     said = [
         f"In {len(ids):,} files, {what}: {abridge(ids, 3)}" for what, ids in by_conversion.items()
     ]
@@ -266,9 +263,7 @@ def _window_choices(how: Preprocessing, has_deep: bool) -> Iterator[str]:
 
 
 def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:
-    by_reason = defaultdict(list)
-    for file in files:
-        by_reason[file.reason].append(file.id)
+    by_reason = by_key((file.reason, file.id) for file in files)
     # Where every file fails, as under a wrong data.bands, skipping would only hide the cause.
     if files and (not params.skip_unreadable or len(files) == listed):
         lines = []

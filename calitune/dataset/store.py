@@ -6,7 +6,6 @@ Both files get ordinary writes: under a writable memory map, a full disk kills t
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic, sha256
 from calitune.core.split import CONTENT_DIGITS, IMAGES, ROWS, SUBGROUP, Split, content_of
-from calitune.dataset.entries import Entry, Skipped
+from calitune.dataset.entries import Entry, Skipped, by_key
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.formats import Source
 from calitune.dataset.pixels.images import Traits, finish, load_images, survey, threaded_map
@@ -72,10 +71,8 @@ class Spool:
 
     def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:
         """The draft, completed by what the training files are like."""
-        by_kind = defaultdict(list)
-        for entry in sorted(train, key=lambda entry: rank(entry.id, 0)):
-            if kind := self.traits[entry.id].kind:
-                by_kind[kind].append(entry.id)
+        shuffled = sorted((entry.id for entry in train), key=lambda id: rank(id, 0))
+        by_kind = by_key((kind, id) for id in shuffled if (kind := self.traits[id].kind))
         deep = [id for ids in by_kind.values() for id in ids]
         levels = {}
         for kind in sorted(by_kind, key=lambda kind: -len(by_kind[kind])):

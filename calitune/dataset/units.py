@@ -1,10 +1,10 @@
 """Units, the images that must share a split and a fold, and the seeded hashes that order them."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
-from calitune.dataset.entries import Entry
+from calitune.dataset.entries import Entry, by_key
 from calitune.dataset.params import DataParams
 
 Unit = list[Entry]
@@ -50,10 +50,7 @@ def _units(entries: Sequence[Entry], digests: Mapping[str, bytes]) -> list[Unit]
     for row, entry in enumerate(entries):
         for link in filter(None, (entry.group, digests.get(entry.id))):
             leaders[leader(row)] = leader(first_with.setdefault(link, row))
-    units = defaultdict(list)
-    for row, entry in enumerate(entries):
-        units[leader(row)].append(entry)
-    return list(units.values())
+    return list(by_key((leader(row), entry) for row, entry in enumerate(entries)).values())
 
 
 def _least_key(unit: Unit) -> str:

@@ -83,10 +83,9 @@ def _list_folder(source: Path, params: DataParams) -> Listing:
         listing.advice = table_options(finder, params)
     listing.skipped += [Skipped(id, "a folder that cannot be read") for id in closed]
     listing.unused += unused_tables(finder, listing, params)
+    ids = [*finder.files, *finder.unreadable_folders]
     for pattern in params.exclude:
-        if not any(
-            is_excluded(id, [pattern]) for id in [*finder.files, *finder.unreadable_folders]
-        ):
+        if not any(is_excluded(id, [pattern]) for id in ids):
             listing.choices.append(f"The pattern {pattern!r} in data.exclude matches nothing.")
     return listing
 
