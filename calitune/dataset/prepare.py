@@ -1,8 +1,7 @@
 """From a source to split and decoded images: the steps of `prepare`, in order."""
 
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median_low
@@ -12,6 +11,7 @@ import pandas as pd
 from calitune.core import paths, progress
 from calitune.core.dataset import REVISION, SPLITS, DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError, abridge
+from calitune.core.files import scratch_folder
 from calitune.core.split import Split
 from calitune.core.tables import write_table
 from calitune.core.task import TaskName
@@ -65,12 +65,28 @@ def prepare(
             f"data.source is {params.source}, which holds the pipeline's own {folder}. "
             "Keep the images in a folder of their own."
         )
-    with _scratch_in(folder) as scratch:
-        entries, spool, info, census = _decode_and_split(params, scratch, frame, corrections, cache)
-        train, val, test = [
-            _write(folder / split, of_split(split, entries), spool, info, params)
-            for split in SPLITS
-        ]
+    # A fixed name, so that the next run removes what a killed one left.
+    with scratch_folder(folder / ".partial-spool") as scratch:
+        prepared = _save(
+            folder, params, *_decode_and_split(params, scratch, frame, corrections, cache)
+        )
+    progress.say(describe(prepared.census))
+    if cache and cache.reused:  # not in the census, which no earlier run may change
+        progress.say(f"{len(cache.reused):,} decoded images came from {cache.folder}.")
+    return prepared
+
+
+def _save(
+    folder: Path,
+    params: DataParams,
+    entries: list[Entry],
+    spool: Spool,
+    info: DatasetInfo,
+    census: Census,
+) -> Prepared:
+    train, val, test = [
+        _write(folder / split, of_split(split, entries), spool, info, params) for split in SPLITS
+    ]
     census = _with_pictures(census, spool)
     contact_sheet = folder / paths.CONTACT_SHEET.name
     write_contact_sheet(contact_sheet, Split.join(train, val), info.task)
@@ -79,9 +95,6 @@ def prepare(
     write_table(folder / paths.MANIFEST.name, [pd.DataFrame(manifest, columns=columns)])
     info.save(folder / paths.DATASET.name)
     census.save(folder / paths.CENSUS.name)
-    progress.say(describe(census))
-    if cache and cache.reused:  # not in the census, which no earlier run may change
-        progress.say(f"{len(cache.reused):,} decoded images came from {cache.folder}.")
     return Prepared(info, census, train, val, test, contact_sheet)
 
 
@@ -128,17 +141,6 @@ def _all_scored(entries: Sequence[Entry]) -> Iterator[str]:
             f"Every image is scored, whatever its split: also the source's {' and '.join(parts)}. "
             "Leave out any that trained or calibrated the model."
         )
-
-
-@contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    # A fixed name, so that what a killed run left is overwritten and then removed.
-    scratch = folder / ".partial-spool"
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _decode_and_split(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -68,8 +69,8 @@ def _own_series(file: BinaryIO) -> list[Any]:
     """Without the sibling files that microscopes name, which tifffile would open and join."""
     import tifffile
 
-    alone: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
-    opened = tifffile.TiffFile(file, **alone)
+    open_alone = partial(tifffile.TiffFile, is_mmstack=False, is_ndtiff=False)
+    opened = open_alone(file)
     xml = opened.ome_metadata or ""
     files = set(re.findall(r"FileName=[^>]*>([^<]*)<", xml))  # by their UUIDs
     if files <= set(re.findall(r" UUID=.([^\"']*)", xml)):  # the file's own
@@ -80,7 +81,7 @@ def _own_series(file: BinaryIO) -> list[Any]:
             f"a volume or several frames ({len(opened.pages)} pages); save one picture a file"
         )
     file.seek(0)
-    return tifffile.TiffFile(file, is_ome=False, **alone).series
+    return open_alone(file, is_ome=False).series
 
 
 def _through_pillow(file: BinaryIO, page: Any) -> Header:
