@@ -15,6 +15,7 @@ from itertools import count
 from numbers import Real
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
@@ -84,12 +85,17 @@ def fit(
     frame = source if isinstance(source, pd.DataFrame) else None
     table = _corrections(corrections)
     params = dict(params or {})
-    settings = _settings(source, params)
+    changes = {key: _plain(value) for key, value in dotted(params).items()}
+    settings = _settings(source, changes)
     if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
         raise CalituneError(f"minutes is {minutes!r}; it accepts a number from 0.")
-    changes = dotted(params)
     you = FitCaller(source, Path(out).expanduser(), changes, table)
     out = you.out.resolve()
+    if frame is None and out.is_relative_to(Path(settings.data.source).resolve()):
+        raise CalituneError(
+            f"{you.out} is inside the source, where it would be taken for a class or for images. "
+            "Name an out beside the source."
+        )
     _check_free(out)
 
     stream = sys.stdout if verbose else None
@@ -118,11 +124,15 @@ def _corrections(given: AnyPath | pd.DataFrame | None) -> Path | pd.DataFrame | 
     return Path(given) if given else None
 
 
+def _plain(value: object) -> object:
+    """A value as params.yaml would hold it. A caller may give a path, or `frame.columns`."""
+    if isinstance(value, np.ndarray | pd.Index | pd.Series):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _settings(source: AnyPath | pd.DataFrame, changes: Mapping[str, object]) -> Params:
-    plain = {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for key, value in dotted(changes).items()
-    }
+    plain = dict(changes)
     if isinstance(source, str | os.PathLike):
         plain["data.source"] = str(Path(source).expanduser())
     elif not isinstance(source, pd.DataFrame):

@@ -102,12 +102,19 @@ def test_whichever_cells_are_unknown_the_model_learns_the_true_shares(digits, tm
         ({"source": [1, 2]}, "not a list"),
         ({"params": {"finetune.epoch": 1}}, "Did you mean epochs"),
         ({"params": TINY | {"decision.positive_class": "9"}}, "positive_class"),
+        ({"params": {"finetune.base_lr": np.nan}}, "base_lr is nan"),
         ({"minutes": "5"}, "minutes is '5'"),
     ],
 )
 def test_bad_input_is_refused_by_name(frame, tmp_path, changes, message):
     with pytest.raises(calitune.CalituneError, match=message):
         calitune.fit(**{"source": frame, "out": tmp_path} | changes)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_out_inside_the_source_is_refused_and_not_made(tmp_path):
+    with pytest.raises(calitune.CalituneError, match="results is inside the source"):
+        calitune.fit(tmp_path, tmp_path / "results", TINY)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -194,6 +201,13 @@ def test_dotted_and_nested_parameters_both_hold(frame, tmp_path):
     assert (stored["size"], stored["fit"]) == (32, "pad")
     with pytest.raises(calitune.CalituneError, match=r"data\.image_size is given twice"):
         calitune.fit(frame, tmp_path, QUICK | {"data": {"image_size": 48}})
+
+
+def test_a_list_may_be_an_array_or_a_frames_columns(frame, tmp_path):
+    wide = frame.assign(site="a", scanner="b")
+    lists = {"data.subgroup_columns": wide.columns[-2:], "data.window": np.array([0, 255])}
+    result = calitune.fit(wide, tmp_path, QUICK | lists)
+    assert '"data.subgroup_columns": ["site", "scanner"], "data.window": [0, 255]' in str(result)
 
 
 def test_images_and_corrections_may_be_in_memory(frame, tmp_path):

@@ -64,7 +64,7 @@ def dotted(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
         entries = {name: value}
         if isinstance(value, Mapping) and "." not in name:  # sections have no subsections
             entries = dotted(value, f"{name}.")
-        if twice := [each for each in entries if flat.get(each, entries[each]) != entries[each]]:
+        if twice := [each for each in entries if each in flat and flat[each] != entries[each]]:
             raise CalituneError(f"{twice[0]} is given twice, with different values.")
         flat |= entries
     return flat

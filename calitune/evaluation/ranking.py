@@ -14,8 +14,12 @@ from calitune.evaluation.stored import Comparison
 
 def why_not_comparable(new: Outputs, old: Outputs) -> str | None:
     """A clause about `new`, unless both were validated on the same images with the same labels."""
+    if new.task.name != old.task.name:
+        return f"its task is {new.task.name}, against {old.task.name}, so its NLL is another score"
     new, old = _in_one_order(new, old)
     if digest_of(new, new.classes) == digest_of(old, old.classes):
+        if new.targets.shape != old.targets.shape:  # a label that no image here has
+            return f"its NLL is a mean over {len(new.classes)} labels, against {len(old.classes)}"
         return None
     new_way, old_way = (
         f"{len(each):,} images in {'folds' if 'fold' in each.rows else 'one split'}"

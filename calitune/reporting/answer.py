@@ -15,6 +15,7 @@ from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_
 
 MOST_STEPS = 2
 MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
+WIDEST = 0.5  # an interval that few groups leave wider says nothing of how it would narrow
 LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
 
 Standing = Literal["shown", "likely", "doubtful", "missed", "no threshold", "no rows"]
@@ -150,9 +151,12 @@ def _target(evaluation: Evaluation, name: str) -> Target:
     )
     needed = None
     if found in ("likely", "doubtful"):
-        images = shipped.accuracy.rows
-        growth = max(growth_to_settle(each, check.target) for each in _deciding(shipped, name))
-        if images * (growth - 1) > MOST_IMAGES:
+        images, deciding = shipped.accuracy.rows, _deciding(shipped, name)
+        growth = max(growth_to_settle(each, check.target) for each in deciding)
+        width = max(each.interval[1] - each.interval[0] for each in deciding if each.interval)
+        if evaluation.grouped and width > WIDEST:
+            evidence += " To settle it takes held-out images from more groups."
+        elif images * (growth - 1) > MOST_IMAGES:
             evidence += " That is too close to the target for more images to settle it."
         else:
             more = _rounded_up(max(images * (growth - 1), 1))

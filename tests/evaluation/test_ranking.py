@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from calitune import fit_temperature
-from calitune.core.task import SingleLabel
+from calitune.core.task import MultiLabel, SingleLabel
 from calitune.evaluation import ranking
 from tests.evaluation.simulated import several_labels, softmax_model, two_classes
 
@@ -94,6 +94,22 @@ def test_other_images_or_labels_are_named():
     }
     for reason, new in reasons.items():
         assert reason in ranking.why_not_comparable(new, old)
+
+
+def test_nlls_of_another_task_or_over_more_labels_are_not_compared():
+    single = softmax_model(0, 40)
+
+    def as_labels(*unseen):
+        more = (0, 0), (0, len(unseen))
+        return replace(
+            single,
+            logits=np.pad(single.logits, more, constant_values=-9),
+            targets=np.pad(np.eye(4, dtype=np.int8)[single.targets], more),
+            task=MultiLabel((*single.classes, *unseen)),
+        )
+
+    assert "task is multi, against single" in ranking.why_not_comparable(as_labels(), single)
+    assert "5 labels, against 4" in ranking.why_not_comparable(as_labels("rare"), as_labels())
 
 
 def test_the_cheapest_run_wins_unless_it_is_significantly_worse():

@@ -65,6 +65,15 @@ def test_31_of_32_is_nowhere_called_met(alone):
     assert not re.search(r"\bmet\b", page + closing + details_text(evaluation, []), re.IGNORECASE)
 
 
+@pytest.mark.parametrize("right", [9, 29])
+def test_two_groups_call_for_more_groups_however_far_the_target_is(alone, right):
+    measured = proportion(np.arange(30) < right, np.arange(30) % 2)
+    targets = {"accuracy": check_target(0.95, 0.5, measured)}
+    shipped = alone.evaluation.shipped.replace(targets=targets)
+    [target] = answer_of(alone.evaluation.replace(shipped=shipped, grouped=True), []).targets
+    assert target.evidence.endswith("from more groups.") and target.images_needed is None
+
+
 @pytest.mark.parametrize(("right", "rows"), [(31, 32), (20, 20), (30, 32), (194, 200), (185, 200)])
 def test_the_images_asked_for_settle_a_target_and_far_fewer_do_not(right, rows):
     def is_settled(growth):
