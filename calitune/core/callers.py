@@ -169,7 +169,7 @@ def advising(someone: Caller) -> Iterator[None]:
 
 def as_typed(value: object) -> str:
     """A parameter's value, as both YAML and DVC's own `-S` read it."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
     if not isinstance(value, str):
         return json.dumps(value)

@@ -15,7 +15,6 @@ from typing import Literal
 from dvc.api import DVCFileSystem
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
-from pydantic import JsonValue
 
 from calitune.calibration.stored import Calibration
 from calitune.core import paths
@@ -23,6 +22,7 @@ from calitune.core.card import Cost
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import read_json, scratch_folder
 from calitune.core.outputs import Outputs
+from calitune.core.params import dotted
 from calitune.evaluation.scores import calibrated
 from calitune.evaluation.stored import Evaluation
 from calitune.pipeline.params import read_yaml
@@ -54,7 +54,7 @@ class Run:
     """As much as could be read. Where `val` is None, `problem` says why."""
 
     revision: Revision
-    params: dict[str, JsonValue] = field(default_factory=dict)  # by dotted name
+    params: dict[str, object] = field(default_factory=dict)  # by dotted name
     evaluation: Evaluation | None = None
     held_out_digest: str | None = None
     val: Outputs | None = None  # the bundled model's, calibrated
@@ -128,7 +128,7 @@ def _read(folder: Path, revision: Revision) -> Run:
     with scratch_folder() as scratch, _reader(folder, revision, scratch) as fetch:
         run = Run(revision)
         try:
-            run = replace(run, params=_flat(read_yaml(fetch(paths.PARAMS).read_bytes()) or {}))
+            run = replace(run, params=dotted(read_yaml(fetch(paths.PARAMS).read_bytes()) or {}))
             if revision.state in UNFINISHED:
                 problem = UNFINISHED[revision.state].format(name=quote(revision.name))
                 return replace(run, problem=problem)
@@ -168,9 +168,9 @@ def _reader(folder: Path, revision: Revision, scratch: Path) -> Iterator[Fetch]:
 
 def _with_metrics(run: Run, fetch: Fetch) -> Run:
     """The parameters become those in dvc.lock, which are the ones that the stages ran with."""
-    used: dict[str, JsonValue] = {}
+    used: dict[str, object] = {}
     for stage in read_yaml(fetch(LOCK).read_bytes()).get("stages", {}).values():
-        used = _flat(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
+        used = dotted(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
     return replace(
         run,
         params=run.params | used,
@@ -206,11 +206,3 @@ def _missing(run: Run) -> str:
     else:
         command = "`dvc pull --all-commits`"
     return f"its logits are not in DVC's cache. Fetch them with {command}"
-
-
-def _flat(values: Mapping[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
-    flat: dict[str, JsonValue] = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat

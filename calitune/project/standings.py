@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import JsonValue
-
 from calitune.evaluation import ranking
 from calitune.evaluation.stored import Comparison, Interval, ShippedFigures
 from calitune.project.revisions import Run, command_to_apply, read_runs
@@ -26,7 +24,7 @@ class Standing:
     reason: str | None  # why it is not comparable
     difference: float | None  # its NLL less the baseline's
     interval: Interval | None
-    params: dict[str, JsonValue]  # those that differ between the runs
+    params: dict[str, object]  # those that differ between the runs
     stale: bool  # its params.yaml was edited after it ran
     ships: str | None
     seconds: float | None

@@ -13,7 +13,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from calitune.checks.stored import Audit, Diagnosis
+from calitune.core.callers import as_typed
 from calitune.core.card import Cost, Epoch
+from calitune.core.params import dotted
 from calitune.core.records import Finding
 from calitune.core.split import Split
 from calitune.dataset.census import Census
@@ -86,7 +88,8 @@ def render(run: Run) -> str:
         "charts": charts,
         "zip": zip,
     }
-    settings = {} if run.params is None else _flattened(run.params.model_dump())
+    params = dotted(run.params.model_dump()) if run.params else {}
+    settings = {key: as_typed(value) for key, value in params.items()}
     return environment.get_template("report.html").render(settings=settings, versions=_versions())
 
 
@@ -120,18 +123,3 @@ def _versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):  # an install for serving has few of them
             found[name] = version(name)
     return found
-
-
-def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:
-    """Dotted keys and YAML's words, as `dvc exp run -S` takes them."""
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        if isinstance(value, dict):
-            flat |= _flattened(value, f"{prefix}{key}.")
-        elif value is None:
-            flat[prefix + key] = "null"
-        elif isinstance(value, list | tuple):
-            flat[prefix + key] = f"[{', '.join(map(str, value))}]"
-        else:
-            flat[prefix + key] = str(value).lower() if isinstance(value, bool) else str(value)
-    return flat

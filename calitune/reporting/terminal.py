@@ -1,7 +1,7 @@
 """Results as text for a terminal. What came from users stays as it is, and is never markup."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rich import box
 from rich.console import Console
@@ -147,19 +147,37 @@ def _findings(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> str:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column(Text(title), overflow="fold")
-    for column in columns:
-        table.add_column(Text(column), justify="right", overflow="fold")
+    lines = []
     for row in rows:
         if len(row.cells) > len(columns):
             values = [value for value, _ in row.cells]
             cells = [f"{a} -> {b}" for a, b in zip(values[::2], values[1::2], strict=True)]
         else:
             cells = [f"{value} ({span})" if span else value for value, span in row.cells]
-        table.add_row(Text(row.name), *map(Text, cells))
+        lines.append([row.name, *cells])
+    return draw_table([title, *columns], lines, numeric=columns)
+
+
+def draw_table(
+    headers: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    numeric: Collection[str],
+    width: int | None = None,
+) -> str:
+    """Long cells are folded. The `numeric` columns are aligned to the right.
+
+    A table is as wide as the terminal, or it is set more tightly to keep within `width`.
+    """
+    table = Table(
+        box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=width is not None
+    )
+    for header in headers:
+        is_numeric = header in numeric
+        table.add_column(Text(header), justify="right" if is_numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
     drawn = io.StringIO()
-    Console(file=drawn, color_system=None, force_jupyter=False).print(table)
+    Console(file=drawn, width=width, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
 
 

@@ -120,7 +120,7 @@ def test_each_experiment_gets_a_verdict_and_the_cheapest_good_one_is_named(swept
 def test_the_table_fits_and_users_text_stays_text(swept, compare):
     printed = compare(swept, "short", "--held-out")
     assert max(map(len, printed.splitlines())) <= 100
-    assert "[red]\\x1b[2J" in printed and "\x1b" not in printed
+    assert "[red]\\u001b[2J" in printed and "\x1b" not in printed
     assert "held out" in printed and printed.endswith("  dvc exp apply short\n")
 
 
