@@ -62,6 +62,16 @@ def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
     assert printed == ["small_held_out", *actions]
 
 
+def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
+    evaluation, hurt = alone.evaluation, [Finding("calibration_hurt", None, "text")]
+    model = evaluation.regimes[evaluation.chosen]
+    for verdict, actions in {"cannot tell": [], "worse": hurt}.items():
+        comparison = model.test.calibration_verdict.replace(verdict=verdict)
+        changed = model.replace(test=model.test.replace(calibration_verdict=comparison))
+        regimes = evaluation.regimes | {evaluation.chosen: changed}
+        assert needing_action(evaluation.replace(regimes=regimes), hurt) == actions
+
+
 def test_actions_are_for_kinds_that_call_for_one():
     assert all(KINDS[code].severity != "information" for code in {*ACTIONS, *NEW_THRESHOLDS})
 
