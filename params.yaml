@@ -22,8 +22,8 @@ data:
   val_fraction: 0.15       # proportion for validation, where calitune splits
   test_fraction: 0.2       # proportion held out, where calitune splits
   split_seed: 0            # drives the splits and the folds alone
-  split_by: content        # content keeps held-out images held out; name cuts each class exactly
-  held_out: stable         # stable, or an exact proportion of each class; with val but no test, also val
+  split_by: content        # content keeps held-out images held out; name gives exact proportions
+  held_out: stable         # stable follows split_by; exact cuts each class by name; val takes your val
   folds: auto              # cross-validate in this many folds, or 0; auto is 5 where val is under 200
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 
@@ -53,7 +53,7 @@ finetune:
   head_dropout: 0.2        # dropout of the mlp head
   flips: auto              # none, mirror or all; auto keeps those that the probe's accuracy survives
   shift: auto              # largest random shift, as a proportion of the image's side
-  precision: auto          # of training's products: float32, or bfloat16 where it is faster
+  precision: auto          # of training's arithmetic: float32, or bfloat16 where it is faster
   deterministic: true      # false lets a GPU pick faster kernels whose results vary
 
 calibration:
@@ -66,4 +66,4 @@ decision:
   coverage: 0.9            # proportion of prediction sets that should hold the true class
   target_sensitivity: 0.95 # for two classes, or several labels an image: proportion of positives to catch
   positive_class: null     # for two classes: the positive one; null takes the rarer
-  unfamiliar_share: 0.02   # proportion of ordinary images that may be referred as unfamiliar; 0 is off
+  unfamiliar_share: 0.02   # proportion of ordinary images to refer as out of distribution; 0 is off

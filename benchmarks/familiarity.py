@@ -14,7 +14,7 @@ IMAGES = 512
 
 def main(scratch: Path) -> None:
     write_digits(scratch / "digits")
-    # The dearest case: a head that reads the last stage alone has no use for the others' features.
+    # The dearest case: a head on the last backbone stage has no use for the others' features.
     params = {"finetune.epochs": 0, "model.features": "last"}
     bundle, plain = fit(scratch / "digits", scratch / "fit", params).bundle, scratch / "plain"
     save_bundle(plain, without_familiarity(open_bundle(bundle)), bundle, statistics=None)
@@ -33,4 +33,4 @@ def _compare(engine: str, measuring: Path, plain: Path, files: list[Path]) -> No
         lambda: list(first.predict(files)), lambda: list(second.predict(files)), rounds=7
     )
     detail = f"{len(files) / with_it:.0f} against {len(files) / without:.0f} files a second"
-    show(f"share of prediction's time, on {engine}", 1 - without / with_it, detail, most=0.1)
+    show(f"proportion of prediction's time, on {engine}", 1 - without / with_it, detail, most=0.1)

@@ -74,4 +74,4 @@ def _probes(scratch: Path, table: Path) -> None:
             right = decisions.labels == held_out.targets
             met.append(right[~decisions.unsure].mean() >= TARGET)
     detail = f"{len(met)} of {PROBES} draws of the probe set a threshold"
-    show("share of those that meet the target", np.mean(met) if met else np.nan, detail, least=0.9)
+    show("proportion that meet the target", np.mean(met) if met else np.nan, detail, least=0.9)

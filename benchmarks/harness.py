@@ -48,20 +48,20 @@ def fastest(*works: Callable[[], object], rounds: int = 3) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Progress:
+class Finished:
     seconds: float
     stdout: str
     stderr: str
 
 
-def run(*command: object, cwd: Path = REPOSITORY, **variables: str) -> Progress:
+def run(*command: object, cwd: Path = REPOSITORY, **variables: str) -> Finished:
     start, words = time.perf_counter(), list(map(str, command))
     done = subprocess.run(
         words, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"`{' '.join(words)}` failed:\n{done.stdout}{done.stderr}")
-    return Progress(time.perf_counter() - start, done.stdout, done.stderr)
+    return Finished(time.perf_counter() - start, done.stdout, done.stderr)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Project:
         project.commit()
         return project
 
-    def run(self, *command: object, **variables: str) -> Progress:
+    def run(self, *command: object, **variables: str) -> Finished:
         return run(*command, cwd=self.root, PYTHONPATH=str(self.root), **variables)
 
     def set(self, *overrides: str) -> None:

@@ -132,11 +132,11 @@ def train(
     steps = options.epochs * per_epoch
     rise = max(1, steps // 10)
 
-    def rate(step: int) -> float:
+    def factor(step: int) -> float:
         fall = math.cos(math.pi / 2 * max(0, step - rise) / (steps - rise)) ** 2
         return min((step + 1) / rise, fall)
 
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     start = time.perf_counter()
     for _ in range(options.epochs):
         for rows in torch.randperm(len(x), device=DEVICE)[: per_epoch * BATCH].view(-1, BATCH):
@@ -207,7 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("table", type=Path)
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--rate", type=float, default=5e-4)
+    parser.add_argument("--rate", type=float, default=5e-4, help="the peak learning rate")
     parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
     parser.add_argument("--backbone", default=BACKBONE, help="for autogluon")
     parser.add_argument("--seconds", type=int, default=180, help="for autogluon")

@@ -1,4 +1,4 @@
-"""Time and memory of every stage with ten times the images, and a store of several GB.
+"""Time and memory of every stage with ten times the images, and array files of several GB.
 
 The backbone is tiny, so that the cost of handling images is not hidden behind the network's.
 """
@@ -41,7 +41,7 @@ def main(scratch: Path) -> None:
     show("time an image, start-up aside", large / small, detail, most=1.2)
     growth, store = memory[LARGE] - memory[SMALL], (LARGE - SMALL) * 3 * SIDE**2
     detail = f"{growth.max() / 1e6:.0f} MB in {STAGES[growth.argmax()]}, of {store / 1e9:.1f} GB"
-    show("growth of anonymous memory, of the store's", growth.max() / store, detail, most=0.25)
+    show("growth of anonymous memory, of the arrays'", growth.max() / store, detail, most=0.25)
 
 
 def _watch(project: Project, stage: str) -> tuple[float, int]:

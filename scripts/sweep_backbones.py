@@ -77,7 +77,7 @@ def check(name: str, onnx: bool) -> None:
             torch.nn.init.ones_(norm.weight)
         estimate_statistics(blank, norms, torch.from_numpy(np.asarray(pool.split.images)))
         probe, _ = solve_probe(blank, pool_features(blank, pool), pool, "all")
-        assert len(probe.widths) == len(probe.stages()) - 1 > 2, "a stage has no features"
+        assert len(probe.widths) == len(probe.stages()) - 1 > 2, "a backbone stage has no features"
 
         settings = FinetuneParams(epochs=1, bn_policy="frozen_stats", precision="float32")
         model = train(probe, resolve(settings, probe, len(pool.training), []), pool, seed=0).model
