@@ -42,8 +42,8 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
         "duplicates": "One picture is in two splits, or has two labels",
         "near_duplicates": "A resized or recompressed copy seems to be in two splits",
         "unfamiliar_images": (
-            "Significantly more held-out images are unfamiliar (out of distribution) than "
-            "`decision.unfamiliar_share`"
+            "Significantly more held-out images are unfamiliar (out of distribution) than three "
+            "times `decision.unfamiliar_share`: the test of drift that `predict` applies"
         ),
         "subgroup_gap": "A subgroup does significantly worse than the other held-out images",
         "referral_unsupported": "Validation cannot support the target accuracy",

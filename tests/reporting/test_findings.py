@@ -40,6 +40,7 @@ def codes_raised(module):
                 items = nodes(function, ast.Subscript)
                 written += [item.slice for item in items if isinstance(item.ctx, ast.Store)]
             codes = [node.value for node in written if isinstance(node, ast.Constant)]
+            codes = [code for code in codes if "." not in code]  # a dotted key is a parameter
             assert codes, f"cannot tell which code {function.name} raises"
             yield from codes
 
