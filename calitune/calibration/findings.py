@@ -7,7 +7,6 @@ import numpy as np
 from calitune.calibration import proportions
 from calitune.calibration.stored import Calibration, Outcome
 from calitune.calibration.thresholds import rows_for
-from calitune.core.callers import caller
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.task import UNKNOWN
@@ -42,8 +41,8 @@ def about_size(val: Outputs, in_pipeline: bool) -> Iterator[Finding]:
         if "fold" in val.rows:
             advice = " Every image that is not held out is in use already: label more."
         elif in_pipeline:
-            folds = caller().overrides({"data.folds": 5})
-            advice = f" To choose them from the training images too, run with `{folds}`."
+            # The bundle stores this, so it is worded alike for a project and for `fit`.
+            advice = " To choose them from the training images too, set `data.folds` to 5."
         yield Finding(
             "small_validation",
             None,

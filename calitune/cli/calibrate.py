@@ -35,10 +35,10 @@ def calibrate(
         float, Option(help="Accuracy wanted on the rows that are not referred.")
     ] = 0.95,
     coverage: Annotated[
-        float, Option(help="Share of prediction sets that should hold the true class.")
+        float, Option(help="Proportion of prediction sets that should hold the true class.")
     ] = 0.9,
     target_sensitivity: Annotated[
-        float, Option(help="For two classes: share of positives to catch.")
+        float, Option(help="For two classes: proportion of positives to catch.")
     ] = 0.95,
     positive_class: Annotated[
         str | None, Option(help="For two classes: the positive one.", show_default="the rarer")

@@ -153,7 +153,7 @@ def test_a_tiny_perfect_validation_set():
 def test_folds_are_suggested_only_where_they_can_help():
     val = softmax_model(0, 60)
     out_of_fold = replace(val, rows=val.rows.assign(fold=np.arange(60) % 5))
-    assert "-S data.folds=5" in messages(fitted(val, "probe").findings)["small_validation"]
+    assert "`data.folds` to 5" in messages(fitted(val, "probe").findings)["small_validation"]
     assert "folds" not in messages(fitted(val).findings)["small_validation"]
     pooled = messages(fitted(out_of_fold, "probe").findings)
     assert "folds" not in pooled["small_validation"]

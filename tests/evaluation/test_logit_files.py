@@ -53,7 +53,8 @@ def test_the_worked_example_as_json(save):
 def test_tables_with_and_without_held_out_data(save):
     assert "Add --test" in run(save(VAL))
     printed = run(save(VAL), "--test", save(TEST, "test"), "--target-sensitivity", 0.5)
-    assert "Temperature: 2.166" in printed and "Calibration hurt the model." in printed
+    assert "Temperature: 2.166" in printed and "NLL went from 0.2414 to 0.4045" in printed
+    assert "do not show whether calibration helped" in printed  # six rows settle nothing
     assert "target sensitivity of 50%" in printed
 
 
