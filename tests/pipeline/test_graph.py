@@ -28,7 +28,7 @@ LAYERS = [
     {"checks"},
     {"pipeline"},
     {"reporting"},
-    {"deployment", "planning"},
+    {"deployment", "planning", "labelling"},
     {"project"},
     {"fitting"},
     {"cli"},

@@ -1,0 +1,1 @@
+"""Labelling: which images to label next, and the page to label them on."""

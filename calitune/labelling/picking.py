@@ -1,0 +1,138 @@
+"""Which images to label next (active learning), from their embedding alone.
+
+Chosen images teach the most, but they are the hard ones, so they cannot say how good a model is.
+Part of each batch is therefore drawn at random, and only that part validates.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
+
+from calitune.core.task import Task
+from calitune.probe.logistic import Solver
+
+RANDOM_PROPORTION = 0.4  # of a batch
+UNFAMILIAR_PROPORTION = 0.25  # of a batch's chosen images
+SHORTLIST = 10  # images considered for each one picked, so that the picks can differ
+MOST_CLUSTERED = 5000  # images; a sample of this size has the same clusters
+INVERSE_PENALTY = 0.3
+
+Reason = Literal["random", "typical", "unsure", "unfamiliar"]
+
+
+@dataclass(frozen=True)
+class Pick:
+    index: int  # into the embedding
+    reason: Reason
+    suggested: tuple[str, ...] | None = None  # None for a random pick, and before any label
+    confidence: float | None = None  # of the suggestion; not calibrated
+
+
+def pick_batch(
+    embedding: np.ndarray,
+    *,
+    labelled: np.ndarray,
+    labels: np.ndarray,
+    task: Task,
+    choosable: np.ndarray,
+    drawable: np.ndarray,
+    count: int,
+    seed: int,
+) -> list[Pick]:
+    """The chosen images, in order of their suggestions, and then the random ones.
+
+    `labelled`, `choosable` and `drawable` are indices into `embedding`: of the images that have
+    `labels`, of those that may be chosen, and of those that may be drawn at random.
+    """
+    order = np.random.default_rng(seed).permutation(len(embedding))
+    queue = order[np.isin(order, drawable)]
+    drawn = queue[: round(RANDOM_PROPORTION * count)]
+    candidates = order[np.isin(order, choosable) & ~np.isin(order, drawn)]
+    wanted = min(count - len(drawn), len(candidates))
+    if not wanted:
+        chosen = []
+    elif len(labelled) and task.classes:
+        chosen = _informative(embedding, labelled, labels, task, candidates, wanted)
+    else:
+        typical = _varied(embedding, candidates[:MOST_CLUSTERED], wanted)
+        chosen = [Pick(index, "typical") for index in typical.tolist()]
+    drawn = queue[~np.isin(queue, [pick.index for pick in chosen])][: count - len(chosen)]
+    return chosen + [Pick(index, "random") for index in drawn.tolist()]
+
+
+def _informative(
+    embedding: np.ndarray,
+    labelled: np.ndarray,
+    labels: np.ndarray,
+    task: Task,
+    candidates: np.ndarray,
+    count: int,
+) -> list[Pick]:
+    """Images unlike any labelled one, and images that a head on the labels is unsure of."""
+    head = Solver(embedding[labelled], labels, task).solve(INVERSE_PENALTY)
+    logits = head.logits(embedding)
+    can_be_unsure = len(np.unique(labels, axis=0)) > 1
+    unfamiliar_count = round(UNFAMILIAR_PROPORTION * count) if can_be_unsure else count
+    unfamiliar = _unfamiliar(embedding, labelled, candidates, unfamiliar_count)
+
+    rest, unsure_count = candidates[~np.isin(candidates, unfamiliar)], count - len(unfamiliar)
+    confidence = _confidence(logits, task)
+    least_sure = rest[np.argsort(confidence[rest], kind="stable")]
+    unsure = _varied(embedding, least_sure[: SHORTLIST * unsure_count], unsure_count)
+
+    suggested = task.one_hot(task.most_probable(logits))
+    picks = []
+    reasons: dict[Reason, np.ndarray] = {"unfamiliar": unfamiliar, "unsure": unsure}
+    for reason, indices in reasons.items():
+        for index in indices.tolist():
+            names = tuple(task.classes[k] for k in np.flatnonzero(suggested[index]))
+            picks.append(Pick(index, reason, names, float(confidence[index])))
+    return sorted(picks, key=lambda pick: (pick.suggested, -confidence[pick.index]))
+
+
+def _confidence(logits: np.ndarray, task: Task) -> np.ndarray:
+    """(N,) from 0 to 1: the margin between the likeliest answer and the next."""
+    probabilities = task.probabilities(logits)
+    if not task.exclusive:
+        return np.abs(2 * probabilities - 1).mean(1)
+    ranked = np.sort(np.pad(probabilities, ((0, 0), (1, 0))), axis=1)  # one class has no next
+    return ranked[:, -1] - ranked[:, -2]
+
+
+def _unfamiliar(
+    embedding: np.ndarray, labelled: np.ndarray, candidates: np.ndarray, count: int
+) -> np.ndarray:
+    """One after another, the image that most raises all images' similarity to a labelled one.
+
+    That is the centre of a cluster without labels, and never a lone outlier.
+    """
+    points = embedding[candidates[:MOST_CLUSTERED]]
+    similarity, nearest = points @ points.T, (points @ embedding[labelled].T).max(1)
+    picked: list[int] = []
+    for _ in range(min(count, len(points))):
+        gains = np.maximum(similarity, nearest).sum(1)
+        gains[picked] = -np.inf
+        picked.append(int(gains.argmax()))
+        nearest = np.maximum(nearest, similarity[picked[-1]])
+    return candidates[picked]
+
+
+def _varied(embedding: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
+    """The candidate nearest to the centre of each of `count` clusters."""
+    if not 0 < count < len(candidates):
+        return candidates[:count]
+    points = embedding[candidates]
+    # On one thread the sums, and so the clusters, are the same every time.
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # copies leave clusters empty
+        distances = KMeans(count, n_init=1, max_iter=30, random_state=0).fit_transform(points)
+    nearest = []
+    for cluster in range(count):
+        nearest.append(distances[:, cluster].argmin())
+        distances[nearest[-1]] = np.inf
+    return candidates[nearest]
