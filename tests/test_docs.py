@@ -1,4 +1,4 @@
-"""Every Python example of the docs runs, and every link between them leads somewhere."""
+"""The manual's Python examples run, its links lead somewhere, and its tables are current."""
 
 import re
 import shutil
@@ -11,9 +11,10 @@ from typer.testing import CliRunner
 
 import calitune
 from calitune.cli.main import app
+from scripts import reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 QUICK = {"data.image_size": 32, "finetune.epochs": 0, "model.backbone": "timm:resnet18.a1_in1k"}
 
 
@@ -58,3 +59,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_generated_tables_are_current():
+    texts = [page.read_text(encoding="utf-8") for page in PAGES]
+    assert sorted(reference.PLACE.findall("".join(texts))) == sorted(reference.TABLES)
+    for text in texts:
+        assert text == reference.updated(text), "run: python -m scripts.reference"

@@ -19,7 +19,7 @@ class Kind(NamedTuple):
     meaning: str
 
 
-# Findings are shown in this order. `python -m tests.reporting.test_findings` updates the docs.
+# Findings are shown in this order. `python -m scripts.reference` updates the docs.
 _MEANINGS: dict[Severity, dict[str, str]] = {
     "urgent": {
         "no_better_than_chance": (

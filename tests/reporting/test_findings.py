@@ -1,4 +1,4 @@
-"""The source, the table of kinds and the docs agree. Run as a module, this updates the docs."""
+"""The source and the table of kinds agree."""
 
 import ast
 import re
@@ -9,14 +9,6 @@ from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_
 from calitune.reporting.terminal import details_text
 
 ROOT = Path(__file__).parents[2]
-DOCS = ROOT / "docs/report.md"
-HEADER = "| Code | Severity | Meaning |\n|---|---|---|\n"
-
-
-def updated_docs():
-    rows = (f"| `{code}` | {kind.severity} | {kind.meaning} |\n" for code, kind in KINDS.items())
-    before, _, rest = DOCS.read_text("utf-8").partition(HEADER)
-    return before + HEADER + "".join(rows) + re.sub(r"\A(\|.*\n)*", "", rest)
 
 
 def nodes(tree, kind):
@@ -50,10 +42,6 @@ def test_the_table_has_the_codes_that_the_source_raises():
     assert {code for module in modules for code in codes_raised(module)} == set(KINDS)
 
 
-def test_the_docs_have_the_table():
-    assert DOCS.read_text("utf-8") == updated_docs(), f"run: python -m {__name__}"
-
-
 def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
     codes = ["of_a_later_release", "small_held_out", "class_absent", "mask_like"]
     findings = [Finding(code, None, "text") for code in codes]
@@ -75,7 +63,3 @@ def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
 
 def test_actions_are_for_kinds_that_call_for_one():
     assert all(KINDS[code].severity != "information" for code in {*ACTIONS, *NEW_THRESHOLDS})
-
-
-if __name__ == "__main__":
-    DOCS.write_text(updated_docs(), "utf-8")
