@@ -22,7 +22,7 @@ LOADED = {
 # A package imports only from the rows above its own.
 LAYERS = [
     {"core", "version"},
-    {"dataset", "calibration", "network"},
+    {"dataset", "calibration", "network", "web"},
     {"probe", "evaluation", "prediction"},
     {"finetune"},
     {"checks"},
