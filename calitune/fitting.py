@@ -34,6 +34,7 @@ from calitune.pipeline.params import Params, parse_params
 from calitune.pipeline.stage import call_stage
 from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
+from calitune.project.default_backbone import choose_backbone
 from calitune.project.pin import TEMPLATE
 from calitune.reporting.terminal import answer_text
 
@@ -49,7 +50,7 @@ class FitResult:
 
     summary: dict[str, JsonValue]  # as metrics/summary.json has it
     findings: list[Finding]
-    params: dict[str, object]  # the caller's and the plan's: pass them again to repeat the run
+    params: dict[str, object]  # the caller's, with what fit chose: pass them to repeat the run
     bundle: Path
     report: Path
     predictor: Predictor
@@ -97,12 +98,18 @@ def fit(
             "Name an out beside the source."
         )
     _check_free(out)
+    given = list(changes)
+    backbone, notes = choose_backbone(settings, given)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    changes |= backbone  # in place, so that advice repeats the choice
+    params, settings = params | backbone, _settings(source, changes)
 
     stream = sys.stdout if verbose else None
     with advising(you), progress.shown(stream), _scratch_in(out) as scratch:
         workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
         if minutes is not None:
-            plan = make_plan(settings, Budget(minutes, started, given=changes), workspace)
+            plan = make_plan(settings, Budget(minutes, started, given=given), workspace)
             progress.say("\n".join(plan.reasons))
             changes |= plan.overrides  # in place, so that advice repeats the plan too
             params = changes

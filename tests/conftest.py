@@ -14,7 +14,7 @@ from calitune.core.pool import Pool
 from calitune.core.split import Split
 from calitune.core.startup import begin_process
 from calitune.finetune.params import FinetuneParams
-from calitune.network.params import ModelParams
+from calitune.network.params import RESNET_18, ModelParams
 
 # One thread each, since two workers share the machine.
 os.environ.update(CALITUNE_DEVICE="cpu", OMP_NUM_THREADS="1")
@@ -25,6 +25,14 @@ begin_process()
 pytest_plugins = ["tests.bundles"]
 
 SIDE = 32
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _on_resnet_18():
+    """In this process, `init` and `fit` take ResNet-18. A program that a test starts names it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("calitune.project.default_backbone.DEFAULT_BACKBONE", RESNET_18)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -64,10 +72,10 @@ def create():
 
 @pytest.fixture(scope="session")
 def probe(create, pool):
-    """The default, pretrained backbone with a head on its last stage. Tests must not change it."""
+    """The pretrained ResNet-18 with a head on its last stage. Tests must not change it."""
     from calitune.probe.probe import train_probe
 
-    return train_probe(create(ModelParams().backbone, "pretrained").place(), pool, "last")
+    return train_probe(create(RESNET_18, "pretrained").place(), pool, "last")
 
 
 @pytest.fixture(scope="session")

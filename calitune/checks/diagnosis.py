@@ -20,6 +20,7 @@ from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier, Part
 from calitune.network.inference import logits_from
+from calitune.network.norms import batch_norms
 from calitune.probe.probe import Trained
 from calitune.probe.ridge import as_head_reads, fresh_probe, gram_matrix
 
@@ -53,7 +54,12 @@ def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
         for code, fault in faults.items()
         if fault
     ]
-    return Diagnosis(recipe=recipe.model_dump(), stages=stages, findings=findings)
+    return Diagnosis(
+        recipe=recipe.model_dump(),
+        has_batchnorm=bool(batch_norms(probe.model)),
+        stages=stages,
+        findings=findings,
+    )
 
 
 def _drift(
@@ -141,6 +147,8 @@ def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> dict[str, object]:
     for key in ("lr_scheme", "decay", "bn_policy", "head_init"):
         if getattr(recipe, key) != getattr(sound, key):
             changes[key] = getattr(sound, key)
+    if not batch_norms(probe):
+        changes.pop("bn_policy", None)
     changes = changes or {"base_lr": float(f"{recipe.base_lr / 3:.1g}")}
     return {f"finetune.{key}": value for key, value in changes.items()}
 

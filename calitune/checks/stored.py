@@ -29,5 +29,6 @@ class StageDrift(Record):
 
 class Diagnosis(Versioned):
     recipe: Settings = Field(default={})
+    has_batchnorm: bool = True  # the backbone, as it was pretrained
     stages: list[StageDrift] = Field(default=[])
     findings: list[Finding] = Field(default=[])

@@ -6,10 +6,13 @@ from pydantic import Field
 
 from calitune.core.params import OptionalText, Section
 
+DEFAULT_BACKBONE = "timm:convnext_tiny.fb_in22k"  # which `init` and `fit` write into the parameters
+RESNET_18 = "timm:resnet18.a1_in1k"  # where they cannot, and where a params.yaml names none
+
 
 class ModelParams(Section):
     backbone: str = Field(
-        default="timm:resnet18.a1_in1k",
+        default=RESNET_18,
         pattern=r"^(timm|torchvision|hf):.+",
         description="timm:NAME, torchvision:NAME or hf:NAME",
     )

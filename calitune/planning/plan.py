@@ -23,6 +23,7 @@ from calitune.dataset.prepare import prepare
 from calitune.evaluation.metrics import MAIN_SCORE, main_score
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier
+from calitune.network.norms import batch_norms
 from calitune.network.params import ModelParams
 from calitune.pipeline.params import Params
 from calitune.planning.race import CANDIDATES, SIZES, Candidate, Entrant, enter, first_sample, race
@@ -307,6 +308,8 @@ class Planner:
 
     def overrides(self, winner: Entrant, strategy: str, epochs: int) -> Overrides:
         overrides = {f"finetune.{key}": value for key, value in self.changes(strategy).items()}
+        if not batch_norms(winner.model):
+            overrides.pop("finetune.bn_policy", None)
         if strategy == "scratch":
             overrides["model.weights"] = "random"
         if self.budget.is_limited:

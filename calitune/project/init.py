@@ -12,9 +12,11 @@ from pathlib import Path
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
+from calitune.core.params import with_values
 from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import apply_overrides, parse_params
 from calitune.project import git, pin, settings, template
+from calitune.project.default_backbone import choose_backbone
 from calitune.project.settings import GITIGNORE
 
 # With .dvc/config, this is all that `dvc init` leaves for git, and all that a clone starts from.
@@ -40,6 +42,9 @@ def create_project(
     is_new = git.needs_init(folder)
     files = _files(folder, document.text(), is_new)
     _check_nothing_is_overwritten(folder, files)
+    backbone, notes = choose_backbone(params, [each.partition("=")[0] for each in overrides])
+    files[template.PARAMS] = replace(document, values=with_values(document.values, backbone)).text()
+    _check_agrees_with_earlier_init(folder, files)
 
     folder.mkdir(parents=True, exist_ok=True)
     if is_new:
@@ -53,7 +58,7 @@ def create_project(
         write_text(folder / name, text)
     written = [*completed, *files, *(_dvc_add(folder, to_add) if to_add else [])]
 
-    notes = suggest_options(data, params.data)
+    notes += suggest_options(data, params.data)
     notes += [f"{name} has new lines beside uncommitted edits. Commit it too." for name in edited]
     if not git.has_identity(folder):
         notes.append("git has no user.name and user.email. Set them before `dvc exp run`.")
@@ -101,23 +106,29 @@ def _is_free(path: Path, text: str) -> bool:
     return not os.path.lexists(path) or (path.is_file() and path.read_bytes() == text.encode())
 
 
+def _taken(folder: Path, files: dict[str, str]) -> list[str]:
+    return [name for name, text in files.items() if not _is_free(folder / name, text)]
+
+
 def _check_nothing_is_overwritten(folder: Path, files: dict[str, str]) -> None:
-    has_run = (folder / "dvc.lock").exists()
+    has_run, taken = (folder / "dvc.lock").exists(), _taken(folder, files)
     if pin.is_pinned(folder) and (has_run or git.committed(folder, pin.VERSION_PIN)):
         raise CalituneError(
             f"{folder} is a calitune project already, and init never overwrites. Run `dvc repro` "
             "there, after `calitune plan --minutes N --apply` if you have a time budget."
         )
-    taken = [name for name, text in files.items() if not _is_free(folder / name, text)]
-    if taken and pin.is_pinned(folder):
-        raise CalituneError(
-            f"an earlier init in {folder} did not finish, and this one would overwrite "
-            f"{', '.join(taken)}. Repeat the earlier command, or move that away and run this again."
-        )
-    if taken or has_run:
+    if has_run or (taken and not pin.is_pinned(folder)):
         raise CalituneError(
             f"{folder} already has {', '.join(taken[:3]) or 'dvc.lock'}, and init never "
             "overwrites. Choose another folder; a subfolder of a repository works."
+        )
+
+
+def _check_agrees_with_earlier_init(folder: Path, files: dict[str, str]) -> None:
+    if taken := _taken(folder, files):
+        raise CalituneError(
+            f"an earlier init in {folder} did not finish, and this one would overwrite "
+            f"{', '.join(taken)}. Repeat the earlier command, or move that away and run this again."
         )
 
 

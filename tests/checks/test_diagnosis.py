@@ -1,4 +1,4 @@
-"""Faults are planted in real fine-tunes of the default, pretrained backbone."""
+"""Faults are planted in real fine-tunes of the pretrained ResNet-18."""
 
 import re
 from dataclasses import replace
@@ -15,7 +15,7 @@ from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import choose_recipe, finetune
-from calitune.probe.probe import solve_probe
+from calitune.probe.probe import solve_probe, train_probe
 from calitune.probe.ridge import fresh_probe
 
 
@@ -63,6 +63,17 @@ def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(exa
     assert "finetune.head_init=probe" in diagnosis.findings[0].message
     stem = diagnosis.stages[0]
     assert (stem.rate, stem.similarity, stem.weight_change) == (0, pytest.approx(1), 0)
+
+
+def test_without_batchnorm_no_policy_is_advised(create, pool):
+    model = create("timm:test_convnext")
+    start = train_probe(model, pool, "last")
+    params = FinetuneParams(epochs=1, bn_policy="groupnorm", freeze_stages=4)
+    run = finetune(start, pool, choose_recipe(start, pool, params), seed=0)
+    right = replace(start.val, logits=np.eye(10)[start.val.targets])
+    diagnosis = diagnose(replace(start, val=right), run, pool)
+    [finding] = diagnosis.findings
+    assert not diagnosis.has_batchnorm and "bn_policy" not in finding.message
 
 
 @pytest.mark.slow

@@ -50,13 +50,14 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
 
 
 @pytest.mark.slow
-def test_from_a_git_url_into_an_existing_repository(at, checkout, images, install, tmp_path):
+def test_from_a_git_url_into_an_existing_repository(at, checkout, images, install, small, tmp_path):
     user = install(tmp_path / "environment", f"git+{checkout.root.as_uri()}")
     outer = at(tmp_path / "outer", user.bin)
     user.run("git", "init", outer.root)
     (outer.root / "notes.txt").write_text("staged, and not ours to commit")
     outer.run("git", "add", "notes.txt")
-    outer.run("calitune", "init", "vision/a model", "--data", images, "--table", "labels.csv")
+    data = ["--data", images, "--table", "labels.csv"]
+    outer.run("calitune", "init", "vision/a model", *data, *small)
     assert outer.run("git", "status", "--porcelain") == "A  notes.txt\n"
 
     project = at(outer.root / "vision/a model", user.bin)

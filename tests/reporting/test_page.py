@@ -130,3 +130,8 @@ def test_a_model_from_elsewhere_on_a_few_images_of_one_kind(two, model):
     page = render(Run(evaluation, [], Split(two.held_out.images, test.targets, test.rows)))
     assert "judged on 4 held-out images" in page and "fewer than 10 rows" in page
     assert "None" not in page.replace("None were raised", "").split("data:image")[0]
+
+
+def test_the_page_says_where_the_batchnorm_policy_has_nothing_to_act_on(two):
+    without = replace(two, diagnosis=two.diagnosis.replace(has_batchnorm=False))
+    assert "nothing to act on" in render(without) and "nothing to act on" not in render(two)
