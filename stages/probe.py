@@ -14,7 +14,8 @@ from calitune.probe.probe import train_probe
 
 def main(params: Params, workspace: Workspace) -> None:
     pretrained = Classifier.create(params.model, workspace.dataset(), params.seed).place()
-    probe = train_probe(pretrained, workspace.pool(), params.model.features)
+    cache = workspace.between_runs(paths.FEATURE_CACHE)
+    probe = train_probe(pretrained, workspace.pool(), params.model.features, cache)
 
     probe.save(workspace, "probe")
     probe.out_of_fold.save(workspace / paths.OUT_OF_FOLD)

@@ -10,6 +10,7 @@ CORRECTIONS = Path("corrections.csv")
 WEIGHTS = Path("weights")
 CHECKPOINTS = Path(".checkpoints")
 DECODED = Path(".decoded")
+FEATURE_CACHE = Path(".features")
 
 EXAMPLE = Path("data/example")
 PREPARED = Path("data/prepared")

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from calitune.core import progress
+from calitune.core.cache import code_digest
 from calitune.core.card import Cost, Epoch
 from calitune.core.files import atomic
 from calitune.core.pool import Pool
 from calitune.core.records import Record
 from calitune.finetune import processes
 from calitune.network.classifier import Classifier, serialise
+from calitune.network.feature_cache import weights_digest
 
-PACKAGE = Path(__file__).parents[1]
 OWN_CODE = ("core", "network", "probe", "finetune")  # the folders that a fine-tune imports
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scikit-learn")
 
@@ -41,14 +41,10 @@ class Progress(Record):
 def fingerprint(probe: Classifier, pool: Pool, settings: object) -> str:
     """A name for everything that decides the result: data, probe, settings and code."""
     digest = hashlib.sha256()
-    versions = [found.version for name in LIBRARIES for found in distributions(name=name)]
-    digest.update(repr((settings, probe.card, versions, processes.count())).encode())
-    digest.update(serialise(probe.state_dict()))
+    start, code = (probe.card, weights_digest(probe)), code_digest(OWN_CODE, LIBRARIES)
+    digest.update(repr((settings, start, code, processes.count())).encode())
     for array in (*pool.split.images, pool.split.targets, *(f.validation for f in pool.folds)):
         digest.update(np.ascontiguousarray(array).data)
-    for folder in OWN_CODE:
-        for source in sorted((PACKAGE / folder).rglob("*.py")):
-            digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from calitune.core.progress import Stopwatch
 from calitune.core.workspace import Workspace
 from calitune.network.classifier import Classifier
 from calitune.network.device import with_gradients
-from calitune.network.inference import features_of, fuse_batchnorm
+from calitune.network.feature_cache import frozen_features
 from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
 
 # The deviation at which the head sees each standardised feature. Adam moves every weight by about
@@ -48,11 +49,11 @@ class Probe(Trained):
 
 
 @with_gradients()
-def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
+def train_probe(blank: Classifier, pool: Pool, stages: str, cache: Path | None = None) -> Probe:
     """The best linear head for the backbone of `blank`. `stages` is `model.features`."""
     stopwatch = Stopwatch()
     with stopwatch.running():
-        features = pool_features(blank, pool)
+        features = pool_features(blank, pool, cache)
         model, validated = solve_probe(blank, features, pool, stages)
     cost = Cost(
         seconds=stopwatch.seconds,
@@ -67,8 +68,8 @@ def train_probe(blank: Classifier, pool: Pool, stages: str) -> Probe:
     return Probe(model, features, validated.outputs, out_of_fold, cost)
 
 
-def pool_features(model: Classifier, pool: Pool) -> np.ndarray:
-    features = features_of(fuse_batchnorm(model), pool.split.images, "features")
+def pool_features(model: Classifier, pool: Pool, cache: Path | None = None) -> np.ndarray:
+    features = frozen_features(model, pool.split.images, cache)
     if not np.isfinite(features).all():
         raise CalituneError("the backbone's features are not finite: check model.weights.")
     return features

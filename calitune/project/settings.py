@@ -33,6 +33,7 @@ PRIVATE = (
     "/metrics/report.html",
     "/.checkpoints/",
     "/.decoded/",
+    "/.features/",
     ".partial-*",
     "*.onnx",
 )

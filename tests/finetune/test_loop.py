@@ -10,9 +10,9 @@ import torch
 
 from calitune import inspect_training
 from calitune.checks.diagnosis import diagnose
+from calitune.core import cache
 from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
-from calitune.finetune import checkpoint as checkpoints
 from calitune.finetune import loop
 from calitune.finetune.checkpoint import Checkpoint, fingerprint
 from calitune.finetune.loop import batches
@@ -211,9 +211,9 @@ def files_imported_by(module):
     while waiting:
         path = Path(*waiting.pop().split(".")[1:])
         for file in {path.with_suffix(".py"), path / "__init__.py"} - found:
-            if (checkpoints.PACKAGE / file).is_file():
+            if (cache.PACKAGE / file).is_file():
                 found.add(file)
-                for node in ast.walk(ast.parse((checkpoints.PACKAGE / file).read_bytes())):
+                for node in ast.walk(ast.parse((cache.PACKAGE / file).read_bytes())):
                     if isinstance(node, ast.ImportFrom) and node.module.startswith("calitune."):
                         waiting += [node.module, *(f"{node.module}.{a.name}" for a in node.names)]
     return found
@@ -224,8 +224,8 @@ def test_an_edit_to_any_code_that_trains_gives_another_fingerprint(
 ):
     files = files_imported_by("calitune.finetune.run")
     assert Path("core/task.py") in files  # which has the loss
-    package = shutil.copytree(checkpoints.PACKAGE, tmp_path / "calitune")
-    monkeypatch.setattr(checkpoints, "PACKAGE", package)
+    package = shutil.copytree(cache.PACKAGE, tmp_path / "calitune")
+    monkeypatch.setattr(cache, "PACKAGE", package)
     seen = {fingerprint(tiny, pool, None)}
     for file in files:
         (package / file).write_text("# edited")

@@ -17,6 +17,7 @@ UNDECLARED = [
     "metrics/.partial-report.html",
     ".checkpoints/1a2b.safetensors",
     ".decoded/1a2b",
+    ".features/1a2b",
     "model.onnx",
     "weights/mine.safetensors",
     "weights/a folder/model.safetensors",

@@ -1,0 +1,95 @@
+"""A frozen backbone's features, kept between runs so that each image is extracted only once."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from calitune.core import progress
+from calitune.core.cache import Cache, code_digest
+from calitune.core.split import Pictures, content_of
+from calitune.network.classifier import Classifier
+from calitune.network.inference import batch_size, features_of, fuse_batchnorm, noise
+
+LIBRARIES = ("torch", "torchvision", "timm", "transformers")
+LARGEST_BATCH = 64  # since a single new image costs a whole batch
+
+
+def frozen_features(
+    model: Classifier, images: Pictures, folder: Path | None, label: str = "features"
+) -> np.ndarray:
+    """As `features_of`, and the same to the last bit with a cache in `folder` or with none."""
+    features = np.empty((len(images), sum(model.widths)), np.float32)
+    if folder is None:
+        for row, values in _extracted(fuse_batchnorm(model), images, range(len(images)), label):
+            features[row] = values
+        return features
+
+    cache, extractor = Cache(folder), extractor_digest(model)
+    names = [f"{content_of(image)} {extractor}" for image in images]
+    missing = []
+    for row, name in enumerate(names):
+        if kept := cache.load(name):
+            features[row] = np.frombuffer(kept, np.float32)
+        else:
+            missing.append(row)
+    if missing:
+        fast = fuse_batchnorm(model)
+        may_keep = cache.load(extractor) or _is_the_same_throughout_a_batch(fast, len(images[0]))
+        if may_keep:
+            cache.save(extractor, b"checked")
+        for row, values in _extracted(fast, images, missing, label):
+            features[row] = values
+            if may_keep:
+                cache.save(names[row], values.tobytes())
+        cache.trim()
+    return features
+
+
+def _extracted(
+    model: Classifier, images: Pictures, rows: Sequence[int], label: str
+) -> Iterator[tuple[int, np.ndarray]]:
+    """PyTorch chooses its kernels by a batch's size, so the last batch is filled with repeats."""
+    step = _batch_size(model)
+    starts = range(0, len(rows), step)
+    for start in progress.track(starts, label, len(starts)):
+        batch = rows[start : start + step]
+        filled = [images[row] for row in np.resize(batch, step)]
+        yield from zip(batch, features_of(model, filled), strict=False)
+
+
+def _batch_size(model: Classifier) -> int:
+    """A power of two, so that a batch's values fill whole vector registers."""
+    most = min(LARGEST_BATCH, batch_size(model.card.backbone.size, model.device))
+    return 2 ** int(math.log2(most))
+
+
+def _is_the_same_throughout_a_batch(model: Classifier, side: int) -> bool:
+    """Some activations, such as SiLU, round the values beyond the last whole register otherwise.
+
+    An image's last digits then depend on its place in a batch, and a rerun must extract them all.
+    """
+    features = features_of(model, noise(1, side).repeat(_batch_size(model), axis=0))
+    return bool((features == features[0]).all())
+
+
+def extractor_digest(model: Classifier) -> str:
+    """A name for all that decides an image's features, other than its pixels."""
+    device = model.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    machine = hardware, dict(torch.cpu.get_capabilities()), torch.get_num_threads()
+    network = model.card.backbone, model.card.taps, weights_digest(model.backbone)
+    code = code_digest(("network",), LIBRARIES)
+    return hashlib.sha256(repr((network, machine, code)).encode()).hexdigest()
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in module.state_dict().items():
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.cpu().flatten().numpy().data)
+    return digest.hexdigest()
