@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from io import IOBase
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from calitune.core.errors import CalituneError, abridge
 from calitune.dataset.pixels.formats import COLOUR_BANDS, Buffer, Source, is_one_image, take_image
 from calitune.dataset.sources.arrays import count_images_in, images_in
 from calitune.dataset.walk import find_images, other_files
+from calitune.prediction.live import runs_of
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 One: TypeAlias = AnyPath | Buffer | BinaryIO | np.ndarray | Image.Image | Mapping[str, object]
@@ -36,30 +37,40 @@ def gather(images: Images) -> Iterator[Named]:
     file read, before the next is asked for. What stays on disk until its turn, so that memory is
     flat, is a list's files, a folder, an .npz file and a memory-mapped batch.
     """
+    return chain.from_iterable(gather_runs(images))
+
+
+def gather_runs(images: Images) -> Iterator[Iterator[Named]]:
+    """The same images, in runs that may share batches. Only an iterator has more than one."""
     # An array of text or objects is a list of paths or images, as a DataFrame's column gives.
     if isinstance(images, np.ndarray) and images.dtype.kind in "UO":
         images = images.ravel().tolist()
     is_series = hasattr(images, "iloc")  # prediction does without pandas
-    parts: Iterable[Iterable[Named]]
+    runs: Iterable[Iterable[Iterable[Named]]]
     if is_one_image(images) or isinstance(images, IOBase) or not isinstance(images, Iterable):
-        parts = [_taken(images, read_files=not _is_folder(images))]
+        runs = [[_taken(images, read_files=not _is_folder(images))]]
     elif isinstance(images, list | tuple | set | deque | ValuesView) or is_series:
-        parts = [_taken(item, read_files=False) for item in images]
+        runs = [[_taken(item, read_files=False) for item in images]]
     else:
-        parts = (_taken(item, read_files=True) for item in images)
-    numbered = enumerate(chain.from_iterable(parts))
-    return (Named(name or f"#{place}", source) for place, (name, source) in numbered)
+        runs = ((_taken(item, read_files=True) for item in run) for run in runs_of(images))
+    places = count()
+
+    def named(image: Named) -> Named:
+        place = next(places)
+        return Named(image.name or f"#{place}", image.source)
+
+    return (map(named, chain.from_iterable(run)) for run in runs)
 
 
 def count_images(paths: Sequence[AnyPath]) -> int:
     """How many images `gather` gives, from names and headers alone."""
 
-    def count(path: AnyPath) -> int:
+    def count_in(path: AnyPath) -> int:
         if _is_folder(path):
             return sum(1 for _ in find_images(Path(path)))
         return count_images_in(Path(path)) if _is_archive(path) else 1
 
-    return sum(map(count, paths))
+    return sum(map(count_in, paths))
 
 
 def _taken(item: object, read_files: bool) -> Iterable[Named]:

@@ -12,7 +12,7 @@ from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.images import Picture, threaded_map, try_loading
 from calitune.network.overlays import overlay
 from calitune.prediction.engine import Engine
-from calitune.prediction.inputs import AnyPath, Images, Named, gather
+from calitune.prediction.inputs import AnyPath, Images, Named, One, gather, gather_runs
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,18 @@ class Predictor:
 
         It takes paths of files, folders and .npz files, open binary files, the bytes of image
         files, Pillow images and arrays. What is in memory is copied, so the caller may reuse it.
+        A generator that has to wait for its images gets each answer before it is asked for more.
         """
-        return predictions_of(self._engine, gather(paths), heatmaps)
+        runs = gather_runs(paths)
+        return (each for run in runs for each in predictions_of(self._engine, run, heatmaps))
+
+    def predict_one(self, image: One, *, heatmaps: bool = False) -> Prediction:
+        """The prediction for one image, in any form that `predict` takes."""
+        images = list(islice(gather(image), 2))
+        if len(images) != 1:
+            given = "several. Use `predict`" if images else "none"
+            raise CalituneError(f"`predict_one` takes one image, and was given {given}.")
+        return next(predictions_of(self._engine, images, heatmaps))
 
 
 def predictions_of(
@@ -56,14 +66,14 @@ def predictions_of(
     loaded = threaded_map(lambda image: (image.name, try_loading(image.source, how)), images)
     while batch := list(islice(loaded, engine.batch_size)):
         readable = [(name, picture) for name, picture in batch if isinstance(picture, Picture)]
-        predicted = _predicted(engine, readable, heatmaps)
+        predicted = predict_batch(engine, readable, heatmaps)
         for name, picture in batch:
             failed = isinstance(picture, CalituneError)
             yield Prediction(name, error=str(picture)) if failed else next(predicted)
 
 
-def _predicted(
-    engine: Engine, batch: list[tuple[str, Picture]], heatmaps: bool
+def predict_batch(
+    engine: Engine, batch: list[tuple[str, Picture]], heatmaps: bool = False
 ) -> Iterator[Prediction]:
     bundle = engine.bundle
     pixels = np.stack([picture.pixels for _, picture in batch])

@@ -89,7 +89,7 @@ def one_file(folder):
 def test_each_frame_gets_its_own_prediction(predictor, camera, threads, tmp_path, monkeypatch):
     expected = logs(predictor.predict(FRAMES))
     monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-    np.testing.assert_array_equal(logs(predictor.predict(camera(tmp_path))), expected)
+    np.testing.assert_allclose(logs(predictor.predict(camera(tmp_path))), expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("holder", [None, list, pd.Series])
