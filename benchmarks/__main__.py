@@ -17,6 +17,7 @@ ALONE = (
     "sweep",
     "scale",
     "predict_memory",
+    "serving",
     "copies",
     "many_labels",
 )

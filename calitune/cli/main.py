@@ -9,6 +9,7 @@ from calitune.cli import models, projects, site, tools
 from calitune.cli.calibrate import calibrate
 from calitune.cli.compare import compare
 from calitune.cli.projects import fetch
+from calitune.cli.serve import serve
 from calitune.core import progress
 from calitune.core.errors import plain_errors
 from calitune.core.startup import begin_process
@@ -25,7 +26,7 @@ for command in (projects.init, fetch, projects.upgrade):
 for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
 app.command(rich_help_panel="In a project, after `dvc exp run`")(compare)
-for use in (models.predict, models.export, site.evaluate, site.recalibrate, calibrate):
+for use in (models.predict, serve, models.export, site.evaluate, site.recalibrate, calibrate):
     app.command(rich_help_panel="Use a model")(use)
 
 

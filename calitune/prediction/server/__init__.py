@@ -1,0 +1,1 @@
+"""`calitune serve`: predictions over HTTP. Start reading at `app.py`."""
