@@ -10,7 +10,7 @@ import torch
 from benchmarks.harness import fastest, run, show
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.network.classifier import Classifier
-from calitune.network.cpu_kernels import use_small_map_convolutions
+from calitune.network.cpu_kernels import use_faster_kernels
 from calitune.network.device import has_bfloat16
 from calitune.network.inference import batch_size, fuse_batchnorm
 from calitune.network.params import ModelParams
@@ -31,7 +31,7 @@ def main(scratch: Path) -> None:
     info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=SIZE, fit="squash"))
     stock = Classifier.create(ModelParams(weights="random"), info, seed=0)
     stock = stock.to(memory_format=torch.channels_last)
-    use_small_map_convolutions(ours := copy.deepcopy(stock))
+    use_faster_kernels(ours := copy.deepcopy(stock))
     steps = {"a training step of 32": partial(_step, images=32, bfloat16=False)}
     if has_bfloat16(stock.device):
         steps["a training step of 64 in bfloat16"] = partial(_step, images=64, bfloat16=True)

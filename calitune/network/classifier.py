@@ -16,7 +16,7 @@ from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
-from calitune.network.cpu_kernels import use_small_map_convolutions
+from calitune.network.cpu_kernels import use_faster_kernels
 from calitune.network.device import choose_device, layout_for, seeded, with_gradients
 from calitune.network.heads import Standardise, new_head
 from calitune.network.norms import swap_in_groupnorm
@@ -129,7 +129,7 @@ class Classifier(nn.Module):
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d):
                 conv.weight.data = conv.weight.data.contiguous(memory_format=layout)
-        use_small_map_convolutions(self)
+        use_faster_kernels(self.backbone)
         return self
 
     def update_card(self, **changes: object) -> None:

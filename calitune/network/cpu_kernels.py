@@ -1,4 +1,4 @@
-"""Two stand-ins for PyTorch's CPU convolution: one is faster, and one avoids a crash."""
+"""Stand-ins for PyTorch's layers on a CPU: three are faster, and one avoids a crash."""
 
 from functools import partial
 from itertools import product
@@ -6,18 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d, pad
 
 # The largest output side at which `SmallMapConv2d` wins. It gains most in the backward pass.
 LARGEST_SIDE = {"training": 4, "inference": 2}
 FEWEST_CHANNELS = 128
+LARGEST_DEPTHWISE_SIDE = 32
+FEWEST_ROWS = 128  # with fewer, repacking the weights costs more than `LinearByConvolution` gains
 SAFE_CHANNELS = 16  # a whole vector register of them, under AVX-512
 
 
-def use_small_map_convolutions(model: nn.Module) -> None:
+def use_faster_kernels(model: nn.Module) -> None:
     """Parameters and their names stay as they are."""
-    for conv in model.modules():
-        if type(conv) is nn.Conv2d and _suits(conv):
-            conv.__class__ = SmallMapConv2d
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d and _suits(layer):
+            layer.__class__ = SmallMapConv2d
+        elif type(layer) is nn.Conv2d and _is_large_depthwise(layer):
+            layer.__class__ = LargeDepthwiseConv2d
+        elif type(layer) is nn.Linear and has_slow_matrix_products():
+            layer.__class__ = LinearByConvolution
 
 
 def _suits(conv: nn.Conv2d) -> bool:
@@ -87,6 +94,71 @@ class _ByTaps(torch.autograd.Function):
             _by_tap(weight_grad)[tap].addmm_(grad.flatten(0, 2).T, read)
             _by_pixel(x_grad)[inputs].add_(grad @ _by_tap(weight)[tap])
         return x_grad, weight_grad, None
+
+
+def _is_large_depthwise(conv: nn.Conv2d) -> bool:
+    depthwise = conv.groups == conv.in_channels == conv.out_channels
+    plain = conv.stride == conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+    side = conv.kernel_size[0]
+    centred = conv.kernel_size == (side, side) and conv.padding == (side // 2, side // 2)
+    return depthwise and plain and centred and side in (5, 7)
+
+
+class LargeDepthwiseConv2d(nn.Conv2d):
+    """For ConvNeXt's 7×7 kernels, whose stock backward pass is half of a training step at 64 px.
+
+    Both gradients of a convolution are convolutions too, and the forward kernel is fast.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or not torch.is_grad_enabled() or x.shape[3] > LARGEST_DEPTHWISE_SIDE:
+            return super().forward(x)
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return _Depthwise.apply(x.to(dtype), self.weight.to(dtype), bias)
+
+
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return conv2d(x, weight, bias, padding=weight.shape[2] // 2, groups=len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        (x, weight), [grad] = ctx.saved_tensors, grads
+        reach = weight.shape[2] // 2
+        convolve = partial(conv2d, padding=reach, groups=len(weight))
+        # The weight's gradient is the input, with the output's gradient as the kernel.
+        weight_grad = convolve(_stacked(x, reach), _stacked(grad, reach).transpose(0, 1))
+        bias_grad = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        return convolve(grad, weight.flip(2, 3)), weight_grad.transpose(0, 1), bias_grad
+
+
+def _stacked(images: Tensor, gap: int) -> Tensor:
+    """A batch as one tall image, with `gap` rows of zeros below each of its images."""
+    spaced = pad(_by_pixel(images), (0, 0, 0, 0, 0, gap))
+    return spaced.flatten(0, 1)[None].permute(0, 3, 1, 2)
+
+
+def has_slow_matrix_products() -> bool:
+    """PyTorch's are Intel MKL's, which run at half the speed that AVX-512 allows on AMD's CPUs."""
+    cpu = torch.cpu.get_capabilities()
+    return "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
+
+
+class LinearByConvolution(nn.Linear):
+    """The same sums as a 1×1 convolution, which oneDNN runs at full speed, as it does bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        few_rows = x.shape[:-1].numel() < FEWEST_ROWS
+        if not x.is_cpu or few_rows or torch.is_autocast_enabled("cpu"):
+            return super().forward(x)
+        column = x.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        kernel = self.weight[:, None, None].permute(0, 3, 1, 2)
+        # Dilation changes no 1×1 kernel. Without it, PyTorch would go back to MKL on one thread.
+        y = conv2d(column, kernel, self.bias, dilation=2)
+        return _by_pixel(y).reshape(*x.shape[:-1], self.out_features)
 
 
 def subsample_before_convolving(model: nn.Module) -> None:

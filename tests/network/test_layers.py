@@ -11,7 +11,12 @@ from torch import nn
 
 from calitune.core.errors import CalituneError
 from calitune.finetune.loop import starting_model
-from calitune.network.cpu_kernels import SmallMapConv2d, use_small_map_convolutions
+from calitune.network.cpu_kernels import (
+    LargeDepthwiseConv2d,
+    LinearByConvolution,
+    SmallMapConv2d,
+    use_faster_kernels,
+)
 from calitune.network.heads import new_head, start_from
 from calitune.network.inference import batch_size, fuse_batchnorm, logits_of
 from calitune.network.norms import GroupNormAct, batch_norms, swap_in_groupnorm
@@ -39,14 +44,45 @@ def test_the_small_map_convolution_matches_pytorchs_with_its_gradients(side, str
     torch.manual_seed(0)
     layout = torch.channels_last if last else torch.contiguous_format
     stock = nn.Conv2d(128, 5, 3, stride, 1, bias=bias).double().to(memory_format=layout)
-    use_small_map_convolutions(ours := copy.deepcopy(stock))
+    use_faster_kernels(ours := copy.deepcopy(stock))
     assert isinstance(ours, SmallMapConv2d)
     x = torch.randn(2, 128, side, side).double().contiguous(memory_format=layout).requires_grad_()
-    results = []
-    for conv in (stock, ours):
-        y = conv(x).relu_()
-        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(with_its_gradients(ours, x), with_its_gradients(stock, x))
+
+
+def with_its_gradients(layer, x, bfloat16=False):
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        y = layer(x).relu_()
+    return [y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.just(20), st.integers(1, 9), st.integers(1, 9)),
+    kernel=st.sampled_from([5, 7]),
+    bias=st.booleans(),
+    bfloat16=st.booleans(),
+)
+def test_the_depthwise_convolution_matches_pytorchs(shape, kernel, bias, bfloat16):
+    torch.manual_seed(0)
+    stock = nn.Conv2d(20, 20, kernel, padding=kernel // 2, groups=20, bias=bias)
+    use_faster_kernels(ours := copy.deepcopy(stock))
+    assert isinstance(ours, LargeDepthwiseConv2d)
+    x = torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
+    results = [with_its_gradients(conv, x, bfloat16) for conv in (ours, stock)]
+    for found, expected in zip(*results, strict=True):
+        tolerance = (0.02 if bfloat16 else 1e-5) * expected.abs().max().item()
+        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("rows", [(3,), (130,), (2, 65), (3, 7, 7)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_by_convolution_matches_pytorchs(rows, bias):
+    torch.manual_seed(0)
+    stock, ours = nn.Linear(200, 9, bias), LinearByConvolution(200, 9, bias)
+    ours.load_state_dict(stock.state_dict())
+    x = torch.randn(*rows, 200, requires_grad=True)
+    found, expected = with_its_gradients(ours, x), with_its_gradients(stock, x)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [64, 224])
