@@ -115,11 +115,14 @@ def _features_and_pairs(model: Classifier, pictures: Pictures) -> tuple[np.ndarr
 @contextmanager
 def _evaluating(model: Classifier) -> Iterator[None]:
     modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
+    switches = any(modes.values())  # which is slow beside one small picture
+    if switches:
+        model.eval()
     try:
         with torch.no_grad(), exact_kernels(model.device):
             yield
     finally:
-        model.train(modes[model])
-        for layer, mode in modes.items():  # `train` gives all one mode, frozen BatchNorms too
-            layer.training = mode
+        if switches:
+            model.train(modes[model])
+            for layer, mode in modes.items():  # `train` gives all one mode, frozen BatchNorms too
+                layer.training = mode

@@ -37,7 +37,7 @@ class TorchEngine:
 
     def __init__(self, folder: Path) -> None:
         self.bundle = open_bundle(folder)
-        self.model = fuse_batchnorm(Classifier.load(folder).place())
+        self.model = fuse_batchnorm(Classifier.load(folder).place()).eval()
         self.scorer = Scorer(self.model, read_statistics(folder, self.bundle))
         self.batch_size = batch_size(self.bundle.preprocessing.size, self.model.device)
 
