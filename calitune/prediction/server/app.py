@@ -1,8 +1,6 @@
 """The server's addresses, and their description in OpenAPI."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
@@ -60,16 +58,8 @@ def create_app(
     guards = [Depends(token_check(token))] if token else []
     html = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
 
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        running = asyncio.create_task(service.batcher.run())
-        yield
-        running.cancel()  # the last request has been answered by now
-
     # FastAPI's own pages of documentation load their scripts from the internet.
-    app = FastAPI(
-        title="calitune", version=VERSION, lifespan=lifespan, docs_url=None, redoc_url=None
-    )
+    app = FastAPI(title="calitune", version=VERSION, docs_url=None, redoc_url=None)
     app.add_middleware(Lingering)
 
     @app.post(

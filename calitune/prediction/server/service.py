@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from fastapi import HTTPException, Request
 
+from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.images import thread_count
 from calitune.prediction.engine import Engine
 from calitune.prediction.predictor import Prediction
 from calitune.prediction.server import uploads
-from calitune.prediction.server.batcher import Batcher
+from calitune.prediction.server.batcher import Batcher, Job
 from calitune.prediction.server.limits import Limits
 from calitune.prediction.server.monitor import Monitor
 
@@ -20,7 +21,7 @@ MOST_DECODERS = 4  # each may hold an image of the largest size
 
 class Service:
     def __init__(self, engine: Engine, limits: Limits, monitor: Monitor) -> None:
-        self.batcher = Batcher(engine)
+        self._batcher = Batcher(engine)
         self._how, self._limits, self._monitor = engine.bundle.preprocessing, limits, monitor
         self._decoders = ThreadPoolExecutor(min(thread_count(), MOST_DECODERS))
         self._accepted = 0  # images; a request counts as one until its body has arrived
@@ -34,7 +35,11 @@ class Service:
             else:
                 files = [("#0", body)]
         with self._places(len(files)):
-            return await asyncio.gather(*(self._predict(*file) for file in files))
+            answers = [self._submit(name, content) for name, content in files]
+            predictions = [await asyncio.wrap_future(answer) for answer in answers]
+        for prediction in predictions:
+            self._monitor.record(prediction)
+        return predictions
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -48,12 +53,19 @@ class Service:
         finally:
             self._accepted -= count
 
-    async def _predict(self, name: str, content: bytes) -> Prediction:
-        decoding = self._decoders.submit(uploads.decode, content, self._how, self._limits)
-        picture = await asyncio.wrap_future(decoding)
-        if isinstance(picture, str):
-            prediction = Prediction(name, error=picture)
-        else:
-            prediction = await self.batcher.predict(name, picture)
-        self._monitor.record(prediction)
-        return prediction
+    def _submit(self, name: str, content: bytes) -> Future[Prediction]:
+        """A decoder hands its picture straight to the model, without waking the event loop."""
+        answer: Future[Prediction] = Future()
+
+        def decode() -> None:
+            try:
+                picture = uploads.decode(content, self._how, self._limits)
+            except CalituneError as error:
+                answer.set_result(Prediction(name, error=str(error)))
+            except Exception as error:  # such as running out of memory
+                answer.set_exception(error)
+            else:
+                self._batcher.submit(Job(name, picture, answer))
+
+        self._decoders.submit(decode)
+        return answer

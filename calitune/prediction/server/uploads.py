@@ -80,21 +80,18 @@ def files_of_form(content_type: str, body: bytes, limits: Limits) -> list[Upload
     return uploads
 
 
-def decode(content: bytes, how: Preprocessing, limits: Limits) -> Picture | str:
-    """The picture, or why there is none. A few bytes can hold gigabytes, so the header is first."""
+def decode(content: bytes, how: Preprocessing, limits: Limits) -> Picture:
+    """A small file can unpack to gigabytes, so its header is judged first."""
     if DEFLATED_DICOM in content[:4096]:
-        return "a deflated DICOM file, whose size cannot be told without unpacking it"
-    try:
-        with opened(content, how) as header:
-            height, width, *bands = header.shape
-        # Four bands count as one pixel, as red, green, blue and transparency do.
-        if height * width * max(1, math.prod(bands) / 4) > limits.megapixels * 1e6:
-            size = " × ".join(map(str, (width, height, *bands)))
-            limit = f"{limits.megapixels:g} megapixels (--max-megapixels)"
-            return f"{size} is past the server's limit of {limit}"
-        return load_image(content, how)
-    except CalituneError as error:
-        return str(error)
+        raise CalituneError("a deflated DICOM file, whose size is unknown until it is unpacked")
+    with opened(content, how) as header:
+        height, width, *bands = header.shape
+    # Four bands count as one pixel, as red, green, blue and transparency do.
+    if height * width * max(1, math.prod(bands) / 4) > limits.megapixels * 1e6:
+        size = " × ".join(map(str, (width, height, *bands)))
+        limit = f"{limits.megapixels:g} megapixels (--max-megapixels)"
+        raise CalituneError(f"{size} is past the server's limit of {limit}")
+    return load_image(content, how)
 
 
 def _as_text(name: bytes | None) -> str:
