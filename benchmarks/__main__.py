@@ -6,7 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import Options
+from benchmarks.subsets import SUBSETS, subset_table
 from benchmarks.tables import digits, just_its_images
+from benchmarks.training import RIVALS
 
 ALONE = (
     "tricks",
@@ -14,8 +16,6 @@ ALONE = (
     "prepare",
     "inference",
     "familiarity",
-    "sweep",
-    "scale",
     "predict_memory",
     "serving",
     "copies",
@@ -30,16 +30,18 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument(
         "--table",
-        type=Path,
-        help=f"for {', '.join(ON_A_TABLE)}: a path,label,split table; else the digits",
+        type=_table,
+        help=f"for {', '.join(ON_A_TABLE)}: a path,label,split table, or one of "
+        f"{', '.join(SUBSETS)}, which is downloaded; else the digits",
     )
+    parser.add_argument("-S", action="append", default=[], dest="overrides", metavar="KEY=VALUE")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="for training")
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="for training")
     parser.add_argument("--loops", nargs="+", type=float, default=[2, 6], help="for budget")
-    parser.add_argument("--unit", type=Path, help="for budget: another table to time a loop on")
+    parser.add_argument("--unit", type=_table, help="for budget: another table to time a loop on")
     given = parser.parse_args()
     if unknown := [name for name in given.names if name not in NAMES]:
         parser.error(f"there is no benchmark {unknown[0]}; there are {', '.join(NAMES)}")
-    if missing := [table for table in (given.table, given.unit) if table and not table.is_file()]:
-        parser.error(f"there is no file {missing[0]}")
     for name in given.names or NAMES:
         benchmark = import_module(f"benchmarks.{name}")
         print(f"{name}: {str(benchmark.__doc__).splitlines()[0]}", flush=True)
@@ -49,9 +51,17 @@ def main() -> None:
                 benchmark.main(scratch)
                 continue
             table = just_its_images(given.table or digits(scratch / "digits"), scratch / "images")
-            benchmark.on_table(
-                scratch, Options(table, given.loops, (given.unit or table).resolve())
-            )
+            unit = (given.unit or table).resolve()
+            options = Options(table, given.loops, unit, given.seeds, given.rivals, given.overrides)
+            benchmark.on_table(scratch, options)
+
+
+def _table(name: str) -> Path:
+    if name in SUBSETS:
+        return subset_table(name)
+    if not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {name}")
+    return Path(name)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
-"""What `calitune plan --apply` and its run reach, in budgets counted in an expert's own loops."""
+"""What `calitune plan --apply` and its run reach, in budgets counted in an expert's own loops.
+
+A loop is the time of `peer.py tuned` as it is: three epochs of ResNet-18 at 64 px.
+"""
 
 from pathlib import Path
 
 from benchmarks.harness import Options, peer, show
+from calitune.network.params import DEFAULT_BACKBONE
 
 
 def on_table(scratch: Path, options: Options) -> None:
     _, loop = peer("tuned", options.unit, "--flips", "mirror")
     print(f"  a loop takes {loop:.0f} s")
     for loops in options.loops:
-        project = options.project(scratch / str(loops))
+        project = options.project(scratch / str(loops), f"model.backbone={DEFAULT_BACKBONE}")
         planning = project.run("calitune", "plan", "--minutes", loops * loop / 60, "--apply")
         running = project.run("dvc", "repro")
         print(planning.stderr, planning.stdout, sep="")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import Options, first_release, show
+from benchmarks.harness import Options, show
 from calitune.calibration.decisions import decide
 from calitune.calibration.fitting import fit_calibration
 from calitune.calibration.params import DecisionParams
@@ -47,11 +47,6 @@ def _whole_runs(scratch: Path, options: Options) -> None:
     names = ["accuracy", "ECE", "unfamiliar", "decided", "accuracy there", "seconds"]
     runs = pd.DataFrame(figures, columns=names)
     print(pd.concat([runs, runs.mean().to_frame("mean").T]).round(3))
-
-    released = few.project(scratch / "released", target, code=first_release(scratch))
-    wall = released.run("dvc", "repro").seconds
-    detail = f"0.1.0 took {wall:.0f} s for {released.held_out()['accuracy']:.1%} on the last draw"
-    show("time, of 0.1.0's", runs["seconds"].mean() / wall, detail, most=2)
 
 
 def _probes(scratch: Path, table: Path) -> None:

@@ -120,15 +120,19 @@ class Options:
     table: Path  # path,label,split, in a folder that has just its images
     loops: Sequence[float]
     unit: Path  # the table on which a loop is timed
+    seeds: Sequence[int]
+    rivals: Sequence[str]
+    overrides: Sequence[str]  # for this checkout alone, and over a benchmark's own
 
     def project(self, root: Path, *overrides: str, code: Path = REPOSITORY) -> Project:
         table = f"data.table={self.table.name}"
-        return Project.create(root, self.table.parent, table, *overrides, code=code)
+        given = self.overrides if code == REPOSITORY else ()
+        return Project.create(root, self.table.parent, table, *overrides, *given, code=code)
 
 
-def first_release(folder: Path) -> Path:
-    """The source of 0.1.0, from git's history."""
-    run("git", "archive", "--output", folder / "release.zip", "d86056b")
+def last_release(folder: Path) -> Path:
+    """The source of 0.2.0, from git's history."""
+    run("git", "archive", "--output", folder / "release.zip", "4ab5d0c")
     shutil.unpack_archive(folder / "release.zip", folder / "release")
     return folder / "release"
 

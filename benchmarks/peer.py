@@ -1,9 +1,9 @@
 """What people run instead of calitune, on a path,label,split table. It uses nothing of ours.
 
 `tuned` is an expert's own loop: the head starts from a linear probe, BatchNorm's statistics stay
-frozen, and AdamW trains every layer at 5e-4. `fastai` is that library's `fine_tune`. `bce` is a
-plain loop for labels that are joined by `|`: a new head, and binary cross-entropy. `autogluon` is
-AutoGluon MultiModal with a time limit; it needs an environment of its own.
+frozen, and AdamW trains every layer at 5e-4, or at 5e-5 in a network without BatchNorm. `fastai` is
+that library's `fine_tune`. `bce` is a plain loop for labels that are joined by `|`: a new head, and
+binary cross-entropy.
 """
 
 import argparse
@@ -14,18 +14,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import accuracy_score, average_precision_score, balanced_accuracy_score
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, interpolate
 
-BACKBONE = "resnet18.a1_in1k"
 BATCH = 32
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FLIPS = {
@@ -46,6 +44,9 @@ def read_table(table: Path) -> list[Split]:
     def target(cell: str) -> object:
         return [float(c in cell.split("|")) for c in classes] if several else classes.index(cell)
 
+    if not any(row["split"] == "val" for row in rows):
+        for row in [row for row in rows if row["split"] == "train"][::5]:
+            row["split"] = "val"
     parts = [[row for row in rows if row["split"] == name] for name in ("train", "val", "test")]
     return [
         (
@@ -57,10 +58,10 @@ def read_table(table: Path) -> list[Split]:
 
 
 class Network(nn.Module):
-    def __init__(self, size: int, classes: int) -> None:
+    def __init__(self, backbone: str, size: int, classes: int) -> None:
         super().__init__()
         self.size = size
-        self.body = timm.create_model(BACKBONE, pretrained=True, num_classes=0)
+        self.body = timm.create_model(backbone, pretrained=True, num_classes=0)
         self.head = nn.Linear(self.body.num_features, classes)
         self.mean, self.std = (
             255 * torch.tensor(self.body.pretrained_cfg[key], device=DEVICE)[:, None, None]
@@ -93,32 +94,31 @@ def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tens
             best, head.weight.data, head.bias.data = loss, weight, bias
 
 
-def read_images(files: list[Path]) -> Tensor:
-    size = Image.open(files[0]).size
+def read_images(files: list[Path], largest: int) -> Tensor:
+    size = (min(largest, max(Image.open(files[0]).size)),) * 2
     pixels = np.array([Image.open(file).convert("RGB").resize(size) for file in files])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).to(DEVICE)
 
 
 def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
-    x, val_x, test_x = (read_images(files) for files, _ in splits)
+    x, val_x, test_x = (read_images(files, options.size) for files, _ in splits)
     y, val_y, test_y = (labels.to(DEVICE) for _, labels in splits)
-    net = Network(options.size, int(y.max()) + 1).eval()  # eval freezes the statistics
+    net = Network(
+        options.backbone, options.size, int(y.max()) + 1
+    ).eval()  # eval freezes the statistics
     net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     start_head(net.head, net.embed_all(x), y, net.embed_all(val_x), val_y)
-    return {
-        "train_seconds": train(net, x, y, partial(cross_entropy, label_smoothing=0.1), options),
-        "val_accuracy": _accuracy(net.head(net.embed_all(val_x)), val_y),
-        "accuracy": _accuracy(net.head(net.embed_all(test_x)), test_y),
-    }
+    seconds = train(net, x, y, partial(cross_entropy, label_smoothing=0.1), options)
+    return {"train_seconds": seconds} | _accuracies(net.head(net.embed_all(test_x)), test_y)
 
 
 def bce(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
     (files, y), _, (test_files, test_y) = splits
-    net = Network(options.size, y.shape[1]).train()
+    net = Network(options.backbone, options.size, y.shape[1]).train()
     net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     loss = binary_cross_entropy_with_logits
-    seconds = train(net, read_images(files), y.to(DEVICE), loss, options)
-    scores = net.head(net.eval().embed_all(read_images(test_files))).detach().cpu()
+    seconds = train(net, read_images(files, options.size), y.to(DEVICE), loss, options)
+    scores = net.head(net.eval().embed_all(read_images(test_files, options.size))).detach().cpu()
     precision = average_precision_score(test_y, scores)
     return {"train_seconds": seconds, "mean_average_precision": precision}
 
@@ -127,7 +127,9 @@ def train(
     net: Network, x: Tensor, y: Tensor, loss_of: Callable[..., Tensor], options: argparse.Namespace
 ) -> float:
     """Returns its seconds."""
-    optimizer = torch.optim.AdamW(net.parameters(), options.rate, weight_decay=0.01, fused=True)
+    has_batchnorm = any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules())
+    rate = options.rate or (5e-4 if has_batchnorm else 5e-5)
+    optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=0.01, fused=True)
     per_epoch = len(x) // BATCH
     steps = options.epochs * per_epoch
     rise = max(1, steps // 10)
@@ -166,53 +168,34 @@ def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]
         item_tfms=vision.Resize(options.size),
         batch_tfms=flips if options.flips else [],
     ).dataloaders(train + val, bs=64, num_workers=0)
-    learner = vision.vision_learner(loaders, BACKBONE)
+    learner = vision.vision_learner(loaders, options.backbone)
     with learner.no_bar(), learner.no_logging():
         start = time.perf_counter()
         learner.fine_tune(options.epochs)
         seconds = time.perf_counter() - start
         scores, _ = learner.get_preds(dl=loaders.test_dl(test))
-    return {"train_seconds": seconds, "accuracy": _accuracy(torch.tensor(scores.numpy()), test_y)}
+    return {"train_seconds": seconds} | _accuracies(scores, test_y)
 
 
-def autogluon(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
-    import pandas as pd
-    from autogluon.multimodal import MultiModalPredictor
-
-    train, val, test = (
-        pd.DataFrame({"image": list(map(str, files)), "label": labels.tolist()})
-        for files, labels in splits
-    )
-    settings = {
-        "model.names": ["timm_image"],
-        "model.timm_image.checkpoint_name": options.backbone,
-        "model.timm_image.image_size": options.size,
+def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    truth, guesses = labels.tolist(), scores.argmax(1).tolist()
+    return {
+        "accuracy": accuracy_score(truth, guesses),
+        "balanced_accuracy": balanced_accuracy_score(truth, guesses),
     }
-    with TemporaryDirectory() as scratch:
-        predictor = MultiModalPredictor("label", "multiclass", path=f"{scratch}/model")
-        start = time.perf_counter()
-        predictor.fit(train, tuning_data=val, time_limit=options.seconds, hyperparameters=settings)
-        seconds = time.perf_counter() - start
-        accuracy = predictor.evaluate(test, metrics=["accuracy"])["accuracy"]
-    return {"train_seconds": seconds, "accuracy": accuracy}
-
-
-def _accuracy(scores: Tensor, labels: Tensor) -> float:
-    return (scores.argmax(1) == labels).double().mean().item()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", choices=["tuned", "fastai", "bce", "autogluon"])
+    parser.add_argument("recipe", choices=["tuned", "fastai", "bce"])
     parser.add_argument("table", type=Path)
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--rate", type=float, default=5e-4, help="the peak learning rate")
+    parser.add_argument("--rate", type=float, help="the peak learning rate")
     parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
-    parser.add_argument("--backbone", default=BACKBONE, help="for autogluon")
-    parser.add_argument("--seconds", type=int, default=180, help="for autogluon")
+    parser.add_argument("--backbone", default="resnet18.a1_in1k", help="a model of timm")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.manual_seed(options.seed)
-    recipe = {"tuned": tuned, "fastai": fastai, "bce": bce, "autogluon": autogluon}[options.recipe]
+    recipe = {"tuned": tuned, "fastai": fastai, "bce": bce}[options.recipe]
     print(json.dumps(recipe(read_table(options.table), options)))

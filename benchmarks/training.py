@@ -1,63 +1,110 @@
-"""Accuracy per minute, against an expert's own loop, fastai, and calitune 0.1.0."""
+"""The table of results: calitune beside its last release, an expert's own script and fastai.
+
+calitune's seconds are those of a whole `dvc repro`. An expert knows what size and flips suit the
+images, so the script and fastai get those that calitune chose, and the same weights.
+"""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import fmean
 
-from benchmarks.harness import REPOSITORY, Options, Project, first_release, peer, show
+import pandas as pd
+from tabulate import tabulate
 
-SEEDS = (0, 1, 2)
+from benchmarks.harness import REPOSITORY, Options, Project, last_release, peer
+from calitune.network.params import DEFAULT_BACKBONE
 
+RIVALS = {
+    "probe": "The probe alone",
+    "released": "The defaults of 0.2.0",
+    "tuned": "The expert's script",
+    "fastai": "fastai",
+}
+FORMATS = {
+    "accuracy": ".2%",
+    "balanced accuracy": ".2%",
+    "ECE": ".3f",
+    "ECE of a perfect model": ".3f",
+    "seconds": ".0f",
+    "the defaults' time, of this": ".2f",
+}
 
-@dataclass(frozen=True)
-class Result:
-    accuracy: float  # held out, in percent
-    wall: float  # seconds
-
-    def __str__(self) -> str:
-        return f"{self.accuracy:.2f}% in {self.wall:.0f} s"
+Figures = dict[str, float]  # by the keys of FORMATS
 
 
 def on_table(scratch: Path, options: Options) -> None:
-    runs = [_calitune(scratch / f"seed{seed}", options, f"seed={seed}") for seed in SEEDS]
-    project, results = runs[0][0], [result for _, result in runs]
-    default = Result(fmean(r.accuracy for r in results), fmean(r.wall for r in results))
-    print(f"  defaults, mean of {len(SEEDS)} seeds: {default} ({', '.join(map(str, results))})")
+    rivals = list(options.rivals)
+    if "fastai" in rivals and not find_spec("fastai"):
+        print("  fastai is not installed, so it is left out.")
+        rivals.remove("fastai")
+    runs = []
+    for seed in options.seeds:  # the rivals take turns, so a slow spell hits them all
+        contest = Contest(scratch / str(seed), options, seed)
+        for name in ("defaults", *rivals):
+            figures = contest.run(name)
+            shown = (f"{key} {value:{FORMATS[key]}}" for key, value in figures.items())
+            print(f"  seed {seed}, {name}: {', '.join(shown)}", flush=True)
+            runs.append({"name": RIVALS.get(name, "The defaults"), **figures})
 
-    _, released = _calitune(scratch / "released", options, code=first_release(scratch))
-    show("time of the default run", default.wall / released.wall, f"0.1.0: {released}", most=0.6)
-    tuned = _peer("tuned", options, project)
-    show("in loops", default.wall / tuned.wall, f"tuned: {tuned}", most=3)
-    _, probe = _calitune(scratch / "probe", options, "finetune.epochs=0")
-    show("the probe alone, in loops", probe.wall / tuned.wall, str(probe), most=0.6)
-    _recalibrate(project, default.wall)
-    if find_spec("fastai"):
-        print(f"  fastai: {_peer('fastai', options, project)}")
-    else:
-        print("  fastai is not installed, so it was not run.")
-
-
-def _calitune(
-    root: Path, options: Options, *overrides: str, code: Path = REPOSITORY
-) -> tuple[Project, Result]:
-    project = options.project(root, *overrides, code=code)
-    wall = project.run("dvc", "repro").seconds
-    return project, Result(100 * project.held_out()["accuracy"], wall)
+    means = pd.DataFrame(runs).groupby("name", sort=False).mean()
+    means["the defaults' time, of this"] = means["seconds"].iloc[0] / means["seconds"]
+    rows = means.astype(object).where(means.notna(), None).itertuples()
+    headers = [f"Mean of {len(options.seeds)} seeds", *means]
+    formats = ["", *(FORMATS[column] for column in means)]
+    print(f"\n  The defaults chose {contest.choices()}.\n")
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=formats))
 
 
-def _peer(recipe: str, options: Options, project: Project) -> Result:
-    """An expert knows what size and flips suit the images, so the peer gets calitune's."""
-    size = project.json("data/prepared/dataset.json")["preprocessing"]["size"]
-    flips = project.json("models/finetune/model/model.json")["training"]["flips"]
-    figures, wall = peer(recipe, options.table, "--size", size, "--flips", *flips)
-    return Result(100 * figures["accuracy"], wall)
+@dataclass(frozen=True)
+class Contest:
+    """The runs of one seed. The defaults must run first."""
 
+    folder: Path
+    options: Options
+    seed: int
 
-def _recalibrate(project: Project, whole_run: float) -> None:
-    project.set("calibration.bins=10", "decision.target_accuracy=0.9")
-    done = project.run("dvc", "repro", PYTHONPROFILEIMPORTTIME="1")
-    torch = sum(line.endswith(" torch") for line in done.stderr.splitlines())
-    detail = f"{done.seconds:.1f} s against the default run's {whole_run:.0f} s"
-    show("changed calibration and decision settings", done.seconds / whole_run, detail, most=0.2)
-    show("its imports of torch", torch, "by Python's import log", most=0)
+    def run(self, name: str) -> Figures:
+        backbone = f"model.backbone={DEFAULT_BACKBONE}"
+        match name:
+            case "defaults":
+                return self._calitune(name, backbone)
+            case "probe":
+                return self._calitune(name, backbone, "finetune.epochs=0")
+            case "released":
+                return self._calitune(name, code=last_release(self.folder))
+            case _:
+                return self._peer(name)
+
+    def choices(self) -> str:
+        card = self._card()
+        backbone, epochs = card["backbone"], card["training"].get("epochs", 0)
+        return f"{backbone['name']} at {backbone['size']} px, and {epochs} epochs"
+
+    def _card(self) -> dict:
+        return Project(self.folder / "defaults").json("models/finetune/model/model.json")
+
+    def _calitune(self, name: str, *overrides: str, code: Path = REPOSITORY) -> Figures:
+        root = self.folder / name
+        project = self.options.project(root, f"seed={self.seed}", *overrides, code=code)
+        seconds, scores = project.run("dvc", "repro").seconds, project.held_out()
+        details = project.json("metrics/details.json")
+        perfect = details["regimes"][details["bundled"]]["test"]["ece_floor_after"]
+        return {
+            "accuracy": scores["accuracy"],
+            "balanced accuracy": scores["balanced_accuracy"],
+            "ECE": scores["ece_after"],
+            "ECE of a perfect model": perfect,
+            "seconds": seconds,
+        }
+
+    def _peer(self, recipe: str) -> Figures:
+        card = self._card()
+        backbone, flips = card["backbone"], card["training"].get("flips", ["mirror"])
+        same = ["--backbone", backbone["name"].removeprefix("timm:"), "--size", backbone["size"]]
+        table = self.options.table
+        scores, seconds = peer(recipe, table, *same, "--seed", self.seed, "--flips", *flips)
+        return {
+            "accuracy": scores["accuracy"],
+            "balanced accuracy": scores["balanced_accuracy"],
+            "seconds": seconds,
+        }
