@@ -3,6 +3,9 @@
 Rounding moves the features, and a head that was trained on the exact ones loses several points. A
 linear correction, fitted to give the float model's logits back, wins them again. It needs no
 labels, so it serves any head and either task.
+
+What it cannot win back comes mostly from the first layers, whose few channels differ widely in
+range and share one scale. So as many of those stay in float as validation shows to be needed.
 """
 
 import math
@@ -14,13 +17,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx
 import torch
+from onnxruntime import InferenceSession
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
 
 from calitune.calibration.bundle import Bundle, open_bundle, read_statistics, with_familiarity
 from calitune.calibration.fitting import fit_calibration
-from calitune.core import paths
+from calitune.core import paths, progress
 from calitune.core.card import WEIGHTS
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import sha256
@@ -41,6 +45,8 @@ from calitune.reporting.terminal import side_by_side
 RANGE_IMAGES = 200  # training images that show the quantiser each tensor's range
 # Not Concat or ReduceMean: every stage's features would be rounded to one scale.
 OF_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
+FLOAT_PROPORTIONS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the layers, from the first; tried in turn
+LARGEST_ERROR = 0.08  # of the corrected logits, over their deviation from image to image
 PENALTIES = np.logspace(-2, 6, 17)
 
 
@@ -95,6 +101,18 @@ class Measured:
     val: DecidedRows
 
 
+@dataclass(frozen=True)
+class _Rounded:
+    network: onnx.ModelProto
+    session: InferenceSession
+    features: np.ndarray  # of the pool
+    correction: nn.Linear
+    val: Outputs
+
+    def embed(self, images: Tensor) -> Tensor:
+        return torch.from_numpy(self.session.run(None, {"images": images.numpy()})[0])
+
+
 class _Corrected(Scorer):
     correction: nn.Linear
 
@@ -109,15 +127,8 @@ def export_int8(
     """Write the quantised graph, and return the figures of the float one and its own."""
     old, model, pool = open_bundle(folder), Classifier.load(folder), training.pool
     network = trace_network(model, old)
-    quantised = _quantised(network, pool.split.take(pool.training).sample(RANGE_IMAGES).batch())
-    session = open_session(quantised.SerializeToString())
-
-    def embed(images: np.ndarray | Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {"images": np.asarray(images)})[0])
-
-    step = batch_size(old.preprocessing.size)
-    features = np.concatenate([embed(batch) for batch in batches_of(pool.split.images, step)])
-    correction, val = _correct(model, features, training)
+    rounded = _round(network, model, training)
+    val, features = rounded.val, rounded.features
     calibrated = old.replace(
         format=Bundle.FORMAT,
         calibration=fit_calibration(val, old.calibration.decision),
@@ -125,10 +136,10 @@ def export_int8(
     )
     new, statistics = with_familiarity(calibrated, pool, features, model.widths)
     scorer = _Corrected(model, statistics)
-    scorer.correction = correction
-    write_graph(target, quantised, embed, scorer, new, details)
+    scorer.correction = rounded.correction
+    write_graph(target, rounded.network, rounded.embed, scorer, new, details)
 
-    pictures = pool.split.sample(step).batch()
+    pictures = pool.split.sample(batch_size(old.preprocessing.size)).batch()
     with TemporaryDirectory() as scratch:
         plain = Path(scratch, "float.onnx")
         exact = Scorer(model, read_statistics(folder, old))
@@ -169,6 +180,24 @@ def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
     return "\n".join(lines)
 
 
+def _round(network: onnx.ModelProto, model: Classifier, training: Training) -> _Rounded:
+    """With the fewest layers in float that keep the validation logits near the float model's."""
+    pool, exact = training.pool, training.val.logits
+    pictures = pool.split.take(pool.training).sample(RANGE_IMAGES).batch()
+    for proportion in FLOAT_PROPORTIONS:
+        quantised = _quantised(network, pictures, proportion)
+        session = open_session(quantised.SerializeToString())
+        batches = batches_of(pool.split.images, batch_size(pictures.shape[1]))
+        features = np.concatenate([session.run(None, {"images": x})[0] for x in batches])
+        correction, val = _correct(model, features, training)
+        error = np.linalg.norm(val.logits - exact) / np.linalg.norm(exact - exact.mean(0))
+        in_float = f"the first {proportion:.0%} of the layers" if proportion else "no layer"
+        progress.say(f"With {in_float} kept in float, the validation logits move by {error:.1%}.")
+        if error <= LARGEST_ERROR:
+            break
+    return _Rounded(quantised, session, features, correction, val)
+
+
 class _Batches(CalibrationDataReader):
     def __init__(self, pictures: np.ndarray) -> None:
         self.feeds = ({"images": x} for x in batches_of(pictures, batch_size(pictures.shape[1])))
@@ -177,18 +206,22 @@ class _Batches(CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def _linear_layers(graph: onnx.GraphProto) -> list[str]:
-    """Their nodes' names, if they hold most of the weights, as in a transformer. Else none."""
+def _nodes_to_round(graph: onnx.GraphProto, float_proportion: float) -> list[onnx.NodeProto]:
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
-    layers = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in sizes]
-    hold_most = 2 * sum(sizes[node.input[1]] for node in layers) > sum(sizes.values())
-    return [node.name for node in layers] if hold_most else []
+    nodes = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in sizes]
+    # Where linear layers hold most of the weights, as in a transformer or a ConvNeXt, a few huge
+    # values run through the sums, beside which the others would round to nothing. So only the
+    # inputs of those layers are rounded, and the sums stay exact.
+    if 2 * sum(sizes[node.input[1]] for node in nodes) <= sum(sizes.values()):
+        nodes = [node for node in graph.node if node.op_type in OF_CONVOLUTIONS]
+    layers = [place for place, node in enumerate(nodes) if node.op_type in ("Conv", "MatMul")]
+    return nodes[layers[int(float_proportion * len(layers))] :]
 
 
-def _quantised(network: onnx.ModelProto, pictures: np.ndarray) -> onnx.ModelProto:
-    # A transformer's tokens have a few huge values, beside which the others would round to
-    # nothing. So only the inputs of its linear layers are rounded, and its sums stay exact.
-    products = _linear_layers(network.graph)
+def _quantised(
+    network: onnx.ModelProto, pictures: np.ndarray, float_proportion: float
+) -> onnx.ModelProto:
+    nodes = _nodes_to_round(network.graph, float_proportion)
     with TemporaryDirectory() as scratch, quietly(""):
         source, target = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
         onnx.save(network, source)
@@ -197,8 +230,8 @@ def _quantised(network: onnx.ModelProto, pictures: np.ndarray) -> onnx.ModelProt
                 source,
                 target,
                 _Batches(pictures),
-                op_types_to_quantize=["MatMul"] if products else OF_CONVOLUTIONS,
-                nodes_to_quantize=products,
+                op_types_to_quantize=sorted({node.op_type for node in nodes}),
+                nodes_to_quantize=[node.name for node in nodes],
                 extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
                 activation_type=QuantType.QUInt8,
                 per_channel=True,

@@ -15,7 +15,7 @@ from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
-from calitune.deployment.int8 import Measured, Training, _correct, _quantised, comparison
+from calitune.deployment.int8 import Measured, Training, _correct, _quantised, _round, comparison
 from calitune.evaluation.shipped import DecidedRows
 from calitune.network.inference import apply_model, logits_from
 from calitune.prediction.on_onnx import OnnxEngine
@@ -48,7 +48,7 @@ def test_the_graph_is_quantised_and_answers_as_the_float_one(
     said = calitune("export", paths.BUNDLE, target, "--int8").stdout
     assert all(word in said for word in ("float", "ms an image", "megabytes", "accuracy", "ECE"))
     types = [each.data_type for each in onnx.load(target).graph.initializer if len(each.dims) == 4]
-    assert set(types) == {onnx.TensorProto.INT8}
+    assert types.count(onnx.TensorProto.INT8) > len(types) / 2
     session = onnxruntime.InferenceSession(target)
     [together], [alone] = (session.run(None, {"images": new.images[:n]}) for n in (50, 1))
     np.testing.assert_allclose(alone, together[:1], atol=1e-4)
@@ -91,9 +91,44 @@ def test_a_huge_value_among_a_transformers_tokens_spoils_no_other(noise):
     network.graph.node[1].name = "linear"
     for name, values in {"weights": weights, "outlier": outlier}.items():
         network.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
-    session = onnxruntime.InferenceSession(_quantised(network, noise).SerializeToString())
+    session = onnxruntime.InferenceSession(_quantised(network, noise, 0).SerializeToString())
     error = np.abs(session.run(None, {"images": noise})[0] - (noise @ weights + outlier)).max()
     assert 1e-3 < error < 0.1
+
+
+@pytest.mark.parametrize(("imbalance", "in_float"), [(1, 0), (1e4, 2)])
+def test_the_first_layers_stay_in_float_where_rounding_them_moves_the_logits(
+    tiny, pool, imbalance, in_float
+):
+    """Eight layers. Between the first two, one useless channel may dwarf the others."""
+    width, random = sum(tiny.widths), np.random.default_rng(0)
+    scales = np.float32([imbalance] + [1] * 15)[:, None, None, None]
+    same = np.eye(16, dtype=np.float32)[:, :, None, None]
+    weights = [
+        scales * random.normal(size=(16, 3, 32, 32)).astype(np.float32) / 1e4,
+        same * (np.arange(16) > 0)[:, None, None],
+        *[same] * 5,
+        random.normal(size=(width, 16, 1, 1)).astype(np.float32),
+    ]
+    layers = "\n".join(f"[conv{i}] x{i + 1} = Conv (x{i}, w{i})" for i in range(8))
+    network = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 20]>
+        chain (uint8[n, 32, 32, 3] images) => (float[n, {width}] features) {{
+            pixels = Cast <to = 1> (images)
+            x0 = Transpose <perm = [0, 3, 1, 2]> (pixels)
+            {layers}
+            features = Flatten (x8)
+        }}""")
+    for i, values in enumerate(weights):
+        network.graph.initializer.append(onnx.numpy_helper.from_array(values, f"w{i}"))
+    session = onnxruntime.InferenceSession(network.SerializeToString())
+    [features] = session.run(None, {"images": pool.split.images})
+    val = pool.outputs([logits_from(tiny, features[pool.validation])], tiny.card.task)
+
+    rounded = _round(network, tiny, Training(pool, features, val))
+    kept = {each.name for each in rounded.network.graph.initializer} & {f"w{i}" for i in range(8)}
+    assert kept == {f"w{i}" for i in range(in_float)}
+    assert np.abs(rounded.val.logits - val.logits).mean() < 0.1 * val.logits.std(0).mean()
 
 
 def test_a_loss_beyond_noise_is_warned_of(made, tiny, digits):
