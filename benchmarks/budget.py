@@ -3,13 +3,20 @@
 A loop is the time of `peer.py tuned` as it is: three epochs of ResNet-18 at 64 px.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.harness import Options, peer, show
+from calitune.core.errors import CalituneError
+from calitune.network.hub import fetch_weights
 from calitune.network.params import DEFAULT_BACKBONE
+from calitune.planning.race import CANDIDATES
 
 
 def on_table(scratch: Path, options: Options) -> None:
+    for backbone in CANDIDATES:  # or the first plan would spend its time on downloads
+        with suppress(CalituneError):  # the plan names one that is missing
+            fetch_weights(backbone)
     _, loop = peer("tuned", options.unit, "--flips", "mirror")
     print(f"  a loop takes {loop:.0f} s")
     for loops in options.loops:

@@ -36,7 +36,7 @@ def plan(
     minutes: Minutes = None,
     apply: Annotated[bool, Option("--apply", help="Write the choice into params.yaml.")] = False,
     candidate: Annotated[
-        list[str] | None, Option(help="One more backbone to race, such as timm:convnext_tiny.")
+        list[str] | None, Option(help="One more backbone to race, such as timm:convnext_small.")
     ] = None,
     max_ms: Annotated[
         float, Option(min=0, show_default=False, help="The model's most milliseconds an image.")

@@ -23,10 +23,20 @@ from calitune.dataset.prepare import prepare
 from calitune.evaluation.metrics import MAIN_SCORE, main_score
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier
+from calitune.network.hub import fetch_weights
 from calitune.network.norms import batch_norms
 from calitune.network.params import ModelParams
 from calitune.pipeline.params import Params
-from calitune.planning.race import CANDIDATES, SIZES, Candidate, Entrant, enter, first_sample, race
+from calitune.planning.race import (
+    CANDIDATES,
+    FOR_PHONES,
+    SIZES,
+    Candidate,
+    Entrant,
+    enter,
+    first_sample,
+    race,
+)
 from calitune.planning.timing import SECONDS_A_FILE, Estimate, Job, Speed, time_an_epoch
 
 Overrides = dict[str, str | int | None]
@@ -64,6 +74,11 @@ class Budget:
     @property
     def is_limited(self) -> bool:
         return math.isfinite(self.minutes)
+
+    def usual_backbones(self) -> Sequence[str]:
+        if "model.backbone" in self.given:
+            return ()
+        return (FOR_PHONES, *CANDIDATES) if math.isfinite(self.most_milliseconds) else CANDIDATES
 
     def seconds_left(self, slack: float = 0.0) -> float:
         return self.started + 60 * self.minutes * (1 + slack) - time.perf_counter()
@@ -193,7 +208,7 @@ class Planner:
         info, given = self.job.info, self.budget.given
         sample = first_sample(self.job.pool.split, len(info.classes))
         conditions = [partial(self.affords, self.run_seconds, n) for n in (0, USEFUL_EPOCHS)]
-        usual = () if "model.backbone" in given else CANDIDATES
+        usual = self.budget.usual_backbones()
         names = dict.fromkeys([*self.budget.candidates, *usual])
         others = [ModelParams(backbone=name) for name in names if name != own.backbone]
         size = self.params.data.image_size
@@ -202,10 +217,12 @@ class Planner:
         # Weights of the user's own, or none, are a choice that other backbones cannot honour.
         for model in [own, *others] if own.weights == "pretrained" else [own]:
             first_round = sample * sum(entrant.speed.an_image for entrant in entrants)
-            if model is not own and time.perf_counter() + first_round > deadline:
+            if entrants and time.perf_counter() + first_round > deadline:
                 progress.say(f"{model.backbone} is skipped: there is no time to race it.")
                 continue
             try:
+                if model is not own and model.backbone in usual:
+                    fetch_weights(model.backbone)
                 candidate = self.candidates[model.backbone] = Candidate(model, info, seed, sizes)
             except CalituneError as error:
                 progress.say(f"{model.backbone} is skipped: {error}")

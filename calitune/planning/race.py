@@ -18,7 +18,7 @@ from calitune.core.outputs import Outputs
 from calitune.core.split import Split
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, fuse_batchnorm
-from calitune.network.params import ModelParams
+from calitune.network.params import DEFAULT_BACKBONE, RESNET_18, ModelParams
 from calitune.planning.timing import Speed, time_a_pass
 from calitune.probe.ridge import as_head_reads, fresh_probe
 
@@ -27,7 +27,15 @@ LARGEST_SAMPLE = 1600  # the closed form's time grows with its cube
 PENALTIES = (0.1, 1.0)
 FAR = 0.85  # the loss of a head on every backbone stage, at most, over that of a head on the last
 
-CANDIDATES = ("timm:resnet18.a1_in1k", "hf:facebook/dinov2-small", "timm:resnet50.a1_in1k")
+# The likeliest winners come first, since a short race has no time for the others.
+CANDIDATES = (
+    DEFAULT_BACKBONE,
+    "timm:vit_small_patch14_dinov2.lvd142m",
+    "timm:efficientnet_b0.ra_in1k",
+    RESNET_18,
+    "timm:resnet50.a1_in1k",
+)
+FOR_PHONES = "timm:mobilenetv3_small_100.lamb_in1k"
 SIZES = (64, 96, 128, 160, 192, 224)
 
 Fits = Callable[[Classifier, Speed], bool]

@@ -15,11 +15,11 @@ from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
-from calitune.network.params import ModelParams
+from calitune.network.params import RESNET_18, ModelParams
 from calitune.pipeline.params import parse_params
 from calitune.planning.learning_curve import Point, catch_up_size
 from calitune.planning.plan import STRATEGIES, Budget, Planner, make_plan, rule_of_thumb
-from calitune.planning.race import Candidate, Entrant, race
+from calitune.planning.race import CANDIDATES, FOR_PHONES, Candidate, Entrant, race
 from calitune.planning.timing import Estimate, Job, Speed
 
 
@@ -126,8 +126,7 @@ def plan(digits, tmp_path):
     data = {"source": str(tmp_path / "a.npz"), "image_size": 32, "folds": 0}
     workspace = Workspace(tmp_path, is_project=False, corrections=None)
 
-    def plan(minutes, **options):
-        given = ["model.backbone", "data.image_size"]
+    def plan(minutes, given=("model.backbone", "data.image_size"), **options):
         budget = Budget(minutes, time.perf_counter(), given=given, **options)
         with progress.shown(said := io.StringIO()):
             return make_plan(parse_params({"data": data}), budget, workspace), said.getvalue()
@@ -141,6 +140,17 @@ def test_a_long_budget_buys_fine_tuning_and_an_unknown_candidate_costs_a_line(pl
     assert result.strategy == "full" and result.overrides["finetune.epochs"] > 3
     assert result.overrides["data.image_size"] == 32 and "model.backbone" not in result.overrides
     assert 0 < result.training_seconds < result.total_seconds < 3600
+
+
+def test_usual_backbones_that_do_not_download_are_skipped_and_named(plan, probe, monkeypatch):
+    """The fixture `probe` has fetched ResNet-18, which is the project's own."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("calitune.network.hub.cached", lambda *arguments: None)
+    result, said = plan(60, given=["data.image_size"], most_milliseconds=1e6)
+    assert [each.backbone for each in result.candidates] == [RESNET_18]
+    others = {FOR_PHONES, *CANDIDATES} - {RESNET_18}
+    assert all(f"{name} is skipped" in said for name in others)
+    assert FOR_PHONES not in Budget(60).usual_backbones()
 
 
 def test_bounds_that_nothing_meets_are_said(plan):
