@@ -10,11 +10,12 @@ stages:
   prepare:
     desc: Split the images, and decode them once into one array file per split
     cmd: python -m stages.prepare
-    deps: ["${data.source}", corrections.csv,
+    deps: ["${data.source}", "${data.unlabelled}", corrections.csv,
            stages/prepare.py, calitune/core, calitune/pipeline, calitune/dataset]
     params: [data]
-    outs: [data/prepared/train, data/prepared/val, data/prepared/test, data/prepared/dataset.json,
-           data/prepared/manifest.csv, data/prepared/census.json, data/prepared/contact_sheet.jpg]
+    outs: [data/prepared/train, data/prepared/val, data/prepared/test, data/prepared/unlabelled,
+           data/prepared/dataset.json, data/prepared/manifest.csv, data/prepared/census.json,
+           data/prepared/contact_sheet.jpg]
 
   probe:
     desc: Solve a linear head on the frozen backbone (the floor)
@@ -70,7 +71,7 @@ stages:
     cmd: python -m stages.copies
     deps: [data/prepared/train, data/prepared/val, data/prepared/test, data/prepared/dataset.json,
            data/features/probe/pool.npy, data/features/probe/test.npy,
-           stages/copies.py, calitune/core, calitune/pipeline, calitune/checks]
+           stages/copies.py, calitune/core, calitune/pipeline, calitune/dataset, calitune/checks]
     outs: [data/audit/copies.json]
 
   calibrate:

@@ -2,6 +2,7 @@ seed: 0                    # drives training; never changes the splits
 
 data:
   source: data/example     # a folder of images, or an .npz file
+  unlabelled: data/unlabelled  # a folder of images without labels, to label and to learn from
   table: null              # null for class folders, or a label table inside the source, or a list of them
   layout: auto             # what the levels of folders are, such as split/class or any/class
   exclude: []              # folders or files to leave out, such as [masks, '*_old.png']

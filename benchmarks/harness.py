@@ -76,6 +76,7 @@ class Project:
     ) -> "Project":
         for name in ("calitune", "stages", "weights"):
             shutil.copytree(code / name, root / name)
+        (root / "data/unlabelled").mkdir(parents=True)
         for name in ("dvc.yaml", "params.yaml", "corrections.csv", ".gitignore", ".dvcignore"):
             if (code / name).exists():
                 shutil.copy(code / name, root)

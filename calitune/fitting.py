@@ -66,11 +66,12 @@ class FitResult:
 
 
 def fit(
-    source: AnyPath | pd.DataFrame,
+    source: AnyPath | pd.DataFrame | None,
     out: AnyPath,
     params: Mapping[str, object] | None = None,
     *,
     corrections: AnyPath | pd.DataFrame | None = None,
+    unlabelled: AnyPath | None = None,
     minutes: float | None = None,
     verbose: bool = False,
 ) -> FitResult:
@@ -78,15 +79,18 @@ def fit(
 
     `source` is a folder, an .npz file, or a DataFrame with the columns `path` and `label`. `out`
     gets bundle/, report.html and suspects.csv. `params` are changes to the defaults, such as
-    {"finetune.epochs": 2}. `corrections` is a file or DataFrame like corrections.csv. With
-    `minutes`, the backbone, the image size and the epochs are chosen to fit that time, as by
-    `calitune plan`. `verbose` prints what the pipeline would.
+    {"finetune.epochs": 2}. `corrections` is a file or DataFrame like corrections.csv.
+    `unlabelled` is a folder of images without labels; where `corrections` labels some of them,
+    `source` may be None. With `minutes`, the backbone, the image size and the epochs are chosen
+    to fit that time, as by `calitune plan`. `verbose` prints what the pipeline would.
     """
     started = time.perf_counter()
     frame = source if isinstance(source, pd.DataFrame) else None
     table = _corrections(corrections)
     params = dict(params or {})
     changes = {key: _plain(value) for key, value in dotted(params).items()}
+    if unlabelled is not None:
+        changes["data.unlabelled"] = str(Path(unlabelled).expanduser())
     settings = _settings(source, changes)
     if minutes is not None and not (isinstance(minutes, Real) and 0 <= minutes < math.inf):
         raise CalituneError(f"minutes is {minutes!r}; it accepts a number from 0.")
@@ -97,6 +101,8 @@ def fit(
             f"{you.out} is inside the source, where it would be taken for a class or for images. "
             "Name an out beside the source."
         )
+    if settings.data.unlabelled and out.is_relative_to(Path(settings.data.unlabelled).resolve()):
+        raise CalituneError(f"{you.out} is inside the unlabelled images. Name an out beside them.")
     _check_free(out)
     given = list(changes)
     backbone, notes = choose_backbone(settings, given)
@@ -138,9 +144,11 @@ def _plain(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _settings(source: AnyPath | pd.DataFrame, changes: Mapping[str, object]) -> Params:
-    plain = dict(changes)
-    if isinstance(source, str | os.PathLike):
+def _settings(source: AnyPath | pd.DataFrame | None, changes: Mapping[str, object]) -> Params:
+    plain = {"data.unlabelled": None, **changes}  # the default is a project's folder
+    if source is None and plain["data.unlabelled"]:
+        plain["data.source"] = plain["data.unlabelled"]
+    elif isinstance(source, str | os.PathLike):
         plain["data.source"] = str(Path(source).expanduser())
     elif not isinstance(source, pd.DataFrame):
         raise CalituneError(

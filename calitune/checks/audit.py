@@ -28,7 +28,9 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     The finding sends its reader to `table_path`, where the caller saves that table.
     """
     choices, row_of_choice = CHOICES[out_of_fold.task.name](out_of_fold)
-    temperature, wrong_proportion, is_significant = _fit_noise(choices)
+    # Chosen images are the hard ones, and would pass for noise. They are only ranked.
+    ordinary = choices.take(np.flatnonzero(~out_of_fold.chosen[row_of_choice]))
+    temperature, wrong_proportion, is_significant = _fit_noise(ordinary)
     nll = np.zeros(len(out_of_fold))  # of each row's least likely choice
     np.maximum.at(nll, row_of_choice, choices.nll(temperature))
     task, targets = out_of_fold.task, out_of_fold.targets

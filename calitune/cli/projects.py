@@ -12,13 +12,17 @@ from typer import Argument, Option
 from calitune.cli.options import Minutes, Overrides
 from calitune.cli.tools import show_plan
 from calitune.core import paths
+from calitune.core.errors import CalituneError
 from calitune.core.files import new_folder
 
 
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where the project goes.")],
-    data: Annotated[Path, Option(help="Your images: a folder or an .npz file.")],
+    data: Annotated[
+        Path | None, Option(help="Your labelled images: a folder or an .npz file.")
+    ] = None,
     table: Annotated[str | None, Option(help="A label table inside that folder.")] = None,
+    unlabelled: Annotated[Path | None, Option(help="A folder of images without labels.")] = None,
     minutes: Minutes = None,
     overrides: Overrides = None,
 ) -> None:
@@ -27,13 +31,19 @@ def init(
     from calitune.project import git
     from calitune.project.init import create_project
 
-    for note in create_project(folder, data, table, overrides or []):
+    if minutes is not None and not data:
+        raise CalituneError(
+            "--minutes compares models on labelled images. Leave it out, and run "
+            "`calitune plan --minutes N --apply` once you have labelled some."
+        )
+    for note in create_project(folder, data, table, overrides or [], unlabelled):
         print(note)
     if minutes is not None:
         with chdir(folder):
             show_plan(started, minutes=minutes, overrides=overrides, apply=True)
         git.commit(folder, [paths.PARAMS.name], f"Plan a run of {minutes:g} minutes")
-    print(f"The project is committed. Next:\n  cd {quote(str(folder))}\n  dvc repro")
+    steps = [f"cd {quote(str(folder))}", *([] if data else ["calitune label"]), "dvc repro"]
+    print("The project is committed. Next:", *steps, sep="\n  ")
 
 
 def upgrade() -> None:

@@ -25,6 +25,7 @@ class Caller:
     trains = True
     where_to_set = "in params.yaml, or give them to `dvc exp run`"
     how_to_correct = f"in {paths.CORRECTIONS}"
+    label_more = "label images with `calitune label`, or with `calitune next` in a spreadsheet"
 
     @property
     def name(self) -> str:
@@ -66,6 +67,7 @@ class FitCaller(Caller):
     has_dvc = False
     where_to_set = "in the call of `fit`"
     how_to_correct = "in a table that you pass as `corrections=`"
+    label_more = "pass labels as `corrections=`, with `picked` set to random where they were"
 
     @property
     def name(self) -> str:
@@ -86,7 +88,8 @@ class FitCaller(Caller):
         def table(given: object, variable: str) -> str:
             return _as_python(given) if isinstance(given, str | os.PathLike) else variable
 
-        arguments = [table(self.source, "frame"), _as_python(self.out)]
+        source = "None" if self.source is None else table(self.source, "frame")
+        arguments = [source, _as_python(self.out)]
         if params := {**self.params, **(changes or {})}:
             arguments.append(self.overrides(params))
         if self.corrections is not None:

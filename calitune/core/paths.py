@@ -11,8 +11,11 @@ WEIGHTS = Path("weights")
 CHECKPOINTS = Path(".checkpoints")
 DECODED = Path(".decoded")
 FEATURE_CACHE = Path(".features")
+LABELLING = Path(".labelling")
 
 EXAMPLE = Path("data/example")
+UNLABELLED = Path("data/unlabelled")
+UNLABELLED_README = UNLABELLED / "README.md"
 PREPARED = Path("data/prepared")
 MANIFEST = PREPARED / "manifest.csv"
 DATASET = PREPARED / "dataset.json"

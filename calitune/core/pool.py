@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calitune.core.outputs import Outputs
-from calitune.core.split import Split
+from calitune.core.split import NO_FOLD, Split
 from calitune.core.task import Task, strata
 
 FOLDS_OF_FORMAT_1 = 5
@@ -30,19 +30,37 @@ class Pool:
     @classmethod
     def of(cls, train: Split, val: Split, cross_validate: bool = False) -> "Pool":
         split = Split.join(train, val)
-        rows = np.arange(len(split))
-        pool = cls(split, [Fold(rows[: len(train)], rows[len(train) :])])
+        pool = cls(split, [_fold(split, np.arange(len(split)) >= len(train))])
         return pool.cross_validated() if cross_validate else pool
 
     def cross_validated(self) -> "Pool":
-        """The same rows, in the folds that `prepare` gave them."""
+        """The same rows, in the folds that `prepare` gave them. Chosen rows train in all."""
+        return self._in_folds(self._fold_numbers())
+
+    def audited(self) -> "Pool":
+        """Folds in which the chosen rows take a turn too: to check their labels, not a model."""
+        numbers = self._fold_numbers()
+        turns = np.arange(len(numbers)) % max(2, numbers.max() + 1)
+        return self._in_folds(np.where(self.chosen, turns, numbers))
+
+    def _fold_numbers(self) -> np.ndarray:
         if "fold" in self.split.rows:
-            numbers = self.split.rows["fold"].to_numpy()
-        else:  # prepared data of format 1
-            groups = self.split.groups
-            numbers = (np.arange(len(self.split)) if groups is None else groups) % FOLDS_OF_FORMAT_1
-        members = [numbers == number for number in np.unique(numbers)]
-        return Pool(self.split, [Fold(np.flatnonzero(~m), np.flatnonzero(m)) for m in members])
+            return np.where(self.chosen, NO_FOLD, self.split.rows["fold"])
+        groups = self.split.groups  # prepared data of format 1
+        return (np.arange(len(self.split)) if groups is None else groups) % FOLDS_OF_FORMAT_1
+
+    def _in_folds(self, numbers: np.ndarray) -> "Pool":
+        folds = np.unique(numbers[numbers != NO_FOLD])
+        return Pool(self.split, [_fold(self.split, numbers == number) for number in folds])
+
+    @property
+    def chosen(self) -> np.ndarray:
+        """(N,) whether a row was chosen to be labelled. Those are hard, so they never validate."""
+        return self.split.chosen
+
+    def unrelated(self, others: Split, fold: Fold) -> np.ndarray:
+        """The rows of `others` that share no group with the rows that validate `fold`."""
+        return np.flatnonzero(~_in_groups_of(others, self.split, fold.validation))
 
     def only(self, fold: Fold) -> "Pool":
         return Pool(self.split, [fold])
@@ -80,3 +98,16 @@ class Pool:
             val.rows if self.is_cross_validated else val.rows.drop(columns="fold", errors="ignore")
         )
         return Outputs(np.concatenate(logits)[order], val.targets, rows, task)
+
+
+def _fold(split: Split, validates: np.ndarray) -> Fold:
+    """A chosen row sits out where its group validates. `prepare` keeps other groups whole."""
+    validation = np.flatnonzero(validates)
+    sits_out = split.chosen & _in_groups_of(split, split, validation)
+    return Fold(np.flatnonzero(~validates & ~sits_out), validation)
+
+
+def _in_groups_of(asked: Split, split: Split, rows: np.ndarray) -> np.ndarray:
+    if "group" not in asked.rows or "group" not in split.rows:
+        return np.zeros(len(asked), bool)
+    return asked.rows["group"].isin(split.rows["group"].iloc[rows]).to_numpy()

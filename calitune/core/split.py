@@ -6,6 +6,7 @@
     content        a digest of its file or array, whatever its name; in logits since 0.3.0
     group          text; rows of one group are not independent
     fold           the cross-validation fold, from 0; held-out rows have none
+    chosen         true where it was not picked at random, and so only trains; its fold is NO_FOLD
     subgroup:NAME  text from the user's column NAME
 """
 
@@ -22,6 +23,7 @@ from calitune.core.files import reading
 from calitune.core.task import UNKNOWN, strata
 
 SUBGROUP = "subgroup:"
+NO_FOLD = -1
 
 IMAGES = "images.npy"
 ROWS = "rows.npz"
@@ -51,6 +53,13 @@ class Labelled:
             return None
         return np.unique(self.rows["group"].to_numpy(str), return_inverse=True)[1]
 
+    @property
+    def chosen(self) -> np.ndarray:
+        """(N,) whether a row may only train."""
+        if "chosen" not in self.rows:
+            return np.zeros(len(self), bool)
+        return self.rows["chosen"].eq(True).to_numpy(bool)  # a joined split leaves gaps
+
     def row_arrays(self) -> dict[str, np.ndarray]:
         arrays = {"labels": self.targets, "ids": self.ids}
         if "content" in self.rows:
@@ -59,6 +68,8 @@ class Labelled:
             arrays |= {"groups": self.groups, "group_names": self.rows["group"].to_numpy(str)}
         if "fold" in self.rows:
             arrays["folds"] = self.rows["fold"].to_numpy(np.int64)
+        if self.chosen.any():
+            arrays["chosen"] = self.chosen
         for name in self.rows.columns:
             if name.startswith(SUBGROUP):
                 arrays[name] = self.rows[name].to_numpy(str)
@@ -103,7 +114,7 @@ def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
         columns["group"] = np.array([f"{number:09d} {first_id}" for number in arrays["groups"]])
     if "folds" in arrays:
         columns["fold"] = arrays["folds"]
-    columns |= {name: arrays[name] for name in arrays if name.startswith(SUBGROUP)}
+    columns |= {name: arrays[name] for name in arrays if name.startswith((SUBGROUP, "chosen"))}
     if len(arrays["labels"]) != len(columns["id"]):
         raise ValueError("it has more labels than ids, or fewer")
     return pd.DataFrame(columns)

@@ -33,7 +33,12 @@ class Workspace:
         It is no stage's output, which DVC would delete before the stage runs. Under DVC_ROOT it
         also outlives the folder of a temporary or queued experiment.
         """
-        return Path(os.environ.get("DVC_ROOT", "")) / folder if self.is_project else None
+        return self.original / folder if self.is_project else None
+
+    @property
+    def original(self) -> Path:
+        """The project's own folder, also where an experiment runs in a copy of it."""
+        return Path(os.environ.get("DVC_ROOT", ""))
 
     def as_shown(self, path: Path) -> Path:
         """Where the user will find a result: `fit` puts all of them into one folder."""
@@ -48,6 +53,12 @@ class Workspace:
     def pool(self) -> Pool:
         """The training and validation images, and none that is held out."""
         return Pool.of(self.split("train"), self.split("val"), self.dataset().folds > 0)
+
+    def unlabelled(self) -> Split:
+        """The images without a label that may be learnt from. There may be none."""
+        if not (self / paths.store("unlabelled")).exists():  # as before 0.3.0
+            return self.split("train").take(np.empty(0, int))
+        return self.split("unlabelled")
 
     def logits(self, regime: str, split: str) -> Outputs:
         return Outputs.load(self / paths.logits(regime, split))

@@ -44,7 +44,7 @@ def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Ta
         refusal = f"{source} has one class only, {classes[0]!r}; it takes at least two."
         raise CalituneError("\n".join([refusal, *listing.advice]))
     if listing.class_names:
-        classes.sort(key=listing.class_names.index)
+        classes.sort(key=[*listing.class_names, *classes].index)  # answers may add some
     elif all(name.isdecimal() for name in classes):
         classes.sort(key=int)  # so that class 10 has index 10, not 2
     return task_named(listing.task_name, classes)

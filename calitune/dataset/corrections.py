@@ -1,32 +1,45 @@
-"""The user's table of images to relabel or leave out, which spares them editing the source.
+"""The table of every label given in the project: corrections, and answers for unlabelled images.
 
 Its column is `new_label`, not `label`, so that a copy of the audit's suspects, whose `label` is
-the doubted one, cannot pass for corrections.
+the doubted one, cannot pass for corrections. `picked` says how an image came to be labelled.
 """
 
-from collections.abc import Sequence
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.tables import as_table, column, read_table, spreadsheet_text
+from calitune.core.tables import as_table, column, read_table, spreadsheet_text, title_of
 from calitune.core.task import JOINER
 from calitune.dataset.entries import Entry, Listing, Relabelled, Skipped, tidy
 from calitune.dataset.params import DataParams
-from calitune.dataset.tasks import NO_LABEL, Labelling
+from calitune.dataset.sources.unlabelled import PREFIX
+from calitune.dataset.tasks import NO_LABEL, Labelling, labelling_for
 
 COLUMNS = ("id", "new_label")
+PICKED = "picked"
+RANDOM, CHOSEN, SUSPECT = "random", "chosen", "suspect"
 LEAVE_OUT = "leave out"
+CANNOT_TELL = "cannot tell"  # leaves an unlabelled image out, and a labelled one as it is
+LEAST_LIKENESS = 0.75  # of a class's name and its misspelling
 
 
 @dataclass(frozen=True)
 class Corrections:
-    left_out: dict[str, Skipped] = field(default_factory=dict)  # by id
+    """Everything is by id."""
+
+    left_out: dict[str, Skipped] = field(default_factory=dict)
     relabelled: dict[str, Relabelled] = field(default_factory=dict)
-    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of those, the new ones
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the new ones, and answers
     idle: list[str] = field(default_factory=list)  # ids whose new label is their old one
+    cells: dict[str, str] = field(default_factory=dict)  # every new_label, as calitune spells it
+    picked: dict[str, str] = field(default_factory=dict)
 
     def apply(self, entries: Sequence[Entry]) -> list[Entry]:
         """A label that was unknown, and that the correction does not name, stays unknown."""
@@ -36,6 +49,14 @@ class Corrections:
                 unknown = tuple(name for name in entry.unknown if name not in labels)
                 kept[place] = replace(entry, labels=labels, unknown=unknown)
         return kept
+
+    def answered(self, unlabelled: Sequence[Entry]) -> list[Entry]:
+        """Those of these images that have a label now. One that was not drawn counts as chosen."""
+        return [
+            replace(entry, labels=self.labels[entry.id], chosen=self.picked[entry.id] != RANDOM)
+            for entry in unlabelled
+            if entry.id in self.labels
+        ]
 
     def before_splitting(self, entries: Sequence[Entry], labelling: Labelling) -> list[Entry]:
         """Correct only the classes that are too small to split, such as a misspelling makes.
@@ -49,7 +70,7 @@ class Corrections:
         return kept
 
     def remarks(self, entries: Sequence[Entry]) -> list[str]:
-        """`entries` have their splits, and are not yet corrected."""
+        """`entries` are the source's. They have their splits, and are not yet corrected."""
         changed = self.left_out.keys() | self.relabelled.keys()
         remarks = []
         if held_out := [e.id for e in entries if e.split == "test" and e.id in changed]:
@@ -62,60 +83,173 @@ class Corrections:
         return remarks
 
 
-def read_corrections(
-    given: Path | pd.DataFrame, listing: Listing, labelling: Labelling, params: DataParams
-) -> Corrections:
-    entries = listing.entries
-    form = (
-        "Each row holds an id as manifest.csv gives it, and a new_label: "
-        f"{labelling.correction_form}, or the words {LEAVE_OUT!r}."
-    )
-    try:
-        if isinstance(given, pd.DataFrame):
-            table, title = as_table(given, COLUMNS, "the corrections' DataFrame"), "the corrections"
-        else:
-            table, title = read_table(given, COLUMNS), given.name
-    except CalituneError as error:
-        raise CalituneError(f"{error}\nIts header is id,new_label. {form}") from None
-    # Our own tables put an apostrophe before text that looks like a formula.
-    by_id = {tidy(text): e for e in entries for text in (spreadsheet_text(e.id), e.id)}
-    by_id |= {entry.id: entry for entry in entries}
-    by_id = {alias: by_id[id] for alias, id in listing.aliases.items() if id in by_id} | by_id
-    classes = sorted({label for entry in entries for label in entry.labels + entry.unknown})
-    spellings = {text: name for name in classes for text in (spreadsheet_text(name), name)}
-    spellings = {name.casefold(): name for name in classes} | spellings
+class CorrectionsReader:
+    """Reads tables of new labels for the images of one listing."""
 
-    def labels_in(cell: str) -> tuple[str, ...] | None:
-        if name := spellings.get(cell) or spellings.get(cell.casefold()):
-            return (name,)
-        parts = labelling.correction_parts(cell, params.label_separator)
-        names = [spellings.get(part) or spellings.get(part.casefold(), "") for part in parts or []]
-        return tuple(sorted(set(names))) if parts is not None and all(names) else None
-
-    corrections, faults = Corrections(), []
-    seen: dict[str, tuple[int, tuple[str, ...] | None]] = {}
-    rows = zip(table.index, column(table, "id"), map(tidy, column(table, "new_label")), strict=True)
-    for line, id, cell in rows:
-        entry = by_id.get(id) or by_id.get(tidy(id)) or by_id.get(tidy(id).replace("\\", "/"))
-        labels, leaves = labels_in(cell), cell.casefold() == LEAVE_OUT
-        if entry is None:
-            faults.append(f"line {line}: no labelled image has the id {id!r}")
-        elif leaves == (labels is not None):
-            faults.append(f"line {line}: {cell!r} is {'also a' if leaves else 'no'} class")
-        elif seen.setdefault(entry.id, (line, labels))[1] != labels:
-            faults.append(f"line {line}: {id} is corrected differently on line {seen[entry.id][0]}")
-        elif labels is None:
-            corrections.left_out[entry.id] = Skipped(entry.id, f"left out by {title}")
-        elif set(labels) == set(entry.labels):
-            corrections.idle.append(entry.id)
-        else:
-            corrections.labels[entry.id] = labels
-            old, new = entry.label or NO_LABEL, JOINER.join(labels) or NO_LABEL
-            corrections.relabelled[entry.id] = Relabelled(entry.id, old, new)
-    if faults:
-        listed = abridge(faults, 50, "\n  ")
-        raise CalituneError(
-            f"{table.attrs['name']} cannot be applied:\n  {listed}\n"
-            f"{form} The classes are {abridge(classes)}."
+    def __init__(self, listing: Listing, params: DataParams) -> None:
+        self.listing, self.params = listing, params
+        self.labelling = labelling_for(listing.task_name)
+        self.unlabelled = {entry.id for entry in listing.unlabelled}
+        self.classes = sorted({name for e in listing.entries for name in e.labels + e.unknown})
+        self.form = (
+            "Each row holds an id as manifest.csv or `calitune next` gives it, and a new_label: "
+            f"{self.labelling.correction_form}, or the words {LEAVE_OUT!r} or {CANNOT_TELL!r}."
         )
-    return corrections
+
+    def table(self, given: Path | pd.DataFrame) -> pd.DataFrame:
+        try:
+            if isinstance(given, pd.DataFrame):
+                return as_table(given, COLUMNS, "the corrections' DataFrame")
+            return read_table(given, COLUMNS)
+        except CalituneError as error:
+            raise CalituneError(f"{error}\nIts header is id,new_label. {self.form}") from None
+
+    def entry(self, id: str) -> Entry | None:
+        spellings = (id, tidy(id), tidy(id).replace("\\", "/"))
+        return next(filter(None, map(self._by_id.get, spellings)), None)
+
+    def read(self, table: pd.DataFrame, more_classes: Iterable[str] = ()) -> Corrections:
+        """A row typed for a labelled image cannot make a new class, which would be a slip."""
+        ids, cells = column(table, "id"), [tidy(cell) for cell in column(table, "new_label")]
+        picks = column(table, PICKED) if title_of(table, PICKED) else [""] * len(table)
+        picks = [picked.casefold() for picked in picks]
+        entries = [self.entry(id) for id in ids]
+        spellings = _Spellings([*self.classes, *more_classes])
+        for entry, cell, picked in zip(entries, cells, picks, strict=True):
+            if entry and (picked or entry.id in self.unlabelled):
+                spellings.learn(self._names_in(cell, spellings) or [])
+
+        corrections, faults = Corrections(), []
+        first_lines: dict[str, int] = {}
+        for line, id, entry, cell, picked in zip(
+            table.index, ids, entries, cells, picks, strict=True
+        ):
+            is_gone = not entry and (picked in (RANDOM, CHOSEN) or id.startswith(PREFIX))
+            try:
+                if is_gone and self.params.skip_unreadable:
+                    corrections.left_out[id] = Skipped(id, "labelled, and no longer there")
+                    continue
+                if not entry:
+                    raise CalituneError(self._why_missing(id, is_gone))
+                if picked not in (RANDOM, CHOSEN, SUSPECT, ""):
+                    raise CalituneError(f"{PICKED} is {picked!r}; it is {RANDOM} or {CHOSEN}")
+                text, labels = self._meaning(cell, spellings)
+                first = first_lines.setdefault(entry.id, line)
+                if corrections.cells.setdefault(entry.id, text) != text:
+                    raise CalituneError(f"{id} is corrected differently on line {first}")
+                corrections.picked[entry.id] = corrections.picked.get(entry.id) or picked
+                self._add(corrections, entry, labels, Path(table.attrs["name"]).name)
+            except CalituneError as fault:
+                faults.append(f"line {line}: {fault}")
+        if faults:
+            listed = abridge(faults, 50, "\n  ")
+            classes = f" The classes are {abridge(spellings.classes)}." if spellings.classes else ""
+            raise CalituneError(
+                f"{table.attrs['name']} cannot be applied:\n  {listed}\n{self.form}{classes}"
+            )
+        return corrections
+
+    @cached_property
+    def _by_id(self) -> dict[str, Entry]:
+        entries = self.listing.entries + self.listing.unlabelled
+        # Our own tables put an apostrophe before text that looks like a formula.
+        by_id = {tidy(text): e for e in entries for text in (spreadsheet_text(e.id), e.id)}
+        by_id |= {entry.id: entry for entry in entries}
+        return {a: by_id[id] for a, id in self.listing.aliases.items() if id in by_id} | by_id
+
+    def _why_missing(self, id: str, was_there: bool) -> str:
+        if not was_there:
+            return f"no labelled image has the id {id!r}" + (
+                ", and no unlabelled one" if self.unlabelled else ""
+            )
+        if moved := self._by_file_name.get(posixpath.basename(id)):
+            return f"there is no image {id!r}. If it has moved to {moved!r}, give the row that id"
+        return f"there is no image {id!r}. Put it back, or delete the row"
+
+    @cached_property
+    def _by_file_name(self) -> dict[str, str]:
+        return {posixpath.basename(entry.id): entry.id for entry in self._by_id.values()}
+
+    def _names_in(self, cell: str, spellings: "_Spellings") -> Sequence[str] | None:
+        """As they were typed. None where the cell names no labels."""
+        if spellings.of(cell):
+            return [cell]
+        if not cell or cell.casefold() in (LEAVE_OUT, CANNOT_TELL):
+            return None
+        return self.labelling.correction_parts(cell, self.params.label_separator)
+
+    def _meaning(self, cell: str, spellings: "_Spellings") -> tuple[str, tuple[str, ...] | None]:
+        """The cell as calitune spells it, and its labels if it gives any."""
+        if cell.casefold() in (LEAVE_OUT, CANNOT_TELL):
+            if spellings.of(cell):
+                raise CalituneError(f"{cell!r} is also a class")
+            return cell.casefold(), None
+        typed = self._names_in(cell, spellings)
+        names = [spellings.of(name) for name in typed or []]
+        if typed is None and (JOINER in cell or cell.casefold() == NO_LABEL):
+            raise CalituneError(f"{cell!r} is for several labels an image: set data.task to multi")
+        if typed is None or not all(names):
+            raise CalituneError(f"{cell!r} is no class")
+        labels = tuple(sorted(set(names)))
+        return JOINER.join(labels) or NO_LABEL, labels
+
+    def _add(
+        self, corrections: Corrections, entry: Entry, labels: tuple[str, ...] | None, title: str
+    ) -> None:
+        id, text = entry.id, corrections.cells[entry.id]
+        if text == LEAVE_OUT:
+            corrections.left_out[id] = Skipped(id, f"left out by {title}")
+        elif id in self.unlabelled and labels is None:
+            corrections.left_out[id] = Skipped(id, f"answered {CANNOT_TELL!r}")
+        elif labels is None:
+            return
+        elif id in self.unlabelled:
+            corrections.labels[id] = labels
+        elif set(labels) != set(entry.labels):
+            corrections.labels[id] = labels
+            corrections.relabelled[id] = Relabelled(id, entry.label or NO_LABEL, text)
+        elif not corrections.picked[id]:  # a suspect's label may well be confirmed
+            corrections.idle.append(id)
+
+
+class _Spellings:
+    """The classes, however their case is typed, and behind a spreadsheet's apostrophe too."""
+
+    def __init__(self, classes: Iterable[str]) -> None:
+        self.classes: list[str] = []
+        self._exact: dict[str, str] = {}
+        self._folded: dict[str, str] = {}
+        for name in dict.fromkeys(classes):
+            self._add(name)
+
+    def of(self, typed: str) -> str:
+        """Empty where it is no class."""
+        return self._exact.get(typed) or self._folded.get(typed.casefold(), "")
+
+    def learn(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not self.of(name):
+                self._add(name[1:] if spreadsheet_text(name[1:]) == name else name)
+
+    def _add(self, name: str) -> None:
+        self.classes.append(name)
+        self._exact |= {spreadsheet_text(name): name, name: name}
+        self._folded[name.casefold()] = name
+
+
+def misspellings(counts: Mapping[str, int], doubted: Iterable[str]) -> Iterator[str]:
+    """Name each `doubted` class that is spelt nearly as a larger one. `counts` are of images."""
+    for name in sorted(doubted):
+        # Names that differ in their numbers, such as grade 1 and grade 2, are meant to.
+        larger = {
+            other.casefold(): other
+            for other, count in counts.items()
+            if (count, name) > (counts[name], other)
+            and re.findall(r"\d+", other) == re.findall(r"\d+", name)
+        }
+        for match in get_close_matches(name.casefold(), larger, 1, LEAST_LIKENESS):
+            other = larger[match]
+            yield (
+                f"The class {name!r} ({counts[name]:,} labelled) is spelt nearly as {other!r} "
+                f"({counts[other]:,}). If they are one class, correct the misspelt labels."
+            )

@@ -43,7 +43,7 @@ class Skipped:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One labelled image, not yet decoded."""
+    """One image, not yet decoded."""
 
     id: str
     image: Source  # a file, a row of an array that is mapped from disk, or a DataFrame's cell
@@ -54,6 +54,7 @@ class Entry:
     fold: int | None = None
     unknown: tuple[str, ...] = ()  # the labels that it may or may not have
     content: str = ""  # a digest of its file's bytes or its array's values, once they are read
+    chosen: bool = False  # not drawn at random, so it may train and must never judge
 
     @property
     def key(self) -> str:
@@ -83,6 +84,7 @@ class Entry:
 @dataclass
 class Listing:
     entries: list[Entry] = field(default_factory=list)
+    unlabelled: list[Entry] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)  # what was decided for the user, in words
@@ -135,6 +137,11 @@ def why_unusable(row: Labels, task: TaskName, columns: Sequence[str] | None) -> 
     if row.present:
         return None
     return "no label; data.task: multi keeps such images" if columns else "no label in the table"
+
+
+def is_unlabelled(row: Labels, columns: Sequence[str] | None) -> bool:
+    """Of a row that is unusable. Columns that all hold 0 say that it has none of the classes."""
+    return len(row.unknown) == len(columns or ())
 
 
 def split_named(name: str) -> str | None:

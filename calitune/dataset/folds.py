@@ -1,6 +1,7 @@
 """Cross-validation folds over the training and validation images together.
 
-Folds are stratified, and a group or a set of copies stays in one. Held-out images play no part.
+Folds are stratified, and a group or a set of copies stays in one. Held-out images play no part,
+and chosen ones are in no fold.
 """
 
 from collections import Counter
@@ -10,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.dataset.entries import Entry, by_key, of_split
+from calitune.core.split import NO_FOLD
+from calitune.dataset.entries import Entry, by_key, labels_among, of_split
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import ranked_units
 
@@ -30,7 +32,8 @@ def assign_folds(
     entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams, own_val: bool
 ) -> Folds:
     """`own_val` says that the user made the validation split."""
-    pool = [entry for entry in entries if entry.split != "test"]
+    pool = [entry for entry in entries if entry.split != "test" and not entry.chosen]
+    chosen = [entry for entry in entries if entry.chosen]
     units = ranked_units(pool, digests, params)
     asked = 0 if params.folds == "auto" else params.folds
     if asked > len(units):
@@ -43,6 +46,7 @@ def assign_folds(
     folds, confined = _best_deal(contents, count, params.split_seed)
     if params.splits_by_content:
         folds = _in_runs(contents, folds)
+    confined = sorted(set(confined) - labels_among(chosen))  # which train in every fold
     if params.task == "multi":
         confined = []  # one rare label is no reason to give up the others' folds
     if asked and confined:
@@ -53,6 +57,7 @@ def assign_folds(
         )
 
     fold_of = {entry.id: fold for unit, fold in zip(units, folds, strict=True) for entry in unit}
+    fold_of |= {entry.id: NO_FOLD for entry in chosen}
     entries = [replace(entry, fold=fold_of.get(entry.id)) for entry in entries]
     if params.folds != "auto":
         return Folds(entries, asked, f"folds: {asked}")

@@ -39,6 +39,7 @@ Window = Annotated[list[float], AfterValidator(_low_then_high)]
 
 class DataParams(Section):
     source: Text = "data/example"
+    unlabelled: OptionalText = "data/unlabelled"
     table: Text | Annotated[Names, Field(min_length=1)] | None = Field(
         default=None, description="null, a table's path, or a list such as [train.csv, test.csv]"
     )

@@ -1,20 +1,21 @@
 """From a source to split and decoded images: the steps of `prepare`, in order."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median_low
 
+import numpy as np
 import pandas as pd
 
 from calitune.core import paths, progress
-from calitune.core.dataset import REVISION, SPLITS, DatasetInfo, Preprocessing
+from calitune.core.callers import caller
+from calitune.core.dataset import SPLITS, DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import scratch_folder
 from calitune.core.split import Split
 from calitune.core.tables import write_table
-from calitune.core.task import TaskName
+from calitune.core.task import UNKNOWN, TaskName
 from calitune.dataset.census import (
     Census,
     count_images,
@@ -22,21 +23,19 @@ from calitune.dataset.census import (
     write_contact_sheet,
 )
 from calitune.dataset.classes import as_model_knows, training_task, within
-from calitune.dataset.corrections import Corrections, read_corrections
-from calitune.dataset.entries import Entry, Skipped, by_key, of_split
+from calitune.dataset.corrections import Corrections, CorrectionsReader, misspellings
+from calitune.dataset.decoding import Decoded, decode, refuse_unreadable
+from calitune.dataset.entries import Entry, Listing, by_key, labels_among, of_split
 from calitune.dataset.findings import check_images, check_pictures
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
-from calitune.dataset.pixels.images import short_side
 from calitune.dataset.sources.listing import list_source
-from calitune.dataset.splits import assign_splits, hold_out_val, split_choices
+from calitune.dataset.sources.unlabelled import list_images
+from calitune.dataset.splits import split_choices
 from calitune.dataset.store import Spool, rows_of, with_contents, write_store
 from calitune.dataset.tasks import labelling_for
-from calitune.dataset.units import rank
-
-AUTO_SIZES = (64, 224)
-SIZE_SAMPLE = 500  # headers read for the typical size
+from calitune.dataset.unlabelled import place_answers, still_unlabelled
 
 
 @dataclass(frozen=True)
@@ -60,11 +59,13 @@ def prepare(
 
     `frame` is a label table in memory, which takes the place of data.source.
     """
-    if frame is None and folder.resolve().is_relative_to(Path(params.source).resolve()):
-        raise CalituneError(
-            f"data.source is {params.source}, which holds the pipeline's own {folder}. "
-            "Keep the images in a folder of their own."
-        )
+    inputs = {"source": params.source if frame is None else None, "unlabelled": params.unlabelled}
+    for key, images in inputs.items():
+        if images and folder.resolve().is_relative_to(Path(images).resolve()):
+            raise CalituneError(
+                f"data.{key} is {images}, which holds the pipeline's own {folder}. "
+                "Keep the images in a folder of their own."
+            )
     # A fixed name, so that the next run removes what a killed one left.
     with scratch_folder(folder / ".partial-spool") as scratch:
         prepared = _save(
@@ -80,14 +81,20 @@ def _save(
     folder: Path,
     params: DataParams,
     entries: list[Entry],
-    spool: Spool,
+    unlabelled: list[Entry],
+    decoded: Decoded,
     info: DatasetInfo,
     census: Census,
 ) -> Prepared:
+    spool = decoded.spool
     train, val, test = [
         _write(folder / split, of_split(split, entries), spool, info, params) for split in SPLITS
     ]
-    census = _with_pictures(census, spool)
+    pictures = (decoded.pictures[entry.id] for entry in unlabelled)
+    unknown = np.full((len(unlabelled), *train.targets.shape[1:]), UNKNOWN, train.targets.dtype)
+    store = folder / paths.store("unlabelled").name
+    write_store(store, pictures, info.preprocessing.size, unknown, rows_of(unlabelled, []))
+    census = _with_pictures(census, spool, entries)
     contact_sheet = folder / paths.CONTACT_SHEET.name
     write_contact_sheet(contact_sheet, Split.join(train, val), info.task)
     manifest = [(entry.id, entry.label, entry.split) for entry in entries]
@@ -115,7 +122,7 @@ def read_labelled(
     listing = labelling.for_model(list_source(params, scratch), classes)
     listed = with_contents(as_model_knows(classes, listing, params.source))
     spool = Spool(scratch / "pixels", listed, preprocessing)
-    _refuse_unreadable(spool.unreadable, len(listed), params)
+    refuse_unreadable(spool.unreadable, len(listed), params)
     entries = [replace(entry, split="test") for entry in listed if entry.id in spool.digests]
     if not entries:
         raise CalituneError(f"{params.source} has no labelled images that can be read.")
@@ -131,7 +138,7 @@ def read_labelled(
     )
     split = _write(scratch / "labelled", entries, spool, info, params)
     split.rows["unlike"] = [entry.id in spool.unlike for entry in entries]
-    return split, _with_pictures(census, spool)
+    return split, _with_pictures(census, spool, entries)
 
 
 def _all_scored(entries: Sequence[Entry]) -> Iterator[str]:
@@ -149,42 +156,38 @@ def _decode_and_split(
     frame: pd.DataFrame | None,
     given_corrections: Path | pd.DataFrame | None,
     cache: DecodedCache | None,
-) -> tuple[list[Entry], Spool, DatasetInfo, Census]:
+) -> tuple[list[Entry], list[Entry], Decoded, DatasetInfo, Census]:
+    """The labelled images come first, and then the unlabelled ones that may be learnt from."""
     source = params.source if frame is None else "the DataFrame"
-    listing = list_source(params, scratch, frame)
-    listed = hold_out_val(listing.entries) if params.held_out == "val" else listing.entries
+    listing = list_images(params, scratch, frame)
     asked, params = params, params.model_copy(update={"task": listing.task_name})
     labelling = labelling_for(listing.task_name)
     corrections = Corrections()
     if given_corrections is not None:
-        corrections = read_corrections(given_corrections, listing, labelling, params)
-    training_task(corrections.apply(listed), source, listing)  # refuses before the long wait
-    listed = with_contents(corrections.before_splitting(listed, labelling), cache)
-    given = {entry.split for entry in listed}
+        reader = CorrectionsReader(listing, params)
+        corrections = reader.read(reader.table(given_corrections))
+    _refuse_before_decoding(listing, corrections, source)
 
-    # The size needs the splits, which need the copies, which only decoding shows. So the size
-    # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
-    drafted = assign_splits(listed, {}, params, corrections).entries
-    size = _image_size(corrections.apply(drafted), params)
-    draft = Preprocessing(
-        size=size, revision=REVISION, **params.model_dump(include={"fit", "bands", "window"})
+    decoded = decode(listing, corrections, params, scratch, cache)
+    splits, digests, own_val = decoded.source, decoded.digests, "val" in decoded.given
+    placed = place_answers(
+        splits.entries, decoded.unlabelled, digests, corrections, params, own_val
     )
-    spool = Spool(scratch / "pixels", listed, draft, cache)
-    unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
-    _refuse_unreadable(unreadable, len(listed), params)
-    readable = [entry for entry in listed if entry.id in spool.digests]
-    splits = assign_splits(readable, spool.digests, params, corrections)
-    entries = corrections.apply(splits.entries)
-    task = training_task(entries, source, listing)
-    about_labels = list(labelling.findings(entries, task.classes, listing))
-    entries = within(task.classes, entries)
-    if empty := [split for split in SPLITS if not of_split(split, entries)]:
+    if empty := [split for split in SPLITS if not of_split(split, placed.entries)]:
+        if listing.unlabelled:
+            raise CalituneError(
+                f"there is no image in {' or '.join(empty)} yet. Only images that were picked at "
+                f"random validate or are held out: {caller().label_more}."
+            )
         raise CalituneError(f"no image is left in {' or '.join(empty)}. Leave fewer out.")
-    if (size := _image_size(entries, params)) != draft.size:
-        spool = Spool(scratch / "pixels", entries, draft.replace(size=size), cache)
+    task = training_task(placed.entries, source, listing)
+    about_labels = list(labelling.findings(placed.entries, task.classes, listing))
+    entries = within(task.classes, placed.entries)
+    waiting = still_unlabelled(decoded.unlabelled, splits.entries, digests, corrections)
+    learnable = [entry for entry in waiting if entry.split != "test"]
 
-    folds = assign_folds(entries, spool.digests, params, own_val="val" in given)
-    preprocessing = spool.preprocessing(of_split("train", entries))
+    folds = assign_folds(entries, digests, params, own_val)
+    preprocessing, traits = decoded.preprocessing, decoded.spool.traits
     info = DatasetInfo(
         classes=list(task.classes),
         preprocessing=preprocessing,
@@ -193,27 +196,65 @@ def _decode_and_split(
     )
     census = count_images(entries, info)
     auto = " (auto)" if params.image_size == "auto" else ""
+    counts = Counter(label for entry in entries for label in entry.labels)
     census = census.replace(
-        skipped=[*listing.skipped, *unreadable, *corrections.left_out.values()],
+        skipped=[
+            *listing.skipped,
+            *decoded.unreadable,
+            *corrections.left_out.values(),
+            *placed.unused,
+        ],
         findings=[
             *listing.findings,
             *listing.unused,
             *about_labels,
-            *check_images(entries, spool.traits),
+            *check_images([entry for entry in entries if not entry.chosen], traits),
             *splits.findings,
         ],
         relabelled=list(corrections.relabelled.values()),
         choices=[
-            f"image_size: {size}{auto}, fit: {params.fit}",
+            f"image_size: {preprocessing.size}{auto}, fit: {params.fit}",
             *listing.choices,
             *labelling.choices(entries, task.classes, asked),
-            *_window_choices(preprocessing, any(file.kind for file in spool.traits.values())),
-            *split_choices(params, given, census),
+            *_window_choices(preprocessing, any(file.kind for file in traits.values())),
+            *split_choices(params, decoded.given, census),
             folds.choice,
+            *_unlabelled_choices(entries, learnable, decoded, corrections),
             *corrections.remarks(splits.entries),
+            *misspellings(counts, counts.keys() - labels_among(listing.entries)),
         ],
     )
-    return folds.entries, spool, info, census
+    return folds.entries, learnable, decoded, info, census
+
+
+def _refuse_before_decoding(listing: Listing, corrections: Corrections, source: str) -> None:
+    labelled = corrections.apply(listing.entries) + corrections.answered(listing.unlabelled)
+    classes = labels_among(labelled)
+    if listing.unlabelled and len(classes) < 2 and not (listing.entries and listing.advice):
+        state = f"only {classes.pop()!r} has labelled images" if classes else "no image has a label"
+        raise CalituneError(
+            f"{state} so far, and training takes two classes: {caller().label_more}."
+        )
+    if classes <= labels_among(listing.entries):  # a new class gets its training image later
+        training_task(labelled, source, listing)
+
+
+def _unlabelled_choices(
+    entries: Sequence[Entry], learnable: Sequence[Entry], decoded: Decoded, corrections: Corrections
+) -> Iterator[str]:
+    if unanswered := [e for e in decoded.unlabelled if e.id not in corrections.cells]:
+        held_out = len(of_split("test", unanswered))
+        copies = len(unanswered) - held_out - len(learnable)
+        yield (
+            f"unlabelled: {len(learnable):,} images may be learnt from. Set aside {held_out:,} "
+            "that would be held out, or are a held-out image's copy or in its group"
+            + (f", and {copies:,} copies of other images." if copies else ".")
+        )
+    if chosen := sum(entry.chosen for entry in entries):
+        yield (
+            f"{chosen:,} labelled images only train, and never validate: they were not picked at "
+            "random, or their class has too few images to spare them."
+        )
 
 
 def _write(
@@ -226,25 +267,18 @@ def _write(
     return write_store(folder, pictures, info.preprocessing.size, targets, rows)
 
 
-def _image_size(entries: Sequence[Entry], params: DataParams) -> int:
-    if params.image_size != "auto":
-        return params.image_size
-    sides = []
-    shuffled = sorted(of_split("train", entries), key=lambda entry: rank(entry.id, 0))
-    for entry in shuffled[:SIZE_SAMPLE]:
-        with suppress(CalituneError):  # decoding names every unreadable file
-            sides.append(short_side(entry.image))
-    smallest, largest = AUTO_SIZES
-    return min(max(median_low(sides or [smallest]), smallest), largest)
-
-
-def _with_pictures(census: Census, spool: Spool) -> Census:
+def _with_pictures(census: Census, spool: Spool, labelled: Sequence[Entry]) -> Census:
     """Add what showed only once the pictures were made."""
     by_conversion = by_key((conversion, id) for id, conversion in spool.converted.items())
     said = [
         f"In {len(ids):,} files, {what}: {abridge(ids, 3)}" for what, ids in by_conversion.items()
     ]
-    findings = census.findings + check_pictures(spool.faults, spool.unlike)
+    ids = {entry.id for entry in labelled}
+    faults, unlike = (
+        {id: what for id, what in each.items() if id in ids}
+        for each in (spool.faults, spool.unlike)
+    )
+    findings = census.findings + check_pictures(faults, unlike)
     return census.replace(findings=findings, choices=census.choices + said)
 
 
@@ -262,16 +296,3 @@ def _window_choices(how: Preprocessing, has_deep: bool) -> Iterator[str]:
     else:
         unused = "" if has_deep else " is not used, as every image has 8 bits"
         yield f"window: [{how.window[0]:g}, {how.window[1]:g}]{unused}"
-
-
-def _refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:
-    by_reason = by_key((file.reason, file.id) for file in files)
-    # Where every file fails, as under a wrong data.bands, skipping would only hide the cause.
-    if files and (not params.skip_unreadable or len(files) == listed):
-        lines = []
-        for why, ids in by_reason.items():
-            is_setting = "data." in why or "pip install" in why
-            lines += [f"  {names}: {why}" for names in ([abridge(ids, 5)] if is_setting else ids)]
-        skipping = "Mend or remove them, or set data.skip_unreadable to true to leave them out."
-        lines += [skipping] if len(files) < listed else []
-        raise CalituneError(f"{len(files):,} of the images cannot be read:\n" + "\n".join(lines))

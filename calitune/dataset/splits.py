@@ -61,7 +61,8 @@ def assign_splits(
     if sum(proportions.values()) >= 1:
         raise CalituneError("data.val_fraction and data.test_fraction must add up to less than 1.")
 
-    units = ranked_units([entry for entry in entries if entry.is_trainable], digests, params)
+    entries = [replace(entry, split="train") if entry.chosen else entry for entry in entries]
+    units = ranked_units([e for e in entries if e.is_trainable and not e.chosen], digests, params)
     if params.task != "multi":
         _refuse_scarce_classes(units, needed=len(proportions) + 1)
     if params.splits_by_content:
@@ -118,7 +119,7 @@ def _by_content(
     if "val" in proportions:
         of_rest["val"] = proportions["val"] / (1 - proportions.get("test", 0))
     strata = _strata(rest, params, splits=len(of_rest) + 1)
-    cut = _by_id(strata, [_cut(stratum, of_rest) for stratum in strata])
+    cut = _by_id(strata, [cut_into_splits(stratum, of_rest) for stratum in strata])
 
     corrected = [corrections.apply(unit) for unit in units]
     placement = Placement(corrected, [cut.get(unit[0].id, "test") for unit in units])
@@ -130,7 +131,7 @@ def _by_content(
 
 def _by_name(units: Sequence[Unit], proportions: Proportions, params: DataParams) -> Chosen:
     strata = _strata(units, params, splits=len(proportions) + 1)
-    cuts = [_cut(stratum, proportions) for stratum in strata]
+    cuts = [cut_into_splits(stratum, proportions) for stratum in strata]
     if list(proportions) == ["test"] and params.held_out == "stable":
         # With no validation split between them, a cut that moved would move images from test to
         # train. So each unit is drawn by its own name, and a class keeps its last one to train on.
@@ -193,7 +194,7 @@ def _keep_each_label_in_train(units: Sequence[Unit], chosen: Chosen) -> None:
             trained |= strata_of(unit)
 
 
-def _cut(units: Sequence[Unit], proportions: Proportions) -> list[str]:
+def cut_into_splits(units: Sequence[Unit], proportions: Proportions) -> list[str]:
     """Each unit's split. Proportions count images, and every split gets a unit, training first."""
     sizes = np.array([len(unit) for unit in units])
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()  # of each unit, from 0 to 1

@@ -124,6 +124,8 @@ def with_contents(entries: Sequence[Entry], cache: DecodedCache | None = None) -
                 return (cache.sha256 if cache else sha256)(image)[:CONTENT_DIGITS]
         return ""  # decoding says what is wrong
 
+    if not entries:
+        return []
     contents = threaded_map(content, (entry.image for entry in entries))
     pairs = zip(entries, progress.track(contents, "reading", len(entries)), strict=True)
     return [replace(entry, content=digest) for entry, digest in pairs]
@@ -150,8 +152,10 @@ def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.Dat
     if any(entry.group for entry in entries):
         # An image without a group is a group of its own.
         rows["group"] = [f"group {e.group}" if e.group else f"id {e.id}" for e in entries]
-    if entries[0].fold is not None:
+    if entries and entries[0].fold is not None:
         rows["fold"] = [entry.fold for entry in entries]
+    if any(entry.chosen for entry in entries):
+        rows["chosen"] = [entry.chosen for entry in entries]
     for place, name in enumerate(subgroup_columns):
         rows[SUBGROUP + name] = [entry.subgroups[place] for entry in entries]
     return rows

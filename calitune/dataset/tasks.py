@@ -39,7 +39,7 @@ class OneLabel:
 
     def correction_parts(self, cell: str, separator: str | None) -> Sequence[str] | None:
         """The labels that a correction names, as they were typed. None if it names nothing."""
-        return [cell]
+        return None if JOINER in cell or cell.casefold() == NO_LABEL else [cell]
 
     def for_model(self, listing: Listing, classes: Sequence[str]) -> Listing:
         """Another source's listing, completed for a model that has these `classes`."""

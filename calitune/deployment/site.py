@@ -31,7 +31,7 @@ REPORT_MARK = "calitune report</title>"
 SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
     *("data.window", "data.val_fraction", "data.test_fraction", "data.split_seed"),
-    *("data.split_by", "data.held_out", "data.folds", "data.task"),
+    *("data.split_by", "data.held_out", "data.folds", "data.task", "data.unlabelled"),
 )
 
 

@@ -62,9 +62,9 @@ def train_probe(blank: Classifier, pool: Pool, stages: str, cache: Path | None =
         device=model.device.type,
     )
     out_of_fold = validated.outputs
-    if not pool.is_cross_validated:
+    if len(out_of_fold) < len(pool.split):
         inputs, penalty = head_inputs(model, features), [validated.inverse_penalty]
-        out_of_fold = best_penalty(inputs, pool.cross_validated(), model.card.task, penalty).outputs
+        out_of_fold = best_penalty(inputs, pool.audited(), model.card.task, penalty).outputs
     return Probe(model, features, validated.outputs, out_of_fold, cost)
 
 

@@ -5,7 +5,7 @@ Each step accepts its own earlier result, so an init that was cut off is finishe
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,19 +24,20 @@ DVC_GITIGNORE = {".dvc/.gitignore": "/config.local\n/tmp\n/cache\n"}
 
 
 def create_project(
-    folder: Path, data: Path, table: str | None, overrides: Sequence[str]
+    folder: Path,
+    data: Path | None,
+    table: str | None,
+    overrides: Sequence[str],
+    unlabelled: Path | None = None,
 ) -> list[str]:
     """Write and commit a project, and return what the user should know.
 
     Every refusal comes before the first write.
     """
-    folder, data = folder.resolve(), data.expanduser().resolve()
-    _check_data(folder, data, table)
-    inside = data.is_relative_to(folder)
-    # Queued experiments run in a copy of the project, where a relative path outside it breaks.
-    source = (data.relative_to(folder) if inside else data).as_posix()
+    folder = folder.resolve()
+    inputs = _inputs(folder, data, table, unlabelled)
     document = template.parameters()
-    document.values["data"].update(source=source, table=table)
+    document.values["data"].update(inputs, table=table)
     document = replace(document, values=apply_overrides(document.values, overrides))
     params = parse_params(document.values)
     is_new = git.needs_init(folder)
@@ -51,14 +52,14 @@ def create_project(
         git.run(folder, "git", "init")
     elif git.is_ignored(folder, pin.PIPELINE):
         raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
-    # Experiments see only what git or DVC tracks.
-    to_add = source if inside and not _is_tracked(folder, source) else None
+    to_add = _to_add(folder, inputs.values())
     completed, edited = _settings(folder, to_add)
     for name, text in (completed | files).items():
         write_text(folder / name, text)
-    written = [*completed, *files, *(_dvc_add(folder, to_add) if to_add else [])]
+    written = [*completed, *files, *(name for each in to_add for name in _dvc_add(folder, each))]
 
-    notes += suggest_options(data, params.data)
+    if data:
+        notes += suggest_options(folder / inputs["source"], params.data)
     notes += [f"{name} has new lines beside uncommitted edits. Commit it too." for name in edited]
     if not git.has_identity(folder):
         notes.append("git has no user.name and user.email. Set them before `dvc exp run`.")
@@ -66,11 +67,42 @@ def create_project(
     return notes
 
 
-def _check_data(folder: Path, data: Path, table: str | None) -> None:
+def _inputs(
+    folder: Path, data: Path | None, table: str | None, unlabelled: Path | None
+) -> dict[str, str]:
+    """The values of data.source and, if it is given, of data.unlabelled."""
+
+    def checked(option: str, given: Path) -> str:
+        path = given.expanduser().resolve()
+        _check_images(folder, path, option)
+        # Queued experiments run in a copy of the project, where a relative path outside it breaks.
+        return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+
+    inputs = {"unlabelled": checked("--unlabelled", unlabelled)} if unlabelled else {}
+    if unlabelled and not (folder / inputs["unlabelled"]).is_dir():
+        raise CalituneError(f"--unlabelled is {unlabelled}; it must be a folder of images.")
+    if data:
+        inputs["source"] = checked("--data", data)
+    elif unlabelled and not table:
+        inputs["source"] = inputs["unlabelled"]  # which says that no image has a label
+    else:
+        wanted = "--table needs" if table else "give your images as --unlabelled, or as"
+        raise CalituneError(f"{wanted} --data, the folder of those that have labels.")
+    if table and not (path := folder / inputs["source"] / table).is_file():
+        raise CalituneError(f"--table names a file inside --data, and there is no {path}.")
+    return inputs
+
+
+def _to_add(folder: Path, inputs: Iterable[str]) -> list[str]:
+    """Experiments see only what git or DVC tracks, and data/unlabelled, which `prepare` copies."""
+    inside = {Path(name) for name in inputs if not Path(name).is_absolute()} - {paths.UNLABELLED}
+    outermost = sorted(path.as_posix() for path in inside if inside.isdisjoint(path.parents))
+    return [name for name in outermost if not _is_tracked(folder, name)]
+
+
+def _check_images(folder: Path, data: Path, option: str) -> None:
     if not data.exists():
-        raise CalituneError(f"--data is {data}, which does not exist.")
-    if table and not (data / table).is_file():
-        raise CalituneError(f"--table names a file inside --data, and there is no {data / table}.")
+        raise CalituneError(f"{option} is {data}, which does not exist.")
     for output in [folder / name for name in (*settings.OUTPUT_FOLDERS, paths.SUMMARY.parent)]:
         if output.is_relative_to(data) or data.is_relative_to(output):
             raise CalituneError(
@@ -82,7 +114,7 @@ def _check_data(folder: Path, data: Path, table: str | None) -> None:
     if broken := sorted(file for file in files if not file.exists()):
         shown = "".join(f"\n  {link} -> {link.readlink()}" for link in broken[:10])
         raise CalituneError(
-            f"DVC stops at a link that leads nowhere, and --data has {len(broken)}. "
+            f"DVC stops at a link that leads nowhere, and {option} has {len(broken)}. "
             f"Remove them, or restore what they point to:{shown}"
         )
 
@@ -139,7 +171,7 @@ def _is_tracked(folder: Path, source: str) -> bool:
     return bool(by_dvc or git.files(folder, "--", source))
 
 
-def _settings(folder: Path, to_add: str | None) -> tuple[dict[str, str], list[str]]:
+def _settings(folder: Path, to_add: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Each settings file's new text, and the files whose other edits are not ours to commit."""
     completed, edited = {}, []
     for name, (complete, _) in settings.FILES.items():
@@ -147,9 +179,11 @@ def _settings(folder: Path, to_add: str | None) -> tuple[dict[str, str], list[st
         completed[name] = complete(current)
         if committed and completed[name] != complete(committed):
             edited.append(name)
-    if to_add and "/" in to_add and git.is_ignored(folder, f"{to_add}.dvc"):
-        current = git.working(folder, GITIGNORE)
-        completed[GITIGNORE] = settings.with_visible_pointer(current, to_add.partition("/")[0])
+    hidden = [name for name in to_add if "/" in name and git.is_ignored(folder, f"{name}.dvc")]
+    if hidden:
+        completed[GITIGNORE] = git.working(folder, GITIGNORE)
+    for top in sorted({name.partition("/")[0] for name in hidden}):
+        completed[GITIGNORE] = settings.with_visible_pointer(completed[GITIGNORE], top)
     return completed, edited
 
 

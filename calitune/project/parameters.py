@@ -28,6 +28,7 @@ HARMLESS_DEFAULTS = {
     "data.layout",
     "data.subgroup_columns",
     "data.unknown_labels",
+    "data.unlabelled",
     "decision.rule",
     "model.revision",
 }

@@ -29,11 +29,14 @@ PRIVATE_HEADING = (
 PRIVATE = (
     *_all_but_pointers("weights"),
     "!/weights/README.md",
+    *_all_but_pointers("data/unlabelled"),
+    "!/data/unlabelled/README.md",
     *(f"/{folder}/" for folder in OUTPUT_FOLDERS),
     "/metrics/report.html",
     "/.checkpoints/",
     "/.decoded/",
     "/.features/",
+    "/.labelling/",
     ".partial-*",
     "*.onnx",
 )

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from calitune.core import paths
 from calitune.core.errors import CalituneError
+from calitune.dataset.sources.unlabelled import readme
 from calitune.project import pin
 from calitune.project.documents import Document, Remark
 from calitune.project.pin import GENERATED, PIPELINE, VERSION_PIN
@@ -67,7 +68,8 @@ def scripts() -> dict[str, str]:
 def extras() -> dict[str, str]:
     files = {name: _read(name) for name in (*COURTESIES, *REVIEW)}
     # In a checkout, the rows below the header correct that checkout's own images.
-    return files | {CORRECTIONS: files[CORRECTIONS].splitlines()[0] + "\n"}
+    header = files[CORRECTIONS].splitlines()[0] + "\n"
+    return files | {CORRECTIONS: header, paths.UNLABELLED_README.as_posix(): readme()}
 
 
 def parameters() -> Document:

@@ -24,7 +24,8 @@ def run_arrays(run):
 
 def test_an_empty_label_is_no_class(run_arrays):
     result = run_arrays(images=PIXELS, labels=["cat", "dog", ""] * 12)
-    assert (result.info.classes, len(result.census["skipped"])) == (["cat", "dog"], 12)
+    assert result.info.classes == ["cat", "dog"]
+    assert result.census["choices"][1].startswith("Took 12 as unlabelled")
 
 
 def test_medmnist_keeps_its_splits_and_its_class_numbers(run_arrays):

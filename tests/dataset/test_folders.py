@@ -18,7 +18,6 @@ def test_junk_is_neither_class_nor_image_and_the_rest_is_reported(run, fill, put
     assert len(result.manifest) == 10
     assert result.census["skipped"] == [
         {"id": "dog/clip.mov", "reason": "not a known image extension"},
-        {"id": "preview.png", "reason": "not in a class folder"},
     ]
 
 

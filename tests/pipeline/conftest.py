@@ -127,7 +127,7 @@ def write_images(folder):
 
 
 def copy_source(target):
-    for name in ("calitune", "stages", "weights", ".github"):
+    for name in ("calitune", "stages", "weights", "data/unlabelled", ".github"):
         ignore = shutil.ignore_patterns("__pycache__", "*.safetensors", "*.pth")
         shutil.copytree(REPOSITORY / name, target / name, ignore=ignore)
     names = ["dvc.yaml", "params.yaml", "corrections.csv", "pyproject.toml", "README.md", "LICENSE"]

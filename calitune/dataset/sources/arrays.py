@@ -19,6 +19,7 @@ from calitune.dataset.entries import (
     Listing,
     Skipped,
     choose_task,
+    is_unlabelled,
     labels_in_flags,
     one_label,
     split_named,
@@ -68,6 +69,8 @@ def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
     for id, (image, row, split) in zip(ids, rows, strict=True):
         if unusable := why_unusable(row, listing.task_name, listing.columns):
             listing.skipped.append(Skipped(id, unusable))
+            if split != "test" and is_unlabelled(row, listing.columns):
+                listing.unlabelled.append(Entry(id, image, ()))
         else:
             listing.entries.append(Entry(id, image, row.present, split, unknown=row.unknown))
     return listing

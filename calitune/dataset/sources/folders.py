@@ -50,6 +50,8 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
             listing.entries.append(Entry(id, files[id], (place.label,), place.split))
         else:
             listing.skipped.append(Skipped(id, place))
+            if _is_unlabelled(folders[id], place):
+                listing.unlabelled.append(Entry(id, files[id], ()))
 
     if not listing.entries:
         found = f" (it holds {abridge(tables, 3)})" if (tables := tables_among(files)) else ""
@@ -60,6 +62,13 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
         )
     listing.skipped += excluded
     return listing
+
+
+def _is_unlabelled(folders: Sequence[str], why_skipped: str) -> bool:
+    """Of an image without a class. Masks are no images to learn from, nor is a test folder."""
+    if "test" in map(split_named, folders) or any(map(_MASKS.fullmatch, folders[1:])):
+        return False
+    return why_skipped == _NO_CLASS or any(map(_NO_LABEL.fullmatch, folders))
 
 
 def _place(folders: Sequence[str], layout: Sequence[str]) -> Place | str:

@@ -99,17 +99,19 @@ def _refuse_columns(params: DataParams) -> None:
             )
 
 
-def _group_by_patient(listing: Listing) -> None:
-    def grouped(entry: Entry) -> Entry:
-        patient = None
+def with_patient(entry: Entry) -> Entry:
+    """Its DICOM PatientID as its group, unless it has one."""
+    if not entry.group:
         with suppress(CalituneError), opened(entry.image) as header:  # decoding names bad files
-            patient = header.patient
-        return replace(entry, group=patient or None)
+            return replace(entry, group=header.patient or None)
+    return entry
 
-    listing.entries = list(threaded_map(grouped, listing.entries))
+
+def _group_by_patient(listing: Listing) -> None:
+    listing.entries = list(threaded_map(with_patient, listing.entries))
     groups = Counter(entry.group for entry in listing.entries)
     lone = groups.pop(None, 0)
-    if not groups:
+    if listing.entries and not groups:
         raise CalituneError(
             f"data.group_column is {PATIENT_ID}, which neither a table nor a DICOM file has. "
             "DICOM files need the extra calitune[dicom]."

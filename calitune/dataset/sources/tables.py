@@ -20,6 +20,7 @@ from calitune.dataset.entries import (
     Skipped,
     by_key,
     choose_task,
+    is_unlabelled,
     split_in_path,
     split_named,
     why_unusable,
@@ -115,7 +116,7 @@ def list_tables(finder: FileFinder, params: DataParams) -> Listing:
     if others:
         listing.choices.append(
             f"{len(others):,} of the source's images are in no row of {abridge(names)}, and are "
-            f"not used: {abridge(others, 3)}"
+            f"not used: {abridge(others, 3)}. A row with an empty label makes one unlabelled."
         )
     return listing
 
@@ -172,6 +173,7 @@ def list_rows(
     sharing = splits_that_share_names(images)
     faults = []
     seen: dict[str, tuple[object, Entry]] = {}
+    unlabelled: dict[str, Entry] = {}
     rows = zip(table.index, references, labels, reasons, splits, groups, *subgroups, strict=True)
     for line, reference, row, unusable, split, group, *cells in rows:
         ids, own_splits = reference.ids, {split, reference.split}
@@ -179,7 +181,11 @@ def list_rows(
             # Where train/0.png is missing, test/0.png must not take its label.
             ids = [id for id in ids if split_in_path(id) in {*own_splits, None}]
         matches = preferring(split, [id for id in ids if not is_excluded(id, params.exclude)])
-        if unusable:
+        if unusable and len(matches) == 1 and split != "test" and is_unlabelled(row, columns):
+            [id] = matches
+            listing.skipped.append(Skipped(id, unusable))
+            unlabelled[id] = Entry(id, images[id], (), None, group or None, tuple(cells))
+        elif unusable:
             listing.skipped.append(Skipped(reference.cell or f"line {line}", unusable))
         elif ids and not matches:
             listing.skipped.append(Skipped(ids[0], EXCLUDED))
@@ -207,6 +213,7 @@ def list_rows(
         raise CalituneError(gap.join(parts))
     # Sorted, so that the order of the rows changes nothing.
     listing.entries = [seen[id][1] for id in sorted(seen, key=lambda id: id.split("/"))]
+    listing.unlabelled = [unlabelled[id] for id in sorted(unlabelled.keys() - seen.keys())]
     if params.split_column and not any(splits):
         listing.unused += unused_splits(table, [each.path for each in references], params)
     if not params.group_column:

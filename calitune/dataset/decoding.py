@@ -1,0 +1,138 @@
+"""The slow half of `prepare`: decode every image, split the source, and settle the preprocessing.
+
+No answer for an unlabelled image changes any of it, so labelling does it once for all its rounds.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median_low
+
+import numpy as np
+
+from calitune.core.dataset import REVISION, Preprocessing
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.split import Pictures
+from calitune.dataset.corrections import Corrections
+from calitune.dataset.entries import Entry, Listing, Skipped, by_key, of_split
+from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.cache import DecodedCache
+from calitune.dataset.pixels.images import short_side
+from calitune.dataset.sources.unlabelled import PREFIX
+from calitune.dataset.splits import Splits, assign_splits, hold_out_val
+from calitune.dataset.store import Spool, rows_of, with_contents, write_store
+from calitune.dataset.tasks import labelling_for
+from calitune.dataset.units import is_drawn, rank
+from calitune.dataset.unlabelled import copies_of_held_out, tie_to_splits
+
+AUTO_SIZES = (64, 224)
+SIZE_SAMPLE = 500  # headers read for the typical size
+
+
+@dataclass(frozen=True)
+class Decoded:
+    source: Splits  # its labelled images
+    given: set[str | None]  # the splits that the source made itself
+    unlabelled: list[Entry]  # answered or not; with a split where that is settled
+    digests: dict[str, bytes]  # by id; a resized copy of a held-out image has that image's
+    preprocessing: Preprocessing
+    spool: Spool
+    unreadable: list[Skipped]
+    pictures: dict[str, np.ndarray]  # of the unlabelled images, mapped from the scratch folder
+
+
+def decode(
+    listing: Listing,
+    corrections: Corrections,
+    params: DataParams,
+    scratch: Path,
+    cache: DecodedCache | None,
+) -> Decoded:
+    """`params.task` is the listing's."""
+    listed = hold_out_val(listing.entries) if params.held_out == "val" else listing.entries
+    listed = corrections.before_splitting(listed, labelling_for(listing.task_name))
+    listed, unlabelled = with_contents(listed, cache), with_contents(listing.unlabelled, cache)
+    given = {entry.split for entry in listed}
+    if any(entry.id.startswith(PREFIX) for entry in unlabelled):
+        listed = _with_examples(listed, listing)
+
+    def training(splits: Splits, others: Sequence[Entry]) -> list[Entry]:
+        """What the size and the window are taken from."""
+        undrawn = (entry for entry in others if not is_drawn(entry.key, params))
+        return of_split("train", corrections.apply(splits.entries)) or list(undrawn)
+
+    # The size needs the splits, which need the copies, which only decoding shows. So the size
+    # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
+    size = _image_size(training(assign_splits(listed, {}, params, corrections), unlabelled), params)
+    draft = Preprocessing(
+        size=size, revision=REVISION, **params.model_dump(include={"fit", "bands", "window"})
+    )
+    spool = Spool(scratch / "pixels", listed + unlabelled, draft, cache)
+    unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
+    # An image that nobody has labelled is no reason to stop, unless there is nothing else.
+    needed = {entry.id for entry in listed} | corrections.labels.keys()
+    broken = [file for file in unreadable if file.id in needed or not spool.digests]
+    refuse_unreadable(broken, len(needed) if spool.digests else len(broken), params)
+    listed = [entry for entry in listed if entry.id in spool.digests]
+    unlabelled = [entry for entry in unlabelled if entry.id in spool.digests]
+    splits = assign_splits(listed, spool.digests, params, corrections)
+    if (size := _image_size(training(splits, unlabelled), params)) != draft.size:
+        spool = Spool(scratch / "pixels", listed + unlabelled, draft.replace(size=size), cache)
+
+    preprocessing = spool.preprocessing(training(splits, unlabelled))
+    decoded = Decoded(splits, given, [], dict(spool.digests), preprocessing, spool, unreadable, {})
+    return _with_unlabelled(decoded, unlabelled, params, scratch) if unlabelled else decoded
+
+
+def _with_examples(entries: Sequence[Entry], listing: Listing) -> list[Entry]:
+    """One or two examples of a class are a start for labelling. They only train."""
+    too_small = labelling_for(listing.task_name).too_small_to_split(entries)
+    return [replace(e, chosen=True) if e.label in too_small and not e.split else e for e in entries]
+
+
+def _with_unlabelled(
+    decoded: Decoded, unlabelled: Sequence[Entry], params: DataParams, scratch: Path
+) -> Decoded:
+    source, digests = decoded.source.entries, decoded.digests
+    tied = tie_to_splits(unlabelled, source, digests, params, draws="test" not in decoded.given)
+    compared = [*tied, *of_split("test", source)]
+    pictures = stored_pictures(compared, decoded, scratch / "compared")
+    originals = copies_of_held_out(compared, pictures)
+    return replace(
+        decoded,
+        unlabelled=[replace(e, split="test") if e.id in originals else e for e in tied],
+        digests=digests | {copy: digests[original] for copy, original in originals.items()},
+        pictures={entry.id: pictures[row] for row, entry in enumerate(tied)},
+    )
+
+
+def stored_pictures(entries: Sequence[Entry], decoded: Decoded, folder: Path) -> Pictures:
+    """The entries' pictures, mapped from a file in `folder`."""
+    how = decoded.preprocessing
+    pictures, no_targets = decoded.spool.pictures(entries, how), np.zeros(len(entries))
+    return write_store(folder, pictures, how.size, no_targets, rows_of(entries, [])).images
+
+
+def _image_size(training: Sequence[Entry], params: DataParams) -> int:
+    if params.image_size != "auto":
+        return params.image_size
+    sides = []
+    for entry in sorted(training, key=lambda entry: rank(entry.id, 0))[:SIZE_SAMPLE]:
+        with suppress(CalituneError):  # decoding names every unreadable file
+            sides.append(short_side(entry.image))
+    smallest, largest = AUTO_SIZES
+    return min(max(median_low(sides or [smallest]), smallest), largest)
+
+
+def refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:
+    by_reason = by_key((file.reason, file.id) for file in files)
+    # Where every file fails, as under a wrong data.bands, skipping would only hide the cause.
+    if files and (not params.skip_unreadable or len(files) == listed):
+        lines = []
+        for why, ids in by_reason.items():
+            is_setting = "data." in why or "pip install" in why
+            lines += [f"  {names}: {why}" for names in ([abridge(ids, 5)] if is_setting else ids)]
+        skipping = "Mend or remove them, or set data.skip_unreadable to true to leave them out."
+        lines += [skipping] if len(files) < listed else []
+        raise CalituneError(f"{len(files):,} of the images cannot be read:\n" + "\n".join(lines))

@@ -1,0 +1,107 @@
+"""List all of a project's images: those of the source, and those of data.unlabelled."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pandas as pd
+
+from calitune.core import paths
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.files import write_text
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key
+from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.images import threaded_map
+from calitune.dataset.sources.listing import list_source, with_patient
+from calitune.dataset.walk import EXCLUDED, find_images, is_excluded, is_image, is_paperwork, walk
+
+PREFIX = "unlabelled/"  # of the ids of data.unlabelled's images
+_README = """\
+Images without labels go here, and `calitune label` asks for the labels that help most.
+Git ignores the images. It keeps this file, whose last line tells DVC that an experiment's copy
+of the folder is not the whole of it.
+
+Images at the last run: """
+
+
+def list_images(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
+    """A source that is data.unlabelled itself has no labels, unless a table gives it some."""
+    folder = Path(params.unlabelled).resolve() if params.unlabelled else None
+    source = Path(params.source).resolve()
+    has_class_folders = frame is None and not params.table
+    if has_class_folders and folder == source:
+        listing = Listing(task_name="multi" if params.task == "multi" else "single")
+    else:
+        listing = list_source(params, scratch, frame)
+    if has_class_folders and folder and folder.is_relative_to(source):
+        _leave_out_of_source(listing, f"{folder.relative_to(source).as_posix()}/")
+    _announce_those_of_source(listing)
+    if folder:
+        _add_folder(listing, folder, params)
+    if params.group_column == PATIENT_ID:
+        listing.unlabelled = list(threaded_map(with_patient, listing.unlabelled))
+    return listing
+
+
+def _leave_out_of_source(listing: Listing, below: str) -> None:
+    listing.entries = [entry for entry in listing.entries if not entry.id.startswith(below)]
+    listing.unlabelled = [entry for entry in listing.unlabelled if not entry.id.startswith(below)]
+    listing.skipped = [file for file in listing.skipped if not file.id.startswith(below)]
+
+
+def _announce_those_of_source(listing: Listing) -> None:
+    """A source lists them as skipped too, which is all that they are to `calitune evaluate`."""
+    ids = {entry.id for entry in listing.unlabelled}
+    for why, some in by_key((f.reason, f.id) for f in listing.skipped if f.id in ids).items():
+        listing.choices.append(f"Took {len(some):,} as unlabelled ({why}): {abridge(some, 5)}")
+    listing.skipped = [file for file in listing.skipped if file.id not in ids]
+
+
+def _add_folder(listing: Listing, folder: Path, params: DataParams) -> None:
+    if not os.path.isdir(folder):  # noqa: PTH112, since Path.is_dir raises for a long name
+        if params.unlabelled == paths.UNLABELLED.as_posix():
+            return
+        raise CalituneError(f"data.unlabelled is {params.unlabelled}, which is no folder.")
+    no_subgroups = ("",) * len(params.subgroup_columns)
+    found = []
+    for name, path in walk(folder):
+        id = PREFIX + name
+        if is_excluded(name, params.exclude):
+            listing.skipped.append(Skipped(id, EXCLUDED))
+        elif name.endswith("/"):
+            listing.skipped.append(Skipped(id, "a folder that cannot be read"))
+        elif is_image(path):
+            found.append(Entry(id, path, (), subgroups=no_subgroups))
+        elif not is_paperwork(path):
+            listing.skipped.append(Skipped(id, "not a known image extension"))
+    of_source = {entry.id for entry in listing.entries + listing.unlabelled}
+    if clashes := [entry.id for entry in found if entry.id in of_source]:
+        raise CalituneError(
+            f"the ids of data.unlabelled's images start with {PREFIX}, and the source has some of "
+            f"the same ids: {abridge(clashes, 3)}. Rename the source's folder {PREFIX}."
+        )
+    if found and params.group_column not in (None, PATIENT_ID):
+        listing.choices.append(
+            f"data.unlabelled's images have no {params.group_column}, so each counts as a group of "
+            "its own. To give them one, list them in the source's table with an empty label."
+        )
+    listing.unlabelled += found
+
+
+def readme(count: int = 0) -> str:
+    return f"{_README}{count}\n"
+
+
+def complete_own_folder(project: Path) -> None:
+    """Give data/unlabelled the images of the `project` that the working folder may be a copy of.
+
+    DVC runs a temporary or queued experiment in a copy that has only what git tracks. The count
+    keeps it from taking that copy for an empty folder, and restoring an empty folder's results.
+    """
+    original, note = project / paths.UNLABELLED, paths.UNLABELLED_README
+    if original.is_dir() and original.resolve() != paths.UNLABELLED.resolve():
+        shutil.copytree(original, paths.UNLABELLED, dirs_exist_ok=True)
+    text = note.read_text(encoding="utf-8", errors="replace") if note.is_file() else ""
+    current = readme(sum(1 for _ in find_images(paths.UNLABELLED)))
+    if text.startswith(_README) and text != current:
+        write_text(note, current)
