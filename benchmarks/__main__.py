@@ -20,6 +20,7 @@ ALONE = (
     "serving",
     "copies",
     "many_labels",
+    "next_batch",
 )
 ON_A_TABLE = ("training", "few_labels", "several_labels", "int8", "budget")
 NAMES = ALONE + ON_A_TABLE

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from calitune.cli import models, projects, site, tools
+from calitune.cli import labelling, models, projects, site, tools
 from calitune.cli.calibrate import calibrate
 from calitune.cli.compare import compare
 from calitune.cli.projects import fetch
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 for command in (projects.init, fetch, projects.upgrade):
     app.command(rich_help_panel="Start")(command)
+app.command("next", rich_help_panel="Label images, in a project")(labelling.next_images)
+app.command(rich_help_panel="Label images, in a project")(labelling.label)
 for tool in (tools.plan, tools.inspect, tools.lr_range, tools.learning_curve):
     app.command(rich_help_panel="In a project, after `dvc repro prepare`")(tool)
 app.command(rich_help_panel="In a project, after `dvc exp run`")(compare)

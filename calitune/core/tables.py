@@ -108,6 +108,11 @@ def spreadsheet_text(cell: str) -> str:
     return f"'{cell}" if is_formula and cell not in ("+", "-") else cell
 
 
+def from_spreadsheet(cell: str) -> str:
+    """The reverse of `spreadsheet_text`."""
+    return cell[1:] if spreadsheet_text(cell[1:]) == cell else cell
+
+
 def _key(name: str) -> str:
     return name.strip().casefold()
 

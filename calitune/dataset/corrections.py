@@ -15,7 +15,14 @@ from pathlib import Path
 import pandas as pd
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.tables import as_table, column, read_table, spreadsheet_text, title_of
+from calitune.core.tables import (
+    as_table,
+    column,
+    from_spreadsheet,
+    read_table,
+    spreadsheet_text,
+    title_of,
+)
 from calitune.core.task import JOINER
 from calitune.dataset.entries import Entry, Listing, Relabelled, Skipped, tidy
 from calitune.dataset.params import DataParams
@@ -229,7 +236,7 @@ class _Spellings:
     def learn(self, names: Iterable[str]) -> None:
         for name in names:
             if not self.of(name):
-                self._add(name[1:] if spreadsheet_text(name[1:]) == name else name)
+                self._add(from_spreadsheet(name))
 
     def _add(self, name: str) -> None:
         self.classes.append(name)

@@ -24,7 +24,7 @@ def too_few_for_referral(target: float, workspace: Workspace) -> str:
     if (best := best_target(val)) >= target:
         return ""
     groups = "" if val.groups is None else f" in {val.groups.max() + 1:,} groups"
-    ways = ["label more images"]
+    ways = ["label more images" + (" with `calitune label`" if caller().has_dvc else "")]
     if best_target(pool.split) >= target:
         folds = caller().overrides({"data.folds": 5})
         ways.append(f"validate on the training images too with {folds}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from calitune.calibration.findings import SMALL
@@ -76,7 +76,7 @@ def answer_of(evaluation: Evaluation, findings: Sequence[Finding]) -> Answer:
     actions = needing_action(evaluation, findings)
     by_action: dict[str, Step] = {}
     for step in _steps(evaluation, targets, actions):
-        by_action.setdefault(step.action, step)
+        by_action.setdefault(step.action, _naming_the_tool(step))
     steps = list(by_action.values())[:MOST_STEPS]
     more_to_do = len(actions) - sum(step.finding is not None for step in steps)
     return Answer(caller().name, _hundred(shipped), targets, steps, more_to_do)
@@ -214,6 +214,13 @@ def _steps(
         yield Step(f"{verb} the model on a folder of new images.", you.predict())
     elif not actions and not needed:
         yield Step("Label more images, and run again.", you.run_again())
+
+
+def _naming_the_tool(step: Step) -> Step:
+    if not (caller().has_dvc and step.action.startswith("Label more")):
+        return step
+    tool = "`calitune label` picks those of data.unlabelled that help most."
+    return replace(step, action=f"{step.action} {tool}")
 
 
 def _step_for(finding: Finding, shipped: Shipped) -> Step:

@@ -1,0 +1,173 @@
+"""A project's corrections.csv, read and added to. A change is saved at once, and whole."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock
+
+from calitune.core import paths
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.files import read_json, write_json
+from calitune.core.tables import column, read_table, title_of, write_table
+from calitune.dataset.corrections import (
+    CHOSEN,
+    COLUMNS,
+    PICKED,
+    RANDOM,
+    SUSPECT,
+    Corrections,
+    CorrectionsReader,
+    misspellings,
+)
+from calitune.dataset.entries import Listing
+from calitune.dataset.params import DataParams
+
+# The ids that were offered as random picks. A file that a user edits cannot vouch for that.
+DRAWN = paths.LABELLING / "drawn.json"
+LOCK = paths.LABELLING / "answers.lock"
+
+Cells = Mapping[str, tuple[str, str] | None]  # by id, its new_label and picked; None for no row
+
+
+class Answers:
+    def __init__(self, listing: Listing, params: DataParams) -> None:
+        self.listing, self.reader = listing, CorrectionsReader(listing, params)
+        self._history: list[Cells] = []  # what each record replaced
+        paths.LABELLING.mkdir(exist_ok=True)
+
+    def read(self) -> Corrections:
+        """As the file is now, since a user or another command may have edited it."""
+        return self.reader.read(self._table())
+
+    def counts(self, corrections: Corrections) -> Counter[str]:
+        """The images of each class, the source's among them."""
+        of_source = {entry.id: entry.labels for entry in self.listing.entries}
+        return Counter(
+            name for labels in (of_source | corrections.labels).values() for name in labels
+        )
+
+    def note_offer(self, random: Collection[str], chosen: Collection[str]) -> None:
+        with FileLock(LOCK):
+            write_json(DRAWN, sorted(self._drawn().union(random).difference(chosen)))
+
+    def record(self, answers: Mapping[str, str]) -> list[str]:
+        """From ids to new_label cells. Returns what the user should know."""
+        table = pd.DataFrame(list(answers.items()), range(1, len(answers) + 1), list(COLUMNS))
+        table.attrs["name"] = "the answers"
+        return self._record(table)[1]
+
+    def record_file(self, path: Path) -> list[str]:
+        """Record the new_label cells that are filled in, and say what became of them."""
+        table = self._filled_rows(path)
+        if table.empty:
+            raise CalituneError(f"no new_label cell of {path} is filled in. Was it saved?")
+        changed, notes = self._record(table)
+        picks = Counter(picked for _, picked in changed.values())
+        said = f"Recorded {len(changed):,} answers in {paths.CORRECTIONS}"
+        said += (
+            f", {picks[RANDOM]:,} of them for images picked at random." if picks[RANDOM] else "."
+        )
+        if known := len(table) - len(changed):
+            said += f" {known:,} were there already."
+        return [said, *notes]
+
+    def unrecorded(self, path: Path) -> int:
+        """How many of a table's answers the file lacks."""
+        return len(self._changes(self._filled_rows(path), self.read()))
+
+    def _changes(self, table: pd.DataFrame, before: Corrections) -> dict[str, str]:
+        given = pd.DataFrame({name: column(table, name) for name in COLUMNS}, table.index)
+        given[PICKED] = SUSPECT  # whatever it is, it lets a row make a new class
+        given.attrs = table.attrs
+        cells = self.reader.read(given, self.counts(before)).cells
+        return {id: cell for id, cell in cells.items() if cell != before.cells.get(id)}
+
+    def _filled_rows(self, path: Path) -> pd.DataFrame:
+        try:
+            table = read_table(path, ["new_label"])
+        except CalituneError as error:
+            hint = "\nThe labels go in a column named new_label." if path.is_file() else ""
+            raise CalituneError(f"{error}{hint}") from None
+        if not title_of(table, "id") and title_of(table, "path"):
+            entries = self.listing.entries + self.listing.unlabelled
+            ids = {str(e.image.absolute()): e.id for e in entries if isinstance(e.image, Path)}
+            table["id"] = [ids.get(cell, cell) for cell in column(table, "path")]
+        column(table, "id")
+        return table.loc[[bool(cell) for cell in column(table, "new_label")]]
+
+    def undo(self) -> list[str]:
+        """Take back the last record, and return its ids."""
+        if not self._history:
+            return []
+        with FileLock(LOCK):
+            self._save(self._history[-1])
+        return list(self._history.pop())
+
+    def _record(self, table: pd.DataFrame) -> tuple[dict[str, tuple[str, str]], list[str]]:
+        with FileLock(LOCK):
+            before, drawn = self.read(), self._drawn()
+
+            def picked(id: str) -> str:
+                if id not in self.reader.unlabelled:
+                    return before.picked.get(id) or SUSPECT
+                return before.picked.get(id) or (RANDOM if id in drawn else CHOSEN)
+
+            changed = {id: (cell, picked(id)) for id, cell in self._changes(table, before).items()}
+            after = self._save(changed) if changed else before
+        replaced = {
+            id: (before.cells[id], before.picked[id]) for id in changed if id in before.cells
+        }
+        self._history.append(dict.fromkeys(changed) | replaced)
+
+        counts, notes = self.counts(after), []
+        if new_classes := sorted(counts.keys() - self.counts(before).keys()):
+            notes.append(f"New classes: {abridge(map(repr, new_classes), 30)}.")
+        if replaced:
+            notes.append(f"Replaced {len(replaced):,} earlier answers: {abridge(replaced, 5)}.")
+        notes += misspellings(counts, new_classes)
+        return changed, [*notes, *self._not_drawn(table, after)]
+
+    def _not_drawn(self, table: pd.DataFrame, after: Corrections) -> Sequence[str]:
+        picks = column(table, PICKED) if title_of(table, PICKED) else []
+        rows = zip(map(self.reader.entry, column(table, "id")), picks, strict=False)
+        claimed = [entry.id for entry, picked in rows if entry and picked.casefold() == RANDOM]
+        if not (ids := [id for id in claimed if after.picked[id] != RANDOM]):
+            return []
+        return [
+            f"{len(ids):,} rows say {RANDOM}, and this copy of the project did not draw them, so "
+            f"they count as chosen: {abridge(ids, 3)}. If another copy drew them, set their "
+            f"{PICKED} to {RANDOM} in {paths.CORRECTIONS}."
+        ]
+
+    def _save(self, cells: Cells) -> Corrections:
+        """Other rows, their order, and any columns of the user's own stay as they are."""
+        table = self._table()
+        if not title_of(table, PICKED):
+            table[PICKED] = ""
+        titles = list(table.columns)
+        places = [titles.index(title_of(table, name)) for name in (*COLUMNS, PICKED)]
+        rows: list[tuple[str, list[str]]] = []
+        for row in table.to_numpy().tolist():
+            entry = self.reader.entry(row[places[0]])
+            rows.append((entry.id if entry else "", row))
+        present = {id for id, _ in rows}
+        rows += [(id, [""] * len(titles)) for id in cells if id not in present]
+        rows = [(id, row) for id, row in rows if id not in cells or cells[id]]
+        for id, row in rows:
+            if answer := cells.get(id):
+                for place, cell in zip(places, (id, *answer), strict=True):
+                    row[place] = cell
+        saved = pd.DataFrame([row for _, row in rows], range(2, len(rows) + 2), titles)
+        saved.attrs["name"] = str(paths.CORRECTIONS)
+        corrections = self.reader.read(saved)  # never write what could not be read back
+        write_table(paths.CORRECTIONS.resolve(), [saved])
+        return corrections
+
+    def _table(self) -> pd.DataFrame:
+        exists = paths.CORRECTIONS.exists()
+        return self.reader.table(paths.CORRECTIONS if exists else pd.DataFrame(columns=COLUMNS))
+
+    def _drawn(self) -> set[str]:
+        return set(read_json(DRAWN)) if DRAWN.exists() else set()

@@ -1,0 +1,225 @@
+"""A project as someone who labels it sees it: what to label next, and how far they have come."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from calitune.calibration.proportions import rows_without_a_mistake
+from calitune.core import paths
+from calitune.core.errors import CalituneError
+from calitune.core.files import scratch_folder
+from calitune.core.tables import column, from_spreadsheet, read_table
+from calitune.core.task import JOINER, task_named
+from calitune.dataset.classes import within
+from calitune.dataset.corrections import RANDOM, SUSPECT, Corrections
+from calitune.dataset.entries import Entry, Listing, by_key, labels_among
+from calitune.dataset.pixels.images import load_image
+from calitune.dataset.sources.unlabelled import list_images
+from calitune.dataset.tasks import NO_LABEL, labelling_for
+from calitune.dataset.units import rank
+from calitune.dataset.unlabelled import place_answers, still_unlabelled, validating_proportion
+from calitune.labelling.answers import Answers
+from calitune.labelling.catalogue import catalogue_of
+from calitune.labelling.picking import RANDOM_PROPORTION, pick_batch
+from calitune.pipeline.params import Params, load_params
+
+LARGEST_BATCH = 2000
+# The images next in line to be drawn are never chosen. Otherwise the hard ones would be taken
+# from among them, and the random answers would flatter the model.
+MOST_RESERVED, RESERVED_PROPORTION = 500, 0.25
+
+
+@dataclass(frozen=True)
+class Pick:
+    id: str
+    path: str  # absolute; empty for a row of an .npz file
+    suggested: str | None  # as a new_label cell. A random pick has none, to keep its judge fair
+    is_random: bool
+    label: str | None = None  # a suspect's present label
+
+
+@dataclass(frozen=True)
+class Progress:
+    answers: int
+    random: int  # of those
+    unlabelled: int  # different pictures that have no answer yet
+    random_needed: int  # further random answers before validation can support the target
+    target: float
+
+    def describe(self) -> str:
+        state = (
+            f"{self.answers:,} answers so far, {self.random:,} of them for images picked at "
+            f"random; {self.unlabelled:,} images have no label."
+        )
+        target = f"the target of {100 * self.target:g}% accuracy"
+        if not self.random_needed:
+            return f"{state} Validation is large enough to show {target}, if the model meets it."
+        return (
+            f"{state} To show {target} takes at least {self.random_needed:,} more random answers."
+        )
+
+
+@contextmanager
+def open_listing() -> Iterator[tuple[Listing, Params]]:
+    """The images of the project that is the working directory, and its parameters."""
+    params = load_params(paths.PARAMS)
+    with scratch_folder() as scratch:  # an .npz file's arrays are mapped from it
+        listing = list_images(params.data, scratch)
+        data = params.data.model_copy(update={"task": listing.task_name})
+        yield listing, params.model_copy(update={"data": data})
+
+
+@contextmanager
+def open_session() -> Iterator["Session"]:
+    with open_listing() as (listing, params):
+        yield Session(listing, params)
+
+
+class Session:
+    """The first one decodes the images and extracts their features. Later ones reuse that."""
+
+    def __init__(self, listing: Listing, params: Params) -> None:
+        self.task_name, self._params = listing.task_name, params
+        self.file = Answers(listing, params.data)
+        self._catalogue = catalogue_of(listing, self.file.read(), params)
+        self._entries = {e.id: e for e in self._catalogue.source + self._catalogue.unlabelled}
+        self._queue = _in_order_of_drawing(self._catalogue.unlabelled, params.data.split_seed)
+        self._recorded: list[list[str]] = []
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted({*self.file.reader.classes, *self.file.counts(self.file.read())})
+
+    def answers(self) -> dict[str, str]:
+        return self.file.read().cells
+
+    def record(self, answers: Mapping[str, str]) -> list[str]:
+        """From ids to new_label cells: all are saved, or none. Returns notes for the user."""
+        notes = self.file.record(answers)
+        self._recorded.append(list(answers))
+        return notes
+
+    def undo(self) -> list[str]:
+        """Take back the last record, and return its ids."""
+        self.file.undo()
+        return self._recorded.pop() if self._recorded else []
+
+    def picture(self, id: str, side: int = 256) -> np.ndarray:
+        """(side, side, 3) uint8, through the project's window."""
+        if id not in self._entries:
+            raise CalituneError(f"the project has no image {id!r}.")
+        how = self._catalogue.preprocessing.replace(size=side)
+        try:
+            return load_image(self._entries[id].image, how).pixels
+        except CalituneError as error:
+            raise CalituneError(f"{id} cannot be read: {error}.") from None
+
+    def progress(self) -> Progress:
+        corrections, target = self.file.read(), self._params.decision.target_accuracy
+        picks = [p for id, p in corrections.picked.items() if id in self.file.reader.unlabelled]
+        waiting = self._waiting(corrections)
+        needed = self._random_needed(corrections, waiting, target)
+        return Progress(len(picks), picks.count(RANDOM), len(waiting), needed, target)
+
+    def next_batch(self, count: int) -> list[Pick]:
+        """The chosen images, grouped by suggestion, and then the random ones."""
+        corrections, rows = self.file.read(), self._catalogue.rows
+        waiting = self._waiting(corrections)
+        if (count := min(count, len(waiting))) > LARGEST_BATCH:
+            raise CalituneError(f"a batch has at most {LARGEST_BATCH:,} images. Ask for fewer.")
+        drawn_count = round(RANDOM_PROPORTION * count)
+        reserved_count = min(MOST_RESERVED, int(RESERVED_PROPORTION * len(self._queue)))
+        reserved = {entry.id for entry in self._queue[:reserved_count] + waiting[:drawn_count]}
+        choosable = [e for e in waiting if e.id in rows and e.id not in reserved]
+        chosen = self._choose(choosable, count - drawn_count, corrections)
+        taken = {pick.id for pick in chosen}
+        drawn = [entry for entry in waiting if entry.id not in taken][: count - len(chosen)]
+        self.file.note_offer([entry.id for entry in drawn], taken)
+        return chosen + [Pick(entry.id, _path(entry), None, is_random=True) for entry in drawn]
+
+    def suspects(self, count: int) -> list[Pick]:
+        """The labels that the last audit disputed and that nobody has looked at since."""
+        if not paths.SUSPECTS.exists():
+            return []
+        corrections, titles = self.file.read(), ("id", "label", "suggested")
+        seen = {id for id, picked in corrections.picked.items() if picked == SUSPECT}
+        seen = seen.union(corrections.left_out, *self._recorded)
+        table, picks = read_table(paths.SUSPECTS, titles), []
+        for id, label, suggested in zip(*(column(table, title) for title in titles), strict=True):
+            entry = self.file.reader.entry(id)
+            if not entry or entry.id in seen or label == suggested:
+                continue
+            label, suggested = from_spreadsheet(label), from_spreadsheet(suggested)
+            now = JOINER.join(corrections.labels.get(entry.id, entry.labels))
+            if set(now.split(JOINER)) == set(label.split(JOINER)):
+                cells = suggested or NO_LABEL, False, label or NO_LABEL
+                picks.append(Pick(entry.id, _path(entry), *cells))
+        return picks[:count]
+
+    def _waiting(self, corrections: Corrections) -> list[Entry]:
+        """The images without an answer, in the order in which they are drawn."""
+        catalogue = self._catalogue
+        return still_unlabelled(self._queue, catalogue.source, catalogue.digests, corrections)
+
+    def _choose(self, among: Sequence[Entry], count: int, corrections: Corrections) -> list[Pick]:
+        if not among or not count:
+            return []
+        catalogue, rows = self._catalogue, self._catalogue.rows
+        labelled = corrections.apply(catalogue.source) + corrections.answered(catalogue.unlabelled)
+        labelled = [entry for entry in labelled if entry.id in rows]  # not the held-out ones
+        task = task_named(self.task_name, sorted(labels_among(labelled)))
+        indices = {name: index for index, name in enumerate(task.classes)}
+        by_row = {rows[entry.id]: entry for entry in among}
+        picks = pick_batch(
+            catalogue.embedding,
+            labelled=np.array([rows[entry.id] for entry in labelled], int),
+            labels=labelling_for(task.name).targets(within(task.classes, labelled), indices),
+            task=task,
+            choosable=np.array(list(by_row)),
+            drawable=np.empty(0, int),  # they include held-out images, which have no embedding
+            count=count,
+            seed=self._params.seed,
+        )
+        chosen = []
+        for pick in picks:
+            entry, suggested = by_row[pick.index], None
+            if pick.suggested is not None and len(task.classes) > 1:
+                suggested = JOINER.join(pick.suggested) or NO_LABEL
+            chosen.append(Pick(entry.id, _path(entry), suggested, is_random=False))
+        return chosen
+
+    def _random_needed(
+        self, corrections: Corrections, waiting: Sequence[Entry], target: float
+    ) -> int:
+        """The fewest with which a model that makes no mistake on them would show the target."""
+        catalogue, data = self._catalogue, self._params.data
+        source, own_val = catalogue.source, catalogue.own_val
+        placed = place_answers(
+            source, catalogue.unlabelled, catalogue.digests, corrections, data, own_val
+        )
+        has_folds = data.folds != 0 and not (data.folds == "auto" and own_val)
+        splits = ("train", "val") if has_folds else ("val",)
+        independent = {
+            e.group or e.id for e in placed.entries if e.split in splits and not e.chosen
+        }
+        lacking = max(0, rows_without_a_mistake(target) - len(independent))
+        validating = 1.0 if has_folds else validating_proportion(data, bool(source), own_val)
+        not_held_out = sum(entry.split != "test" for entry in waiting) / max(1, len(waiting))
+        return math.ceil(lacking / (validating * (not_held_out or 1.0)))
+
+
+def _in_order_of_drawing(entries: Sequence[Entry], seed: int) -> list[Entry]:
+    """A random order in which held-out images are evenly spread, so that a short run has some."""
+    shuffled = sorted(entries, key=lambda entry: rank(f"drawn {entry.content}", seed))
+    places = {}
+    for part in by_key((entry.split == "test", entry) for entry in shuffled).values():
+        places |= {entry.id: (row + 0.5) / len(part) for row, entry in enumerate(part)}
+    return sorted(shuffled, key=lambda entry: places[entry.id])
+
+
+def _path(entry: Entry) -> str:
+    return str(entry.image.absolute()) if isinstance(entry.image, Path) else ""
