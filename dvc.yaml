@@ -42,7 +42,8 @@ stages:
            calitune/finetune]
     params: [seed, finetune]
     outs: [models/finetune/model, models/finetune/history.json, models/finetune/cost.json,
-           data/features/finetune/pool.npy, data/logits/finetune/val.npz]
+           models/finetune/changes.json, data/features/finetune/pool.npy,
+           data/logits/finetune/val.npz]
 
   diagnose:
     desc: Look for the ways in which a fine-tune fails without an error
@@ -50,7 +51,7 @@ stages:
     deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json,
            models/probe/model, data/features/probe/pool.npy, data/logits/probe/val.npz,
            models/finetune/model, data/features/finetune/pool.npy, data/logits/finetune/val.npz,
-           models/finetune/history.json, stages/diagnose.py, calitune]
+           models/finetune/history.json, models/finetune/changes.json, stages/diagnose.py, calitune]
     outs: [models/finetune/diagnosis.json]
 
   # A fine-tune of no epochs reuses the probe's results, so it runs after them.

@@ -1,16 +1,16 @@
 """Look for the ways in which a fine-tune fails without an error."""
 
-from calitune.checks.diagnosis import diagnose
+from calitune.checks.diagnosis import Results, diagnose
 from calitune.core import paths, progress
 from calitune.core.workspace import Workspace
+from calitune.finetune.stored import Changes
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
-from calitune.probe.probe import Trained
 
 
 def main(params: Params, workspace: Workspace) -> None:
-    probe, tuned = Trained.load(workspace, "probe"), Trained.load(workspace, "finetune")
-    diagnosis = diagnose(probe, tuned, workspace.pool())
+    probe, tuned = Results.load(workspace, "probe"), Results.load(workspace, "finetune")
+    diagnosis = diagnose(probe, tuned, Changes.load(workspace / paths.CHANGES), workspace.pool())
 
     diagnosis.save(workspace / paths.DIAGNOSIS)
     for finding in diagnosis.findings:

@@ -9,6 +9,7 @@ from calitune.core import paths
 from calitune.core.records import write
 from calitune.core.workspace import Workspace
 from calitune.finetune import processes
+from calitune.finetune.changes import measure_changes
 from calitune.finetune.run import choose_recipe, finetune
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
@@ -19,13 +20,15 @@ def main(params: Params, workspace: Workspace) -> None:
     checkpoints = workspace.between_runs(paths.CHECKPOINTS)
     with processes.joined(workspace.is_project):  # under torchrun, a project has several
         probe, pool = Trained.load(workspace, "probe"), workspace.pool()
-        recipe = choose_recipe(probe, pool, params.finetune)
+        cache = workspace.between_runs(paths.FEATURE_CACHE)
+        recipe = choose_recipe(probe, pool, params.finetune, cache)
         tuned = finetune(probe, pool, recipe, params.seed, checkpoints)
 
         if processes.is_first():
             tuned.save(workspace, "finetune")
             tuned.cost.save(workspace / paths.cost("finetune"), exact=False)
             write(workspace / paths.HISTORY, tuned.history, exact=False)
+            measure_changes(probe.model, tuned, pool).save(workspace / paths.CHANGES)
 
 
 if __name__ == "__main__":

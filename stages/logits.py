@@ -3,8 +3,8 @@
 from calitune.core import paths
 from calitune.core.workspace import Workspace
 from calitune.network.classifier import Classifier
+from calitune.network.feature_cache import apply_model
 from calitune.network.heatmaps import of_worst_mistakes
-from calitune.network.inference import apply_model
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 
@@ -12,7 +12,9 @@ from calitune.pipeline.stage import run_stage
 def main(params: Params, workspace: Workspace, regime: str) -> None:
     model = Classifier.load(workspace / paths.model(regime)).place()
     held_out = workspace.split("test")
-    outputs, features = apply_model(model, held_out)
+    # Only the probe's backbone is the same from one run to the next.
+    cache = workspace.between_runs(paths.FEATURE_CACHE) if regime == "probe" else None
+    outputs, features = apply_model(model, held_out, cache)
 
     workspace.save_logits(regime, "test", outputs)
     workspace.save_features(regime, "test", features)

@@ -25,7 +25,7 @@ def calitune():
 
 @pytest.fixture(scope="session")
 def make_bundle(tmp_path_factory, _traced_once):
-    from calitune.network.inference import apply_model
+    from calitune.network.feature_cache import apply_model
 
     def make_bundle(model, pool, preprocessing=PREPROCESSING, val=None, **decision):
         folder = tmp_path_factory.mktemp("made")

@@ -1,84 +1,74 @@
 """Naming the ways in which a fine-tune fails without an error, from validation data."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
-import torch
 
 from calitune.checks.stored import Diagnosis, StageDrift
+from calitune.core import paths
 from calitune.core.callers import caller
+from calitune.core.card import CARD, Card
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.core.records import Finding
+from calitune.core.records import Finding, Settings
 from calitune.core.split import Split
 from calitune.core.task import Task
+from calitune.core.workspace import Workspace
 from calitune.evaluation.comparison import compare, compare_models
 from calitune.evaluation.metrics import MAIN_SCORE, main_score
-from calitune.finetune import batchnorm
-from calitune.finetune.learning_rates import peak_learning_rates
-from calitune.finetune.params import FinetuneParams
-from calitune.finetune.recipe import Recipe, resolve
-from calitune.network.classifier import Classifier, Part
-from calitune.network.inference import logits_from
-from calitune.network.norms import batch_norms
-from calitune.probe.probe import Trained
+from calitune.finetune.stored import DIAGNOSED_IMAGES, BatchLosses, Changes
 from calitune.probe.ridge import as_head_reads, fresh_probe, gram_matrix
 
 # Alarms lie between planted faults and healthy runs: docs/results.md has both.
 LOWEST_EARLY_SIMILARITY = 0.5
 LARGEST_WEIGHT_CHANGE = 0.5
 SMALLEST_LOSS_GAP = 0.2
-SAMPLE = 512  # validation images
 
 
-def diagnose(probe: Trained, tuned: Trained, pool: Pool) -> Diagnosis:
+@dataclass(frozen=True)
+class Results:
+    """What a regime's stage saved beside its weights."""
+
+    card: Card
+    features: np.ndarray  # of every row of the pool
+    val: Outputs
+
+    @classmethod
+    def load(cls, workspace: Workspace, regime: str) -> "Results":
+        card = Card.load(workspace / paths.model(regime) / CARD)
+        features = workspace.features(regime, "pool", mapped=True)
+        return cls(card, features, workspace.logits(regime, "val"))
+
+
+def diagnose(probe: Results, tuned: Results, changes: Changes, pool: Pool) -> Diagnosis:
     """Compare a fine-tune with the probe that it started from."""
-    recipe = Recipe.model_validate(tuned.model.card.training)
-    rows = pool.validation_sample(SAMPLE)
-    sample = pool.split.take(rows)
-    before, after = (_by_stage(t.model, t.features[rows]) for t in (probe, tuned))
-    stages = list(_drift(probe.model, tuned.model, recipe, before, after))
+    rows = pool.validation_sample(DIAGNOSED_IMAGES)
+    sample, recipe = pool.split.take(rows), tuned.card.training
+    before, after = (_by_stage(t.card, t.features[rows]) for t in (probe, tuned))
+    similarities = map(similarity, before, after)  # the head has none
+    stages = [
+        StageDrift(**dict(stage), similarity=alike)
+        for stage, alike in zip_longest(changes.stages, similarities)
+    ]
 
     faults = {"below_probe": _below_probe(probe.val, tuned.val)}
-    if probe.model.card.pretrained:
+    if probe.card.pretrained:
         faults["feature_drift"] = _feature_drift(stages)
-        old, new = (as_head_reads(t.model, t.features[rows]) for t in (probe, tuned))
+        old, new = (as_head_reads(t.card, t.features[rows]) for t in (probe, tuned))
         faults["forgetting"] = _forgetting(old, new, sample, probe.val.task)
-    advice = dict.fromkeys(faults, _advice(recipe, probe.model, pool))
-    if batchnorm.uses_batch_statistics(tuned.model, recipe.policy) and len(sample) > 1:
-        faults["bn_collapse"] = _bn_collapse(tuned.model, sample, tuned.features[rows], recipe)
-        policy = batchnorm.safe_policy(probe.model.card.pretrained)
-        advice["bn_collapse"] = {"finetune.bn_policy": policy}
+    advice = dict.fromkeys(faults, _advice(recipe, changes))
+    if losses := changes.batch_losses:
+        faults["bn_collapse"] = _bn_collapse(losses, sample)
+        advice["bn_collapse"] = {"finetune.bn_policy": losses.safe_policy}
     findings = [
         Finding(code, "finetune", f"{fault} Try: {caller().trying(advice[code])}")
         for code, fault in faults.items()
         if fault
     ]
     return Diagnosis(
-        recipe=recipe.model_dump(),
-        has_batchnorm=bool(batch_norms(probe.model)),
-        stages=stages,
-        findings=findings,
+        recipe=recipe, has_batchnorm=changes.has_batchnorm, stages=stages, findings=findings
     )
-
-
-def _drift(
-    probe: Classifier,
-    model: Classifier,
-    recipe: Recipe,
-    before: list[np.ndarray],
-    after: list[np.ndarray],
-) -> Iterator[StageDrift]:
-    peaks = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
-    similarities = iter(map(similarity, before, after))  # the head has none
-    for index, (old, new) in enumerate(zip(probe.stages(), model.stages(), strict=True)):
-        is_frozen = index < recipe.freeze_stages
-        yield StageDrift(
-            name=new.name,
-            rate=0.0 if is_frozen else max(peaks[name] for name in new.parameters),
-            similarity=next(similarities, None),
-            weight_change=weight_change(old, new),
-        )
 
 
 def _below_probe(probe: Outputs, tuned: Outputs) -> str | None:
@@ -118,15 +108,8 @@ def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split, task: Task
     )
 
 
-def _bn_collapse(
-    model: Classifier, sample: Split, features: np.ndarray, recipe: Recipe
-) -> str | None:
-    nll = model.card.task.nll
-    running = nll(logits_from(model, features), sample.targets)
-    logits = batchnorm.logits_with_batch_statistics(
-        model, sample, recipe.batch_size, recipe.freeze_stages
-    )
-    batched = nll(logits, sample.targets)
+def _bn_collapse(losses: BatchLosses, sample: Split) -> str | None:
+    running, batched = np.array(losses.running), np.array(losses.batched)
     is_large = running.mean() - batched.mean() >= SMALLEST_LOSS_GAP
     verdict = compare(running, batched, sample.groups, higher_is_better=False).verdict
     if not is_large or verdict != "worse":
@@ -137,20 +120,21 @@ def _bn_collapse(
     )
 
 
-def _advice(recipe: Recipe, probe: Classifier, pool: Pool) -> dict[str, object]:
+def _advice(recipe: Settings, changes: Changes) -> dict[str, object]:
     """Overrides that undo the likeliest causes or, failing those, lower the learning rate."""
-    defaults = FinetuneParams(optimizer=recipe.optimizer)
-    sound = resolve(defaults, probe, len(pool.training), [], pool.is_cross_validated)
-    changes: dict[str, object] = {}
-    if not 1 / 2 < recipe.base_lr / sound.base_lr < 2:
-        changes["base_lr"] = sound.base_lr
+    sound = changes.default_recipe
+    base_lr, sound_lr = recipe["base_lr"], sound["base_lr"]
+    assert isinstance(base_lr, float) and isinstance(sound_lr, float)
+    overrides: dict[str, object] = {}
+    if not 1 / 2 < base_lr / sound_lr < 2:
+        overrides["base_lr"] = sound_lr
     for key in ("lr_scheme", "decay", "bn_policy", "head_init"):
-        if getattr(recipe, key) != getattr(sound, key):
-            changes[key] = getattr(sound, key)
-    if not batch_norms(probe):
-        changes.pop("bn_policy", None)
-    changes = changes or {"base_lr": float(f"{recipe.base_lr / 3:.1g}")}
-    return {f"finetune.{key}": value for key, value in changes.items()}
+        if recipe[key] != sound[key]:
+            overrides[key] = sound[key]
+    if not changes.has_batchnorm:
+        overrides.pop("bn_policy", None)
+    overrides = overrides or {"base_lr": float(f"{base_lr / 3:.1g}")}
+    return {f"finetune.{key}": value for key, value in overrides.items()}
 
 
 def similarity(before: np.ndarray, after: np.ndarray) -> float:
@@ -159,18 +143,6 @@ def similarity(before: np.ndarray, after: np.ndarray) -> float:
     return float((a * b).sum() / (np.linalg.norm(a) * np.linalg.norm(b) or 1.0))
 
 
-def weight_change(before: Part, after: Part) -> float | None:
-    """The distance that a stage's weight matrices moved, relative to their size."""
-    names = [name for name, p in before.parameters.items() if p.ndim > 1]
-    if not names or any(name not in after.parameters for name in names):
-        return None
-    pairs = [(before.parameters[name].detach(), after.parameters[name].detach()) for name in names]
-    moved = np.linalg.norm([torch.dist(old, new).item() for old, new in pairs])
-    size = np.linalg.norm([old.norm().item() for old, _ in pairs])
-    change = float(moved / (size or 1.0))
-    return change if np.isfinite(change) else None
-
-
-def _by_stage(model: Classifier, features: np.ndarray) -> list[np.ndarray]:
+def _by_stage(card: Card, features: np.ndarray) -> list[np.ndarray]:
     """Features as `Classifier.embed` gives them, cut into each stage's own."""
-    return np.split(features.astype(np.float64), np.cumsum(model.widths)[:-1], axis=1)
+    return np.split(features.astype(np.float64), np.cumsum(card.widths)[:-1], axis=1)

@@ -23,6 +23,7 @@ CENSUS = PREPARED / "census.json"
 CONTACT_SHEET = PREPARED / "contact_sheet.jpg"
 
 HISTORY = Path("models/finetune/history.json")
+CHANGES = Path("models/finetune/changes.json")
 DIAGNOSIS = Path("models/finetune/diagnosis.json")
 OUT_OF_FOLD = Path("data/audit/logits.npz")
 SUSPECTS = Path("data/audit/suspects.csv")

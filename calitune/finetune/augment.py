@@ -1,6 +1,7 @@
 """Flips and shifts of whole batches, and the test of which flips keep an image's label."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from calitune.core import progress
 from calitune.core.pool import Pool
 from calitune.core.task import UNKNOWN
-from calitune.network.inference import fuse_batchnorm, in_batches, logits_from
+from calitune.network.feature_cache import frozen_features
+from calitune.network.inference import logits_from
 from calitune.probe.probe import Trained, with_head_for
 
 FLIPS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,15 +46,15 @@ def augment(pictures: Tensor, draws: Tensor, flips: Sequence[str], shift: float)
     return pictures
 
 
-def safe_flips(probe: Trained, pool: Pool) -> list[str]:
-    """Each image is judged by a head that did not train on it."""
+def safe_flips(probe: Trained, pool: Pool, cache: Path | None = None) -> list[str]:
+    """Each image is judged by a head that did not train on it. `cache` keeps the features."""
     rows = pool.validation_sample(FLIP_TEST_IMAGES)
-    sample, fast, task = pool.split.take(rows), fuse_batchnorm(probe.model), probe.val.task
+    sample, task = pool.split.take(rows), probe.val.task
+    pictures = torch.from_numpy(sample.batch())
+    flipped = [picture for flip in FLIPS.values() for picture in flip(pictures).numpy()]
+    by_flip = np.split(frozen_features(probe.model, flipped, cache, "flips"), len(FLIPS))
 
-    def features_under(flip: str) -> np.ndarray:
-        return in_batches(fast, lambda pictures: fast.embed(FLIPS[flip](pictures)), sample.images)
-
-    features = {"unflipped": probe.features[rows]} | {name: features_under(name) for name in FLIPS}
+    features = {"unflipped": probe.features[rows]} | dict(zip(FLIPS, by_flip, strict=True))
     logits = {name: np.empty((len(rows), len(task.classes))) for name in features}
     for fold in pool.folds:
         if (own := np.isin(rows, fold.validation)).any():

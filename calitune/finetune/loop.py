@@ -25,7 +25,7 @@ from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import exact_kernels, seeded, with_gradients
 from calitune.network.heads import start_from
-from calitune.network.inference import logits_of
+from calitune.network.inference import features_of, logits_from
 from calitune.probe.probe import pool_features, solve_probe
 
 STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
@@ -36,7 +36,11 @@ SMOOTHED_SCALE = 0.55  # about the temperature that a smoothed fine-tune ends wi
 class Run:
     model: Classifier
     done: Progress
-    val_logits: np.ndarray | None  # after the last epoch
+    val_features: np.ndarray | None  # after the last epoch
+
+    @property
+    def val_logits(self) -> np.ndarray | None:
+        return None if self.val_features is None else logits_from(self.model, self.val_features)
 
 
 @with_gradients()
@@ -60,7 +64,7 @@ def train(
     stopwatch = Stopwatch()
     with stopwatch.running(), seeded(seed), exact_kernels(probe.device):
         model = starting_model(probe, recipe, pool)
-    trainer, done, val_logits = Trainer(model, recipe), Progress(), None
+    trainer, done, val_features = Trainer(model, recipe), Progress(), None
     if checkpoint and (saved := checkpoint.load()):
         tensors, done = saved
         trainer.restore(tensors)
@@ -75,8 +79,8 @@ def train(
             line = f"epoch {epoch}/{recipe.epochs}: train loss {loss:.3f}, accuracy {accuracy:.1%}"
             history = list(done.history)
             if val is not None:
-                val_logits = logits_of(model, val.images)
-                val_loss, val_accuracy = _scores(model, val_logits, val, recipe)
+                val_features = features_of(model, val.images)
+                val_loss, val_accuracy = _scores(model, val_features, val, recipe)
                 figures = {"train_loss": loss, "train_accuracy": accuracy}
                 figures |= {"val_loss": val_loss, "val_accuracy": val_accuracy}
                 history.append(Epoch(epoch=epoch, **figures))
@@ -84,11 +88,11 @@ def train(
             cost = _cost(model, stopwatch, images_seen=epoch * len(training))
             done = Progress(epochs=epoch, history=history, cost=cost)
             if checkpoint:
-                checkpoint.save(trainer.state(), done)
+                checkpoint.save(trainer.state(with_optimizer=epoch < recipe.epochs), done)
             progress.say(label + line)
-    if val is not None and val_logits is None:  # no epoch was left to run
-        val_logits = logits_of(model, val.images)
-    return Run(model.eval(), done, val_logits)
+    if val is not None and val_features is None:  # no epoch was left to run
+        val_features = features_of(model, val.images)
+    return Run(model.eval(), done, val_features)
 
 
 def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
@@ -166,9 +170,10 @@ def require_finite(value: float, recipe: Recipe) -> None:
 
 
 def _scores(
-    model: Classifier, logits: np.ndarray, val: Split, recipe: Recipe
+    model: Classifier, features: np.ndarray, val: Split, recipe: Recipe
 ) -> tuple[float, float]:
     """The loss, without label smoothing, and the accuracy."""
+    logits = logits_from(model, features)
     require_finite(float(np.abs(logits).max()), recipe)
     task = model.card.task
     return float(task.nll(logits, val.targets).mean()), float(task.hits(logits, val.targets).mean())

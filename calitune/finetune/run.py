@@ -12,7 +12,7 @@ from calitune.core.card import Cost, Epoch
 from calitune.core.pool import Pool
 from calitune.finetune.augment import safe_flips
 from calitune.finetune.checkpoint import Checkpoint, Progress, checkpoint_in, fingerprint
-from calitune.finetune.loop import require_finite, train
+from calitune.finetune.loop import Run, require_finite, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, describe, resolve
 from calitune.network.inference import features_of, fuse_batchnorm
@@ -25,9 +25,11 @@ class Finetuned(Trained):
     cost: Cost
 
 
-def choose_recipe(probe: Trained, pool: Pool, params: FinetuneParams) -> Recipe:
+def choose_recipe(
+    probe: Trained, pool: Pool, params: FinetuneParams, cache: Path | None = None
+) -> Recipe:
     """Decide each `auto`, and say what it became."""
-    flips = safe_flips(probe, pool) if params.flips == "auto" else []
+    flips = safe_flips(probe, pool, cache) if params.flips == "auto" else []
     recipe = resolve(params, probe.model, len(pool.training), flips, pool.is_cross_validated)
     progress.say(describe(params, recipe, probe.model))
     return recipe
@@ -45,7 +47,7 @@ def finetune(
         numbers = range(len(pool.folds)) if pool.is_cross_validated else []
         folds = [_fold(probe, recipe, pool, number, seed, checkpoint) for number in numbers]
         final = train(probe.model, recipe, pool, seed, checkpoint)
-        features = features_of(fuse_batchnorm(final.model), pool.split.images, "features")
+        features = _pool_features(final, pool)
         require_finite(float(np.abs(features).max()), recipe)
 
     validated = folds if final.val_logits is None else [(final.val_logits, final.done)]
@@ -82,6 +84,17 @@ def _fold(
     if kept:
         kept.save({"logits": torch.from_numpy(run.val_logits)}, run.done)
     return run.val_logits, run.done
+
+
+def _pool_features(run: Run, pool: Pool) -> np.ndarray:
+    """The last epoch's validation has given some of them already."""
+    features = np.empty((len(pool.split), sum(run.model.widths)), np.float32)
+    rest = np.arange(len(features))
+    if run.val_features is not None:
+        features[pool.validation], rest = run.val_features, np.delete(rest, pool.validation)
+    images = pool.split.take(rest).images
+    features[rest] = features_of(fuse_batchnorm(run.model), images, "features")
+    return features
 
 
 def _mean_history(runs: list[Progress], pool: Pool) -> list[Epoch]:

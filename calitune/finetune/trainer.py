@@ -71,9 +71,11 @@ class Trainer:
         self.optimizer.zero_grad()
         return torch.stack([loss.detach(), task.hits(logits, targets).sum().float()])
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self, with_optimizer: bool = True) -> dict[str, Tensor]:
         """The model's and the optimizer's tensors, for a checkpoint."""
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        if not with_optimizer:
+            return tensors
         for name, parameter in self.model.named_parameters():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 tensors[f"{key}/{name}"] = value

@@ -11,9 +11,10 @@ from torch import nn
 
 from calitune.core import progress
 from calitune.core.cache import Cache, code_digest
-from calitune.core.split import Pictures, content_of
+from calitune.core.outputs import Outputs
+from calitune.core.split import Pictures, Split, content_of
 from calitune.network.classifier import Classifier
-from calitune.network.inference import batch_size, features_of, fuse_batchnorm, noise
+from calitune.network.inference import batch_size, features_of, fuse_batchnorm, logits_from, noise
 
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")
 LARGEST_BATCH = 64  # since a single new image costs a whole batch
@@ -48,6 +49,15 @@ def frozen_features(
                 cache.save(names[row], values.tobytes())
         cache.trim()
     return features
+
+
+def apply_model(
+    model: Classifier, split: Split, folder: Path | None = None
+) -> tuple[Outputs, np.ndarray]:
+    """The model's outputs on `split`, and the features behind them, from one pass."""
+    features = frozen_features(model, split.images, folder, "logits")
+    logits = logits_from(model, features)
+    return Outputs(logits, split.targets, split.rows, model.card.task), features
 
 
 def _extracted(

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from calitune.core import progress
-from calitune.core.outputs import Outputs
-from calitune.core.split import Pictures, Split
+from calitune.core.split import Pictures
 from calitune.network.classifier import Classifier
 from calitune.network.device import exact_kernels, send, with_gradients
 from calitune.network.norms import activation_of
@@ -61,13 +60,6 @@ def features_of(model: Classifier, images: Pictures, label: str | None = None) -
 def logits_from(model: Classifier, features: np.ndarray) -> np.ndarray:
     with _evaluating(model):
         return model.classify(send(features, model.device)).cpu().numpy()
-
-
-def apply_model(model: Classifier, split: Split) -> tuple[Outputs, np.ndarray]:
-    """The model's outputs on `split`, and the features behind them, from one pass."""
-    features = features_of(fuse_batchnorm(model), split.images, "logits")
-    logits = logits_from(model, features)
-    return Outputs(logits, split.targets, split.rows, model.card.task), features
 
 
 @with_gradients()

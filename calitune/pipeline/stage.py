@@ -14,6 +14,7 @@ from calitune.core.errors import plain_errors
 from calitune.core.files import copy
 from calitune.core.records import read, write
 from calitune.core.workspace import Workspace
+from calitune.finetune.stored import Changes
 from calitune.pipeline.foresight import too_few_for_referral
 from calitune.pipeline.params import Params, load_params
 
@@ -88,6 +89,7 @@ def _probe_stands_in(params: Params, workspace: Workspace, *call: str) -> bool:
                 copy_probe(paths.model, val_logits, partial(paths.features, split="pool"))
                 Cost().save(workspace / paths.cost("finetune"))
                 write(workspace / paths.HISTORY, [])
+                Changes().save(workspace / paths.CHANGES)
         case ("diagnose",) if not read(list[Epoch], workspace / paths.HISTORY):
             Diagnosis().save(workspace / paths.DIAGNOSIS)
         case ("logits", "finetune") if is_the_probes(paths.model):

@@ -124,7 +124,7 @@ def race(
 def _try_heads(model: Classifier, features: np.ndarray, sample: Split, stages: str) -> Trial:
     best = {}
     for name in ("last", "all"):
-        values = as_head_reads(model, features, name)
+        values = as_head_reads(model.card, features, name)
         tried = [fresh_probe(values, sample, model.card.task, penalty) for penalty in PENALTIES]
         best[name] = min(((_calibrated_nll(o), o) for o in tried), key=lambda pair: pair[0])
     choice = min(best, key=lambda name: best[name][0]) if stages == "auto" else stages

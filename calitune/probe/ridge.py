@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from calitune.core.card import Card
 from calitune.core.outputs import Outputs
 from calitune.core.split import Split
 from calitune.core.task import UNKNOWN, Task
-from calitune.network.classifier import Classifier
 from calitune.probe.logistic import standardisation
 
 
@@ -28,11 +28,11 @@ def fresh_probe(features: np.ndarray, split: Split, task: Task, penalty: float =
     return Outputs(wanted - errors, split.targets, split.rows, task)
 
 
-def as_head_reads(model: Classifier, features: np.ndarray, stages: str | None = None) -> np.ndarray:
+def as_head_reads(card: Card, features: np.ndarray, stages: str | None = None) -> np.ndarray:
     """The last stage's features, or all of them standardised. `stages` overrules the model's."""
-    if (stages or model.card.features) == "last":
-        return features[:, -model.widths[-1] :]
-    centre, spread = standardisation(features, model.widths)
+    if (stages or card.features) == "last":
+        return features[:, -card.widths[-1] :]
+    centre, spread = standardisation(features, card.widths)
     return (features - centre) / spread
 
 

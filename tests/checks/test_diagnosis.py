@@ -9,7 +9,7 @@ from scipy.stats import ortho_group
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
-from calitune.checks.diagnosis import diagnose, similarity
+from calitune.checks.diagnosis import similarity
 from calitune.core.pool import Fold
 from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
@@ -17,6 +17,7 @@ from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import choose_recipe, finetune
 from calitune.probe.probe import solve_probe, train_probe
 from calitune.probe.ridge import fresh_probe
+from tests.checks.diagnosing import diagnosed
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def examine(probe, pool):
         fewer = pool.only(Fold(pool.training[:images], pool.validation))
         params = FinetuneParams(**{"epochs": 3} | settings)
         run = finetune(probe, fewer, choose_recipe(probe, fewer, params), seed=0)
-        return run, diagnose(probe, run, fewer)
+        return run, diagnosed(probe, run, fewer)
 
     return examine
 
@@ -53,8 +54,8 @@ def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
     )
     shuffled, top = np.random.default_rng(0).permutation(run.features), model.widths[-1]
     without_top = np.hstack([run.features[:, :-top], 0 * run.features[:, -top:]])
-    assert "forgetting" not in codes(diagnose(start, replace(run, features=without_top), pool))
-    assert "forgetting" in codes(diagnose(start, replace(run, features=shuffled), pool))
+    assert "forgetting" not in codes(diagnosed(start, replace(run, features=without_top), pool))
+    assert "forgetting" in codes(diagnosed(start, replace(run, features=shuffled), pool))
 
 
 def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
@@ -71,7 +72,7 @@ def test_without_batchnorm_no_policy_is_advised(create, pool):
     params = FinetuneParams(epochs=1, bn_policy="groupnorm", freeze_stages=4)
     run = finetune(start, pool, choose_recipe(start, pool, params), seed=0)
     right = replace(start.val, logits=np.eye(10)[start.val.targets])
-    diagnosis = diagnose(replace(start, val=right), run, pool)
+    diagnosis = diagnosed(replace(start, val=right), run, pool)
     [finding] = diagnosis.findings
     assert not diagnosis.has_batchnorm and "bn_policy" not in finding.message
 

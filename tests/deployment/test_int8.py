@@ -17,7 +17,8 @@ from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
 from calitune.deployment.int8 import Measured, Training, _correct, _quantised, _round, comparison
 from calitune.evaluation.shipped import DecidedRows
-from calitune.network.inference import apply_model, logits_from
+from calitune.network.feature_cache import apply_model
+from calitune.network.inference import logits_from
 from calitune.prediction.on_onnx import OnnxEngine
 from calitune.probe.probe import train_probe
 

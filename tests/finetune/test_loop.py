@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from calitune import inspect_training
-from calitune.checks.diagnosis import diagnose
 from calitune.core import cache
 from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
@@ -24,6 +23,7 @@ from calitune.network.heatmaps import heat_of
 from calitune.network.inference import fuse_batchnorm, logits_of
 from calitune.network.norms import batch_norms
 from calitune.probe.probe import train_probe
+from tests.checks.diagnosing import diagnosed
 
 
 @pytest.fixture
@@ -247,7 +247,7 @@ def test_a_caller_who_turned_gradients_off_gets_the_same_run(
         blank.update_card(pretrained=True)
         probe = train_probe(blank, pool, "all")
         tuned = finetune(probe, pool, choose_recipe(probe, pool, params), seed=0)
-        diagnose(probe, tuned, pool)
+        diagnosed(probe, tuned, pool)
         tuned.model.save(tmp_path / "model")
         model = fuse_batchnorm(Classifier.load(tmp_path / "model").place())
         return tuned.val.logits, heat_of(model, digits[1].images[:2], digits[1].targets[:2])

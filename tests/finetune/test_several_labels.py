@@ -9,7 +9,6 @@ from sklearn.datasets import make_multilabel_classification
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from calitune.checks.diagnosis import diagnose
 from calitune.core.task import UNKNOWN, MultiLabel
 from calitune.evaluation.metrics import main_score
 from calitune.finetune.params import FinetuneParams
@@ -17,6 +16,7 @@ from calitune.finetune.run import choose_recipe, finetune
 from calitune.planning.lr_range import find_ranges
 from calitune.probe.logistic import Solver
 from calitune.probe.probe import train_probe
+from tests.checks.diagnosing import diagnosed
 
 TASK = MultiLabel(("even", "large", "loop"))
 
@@ -85,7 +85,7 @@ def test_a_wrecked_run_is_diagnosed_by_mean_average_precision(tagging_probe, tag
         choose_recipe(tagging_probe, tagged, FinetuneParams(epochs=1, base_lr=0.3, decay=1)),
         seed=0,
     )
-    findings = {f.code: f.message for f in diagnose(tagging_probe, run, tagged).findings}
+    findings = {f.code: f.message for f in diagnosed(tagging_probe, run, tagged).findings}
     assert "mean average precision" in findings["below_probe"] and "feature_drift" in findings
 
 

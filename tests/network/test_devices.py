@@ -20,7 +20,7 @@ from calitune.core.pool import Pool
 from calitune.finetune import loop, processes
 from calitune.network import classifier
 from calitune.network.device import choose_device, exact_kernels
-from calitune.network.inference import apply_model
+from calitune.network.feature_cache import apply_model
 from calitune.network.norms import swap_in_groupnorm
 from calitune.probe.probe import train_probe
 

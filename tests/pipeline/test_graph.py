@@ -148,7 +148,7 @@ def test_imports_run_one_way():
 
 
 @pytest.mark.parametrize(
-    "package", ["core", "pipeline", "dataset", "calibration", "evaluation", "reporting"]
+    "package", ["core", "pipeline", "dataset", "calibration", "evaluation", "checks", "reporting"]
 )
 def test_packages_without_a_network_load_no_torch(package):
     waiting, loaded = [path for path in SOURCE if package_of(path.parts) == package], set()

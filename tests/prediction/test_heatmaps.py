@@ -10,8 +10,8 @@ from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.pool import Pool
 from calitune.core.split import Split
 from calitune.network.classifier import Classifier
+from calitune.network.feature_cache import apply_model
 from calitune.network.heatmaps import heat_of, of_worst_mistakes
-from calitune.network.inference import apply_model
 from calitune.network.params import ModelParams
 from calitune.probe.probe import train_probe
 

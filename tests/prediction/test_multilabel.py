@@ -17,8 +17,9 @@ from calitune.calibration.bundle import open_bundle
 from calitune.core.pool import Pool
 from calitune.deployment.export import export_onnx
 from calitune.deployment.int8 import Training, export_int8
+from calitune.network.feature_cache import apply_model
 from calitune.network.heatmaps import of_worst_mistakes
-from calitune.network.inference import apply_model, logits_of
+from calitune.network.inference import logits_of
 from calitune.probe.probe import Trained
 
 TAGS = {"even": [0, 2, 4, 6, 8], "loop": [0, 6, 8, 9], "small": [0, 1, 2]}

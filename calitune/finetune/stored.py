@@ -1,0 +1,28 @@
+"""What the diagnosis needs to know of the two networks, so that it need not load them or torch."""
+
+from pydantic import Field
+
+from calitune.core.records import Record, Settings, Versioned
+
+DIAGNOSED_IMAGES = 512  # of validation
+
+
+class StageChange(Record):
+    name: str
+    rate: float  # its peak learning rate
+    weight_change: float | None
+
+
+class BatchLosses(Record):
+    """Each diagnosed image's loss, with BatchNorm's running statistics and with its batch's own."""
+
+    running: list[float]
+    batched: list[float]
+    safe_policy: str  # a bn_policy that does not depend on batches
+
+
+class Changes(Versioned):
+    stages: list[StageChange] = Field(default=[])
+    default_recipe: Settings = Field(default={})  # what every `auto` would have become
+    has_batchnorm: bool = True  # the backbone, as it was pretrained
+    batch_losses: BatchLosses | None = None  # where training updated the statistics
