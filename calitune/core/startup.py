@@ -1,8 +1,10 @@
 """Settings for a process that is calitune's own: a stage or a command, never a caller's program."""
 
 import atexit
+import ctypes
 import gc
 import os
+import platform
 import sys
 from typing import NoReturn
 
@@ -14,12 +16,14 @@ NO_TELEMETRY = {
     "DISABLE_SAFETENSORS_CONVERSION": "1",
     "DVC_NO_ANALYTICS": "1",
 }
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def begin_process() -> None:
     """Call this before the libraries are imported, since they read their settings only then."""
     os.environ.update(NO_TELEMETRY)
     spare_garbage_collection()
+    keep_freed_memory()
 
 
 def spare_garbage_collection() -> None:
@@ -31,6 +35,14 @@ def spare_garbage_collection() -> None:
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)
     atexit.register(gc.freeze)
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each batch's activations back to Linux, and fault them in for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
+        mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def start_lightly() -> NoReturn:

@@ -19,7 +19,7 @@ from calitune.network.taps import hooked
 
 def batch_size(side: int, device: torch.device) -> int:
     """On a CPU, about as many pixels as keep the activations in cache."""
-    pixels = 2**19 if device.type == "cpu" else 2**22
+    pixels = 2**18 if device.type == "cpu" else 2**22
     return max(4, min(512, pixels // side**2))
 
 
