@@ -1,6 +1,7 @@
 """Each speed trick against the stock way. One that gains nothing has to go."""
 
 import copy
+import platform
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,16 @@ import torch
 from benchmarks.harness import fastest, run, show
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.network.classifier import Classifier
-from calitune.network.cpu_kernels import use_faster_kernels
+from calitune.network.cpu_kernels import has_slow_matrix_products, use_faster_kernels
 from calitune.network.device import has_bfloat16
-from calitune.network.inference import batch_size, fuse_batchnorm
-from calitune.network.params import ModelParams
+from calitune.network.inference import batch_size, features_of, fuse_batchnorm, noise
+from calitune.network.params import RESNET_18, ModelParams
 
 SIZE = 64
 SPARE = "from calitune.core.startup import spare_garbage_collection as spare; spare(); "
+KEEP = "from calitune.core.startup import keep_freed_memory as keep; keep(); "
+FEATURES = "from benchmarks.tricks import extract_features; extract_features()"
+CONVNEXT = "timm:convnext_tiny"
 
 
 def main(scratch: Path) -> None:
@@ -28,20 +32,37 @@ def main(scratch: Path) -> None:
         rounds=3,
     )
 
-    info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=SIZE, fit="squash"))
-    stock = Classifier.create(ModelParams(weights="random"), info, seed=0)
-    stock = stock.to(memory_format=torch.channels_last)
+    if platform.libc_ver()[0] == "glibc":
+        _compare(
+            "starting, and ConvNeXt's features of 1,000 images, with freed memory kept",
+            lambda: start(SPARE + FEATURES),
+            lambda: start(SPARE + KEEP + FEATURES),
+            rounds=2,
+        )
+    _kernels("small maps", RESNET_18, helps_inference=True)
+    _kernels("depthwise and linear layers", CONVNEXT, has_slow_matrix_products())
+
+
+def _kernels(name: str, backbone: str, helps_inference: bool) -> None:
+    stock = _model(backbone).to(memory_format=torch.channels_last)
     use_faster_kernels(ours := copy.deepcopy(stock))
     steps = {"a training step of 32": partial(_step, images=32, bfloat16=False)}
     if has_bfloat16(stock.device):
         steps["a training step of 64 in bfloat16"] = partial(_step, images=64, bfloat16=True)
-    for name, step in steps.items():
-        _compare(f"small maps, {name}", partial(step, stock), partial(step, ours))
-    _compare(
-        "small maps, inference",
-        partial(_infer, fuse_batchnorm(stock)),
-        partial(_infer, fuse_batchnorm(ours)),
-    )
+    for what, step in steps.items():
+        _compare(f"{name}, {what}", partial(step, stock), partial(step, ours))
+    if helps_inference:
+        before, after = (partial(_infer, fuse_batchnorm(model)) for model in (stock, ours))
+        _compare(f"{name}, inference", before, after)
+
+
+def _model(backbone: str) -> Classifier:
+    info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=SIZE, fit="squash"))
+    return Classifier.create(ModelParams(backbone=backbone, weights="random"), info, seed=0)
+
+
+def extract_features() -> None:
+    features_of(_model(CONVNEXT).place(), noise(1000, SIZE))
 
 
 def _compare(
