@@ -20,11 +20,13 @@ stages:
   probe:
     desc: Solve a linear head on the frozen backbone (the floor)
     cmd: python -m stages.probe
-    deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json, weights,
+    deps: [data/prepared/train, data/prepared/val, data/prepared/unlabelled,
+           data/prepared/dataset.json, weights,
            stages/probe.py, calitune/core, calitune/pipeline, calitune/network, calitune/probe]
     params: [seed, model]
     outs: [models/probe/model, models/probe/cost.json, data/features/probe/pool.npy,
-           data/logits/probe/val.npz, data/audit/logits.npz]
+           data/logits/probe/val.npz, data/audit/logits.npz, data/features/probe/guesses.npz,
+           models/probe/self_training.json]
 
   audit:
     desc: Rank the training and validation labels by how wrong they look
@@ -38,6 +40,7 @@ stages:
     cmd: python -m stages.finetune
     deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json,
            models/probe/model, data/features/probe/pool.npy, data/logits/probe/val.npz,
+           data/prepared/unlabelled, data/features/probe/guesses.npz,
            stages/finetune.py, calitune/core, calitune/pipeline, calitune/network, calitune/probe,
            calitune/finetune]
     params: [seed, finetune]
@@ -107,7 +110,8 @@ stages:
            data/prepared/train, data/prepared/val, data/prepared/dataset.json,
            data/features/probe/pool.npy, data/features/finetune/pool.npy,
            data/prepared/census.json, data/audit/audit.json, data/audit/copies.json,
-           models/finetune/diagnosis.json, stages/evaluate.py, calitune]
+           models/probe/self_training.json, models/finetune/diagnosis.json,
+           stages/evaluate.py, calitune]
     params: [calibration]
     metrics:
       - metrics/summary.json: {cache: false}

@@ -33,6 +33,7 @@ model:
   weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
   revision: null           # a commit, tag or branch of the backbone on the Hugging Face Hub; null is its latest
   features: auto           # the head reads the last backbone stage or all; auto is the better on validation
+  self_training: auto      # learn from guesses on unlabelled images too; auto is where validation favours it
 
 finetune:
   epochs: auto             # passes over the training images; 0 leaves the probe as it is

@@ -29,6 +29,7 @@ def main(params: Params, workspace: Workspace) -> None:
     earlier = [
         *Census.load(workspace / paths.CENSUS).findings,
         *read(list[Finding], workspace / paths.COPIES),
+        *read(list[Finding], workspace / paths.SELF_TRAINING),
         *Audit.load(workspace / paths.AUDIT).findings,
         *Diagnosis.load(workspace / paths.DIAGNOSIS).findings,
     ]

@@ -14,6 +14,7 @@ from calitune.finetune.run import choose_recipe, finetune
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.probe.probe import Trained
+from calitune.probe.self_training import load_teachers
 
 
 def main(params: Params, workspace: Workspace) -> None:
@@ -22,7 +23,7 @@ def main(params: Params, workspace: Workspace) -> None:
         probe, pool = Trained.load(workspace, "probe"), workspace.pool()
         cache = workspace.between_runs(paths.FEATURE_CACHE)
         recipe = choose_recipe(probe, pool, params.finetune, cache)
-        tuned = finetune(probe, pool, recipe, params.seed, checkpoints)
+        tuned = finetune(probe, pool, recipe, params.seed, checkpoints, load_teachers(workspace))
 
         if processes.is_first():
             tuned.save(workspace, "finetune")

@@ -1,7 +1,8 @@
 """The floor of transfer learning: a linear head on the features of a frozen, pretrained backbone.
 
 Each image passes through the backbone once. The head is then logistic regression, whose penalty
-validation chooses.
+validation chooses. Where there are unlabelled images, it may also learn from its own guesses on
+them (probe/guessing.py).
 """
 
 from calitune.core import paths
@@ -10,13 +11,17 @@ from calitune.network.classifier import Classifier
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.probe.probe import train_probe
+from calitune.probe.self_training import try_self_training
 
 
 def main(params: Params, workspace: Workspace) -> None:
     pretrained = Classifier.create(params.model, workspace.dataset(), params.seed).place()
     cache = workspace.between_runs(paths.FEATURE_CACHE)
-    probe = train_probe(pretrained, workspace.pool(), params.model.features, cache)
+    pool, unlabelled = workspace.pool(), workspace.unlabelled()
+    probe = train_probe(pretrained, pool, params.model.features, cache)
+    probe, learnt = try_self_training(probe, pool, unlabelled, params.model.self_training, cache)
 
+    learnt.save(workspace)
     probe.save(workspace, "probe")
     probe.out_of_fold.save(workspace / paths.OUT_OF_FOLD)
     probe.cost.save(workspace / paths.cost("probe"), exact=False)

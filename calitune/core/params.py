@@ -31,7 +31,7 @@ class Section(BaseModel):
     def _as_typed(cls, value: object, info: ValidationInfo) -> object:
         """Keywords may be typed in any case. Other text, such as a path, keeps its own."""
         field = cls.model_fields[str(info.field_name)]
-        if isinstance(value, bool) and field.annotation is not bool:
+        if isinstance(value, bool) and bool not in (field.annotation, *get_args(field.annotation)):
             raise ValueError("true and false are not 1 and 0")
         choices = [word for word in get_args(field.annotation) if isinstance(word, str)]
         keywords = ["auto", "pretrained", "random", *choices]

@@ -22,6 +22,8 @@ DATASET = PREPARED / "dataset.json"
 CENSUS = PREPARED / "census.json"
 CONTACT_SHEET = PREPARED / "contact_sheet.jpg"
 
+GUESSES = Path("data/features/probe/guesses.npz")
+SELF_TRAINING = Path("models/probe/self_training.json")
 HISTORY = Path("models/finetune/history.json")
 CHANGES = Path("models/finetune/changes.json")
 DIAGNOSIS = Path("models/finetune/diagnosis.json")

@@ -30,6 +30,7 @@ from calitune.probe.probe import pool_features, solve_probe
 
 STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
 SMOOTHED_SCALE = 0.55  # about the temperature that a smoothed fine-tune ends with
+GUESSES_PER_EPOCH = 512  # so that the time does not grow with the number of unlabelled images
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,18 @@ def train(
     seed: int,
     checkpoint: Checkpoint | None = None,
     label: str = "",
+    guessed: Split | None = None,
 ) -> Run:
     """Train a copy of `probe`. The result is the last epoch, not the best, so a failure shows.
 
-    A cross-validated pool trains on every row, which leaves none to validate on.
+    A cross-validated pool trains on every row, which leaves none to validate on. Each epoch
+    also takes some of the `guessed` images, whose targets are a self-trained probe's guesses.
     """
     training = pool.split.take(pool.training)
     val = None if pool.is_cross_validated else pool.split.take(pool.validation)
-    steps_per_epoch = recipe.steps_per_epoch(len(training))
-    if len(training) // steps_per_epoch < processes.count():
+    images = len(with_guesses(training, guessed, seed, epoch=0))
+    steps_per_epoch = recipe.steps_per_epoch(images)
+    if images // steps_per_epoch < processes.count():
         raise CalituneError("finetune.batch_size must give every process an image.")
     stopwatch = Stopwatch()
     with stopwatch.running(), seeded(seed), exact_kernels(probe.device):
@@ -75,7 +79,8 @@ def train(
     with progress.steps(f"{label}training", steps, steps_done) as advance:
         for epoch in range(done.epochs + 1, recipe.epochs + 1):
             with stopwatch.running():
-                loss, accuracy = train_one_epoch(trainer, training, seed, epoch - 1, advance)
+                mixed = with_guesses(training, guessed, seed, epoch - 1)
+                loss, accuracy = train_one_epoch(trainer, mixed, seed, epoch - 1, advance)
             line = f"epoch {epoch}/{recipe.epochs}: train loss {loss:.3f}, accuracy {accuracy:.1%}"
             history = list(done.history)
             if val is not None:
@@ -85,7 +90,7 @@ def train(
                 figures |= {"val_loss": val_loss, "val_accuracy": val_accuracy}
                 history.append(Epoch(epoch=epoch, **figures))
                 line += f"; validation loss {val_loss:.3f}, accuracy {val_accuracy:.1%}"
-            cost = _cost(model, stopwatch, images_seen=epoch * len(training))
+            cost = _cost(model, stopwatch, images_seen=epoch * images)
             done = Progress(epochs=epoch, history=history, cost=cost)
             if checkpoint:
                 checkpoint.save(trainer.state(with_optimizer=epoch < recipe.epochs), done)
@@ -126,6 +131,16 @@ def _soften(head: nn.Linear) -> None:
     """
     head.weight.mul_(SMOOTHED_SCALE)
     head.bias.mul_(SMOOTHED_SCALE)
+
+
+def with_guesses(training: Split, guessed: Split | None, seed: int, epoch: int) -> Split:
+    """An epoch's images: every labelled one, and the guessed ones whose turn it is."""
+    if not guessed:
+        return training
+    count = min(GUESSES_PER_EPOCH, len(guessed))
+    order = np.random.default_rng(seed).permutation(len(guessed))
+    turn = order.take(range(epoch * count, (epoch + 1) * count), mode="wrap")
+    return Split.join(training, guessed.take(turn))
 
 
 def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.ndarray, Tensor]]:

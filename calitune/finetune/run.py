@@ -1,5 +1,6 @@
 """The fine-tune: one run of the loop or, under cross-validation, one a fold and a last on all."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,8 @@ from calitune.finetune.loop import Run, require_finite, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, describe, resolve
 from calitune.network.inference import features_of, fuse_batchnorm
-from calitune.probe.probe import Trained, with_head_for
+from calitune.probe.probe import Trained, with_head_for, with_head_on_features
+from calitune.probe.self_training import Teacher
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,26 @@ def choose_recipe(
 
 
 def finetune(
-    probe: Trained, pool: Pool, recipe: Recipe, seed: int, checkpoints: Path | None = None
+    probe: Trained,
+    pool: Pool,
+    recipe: Recipe,
+    seed: int,
+    checkpoints: Path | None = None,
+    teachers: Sequence[Teacher] = (),
 ) -> Finetuned:
-    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped."""
+    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped.
+
+    A self-trained probe gives `teachers`: one a fold, and last the final model's.
+    """
     with ExitStack() as stack:
         checkpoint = None
         if checkpoints:
-            name = fingerprint(probe.model, pool, (recipe, seed))
+            name = fingerprint(probe.model, pool, (recipe, seed, [t.digest() for t in teachers]))
             checkpoint = stack.enter_context(checkpoint_in(checkpoints, name))
         numbers = range(len(pool.folds)) if pool.is_cross_validated else []
-        folds = [_fold(probe, recipe, pool, number, seed, checkpoint) for number in numbers]
-        final = train(probe.model, recipe, pool, seed, checkpoint)
+        folds = [_fold(probe, recipe, pool, n, seed, checkpoint, teachers) for n in numbers]
+        guessed = teachers[-1].guessed if teachers else None
+        final = train(probe.model, recipe, pool, seed, checkpoint, guessed=guessed)
         features = _pool_features(final, pool)
         require_finite(float(np.abs(features).max()), recipe)
 
@@ -68,6 +79,7 @@ def _fold(
     number: int,
     seed: int,
     checkpoint: Checkpoint | None,
+    teachers: Sequence[Teacher],
 ) -> tuple[np.ndarray, Progress]:
     """A fold's validation logits. Only those are kept, so its model is never written to disk."""
     name = f"fold {number + 1} of {len(pool.folds)}"
@@ -78,8 +90,12 @@ def _fold(
         return tensors["logits"].numpy(), done
     own = pool.only(pool.folds[number])
     # The probe's head has seen this fold's labels, so the fold starts from one that has not.
-    start = with_head_for(probe.model, probe.features, own)
-    run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ")
+    if teachers:
+        start = with_head_on_features(probe.model, teachers[number].head)
+        guessed = teachers[number].guessed
+    else:
+        start, guessed = with_head_for(probe.model, probe.features, own), None
+    run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ", guessed=guessed)
     assert run.val_logits is not None
     if kept:
         kept.save({"logits": torch.from_numpy(run.val_logits)}, run.done)

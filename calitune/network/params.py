@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from calitune.core.params import OptionalText, Section
+from calitune.core.params import Auto, OptionalText, Section, or_auto
 
 DEFAULT_BACKBONE = "timm:convnext_tiny.fb_in22k"  # which `init` and `fit` write into the parameters
 RESNET_18 = "timm:resnet18.a1_in1k"  # where they cannot, and where a params.yaml names none
@@ -21,6 +21,7 @@ class ModelParams(Section):
     )
     revision: OptionalText = None
     features: Literal["auto", "last", "all"] = "auto"
+    self_training: bool | Auto = or_auto("true, false")
 
     @property
     def is_local(self) -> bool:

@@ -27,10 +27,10 @@ class Head:
 class Softmax:
     """A regression over exclusive classes. Each fit starts from the one before."""
 
-    def __init__(self, targets: np.ndarray, classes: int) -> None:
+    def __init__(self, targets: np.ndarray, classes: int, weights: np.ndarray | None) -> None:
         from sklearn.linear_model import LogisticRegression  # slow, and most fine-tunes need none
 
-        self.targets, self.classes = targets, classes
+        self.targets, self.classes, self.weights = targets, classes, weights
         self.regression = LogisticRegression(max_iter=5000, warm_start=True)
 
     def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
@@ -40,7 +40,8 @@ class Softmax:
         bias = np.full(self.classes, -math.log(len(self.targets) + 1), np.float32)
         bias[present] = 0
         if len(present) > 1:
-            fit = self.regression.set_params(C=inverse_penalty).fit(features, self.targets)
+            self.regression.set_params(C=inverse_penalty)
+            fit = self.regression.fit(features, self.targets, self.weights)
             # scikit-learn gives two classes one logit, the second's less the first's.
             parts = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
             weight[present] = parts[:, None] * fit.coef_
@@ -51,9 +52,12 @@ class Softmax:
 class Sigmoids:
     """For each label, a regression of absent against present on the rows where it is known."""
 
-    def __init__(self, targets: np.ndarray, classes: int) -> None:
+    def __init__(self, targets: np.ndarray, classes: int, weights: np.ndarray | None) -> None:
         self.known = targets.T != UNKNOWN
-        self.labels = [Softmax(targets[self.known[k], k], classes=2) for k in range(classes)]
+        self.labels = [
+            Softmax(targets[known, k], 2, None if weights is None else weights[known])
+            for k, known in enumerate(self.known)
+        ]
 
     def fit(self, features: np.ndarray, inverse_penalty: float) -> Head:
         heads = [
@@ -76,13 +80,20 @@ def _thread_pools() -> ThreadpoolController:
 class Solver:
     """Solves for one set of rows, at one L2 penalty after another."""
 
-    def __init__(self, features: np.ndarray, targets: np.ndarray, task: Task) -> None:
+    def __init__(
+        self,
+        features: np.ndarray,
+        targets: np.ndarray,
+        task: Task,
+        weights: np.ndarray | None = None,
+    ) -> None:
+        """`weights` says how much each row counts; by default, once."""
         self.centre = features.mean(0, dtype=np.float64).astype(np.float32)
         self.features = features - self.centre
         # One scale for all: a scale each would give nearly dead features huge weights.
         self.scale = float(self.features.std(0, ddof=min(1, len(features) - 1)).mean()) or 1.0
         self.features /= self.scale
-        self.regression = REGRESSIONS[task.name](targets, len(task.classes))
+        self.regression = REGRESSIONS[task.name](targets, len(task.classes), weights)
 
     def solve(self, inverse_penalty: float) -> Head:
         """The head for the features as they were given."""

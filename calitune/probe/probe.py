@@ -17,6 +17,7 @@ from calitune.core.workspace import Workspace
 from calitune.network.classifier import Classifier
 from calitune.network.device import with_gradients
 from calitune.network.feature_cache import frozen_features
+from calitune.network.heads import Standardise
 from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
 
 # The deviation at which the head sees each standardised feature. Adam moves every weight by about
@@ -103,6 +104,14 @@ def with_head_for(probe: Classifier, features: np.ndarray, pool: Pool) -> Classi
     assert isinstance(inverse_penalty, float)
     inputs, targets = head_inputs(probe, features[pool.training]), pool.split.targets[pool.training]
     return _with_head(probe, Solver(inputs, targets, probe.card.task).solve(inverse_penalty))
+
+
+def with_head_on_features(probe: Classifier, head: Head) -> Classifier:
+    """`probe` with a head that was solved on its features before their standardisation."""
+    if isinstance(scaling := probe.standardise, Standardise):
+        centre, spread = scaling.centre.cpu().numpy(), scaling.spread.cpu().numpy()
+        head = Head(head.weight * spread, head.logits(centre))
+    return _with_head(probe, head)
 
 
 def head_inputs(model: Classifier, features: np.ndarray) -> np.ndarray:

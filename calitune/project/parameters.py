@@ -18,6 +18,7 @@ OLD_BEHAVIOUR = {  # where the default would change a project's results
     "data.window": "bits",
     "decision.unfamiliar_share": 0,
     "model.features": "last",
+    "model.self_training": False,
 }
 HARMLESS_DEFAULTS = {
     "data.bands",

@@ -78,6 +78,7 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
         "calibration_hurt": "Calibration raised held-out NLL; the message says whether by chance",
     },
     "information": {
+        "self_training": "Whether unlabelled images were learnt from, and what that gained",
         "temperature_unidentified": "Validation has no mistake",
         "coverage_unsupported": "Validation cannot support the prediction sets' target coverage",
         "held_out_moved": (
