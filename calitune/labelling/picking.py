@@ -1,7 +1,7 @@
 """Which images to label next (active learning), from their embedding alone.
 
 Chosen images teach the most, but they are the hard ones, so they cannot say how good a model is.
-Part of each batch is therefore drawn at random, and only that part validates.
+Part of each batch is therefore drawn at random (session.py), and only that part validates.
 """
 
 import warnings
@@ -20,17 +20,16 @@ RANDOM_PROPORTION = 0.4  # of a batch
 UNFAMILIAR_PROPORTION = 0.25  # of a batch's chosen images
 SHORTLIST = 10  # images considered for each one picked, so that the picks can differ
 MOST_CLUSTERED = 5000  # images; a sample of this size has the same clusters
-INVERSE_PENALTY = 0.3
+INVERSE_PENALTY = 0.03
 
-Reason = Literal["random", "typical", "unsure", "unfamiliar"]
+Reason = Literal["typical", "unsure", "unfamiliar"]
 
 
 @dataclass(frozen=True)
 class Pick:
     index: int  # into the embedding
     reason: Reason
-    suggested: tuple[str, ...] | None = None  # None for a random pick, and before any label
-    confidence: float | None = None  # of the suggestion; not calibrated
+    suggested: tuple[str, ...] | None = None  # None before there is any label
 
 
 def pick_batch(
@@ -40,29 +39,20 @@ def pick_batch(
     labels: np.ndarray,
     task: Task,
     choosable: np.ndarray,
-    drawable: np.ndarray,
     count: int,
     seed: int,
 ) -> list[Pick]:
-    """The chosen images, in order of their suggestions, and then the random ones.
+    """The batch's chosen images, in order of their suggestions.
 
-    `labelled`, `choosable` and `drawable` are indices into `embedding`: of the images that have
-    `labels`, of those that may be chosen, and of those that may be drawn at random.
+    `labelled` and `choosable` are indices into `embedding`: of the images that have `labels`, and
+    of those that may be chosen.
     """
-    order = np.random.default_rng(seed).permutation(len(embedding))
-    queue = order[np.isin(order, drawable)]
-    drawn = queue[: round(RANDOM_PROPORTION * count)]
-    candidates = order[np.isin(order, choosable) & ~np.isin(order, drawn)]
-    wanted = min(count - len(drawn), len(candidates))
-    if not wanted:
-        chosen = []
-    elif len(labelled) and task.classes:
-        chosen = _informative(embedding, labelled, labels, task, candidates, wanted)
-    else:
-        typical = _varied(embedding, candidates[:MOST_CLUSTERED], wanted)
-        chosen = [Pick(index, "typical") for index in typical.tolist()]
-    drawn = queue[~np.isin(queue, [pick.index for pick in chosen])][: count - len(chosen)]
-    return chosen + [Pick(index, "random") for index in drawn.tolist()]
+    # Shuffled anew each round, since only the first of very many are clustered.
+    candidates = np.random.default_rng([seed, len(labelled)]).permutation(choosable)
+    if len(labelled) and task.classes:
+        return _informative(embedding, labelled, labels, task, candidates, count)
+    typical = _varied(embedding, candidates[:MOST_CLUSTERED], count)
+    return [Pick(index, "typical") for index in typical.tolist()]
 
 
 def _informative(
@@ -91,7 +81,7 @@ def _informative(
     for reason, indices in reasons.items():
         for index in indices.tolist():
             names = tuple(task.classes[k] for k in np.flatnonzero(suggested[index]))
-            picks.append(Pick(index, reason, names, float(confidence[index])))
+            picks.append(Pick(index, reason, names))
     return sorted(picks, key=lambda pick: (pick.suggested, -confidence[pick.index]))
 
 
@@ -113,12 +103,18 @@ def _unfamiliar(
     """
     points = embedding[candidates[:MOST_CLUSTERED]]
     similarity, nearest = points @ points.T, (points @ embedding[labelled].T).max(1)
-    picked: list[int] = []
+
+    def gains_on(rows: np.ndarray) -> np.ndarray:
+        return np.maximum(similarity[rows] - nearest[rows, None], 0).sum(0)
+
+    picked, gains = [], gains_on(np.arange(len(points)))
     for _ in range(min(count, len(points))):
-        gains = np.maximum(similarity, nearest).sum(1)
-        gains[picked] = -np.inf
-        picked.append(int(gains.argmax()))
-        nearest = np.maximum(nearest, similarity[picked[-1]])
+        picked.append(best := gains.argmax())
+        closer = np.flatnonzero(similarity[best] > nearest)  # no other image's part changes
+        gains -= gains_on(closer)
+        nearest[closer] = similarity[best, closer]
+        gains += gains_on(closer)
+        gains[best] = -np.inf
     return candidates[picked]
 
 

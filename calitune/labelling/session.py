@@ -180,7 +180,6 @@ class Session:
             labels=labelling_for(task.name).targets(within(task.classes, labelled), indices),
             task=task,
             choosable=np.array(list(by_row)),
-            drawable=np.empty(0, int),  # they include held-out images, which have no embedding
             count=count,
             seed=self._params.seed,
         )

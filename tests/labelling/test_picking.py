@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calitune.core.task import UNKNOWN, task_named
-from calitune.labelling.picking import RANDOM_PROPORTION, pick_batch
+from calitune.labelling.picking import pick_batch
 from calitune.probe.embedding import embed
 
 NONE = np.empty(0, int)
@@ -18,9 +18,9 @@ def clusters(sizes, seed=0, noise=0.5):
     return embed(features.astype(np.float32), [8, 16]), truth
 
 
-def pick(embedding, labelled=NONE, labels=NONE, classes="", kind="single", count=20, **changes):
+def pick(embedding, labelled=NONE, labels=NONE, classes="", kind="single", count=12, **changes):
     rest = np.setdiff1d(np.arange(len(embedding)), labelled)
-    arguments = {"choosable": rest, "drawable": rest, "seed": 0} | changes
+    arguments = {"choosable": rest, "seed": 0} | changes
     task = task_named(kind, classes)
     return pick_batch(
         embedding, labelled=labelled, labels=labels, task=task, count=count, **arguments
@@ -35,7 +35,6 @@ def test_the_first_batch_shows_every_cluster_however_small():
     embedding, truth = clusters([200, 200, 200, 15], noise=0.2)
     picks = pick(embedding)
     assert set(truth[indices(picks, "typical")]) == {0, 1, 2, 3}
-    assert len(indices(picks, "random")) == RANDOM_PROPORTION * 20
     assert {pick.suggested for pick in picks} == {None}
     assert picks == pick(embedding) != pick(embedding, seed=1)
 
@@ -56,17 +55,7 @@ def test_unsure_images_lie_between_classes_and_suggestions_are_the_nearer_one():
     assert np.abs(position[indices(picks, "unsure")]).max() < 0.2
     for chosen in picks:
         nearer = ("b",) if position[chosen.index] > 0 else ("a",)
-        assert chosen.suggested == (None if chosen.reason == "random" else nearer)
-
-
-def test_random_picks_do_not_depend_on_the_labels():
-    embedding, truth = clusters([100, 100], noise=2)
-    labelled = np.arange(0, 200, 10)
-    first, second = (
-        pick(embedding, labelled, labels, "ab") for labels in (truth[labelled], labelled // 10 % 2)
-    )
-    assert indices(first, "random") == indices(second, "random")
-    assert indices(first, "unsure") != indices(second, "unsure")
+        assert chosen.suggested == nearer
 
 
 def test_several_labels_an_image_are_suggested_together():
@@ -74,8 +63,7 @@ def test_several_labels_an_image_are_suggested_together():
     labelled = np.arange(0, 300, 10)
     labels = np.array([[1, 1, UNKNOWN], [0, 1, UNKNOWN], [0, 0, UNKNOWN]], np.int8)[truth[labelled]]
     for chosen in pick(embedding, labelled, labels, "abc", "multi"):
-        if chosen.reason != "random":
-            assert chosen.suggested == [("a", "b"), ("b",), ()][truth[chosen.index]]
+        assert chosen.suggested == [("a", "b"), ("b",), ()][truth[chosen.index]]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -84,11 +72,10 @@ def test_a_batch_is_full_and_holds_only_what_is_allowed(seed):
     images, count = random.integers(1, 40, size=2).tolist()
     features = random.integers(1 + seed % 3, size=(images, 3)).astype(np.float32)  # many copies
     labelled = np.flatnonzero(random.random(images) < random.random() / 2)
-    drawable = np.setdiff1d(np.arange(images), labelled)
-    choosable = drawable[random.random(len(drawable)) < random.random()]
+    rest = np.setdiff1d(np.arange(images), labelled)
+    choosable = rest[random.random(len(rest)) < random.random()]
     classes = "abc"[: random.integers(1, 4)]
     labels = random.integers(len(classes), size=len(labelled))
     picks = pick(embed(features, [3]), labelled, labels, classes, count=count, choosable=choosable)
-    assert len({pick.index for pick in picks}) == len(picks) == min(count, len(drawable))
-    assert set(indices(picks, "random")) <= set(drawable)
+    assert len({pick.index for pick in picks}) == len(picks) == min(count, len(choosable))
     assert set(indices(picks, "typical", "unsure", "unfamiliar")) <= set(choosable)
