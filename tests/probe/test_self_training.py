@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.datasets import make_blobs
 
+import calitune
 from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
@@ -177,3 +179,23 @@ def test_the_parameter_is_true_false_or_auto():
         assert parse_params({"model": {"self_training": typed}}).model.self_training == meant
     with pytest.raises(CalituneError, match="it accepts true, false, or auto"):
         parse_params({"model": {"self_training": "often"}})
+
+
+@pytest.mark.slow
+def test_fit_learns_from_a_folder_of_unlabelled_images_and_reports_it(digits, tmp_path):
+    images, targets = digits[0].images, digits[0].targets
+    for number in range(220):
+        folder = tmp_path / (f"labelled/{targets[number] % 2}" if number < 60 else "others")
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(images[number]).save(folder / f"{number}.png")
+    params = {
+        "data": {"image_size": 32, "folds": 2},
+        "model": {"backbone": "timm:test_resnet", "weights": "random", "self_training": True},
+        "finetune": {"epochs": 1},
+    }
+    result = calitune.fit(
+        tmp_path / "labelled", tmp_path / "out", params, unlabelled=tmp_path / "others"
+    )
+    [message] = [finding.message for finding in result.findings if finding.code == "self_training"]
+    assert message.startswith("Self-training is on.")
+    assert "Self-training is on." in result.report.read_text(encoding="utf-8")
