@@ -30,7 +30,7 @@ from calitune.probe.probe import pool_features, solve_probe
 
 STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
 SMOOTHED_SCALE = 0.55  # about the temperature that a smoothed fine-tune ends with
-GUESSES_PER_EPOCH = 512  # so that the time does not grow with the number of unlabelled images
+GUESSES_PER_EPOCH = 256  # so that the time does not grow with the number of unlabelled images
 
 
 @dataclass(frozen=True)
