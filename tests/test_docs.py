@@ -14,7 +14,8 @@ from calitune.cli.main import app
 from scripts import reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FOLDERS = ("calitune", "stages", "benchmarks", "scripts", "tests")
 QUICK = {"data.image_size": 32, "finetune.epochs": 0, "model.backbone": "timm:resnet18.a1_in1k"}
 
 
@@ -59,6 +60,19 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    linked = re.findall(r"\]\(([^)#]+)", index.read_text(encoding="utf-8"))
+    assert {index, *(index.parent / name for name in linked)} == set(ROOT.glob("docs/**/*.md"))
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [path for name in FOLDERS for path in (ROOT / name).rglob("*.py")]
+    text = "".join(path.read_text(encoding="utf-8") for path in sources)
+    named = set(re.findall(r"docs/[\w/-]+\.md", text))
+    assert named and not [name for name in named if not (ROOT / name).exists()]
 
 
 def test_the_generated_tables_are_current():

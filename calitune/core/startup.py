@@ -8,7 +8,7 @@ import platform
 import sys
 from typing import NoReturn
 
-# docs/install.md lists these for programs that import calitune.
+# docs/guides/install.md lists these for programs that import calitune.
 NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

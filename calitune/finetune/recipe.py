@@ -69,7 +69,7 @@ def resolve(
     cross_validated: bool = False,
     size: int | None = None,
 ) -> Recipe:
-    """Numbers stay exactly as given. docs/training.md gives the reason for each `auto`.
+    """Numbers stay exactly as given. docs/method.md gives the reason for each `auto`.
 
     `size` asks what the recipe would be at another image size than the model's.
     """

@@ -177,7 +177,7 @@ def test_only_our_own_comment_is_edited(tmp_path, posted, request_line):
 @pytest.mark.slow
 def test_the_documented_ranking_fits_88_columns(tmp_path):
     """On this repository's own parameters and metrics, of which it shows too many by default."""
-    docs = (GITHUB.parent / "docs/reviews.md").read_text()
+    docs = (GITHUB.parent / "docs/guides/experiments.md").read_text()
     [ranking] = re.findall(r"^dvc exp show (?:.*\\\n)*.*", docs, re.MULTILINE)
     shutil.copy(GITHUB.parent / "params.yaml", tmp_path)
     summary = json.loads((GITHUB.parent / "metrics/summary.json").read_bytes())

@@ -41,7 +41,7 @@ def test_the_library_leaves_a_host_program_alone_and_the_docs_say_what_to_set(
 ):
     code = "import os; from calitune import Predictor, fit_temperature; print(*os.environ)"
     assert not set(NO_TELEMETRY) & set(run(tmp_path, sys.executable, "-c", code).split())
-    manual = (pin.TEMPLATE / "docs/install.md").read_text()
+    manual = (pin.TEMPLATE / "docs/guides/install.md").read_text()
     assert all(f"{name}={value}" in manual for name, value in NO_TELEMETRY.items())
 
 
