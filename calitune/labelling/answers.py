@@ -26,6 +26,8 @@ from calitune.dataset.params import DataParams
 
 # The ids that were offered as random picks. A file that a user edits cannot vouch for that.
 DRAWN = paths.LABELLING / "drawn.json"
+# The suspects that someone has looked at. A confirmed answer leaves no trace in corrections.csv.
+CHECKED = paths.LABELLING / "checked.json"
 LOCK = paths.LABELLING / "answers.lock"
 
 Cells = Mapping[str, tuple[str, str] | None]  # by id, its new_label and picked; None for no row
@@ -34,8 +36,8 @@ Cells = Mapping[str, tuple[str, str] | None]  # by id, its new_label and picked;
 class Answers:
     def __init__(self, listing: Listing, params: DataParams) -> None:
         self.listing, self.reader = listing, CorrectionsReader(listing, params)
-        self._history: list[Cells] = []  # what each record replaced
         paths.LABELLING.mkdir(exist_ok=True)
+        self.lock = FileLock(LOCK)  # a caller that holds it can read and then record undisturbed
 
     def read(self) -> Corrections:
         """As the file is now, since a user or another command may have edited it."""
@@ -49,8 +51,24 @@ class Answers:
         )
 
     def note_offer(self, random: Collection[str], chosen: Collection[str]) -> None:
-        with FileLock(LOCK):
-            write_json(DRAWN, sorted(self._drawn().union(random).difference(chosen)))
+        with self.lock:
+            write_json(DRAWN, sorted(_ids_in(DRAWN).union(random).difference(chosen)))
+
+    def checked(self) -> set[str]:
+        return _ids_in(CHECKED)
+
+    def note_checked(self, are_checked: Mapping[str, bool]) -> None:
+        with self.lock:
+            before = self.checked()
+            after = {id for id in before.union(are_checked) if are_checked.get(id, True)}
+            if after != before:
+                write_json(CHECKED, sorted(after))
+
+    def take_back(self, ids: Collection[str]) -> None:
+        """Delete these images' rows."""
+        if ids:
+            with self.lock:
+                self._save(dict.fromkeys(ids))
 
     def record(self, answers: Mapping[str, str]) -> list[str]:
         """From ids to new_label cells. Returns what the user should know."""
@@ -63,6 +81,9 @@ class Answers:
         table = self._filled_rows(path)
         if table.empty:
             raise CalituneError(f"no new_label cell of {path} is filled in. Was it saved?")
+        return self.record_table(table)
+
+    def record_table(self, table: pd.DataFrame) -> list[str]:
         changed, notes = self._record(table)
         picks = Counter(picked for _, picked in changed.values())
         said = f"Recorded {len(changed):,} answers in {paths.CORRECTIONS}"
@@ -97,17 +118,9 @@ class Answers:
         column(table, "id")
         return table.loc[[bool(cell) for cell in column(table, "new_label")]]
 
-    def undo(self) -> list[str]:
-        """Take back the last record, and return its ids."""
-        if not self._history:
-            return []
-        with FileLock(LOCK):
-            self._save(self._history[-1])
-        return list(self._history.pop())
-
     def _record(self, table: pd.DataFrame) -> tuple[dict[str, tuple[str, str]], list[str]]:
-        with FileLock(LOCK):
-            before, drawn = self.read(), self._drawn()
+        with self.lock:
+            before, drawn = self.read(), _ids_in(DRAWN)
 
             def picked(id: str) -> str:
                 if id not in self.reader.unlabelled:
@@ -116,15 +129,11 @@ class Answers:
 
             changed = {id: (cell, picked(id)) for id, cell in self._changes(table, before).items()}
             after = self._save(changed) if changed else before
-        replaced = {
-            id: (before.cells[id], before.picked[id]) for id in changed if id in before.cells
-        }
-        self._history.append(dict.fromkeys(changed) | replaced)
 
         counts, notes = self.counts(after), []
         if new_classes := sorted(counts.keys() - self.counts(before).keys()):
             notes.append(f"New classes: {abridge(map(repr, new_classes), 30)}.")
-        if replaced:
+        if replaced := [id for id in changed if id in before.cells]:
             notes.append(f"Replaced {len(replaced):,} earlier answers: {abridge(replaced, 5)}.")
         notes += misspellings(counts, new_classes)
         return changed, [*notes, *self._not_drawn(table, after)]
@@ -169,5 +178,6 @@ class Answers:
         exists = paths.CORRECTIONS.exists()
         return self.reader.table(paths.CORRECTIONS if exists else pd.DataFrame(columns=COLUMNS))
 
-    def _drawn(self) -> set[str]:
-        return set(read_json(DRAWN)) if DRAWN.exists() else set()
+
+def _ids_in(path: Path) -> set[str]:
+    return set(read_json(path)) if path.exists() else set()

@@ -88,7 +88,6 @@ class Session:
         self._catalogue = catalogue_of(listing, self.file.read(), params)
         self._entries = {e.id: e for e in self._catalogue.source + self._catalogue.unlabelled}
         self._queue = _in_order_of_drawing(self._catalogue.unlabelled, params.data.split_seed)
-        self._recorded: list[list[str]] = []
 
     @property
     def classes(self) -> list[str]:
@@ -99,20 +98,22 @@ class Session:
 
     def record(self, answers: Mapping[str, str]) -> list[str]:
         """From ids to new_label cells: all are saved, or none. Returns notes for the user."""
-        notes = self.file.record(answers)
-        self._recorded.append(list(answers))
-        return notes
+        return self.file.record(answers)
 
-    def undo(self) -> list[str]:
-        """Take back the last record, and return its ids."""
-        self.file.undo()
-        return self._recorded.pop() if self._recorded else []
+    def labels_in(self, cell: str | None) -> list[str] | None:
+        """A new_label cell as a list, in which words such as "cannot tell" stand as a label."""
+        if cell is None:
+            return None
+        if self.task_name == "single":
+            return [cell]
+        return [] if cell == NO_LABEL else cell.split(JOINER)
 
-    def picture(self, id: str, side: int = 256) -> np.ndarray:
-        """(side, side, 3) uint8, through the project's window."""
+    def picture(self, id: str, side: int = 256, *, whole: bool = False) -> np.ndarray:
+        """(side, side, 3) uint8, through the project's window. A `whole` one is padded to fit."""
         if id not in self._entries:
             raise CalituneError(f"the project has no image {id!r}.")
         how = self._catalogue.preprocessing.replace(size=side)
+        how = how.replace(fit="pad") if whole else how
         try:
             return load_image(self._entries[id].image, how).pixels
         except CalituneError as error:
@@ -147,7 +148,7 @@ class Session:
             return []
         corrections, titles = self.file.read(), ("id", "label", "suggested")
         seen = {id for id, picked in corrections.picked.items() if picked == SUSPECT}
-        seen = seen.union(corrections.left_out, *self._recorded)
+        seen = seen.union(corrections.left_out, self.file.checked())
         table, picks = read_table(paths.SUSPECTS, titles), []
         for id, label, suggested in zip(*(column(table, title) for title in titles), strict=True):
             entry = self.file.reader.entry(id)

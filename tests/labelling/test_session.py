@@ -19,33 +19,10 @@ from calitune.dataset.units import is_drawn
 from calitune.labelling import catalogue
 from calitune.labelling.session import open_session
 from calitune.pipeline.params import load_params
+from tests.labelling.conftest import COLOURS, PARAMS, read, truth
 
-COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "=blue": (30, 30, 200)}
+pytestmark = pytest.mark.usefixtures("project")
 BATCH = Path("next.csv")
-PARAMS = """
-data: {source: data/unlabelled, image_size: 32, task: %s}
-model: {backbone: "timm:test_resnet", weights: random}
-"""
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    paths.PARAMS.write_text(PARAMS % "auto")
-    paths.CORRECTIONS.write_text("id,new_label\n")
-    paths.UNLABELLED.mkdir(parents=True)
-    noise = np.random.default_rng(0)
-    for number in range(90):
-        pixels = noise.normal(COLOURS[truth(f"{number}.png")], 8, (8, 8, 3))
-        Image.fromarray(np.uint8(pixels.clip(0, 255))).save(paths.UNLABELLED / f"{number}.png")
-
-
-def truth(name):
-    return list(COLOURS)[int(Path(name).stem) % 3]
-
-
-def read(path):
-    return pd.read_csv(path, dtype=str, keep_default_na=False)
 
 
 def filled_batch(count=20):
@@ -129,7 +106,7 @@ def test_next_overwrites_neither_unrecorded_answers_nor_another_file():
         assert path.read_bytes() == before
 
 
-def test_undo_restores_the_file_with_the_users_own_column():
+def test_taking_answers_back_restores_the_file_with_the_users_own_column():
     text = "id,note,new_label,picked\nunlabelled/0.png,ask Ann,red,random\n"
     paths.CORRECTIONS.write_text(text)
     with open_session() as session:
@@ -139,7 +116,8 @@ def test_undo_restores_the_file_with_the_users_own_column():
             ["unlabelled/1.png", "", "cannot tell", "chosen"],
         ]
         assert session.classes == ["rust"]
-        assert len(session.undo()) == 2 and session.undo() == []
+        session.record({"unlabelled/0.png": "red"})
+        session.file.take_back(["unlabelled/1.png"])
     assert paths.CORRECTIONS.read_text() == text
 
 

@@ -1,12 +1,9 @@
 """The report, in a real browser."""
 
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from calitune.core.callers import FitCaller, advising
 from calitune.core.split import Split
@@ -17,28 +14,23 @@ from tests.reporting.conftest import HOSTILE
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
+def opened(browser, tmp_path_factory):
     """Opens a run's report, with the network off, and checks that it asks for nothing."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("no Chromium on PATH; on Debian, run `apt-get install chromium`")
     path = tmp_path_factory.mktemp("report") / "report.html"
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
-        loaded, errors = [], []
-        page.on("request", lambda fetched: loaded.append(fetched.url))
-        page.on("console", lambda message: errors.append(message.text))
+    page = browser.new_page(offline=True)
+    loaded, errors = [], []
+    page.on("request", lambda fetched: loaded.append(fetched.url))
+    page.on("console", lambda message: errors.append(message.text))
 
-        def open_(run):
-            path.write_text(render(run), encoding="utf-8")
-            page.goto(path.as_uri())
-            assert {url for url in loaded if not url.startswith("data:")} == {path.as_uri()}
-            assert errors == [] and page.locator("script").count() == 0
-            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-            return page
+    def open_(run):
+        path.write_text(render(run), encoding="utf-8")
+        page.goto(path.as_uri())
+        assert {url for url in loaded if not url.startswith("data:")} == {path.as_uri()}
+        assert errors == [] and page.locator("script").count() == 0
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        return page
 
-        yield open_
+    return open_
 
 
 def unfolded_text(page):

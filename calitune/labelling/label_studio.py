@@ -1,0 +1,129 @@
+"""Picks as Label Studio's tasks, and its export as answers.
+
+A task holds its picture, so Label Studio needs no access to the files, and shows DICOM and deep
+TIFF through the project's window.
+"""
+
+import io
+from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+import pandas as pd
+from PIL import Image
+
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.files import ours_to_replace, read_json, write_json, write_text
+from calitune.core.task import JOINER, TaskName
+from calitune.dataset.corrections import CANNOT_TELL, CHOSEN, COLUMNS, PICKED, RANDOM
+from calitune.dataset.entries import tidy
+from calitune.dataset.tasks import NO_LABEL
+from calitune.labelling.session import Pick, Session
+
+ID = "calitune_id"  # not `id`, which an export gives to the task's number
+IMAGE, CHOICES, TYPED = "image", "label", "calitune_new_class"
+SIDE = 768  # pixels
+
+
+def write_tasks(session: Session, picks: Sequence[Pick], path: Path) -> Path:
+    """Returns the path of their labelling config, which is written beside them."""
+    tasks = ours_to_replace(path, '"data:image/', "file of tasks")
+    if tasks.is_file() and tasks.stat().st_size and not _holds_only_tasks(tasks):
+        raise CalituneError(f"{path} may hold answers, so it is not overwritten.")
+    config = path.with_suffix(".xml")
+    write_text(ours_to_replace(config, TYPED, "labelling config"), _config(session))
+    write_json(tasks, [_task(session, pick) for pick in picks])
+    return config
+
+
+def _holds_only_tasks(path: Path) -> bool:
+    return all(set(task) <= {"data", "predictions"} for task in read_json(path))
+
+
+def _config(session: Session) -> str:
+    several = session.task_name == "multi"
+    view = Element("View")
+    SubElement(view, "Image", name=IMAGE, value=f"${IMAGE}", zoom="true", zoomControl="true")
+    choice = "multiple" if several else "single"
+    choices = SubElement(view, "Choices", name=CHOICES, toName=IMAGE, choice=choice)
+    for name in [*session.classes, *([NO_LABEL] if several else []), CANNOT_TELL]:
+        SubElement(choices, "Choice", value=name)
+    prompt = "One more label" if several else "Another class, in place of those above"
+    SubElement(view, "TextArea", name=TYPED, toName=IMAGE, placeholder=prompt, rows="1")
+    indent(view)
+    return tostring(view, encoding="unicode") + "\n"
+
+
+def _task(session: Session, pick: Pick) -> dict[str, object]:
+    file = io.BytesIO()
+    Image.fromarray(session.picture(pick.id, SIDE, whole=True)).save(file, "JPEG", quality=92)
+    data = {
+        ID: pick.id,
+        PICKED: RANDOM if pick.is_random else CHOSEN,
+        IMAGE: f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}",
+    }
+    if pick.suggested is None:
+        return {"data": data}
+    value = {"choices": session.labels_in(pick.suggested) or [NO_LABEL]}
+    result = {"from_name": CHOICES, "to_name": IMAGE, "type": "choices", "value": value}
+    return {"data": data, "predictions": [{"model_version": "calitune", "result": [result]}]}
+
+
+def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str]]:
+    """The answers as a table of corrections, and what was passed over. Predictions are not read."""
+    cells: dict[str, set[str]] = {}
+    picked = {}
+    try:
+        for task in read_json(path):
+            data = task.get("data", task)
+            given = (_cell(chosen, typed, task_name) for chosen, typed in _annotations(task))
+            cells.setdefault(data[ID], set()).update(filter(None, given))
+            picked[data[ID]] = data.get(PICKED, "")
+    except (AttributeError, KeyError, TypeError):
+        raise CalituneError(
+            f"{path} is not Label Studio's JSON export of tasks that `calitune next` wrote."
+        ) from None
+
+    notes = []
+    if open_ids := [id for id, given in cells.items() if not given]:
+        notes.append(f"{len(open_ids):,} tasks have no answer: {abridge(open_ids, 3)}.")
+    if disputed := [id for id, given in cells.items() if len(given) > 1]:
+        notes.append(
+            f"{len(disputed):,} tasks have answers that disagree, and are not recorded: "
+            f"{abridge(disputed, 5)}. Settle them in Label Studio, and export again."
+        )
+    rows = [(id, *given, picked[id]) for id, given in cells.items() if len(given) == 1]
+    if not rows:
+        raise CalituneError(" ".join([f"{path} has no answer to record.", *notes]))
+    numbers = [number for number, given in enumerate(cells.values(), 1) if len(given) == 1]
+    table = pd.DataFrame(rows, numbers, [*COLUMNS, PICKED])
+    table.attrs["name"] = str(path)
+    return table, notes
+
+
+def _annotations(task: Any) -> Iterator[tuple[list[str], list[str]]]:
+    """What each person chose, and what they typed."""
+    if "data" not in task:  # the form JSON-MIN, which has one entry an annotation
+        yield _texts(task.get(CHOICES, [])), _texts(task.get(TYPED, []))
+    for annotation in task.get("annotations", []):
+        if not annotation.get("was_cancelled"):
+            values = {result["from_name"]: result["value"] for result in annotation["result"]}
+            yield _texts(values.get(CHOICES, [])), _texts(values.get(TYPED, []))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = value.get("choices", value.get("text"))
+    return list(filter(None, map(tidy, [value] if isinstance(value, str) else value)))
+
+
+def _cell(chosen: list[str], typed: list[str], task_name: TaskName) -> str:
+    """A suggestion arrives ticked, so whatever a person adds to it goes first."""
+    if task_name == "single":
+        return JOINER.join(typed or chosen)
+    if CANNOT_TELL in chosen:
+        return CANNOT_TELL
+    names = {*chosen, *typed}
+    return JOINER.join(sorted(names - {NO_LABEL} or names))
