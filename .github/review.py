@@ -46,7 +46,9 @@ def locked_stages(revision: str | None = None) -> dict[str, Any]:
 
 
 def lacks_added_files(folder: str) -> bool:
-    """Whether files that `dvc add` tracks are absent from it, as weights are in a fresh clone."""
+    """Whether files that git does not keep are absent from it, as weights are in a fresh clone."""
+    if folder == "data/unlabelled" and [p.name for p in Path(folder).iterdir()] == ["README.md"]:
+        return True  # whose count of the images is what git shows of them
     pointers = Path(folder).rglob("*.dvc")
     return any(not pointer.with_suffix("").exists() for pointer in pointers)
 

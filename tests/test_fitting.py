@@ -217,3 +217,18 @@ def test_images_and_corrections_may_be_in_memory(frame, tmp_path):
         calitune.fit(held, tmp_path, TINY, corrections=wrong)
     result = calitune.fit(held, tmp_path, TINY | {"finetune.epochs": 0}, corrections=wrong[:0])
     assert list(result.predictor.classes) == ["0", "1", "2"]
+
+
+@pytest.mark.slow
+def test_unlabelled_images_and_their_answers_need_no_source(frame, tmp_path):
+    """With several labels an image, one of which only chosen images have."""
+    answers = pd.DataFrame({"id": [f"unlabelled/{row}.png" for row in range(100)]})
+    answers["new_label"] = frame["label"].map({0: "a", 1: "a|b", 2: "no label"})
+    answers["picked"] = ["random"] * 70 + ["chosen"] * 30
+    answers.loc[70:74, "new_label"] = "rare"
+    params = TINY | {"data.task": "multi"}
+    folder = frame["path"][0].parent
+    result = calitune.fit(None, tmp_path, params, unlabelled=folder, corrections=answers)
+    assert list(result.predictor.classes) == ["a", "b", "rare"]
+    audited = set(pd.read_csv(tmp_path / "suspects.csv")["id"])
+    assert result.summary["held_out"]["images"] == len(set(answers["id"][:70]) - audited)

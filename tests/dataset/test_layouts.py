@@ -17,9 +17,7 @@ def findings(result):
     ("kept", "other", "reason"),
     [
         (["cat/images", "dog/images"], "cat/masks", "masks"),
-        (["cat", "dog"], "no_label", "unlabelled"),
-        (["cat", "dog"], "Unlabeled_images", "unlabelled"),
-        (["train/cat/images", "train/dog/images"], "val/images", "not in a class folder"),
+        (["train/cat/images", "train/dog/images"], "test/images", "not in a class folder"),
         (["train/cat", "train/dog"], "not_train/cat", "outside"),
     ],
 )
@@ -30,6 +28,14 @@ def test_folders_that_hold_no_class_are_left_out_and_counted(run, fill, kept, ot
     assert len(result.manifest) == 10
     assert [row["id"] for row in result.census["skipped"]] == [f"{other}/{n}.png" for n in range(5)]
     assert reason in result.census["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize("other", ["no_label", "Unlabeled_images"])
+def test_a_folder_of_unlabelled_images_is_no_class(run, fill, other):
+    fill("cat", "dog", other)
+    result = run()
+    assert (result.info.classes, len(result.manifest)) == (["cat", "dog"], 10)
+    assert result.census["choices"][1].startswith("Took 5 as unlabelled (in a folder of unlabelled")
 
 
 def test_a_stated_layout_takes_names_as_they_are(run, fill):

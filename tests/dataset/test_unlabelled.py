@@ -117,6 +117,15 @@ def test_a_tables_rows_without_a_label_go_with_their_groups(run, put, source):
         assert set(rest.rows["group"][pool.unrelated(rest, fold)]) == {*rest.rows["group"]} - judges
 
 
+def test_the_unlabelled_folder_may_be_listed_in_the_table_too(run, fill, source):
+    fill("cat", "dog", "unlabelled")
+    rows = [f"{name}/{n}.png,{name}" for name in ("cat", "dog") for n in range(5)]
+    (source / "t.csv").write_text("\n".join(["path,label", *rows, "unlabelled/0.png,cat"]))
+    result = run(table="t.csv", unlabelled=str(source / "unlabelled"))
+    assert result.manifest["unlabelled/0.png"][0] == "cat"
+    assert learnt() and "unlabelled/0.png" not in learnt()
+
+
 def test_a_sources_loose_and_unlabelled_files_count_but_not_its_test_folder(run, fill, put):
     fill("train/cat", "train/dog", "test/cat", "test/dog", "unlabelled", "test/unknown")
     put("train/loose.png")

@@ -19,6 +19,8 @@ UNDECLARED = [
     ".decoded/1a2b",
     ".features/1a2b",
     "model.onnx",
+    "data/unlabelled/a folder/1.png",
+    ".labelling/catalogue.npz",
     "weights/mine.safetensors",
     "weights/a folder/model.safetensors",
 ]

@@ -150,6 +150,16 @@ def test_at_another_site_a_missed_target_calls_for_recalibration(alone, images, 
     assert step.command == "calitune recalibrate BUNDLE site --out site-bundle"
 
 
+def test_only_a_project_is_sent_to_the_labelling_command(alone):
+    def actions():
+        steps = answer_of(alone.evaluation, [Finding("small_validation", None, "")]).steps
+        return " ".join(step.action for step in steps)
+
+    assert "`calitune label`" in actions()
+    with advising(SiteCaller(Path("model.onnx"), Path("site"))):
+        assert "`calitune label`" not in actions()
+
+
 def ignoring_a_class(images):
     labels = np.repeat([0, 1, 2], [40, 40, images])
     split = outputs(4 * np.eye(3)[labels % 2], labels)

@@ -74,7 +74,8 @@ def _add_folder(listing: Listing, folder: Path, params: DataParams) -> None:
             found.append(Entry(id, path, (), subgroups=no_subgroups))
         elif not is_paperwork(path):
             listing.skipped.append(Skipped(id, "not a known image extension"))
-    of_source = {entry.id for entry in listing.entries + listing.unlabelled}
+    of_source = {entry.id: entry.image for entry in listing.entries + listing.unlabelled}
+    found = [entry for entry in found if not _is_same_file(entry.image, of_source.get(entry.id))]
     if clashes := [entry.id for entry in found if entry.id in of_source]:
         raise CalituneError(
             f"the ids of data.unlabelled's images start with {PREFIX}, and the source has some of "
@@ -86,6 +87,10 @@ def _add_folder(listing: Listing, folder: Path, params: DataParams) -> None:
             "its own. To give them one, list them in the source's table with an empty label."
         )
     listing.unlabelled += found
+
+
+def _is_same_file(first: object, second: object) -> bool:
+    return isinstance(first, Path) and isinstance(second, Path) and first == second.resolve()
 
 
 def readme(count: int = 0) -> str:
