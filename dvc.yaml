@@ -46,7 +46,7 @@ stages:
     params: [seed, finetune]
     outs: [models/finetune/model, models/finetune/history.json, models/finetune/cost.json,
            models/finetune/changes.json, data/features/finetune/pool.npy,
-           data/logits/finetune/val.npz]
+           data/features/finetune/folds.npy, data/logits/finetune/val.npz]
 
   diagnose:
     desc: Look for the ways in which a fine-tune fails without an error
@@ -96,6 +96,7 @@ stages:
     deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json,
            models/probe/model, models/probe/calibration.json, data/features/probe/pool.npy,
            models/finetune/model, models/finetune/calibration.json, data/features/finetune/pool.npy,
+           data/features/finetune/folds.npy,
            stages/bundle.py, calitune/core, calitune/pipeline, calitune/calibration,
            calitune/version.py]
     outs: [models/bundle]
@@ -109,6 +110,7 @@ stages:
            models/finetune/calibration.json, models/finetune/history.json, models/bundle,
            data/prepared/train, data/prepared/val, data/prepared/dataset.json,
            data/features/probe/pool.npy, data/features/finetune/pool.npy,
+           data/features/finetune/folds.npy,
            data/prepared/census.json, data/audit/audit.json, data/audit/copies.json,
            models/probe/self_training.json, models/finetune/diagnosis.json,
            stages/evaluate.py, calitune]

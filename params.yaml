@@ -65,6 +65,7 @@ calibration:
 decision:
   rule: most_probable      # what a predicted label is: most_probable, balanced or sensitivity
   target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
+  min_confidence: 0        # refer an image below this confidence, whatever threshold validation gives
   coverage: 0.9            # proportion of prediction sets that should hold the true class
   target_sensitivity: 0.95 # for two classes, or several labels an image: proportion of positives to catch
   positive_class: null     # for two classes: the positive one; null takes the rarer

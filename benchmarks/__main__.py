@@ -15,7 +15,7 @@ ALONE = (
     "temperature",
     "prepare",
     "inference",
-    "familiarity",
+    "familiarity_cost",
     "predict_memory",
     "serving",
     "copies",

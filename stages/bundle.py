@@ -19,6 +19,7 @@ def main(params: Params, workspace: Workspace) -> None:
         workspace.dataset().preprocessing,
         workspace.pool(),
         workspace.features(regime, "pool"),
+        workspace.fold_features(regime),
     )
     progress.say(f"{workspace.as_shown(paths.BUNDLE)} holds the {regime}.")
 

@@ -1,6 +1,9 @@
 """Score the regimes before and after calibration, and say what can be believed."""
 
-from calitune.calibration.bundle import open_bundle, unfamiliar_in, unfamiliar_in_validation
+import numpy as np
+
+from calitune.calibration.bundle import open_bundle, read_statistics, unfamiliar_in_validation
+from calitune.calibration.drift import Batch
 from calitune.calibration.stored import Calibration, better_regime
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
@@ -20,11 +23,7 @@ def main(params: Params, workspace: Workspace) -> None:
     calibrations = {r: Calibration.load(workspace / paths.calibration(r)) for r in paths.REGIMES}
     val = {name: workspace.logits(name, "val") for name in paths.REGIMES}
     test = {name: workspace.logits(name, "test") for name in paths.REGIMES}
-    bundle, bundled = workspace / paths.BUNDLE, better_regime(calibrations)
-    unfamiliar = unfamiliar_in(bundle, workspace.features(bundled, "test"))
-    pool_features = workspace.features(bundled, "pool")
-    unfamiliar_val = unfamiliar_in_validation(bundle, workspace.pool(), pool_features)
-    threshold_rows = open_bundle(bundle).threshold_rows
+    unfamiliar, unfamiliar_val, drift = _familiarity(workspace, better_regime(calibrations))
     history = read(list[Epoch], workspace / paths.HISTORY)
     earlier = [
         *Census.load(workspace / paths.CENSUS).findings,
@@ -42,7 +41,7 @@ def main(params: Params, workspace: Workspace) -> None:
         earlier,
         unfamiliar,
         unfamiliar_val,
-        threshold_rows,
+        drift,
     )
 
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
@@ -52,6 +51,21 @@ def main(params: Params, workspace: Workspace) -> None:
     write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(history))
     write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))
     progress.say(details_text(evaluation, findings))
+
+
+def _familiarity(
+    workspace: Workspace, regime: str
+) -> tuple[np.ndarray | None, np.ndarray | None, str | None]:
+    """The unfamiliar held-out rows, the unfamiliar validation rows, and the held-out drift."""
+    folder = workspace / paths.BUNDLE
+    bundle = open_bundle(folder)
+    statistics = read_statistics(folder, bundle)
+    if statistics is None:
+        return None, None, None
+    held_out = statistics.novelty(workspace.features(regime, "test"))
+    features, by_fold = workspace.features(regime, "pool"), workspace.fold_features(regime)
+    in_validation = unfamiliar_in_validation(folder, workspace.pool(), features, by_fold)
+    return bundle.is_unfamiliar(held_out), in_validation, Batch(bundle).add(held_out).drift()
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def main(params: Params, workspace: Workspace) -> None:
 
         if processes.is_first():
             tuned.save(workspace, "finetune")
+            workspace.save_features("finetune", "folds", tuned.fold_features)
             tuned.cost.save(workspace / paths.cost("finetune"), exact=False)
             write(workspace / paths.HISTORY, tuned.history, exact=False)
             measure_changes(probe.model, tuned, pool).save(workspace / paths.CHANGES)

@@ -10,14 +10,8 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
-from calitune.calibration.familiarity import (
-    Familiarity,
-    FeatureStatistics,
-    fit_familiarity,
-    has_drifted,
-    rows_needed,
-    unseen_distances,
-)
+from calitune.calibration.familiarity import Familiarity, PoolFeatures, rows_needed
+from calitune.calibration.mahalanobis import FeatureStatistics, Novelty
 from calitune.calibration.stored import Calibration
 from calitune.core import progress
 from calitune.core.card import CARD, WEIGHTS, Card
@@ -25,7 +19,7 @@ from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic, sha256
 from calitune.core.records import Record, Settings, Versioned
-from calitune.core.task import Task, TaskName, task_named
+from calitune.core.task import Array, Task, TaskName, task_named
 from calitune.version import VERSION
 
 if TYPE_CHECKING:  # prediction does without pandas
@@ -69,7 +63,7 @@ class Bundle(Versioned):
     task_name: TaskName = "single"
     preprocessing: Preprocessing
     calibration: Calibration
-    familiarity: Familiarity | None = None  # without it, no distance makes an image unfamiliar
+    familiarity: Familiarity | None = None  # without it, no features make an image unfamiliar
     provenance: Provenance
 
     @property
@@ -77,26 +71,14 @@ class Bundle(Versioned):
         return task_named(self.task_name, self.classes)
 
     @property
-    def unfamiliar_distance(self) -> float:
-        """An image that lies further than this from the training images is referred."""
-        return self.familiarity.threshold if self.familiarity else np.inf
+    def is_finetuned(self) -> bool:
+        return self.provenance.regime == "finetune"
 
-    @property
-    def threshold_rows(self) -> int | None:
-        """How many images chose that distance."""
-        return self.familiarity.rows if self.familiarity else None
-
-    def drift_warning(self, unfamiliar: int, images: int) -> str | None:
-        """A sentence, if more of a batch is unfamiliar than is ordinary."""
-        expected = self.calibration.decision.unfamiliar_share
-        if not has_drifted(unfamiliar, images, expected, self.threshold_rows):
-            return None
-        return (
-            f"this batch has drifted: {unfamiliar / images:.0%} of its "
-            f"images are unlike the training images, where about {100 * expected:g}% would be. "
-            "The other images' probabilities may be wrong too. Label some, and check them with "
-            "`calitune evaluate`."
-        )
+    def is_unfamiliar(self, novelty: Novelty[Array]) -> Array:
+        """(N,) whether each image is referred as unlike the training images."""
+        if self.familiarity is None:
+            return novelty.distances > np.inf
+        return self.familiarity.is_unfamiliar(novelty)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -120,6 +102,7 @@ def write_bundle(
     preprocessing: Preprocessing,
     pool: "Pool",
     features: np.ndarray,
+    fold_features: Sequence[np.ndarray] = (),
 ) -> Bundle:
     """Pack the saved `model` of `regime`, whose `features` of the pool show what is ordinary."""
     card, calibration = Card.load(model / CARD), calibrations[regime]
@@ -140,21 +123,23 @@ def write_bundle(
         provenance=provenance,
     )
     widths = card.widths or [features.shape[1]]  # a card of format 1 has one stage
-    bundle, statistics = with_familiarity(plain, pool, features, widths)
+    bundle, statistics = with_familiarity(plain, pool, features, widths, fold_features)
     save_bundle(folder, bundle, model, statistics)
     return bundle
 
 
 def with_familiarity(
-    bundle: Bundle, pool: "Pool", features: np.ndarray, widths: Sequence[int]
+    bundle: Bundle,
+    pool: "Pool",
+    features: np.ndarray,
+    widths: Sequence[int],
+    fold_features: Sequence[np.ndarray] = (),
 ) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
-    """`features` are the pool's, and `widths` says how many each stage has."""
+    """The arguments are those of `PoolFeatures`."""
     proportion = bundle.calibration.decision.unfamiliar_share
-    if bundle.provenance.regime == "finetune" and len(widths) > 1:
-        # Training draws each class's images together in the top stage. There, an ordinary image
-        # between two classes lies as far out as a strange one.
-        features, widths = features[:, : -widths[-1]], widths[:-1]
-    if fitted := fit_familiarity(pool, features, widths, proportion):
+    if fitted := PoolFeatures(pool, features, widths, bundle.is_finetuned, fold_features).fit(
+        proportion
+    ):
         familiarity, statistics = fitted
         digest = hashlib.sha256(statistics.to_bytes()).hexdigest()
         provenance = bundle.provenance.replace(statistics_sha256=digest)
@@ -210,19 +195,16 @@ def read_statistics(folder: Path, bundle: Bundle) -> FeatureStatistics[np.ndarra
     return FeatureStatistics.from_bytes((folder / STATISTICS).read_bytes())
 
 
-def unfamiliar_in(folder: Path, features: np.ndarray) -> np.ndarray | None:
-    """(N,) whether the bundle refers each row of its model's features. None if it never does."""
+def unfamiliar_in_validation(
+    folder: Path, pool: "Pool", features: np.ndarray, fold_features: Sequence[np.ndarray] = ()
+) -> np.ndarray | None:
+    """Whether the bundle would refer each validation row if it were new. None if it never does."""
     bundle = open_bundle(folder)
-    statistics = read_statistics(folder, bundle)
-    return statistics.distances(features) > bundle.unfamiliar_distance if statistics else None
-
-
-def unfamiliar_in_validation(folder: Path, pool: "Pool", features: np.ndarray) -> np.ndarray | None:
-    """The same for the validation rows, as if they were new. `features` are the whole pool's."""
-    bundle = open_bundle(folder)
-    statistics = read_statistics(folder, bundle)
-    if statistics is None:
+    if bundle.familiarity is None:
         return None
-    widths = statistics.stages.sum(axis=0).astype(int).tolist()
-    distances = unseen_distances(pool, features[:, : sum(widths)], widths)
-    return np.asarray(distances[pool.validation] > bundle.unfamiliar_distance)
+    widths = Card.load(folder / CARD).widths or [features.shape[1]]
+    known = PoolFeatures(pool, features, widths, bundle.is_finetuned, fold_features)
+    turns = known.turns(bundle.calibration.decision.unfamiliar_share)
+    unfamiliar = np.zeros(len(features), bool)
+    unfamiliar[turns.validation] = bundle.is_unfamiliar(known.as_if_new(turns))
+    return unfamiliar[pool.validation]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
-from calitune.calibration.stored import Calibration, Thresholds
+from calitune.calibration.stored import Calibration
 from calitune.core.errors import CalituneError
 from calitune.core.task import Array, Task, TaskName
 
@@ -72,7 +72,8 @@ class OneClass:
         # Without a threshold every set holds every class.
         least_in_set = thresholds.conformal_by_class or thresholds.conformal or 0.0
         sets = probabilities >= xp.asarray(least_in_set)
-        return Decisions(probabilities, labels, confidence, _unsure(confidence, thresholds), sets)
+        unsure = _unsure(confidence, self.calibration)
+        return Decisions(probabilities, labels, confidence, unsure, sets)
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class EachLabel:
         thresholds = self.calibration.thresholds
         given = probabilities >= xp.asarray(thresholds.present)
         confidence = xp.where(given, probabilities, 1 - probabilities)
-        unsure = _unsure(confidence, thresholds)
+        unsure = _unsure(confidence, self.calibration)
         sets = given | unsure
         return Decisions(probabilities, given, xp.amin(confidence, 1), xp.any(unsure, 1), sets)
 
@@ -101,6 +102,7 @@ class EachLabel:
 TASK_DECIDERS: dict[TaskName, type[OneClass | EachLabel]] = {"single": OneClass, "multi": EachLabel}
 
 
-def _unsure(confidence: Array, thresholds: Thresholds) -> Array:
+def _unsure(confidence: Array, calibration: Calibration) -> Array:
     """Without a threshold no confidence is known to be enough."""
-    return confidence < (np.inf if thresholds.referral is None else thresholds.referral)
+    least = calibration.least_confidence
+    return confidence < (np.inf if least is None else least)

@@ -24,6 +24,7 @@ RuleName = Annotated[
 
 class DecisionParams(Section):
     target_accuracy: Proportion = 0.95
+    min_confidence: ProportionOrZero = 0.0
     coverage: Proportion = 0.9
     target_sensitivity: Proportion = 0.95
     positive_class: OptionalText = None

@@ -77,6 +77,12 @@ class Calibration(Versioned):
         return RULES[self.decision.rule]
 
     @property
+    def least_confidence(self) -> float | None:
+        """Below it an image is referred. None where no confidence is known to be enough."""
+        fitted = self.thresholds.referral
+        return None if fitted is None else max(fitted, self.decision.min_confidence)
+
+    @property
     def targets(self) -> DecisionParams:
         """The released name of `decision`, which is also its key in the file."""
         return self.decision

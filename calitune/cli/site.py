@@ -10,7 +10,7 @@ from calitune.cli.models import BundleFolder, BundleOrGraph
 from calitune.cli.options import AsJson, Overrides
 from calitune.core import progress
 from calitune.core.callers import SiteCaller, advising
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, abridge
 
 LABELLED = "Labelled images: class folders, an .npz file, or the folder of a --table."
 Table = Annotated[str | None, Option(metavar="NAME", help="A label table inside that folder.")]
@@ -30,9 +30,18 @@ def evaluate(
 
     asked = SiteCaller(bundle, data, table, overrides or [], out)
     with advising(asked), progress.shown(sys.stderr):
-        evaluation, findings = evaluate_site(asked)
+        result = evaluate_site(asked)
+        evaluation, findings = result.evaluation, result.findings
         if as_json:
-            print(site_json(evaluation, findings).rstrip(), flush=True)
+            print(site_json(result).rstrip(), flush=True)
+        if evaluation is None:
+            progress.say(
+                "No image has a class that the bundle knows, so there are no scores and no report. "
+                f"Its classes are {abridge(map(repr, result.classes), 30)}."
+            )
+            if not as_json:
+                print("\n".join(finding.message for finding in findings))
+        elif as_json:
             progress.say(f"The report is {asked.report}: open it in a browser." if out else "")
         else:
             print(details_text(evaluation, findings).rstrip())

@@ -58,7 +58,10 @@ def calibration(regime: str) -> Path:
 
 
 def features(regime: str, split: str) -> Path:
-    """`split` is "test", or "pool" for the training rows followed by the validation rows."""
+    """`split` is "test", or "pool" for the training rows followed by the validation rows.
+
+    A fine-tune also has "folds": the pool's features from each fold's own model.
+    """
     return Path("data/features", regime, f"{split}.npy")
 
 

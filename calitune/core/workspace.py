@@ -66,6 +66,12 @@ class Workspace:
     def features(self, regime: str, split: str, mapped: bool = False) -> np.ndarray:
         return load_features(self / paths.features(regime, split), mapped)
 
+    def fold_features(self, regime: str) -> list[np.ndarray]:
+        """The pool's, from each fold's own fine-tune. The probe has none, nor had 0.2.0."""
+        if not (self / paths.features(regime, "folds")).exists():
+            return []
+        return list(self.features(regime, "folds"))
+
     def save_logits(self, regime: str, split: str, outputs: Outputs) -> None:
         outputs.save(self / paths.logits(regime, split))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.task import Task, task_named
@@ -9,6 +10,7 @@ from calitune.dataset.entries import Entry, Listing, by_key, labels_among
 from calitune.dataset.tasks import labelling_for
 
 MAX_CLASSES = 10_000
+NAMES_SHOWN = 30
 
 
 def name_classes(listing: Listing, names: list[str]) -> None:
@@ -60,15 +62,41 @@ def within(classes: Sequence[str], entries: Sequence[Entry]) -> list[Entry]:
     return [replace(e, labels=kept(e.labels), unknown=kept(e.unknown)) for e in entries]
 
 
-def as_model_knows(classes: Sequence[str], listing: Listing, source: str) -> list[Entry]:
-    """Another source's entries, with their labels spelt as a trained model's `classes`."""
-    spellings = {name.casefold(): name for name in classes}
-    labels = labels_among(listing.entries)
-    if strange := sorted(label for label in labels if label.casefold() not in spellings):
-        raise CalituneError(
-            f"{source} has the class {abridge(map(repr, strange))}, which the model does not know. "
+def unknown_to_model(classes: Sequence[str], listing: Listing) -> list[str]:
+    """Another source's labels that are none of a trained model's `classes`, in any letter case."""
+    known = {name.casefold() for name in classes}
+    spellings = by_key((label.casefold(), label) for label in sorted(labels_among(listing.entries)))
+    return [names[0] for folded, names in spellings.items() if folded not in known]
+
+
+def about_misspellings(unknown: Sequence[str], classes: Sequence[str]) -> list[str]:
+    """A sentence for each of the first few names that nearly is one of the `classes`."""
+
+    def letters(name: str) -> str:
+        return "".join(filter(str.isalnum, name.casefold()))
+
+    by_letters, sentences = {letters(name): name for name in classes}, []
+    for name in unknown[:NAMES_SHOWN]:
+        swapped = [each for each in by_letters if sorted(each) == sorted(letters(name))]
+        close = get_close_matches(letters(name), by_letters, n=1, cutoff=0.75) or swapped
+        if close and not name.isdecimal():
+            meant = by_letters[close[0]]
+            sentences.append(f"{name!r} looks like a misspelling of {meant!r}: if so, rename it.")
+    return sentences
+
+
+def refuse_unknown(unknown: Sequence[str], classes: Sequence[str], source: str) -> None:
+    if unknown:
+        refusal = (
+            f"{source} has the class {abridge(map(repr, unknown))}, which the model does not know. "
             f"Its classes are {abridge(map(repr, classes), 30)}. Rename or leave out the others."
         )
+        raise CalituneError(" ".join([refusal, *about_misspellings(unknown, classes)]))
+
+
+def spelt_as(classes: Sequence[str], listing: Listing) -> list[Entry]:
+    """Another source's entries, with their labels in the letter case of `classes`."""
+    spellings = {name.casefold(): name for name in classes}
     entries = [e.renamed(lambda x: spellings.get(x.casefold(), x)) for e in listing.entries]
     return within(classes, entries)
 

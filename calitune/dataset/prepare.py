@@ -22,7 +22,13 @@ from calitune.dataset.census import (
     describe,
     write_contact_sheet,
 )
-from calitune.dataset.classes import as_model_knows, training_task, within
+from calitune.dataset.classes import (
+    refuse_unknown,
+    spelt_as,
+    training_task,
+    unknown_to_model,
+    within,
+)
 from calitune.dataset.corrections import Corrections, CorrectionsReader, misspellings
 from calitune.dataset.decoding import Decoded, decode, refuse_unreadable
 from calitune.dataset.entries import Entry, Listing, by_key, labels_among, of_split
@@ -111,16 +117,22 @@ def read_labelled(
     classes: Sequence[str],
     scratch: Path,
     task_name: TaskName = "single",
+    keeps_unknown: bool = False,
 ) -> tuple[Split, Census]:
     """Every labelled image of a source, whatever its split, as a trained model takes them.
 
     The pictures are mapped from a file in `scratch`. The census counts them all as `test`, and
     `rows["unlike"]` marks the files that prediction would refer as unlike the training files.
+    Other classes are refused or, if it `keeps_unknown`, follow `classes` in the census and targets.
     """
     params = params.model_copy(update={"task": task_name})
     labelling = labelling_for(task_name)
     listing = labelling.for_model(list_source(params, scratch), classes)
-    listed = with_contents(as_model_knows(classes, listing, params.source))
+    unknown = unknown_to_model(classes, listing)
+    if not keeps_unknown:
+        refuse_unknown(unknown, classes, params.source)
+    classes = [*classes, *unknown]
+    listed = with_contents(spelt_as(classes, listing))
     spool = Spool(scratch / "pixels", listed, preprocessing)
     refuse_unreadable(spool.unreadable, len(listed), params)
     entries = [replace(entry, split="test") for entry in listed if entry.id in spool.digests]

@@ -21,7 +21,7 @@ from calitune.calibration.decisions import TASK_DECIDERS
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
 from calitune.network.classifier import Classifier
-from calitune.prediction.on_onnx import DISTANCES, LOGITS, OnnxEngine
+from calitune.prediction.on_onnx import LOGITS, NOVELTY, OnnxEngine
 from calitune.prediction.on_torch import Scorer
 
 DETAILS = ("label", "confidence", "refer", "unfamiliar", "set")
@@ -32,7 +32,7 @@ PREFIX = "network/"  # of the first half's names
 
 
 class Decider(nn.Module):
-    """Maps features to the probabilities, then DETAILS, then the logits and the distances."""
+    """Maps features to the probabilities, then DETAILS, then the logits and their `Novelty`."""
 
     def __init__(self, scorer: Scorer, bundle: Bundle) -> None:
         super().__init__()
@@ -40,17 +40,17 @@ class Decider(nn.Module):
         self.scorer, self.temperature = scorer, calibration.temperature
         self.scales = torch.tensor(calibration.scales or 1.0)
         self.offsets = torch.tensor(calibration.offsets or 0.0)
-        self.far = bundle.unfamiliar_distance
+        self.is_unfamiliar = bundle.is_unfamiliar
         self.for_task = TASK_DECIDERS[bundle.task_name](calibration)
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        logits, distances = self.scorer(features)
+        logits, novelty = self.scorer(features)
         calibrated = self.scales * logits / self.temperature + self.offsets
         decided = self.for_task.in_graph(torch, calibrated)
-        unfamiliar = distances > self.far
+        unfamiliar = self.is_unfamiliar(novelty)
         refer = decided.unsure | unfamiliar
         details = decided.labels, decided.confidence, refer, unfamiliar, decided.sets
-        return decided.probabilities, *details, logits, distances
+        return decided.probabilities, *details, logits, *novelty
 
 
 class _Embedder(nn.Module):
@@ -87,7 +87,7 @@ def write_graph(
     decider, noise = Decider(scorer, bundle), _noise(bundle, 3)
     with torch.no_grad():
         features = embed(noise)
-    names = ["probabilities", *DETAILS, LOGITS, DISTANCES]
+    names = ["probabilities", *DETAILS, LOGITS, *NOVELTY.values()]
     rest = _traced(decider, features[:2], "features", names)
     whole = onnx.compose.merge_models(
         network, rest, [("features", "features")], prefix1=PREFIX, producer_name="calitune"
@@ -100,7 +100,7 @@ def write_graph(
     metadata = {
         "classes": json.dumps(bundle.classes),
         "preprocessing": bundle.preprocessing.model_dump_json(),
-        "referral_threshold": json.dumps(bundle.calibration.thresholds.referral),
+        "referral_threshold": json.dumps(bundle.calibration.least_confidence),
         "rule": json.dumps(bundle.calibration.decision.rule),
         **{key: json.dumps(values) for key, values in decider.for_task.graph_metadata().items()},
         "bundle": bundle.model_dump_json(),
@@ -154,9 +154,9 @@ def quietly(logger_name: str) -> Iterator[None]:
 def _verify(engine: OnnxEngine, images: Tensor, decider: Decider, features: Tensor) -> None:
     """As `Predictor` runs it, and at another batch size than the traced one."""
     scored = engine.score(images.numpy())
-    probabilities, *_, distances = (part.numpy() for part in decider(features))
+    probabilities, *_, distances, ratios, _ = (part.numpy() for part in decider(features))
     error = np.abs(scored.decisions(engine.bundle).probabilities - probabilities).max()
     if not error <= TOLERANCE:
         raise CalituneError(f"the exported graph differs from the model by {error:.1g}.")
-    if not np.allclose(scored.distances, distances, rtol=DISTANCE_TOLERANCE):
+    if not np.allclose(scored.novelty[:2], (distances, ratios), rtol=DISTANCE_TOLERANCE):
         raise CalituneError("the exported graph's distances differ from the model's.")

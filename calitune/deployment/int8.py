@@ -10,6 +10,7 @@ range and share one scale. So as many of those stay in float as validation shows
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +25,7 @@ from torch import Tensor, nn
 
 from calitune.calibration.bundle import Bundle, open_bundle, read_statistics, with_familiarity
 from calitune.calibration.fitting import fit_calibration
+from calitune.calibration.mahalanobis import Novelty
 from calitune.core import paths, progress
 from calitune.core.card import WEIGHTS
 from calitune.core.errors import CalituneError, reason
@@ -57,6 +59,7 @@ class Training:
     pool: Pool
     features: np.ndarray  # the float model's, of the pool
     val: Outputs  # out of fold under cross-validation
+    fold_features: Sequence[np.ndarray] = ()  # of the pool, from each fold's own fine-tune
 
     @classmethod
     def of_project(cls, folder: Path) -> "Training":
@@ -79,7 +82,8 @@ class Training:
                 "Run it in the bundle's project, after `dvc repro`."
             )
         info, pool = Workspace().dataset(), Workspace().pool()
-        training = cls(pool, load_features(features), Outputs.load(val))
+        by_fold = Workspace().fold_features(provenance.regime)
+        training = cls(pool, load_features(features), Outputs.load(val), by_fold)
         is_current = (
             info.preprocessing == bundle.preprocessing
             and len(training.features) == len(pool.split)
@@ -116,9 +120,9 @@ class _Rounded:
 class _Corrected(Scorer):
     correction: nn.Linear
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        logits, distances = super().forward(features)
-        return logits + self.correction(self.model.head_input(features)), distances
+    def forward(self, features: Tensor) -> tuple[Tensor, Novelty[Tensor]]:
+        logits, novelty = super().forward(features)
+        return logits + self.correction(self.model.head_input(features)), novelty
 
 
 def export_int8(
@@ -134,7 +138,9 @@ def export_int8(
         calibration=fit_calibration(val, old.calibration.decision),
         provenance=old.provenance.replace(quantised=True),
     )
-    new, statistics = with_familiarity(calibrated, pool, features, model.widths)
+    # As with the logits, each fold's features get the error that rounding makes in their row.
+    by_fold = [exact + (features - training.features) for exact in training.fold_features]
+    new, statistics = with_familiarity(calibrated, pool, features, model.widths, by_fold)
     scorer = _Corrected(model, statistics)
     scorer.correction = rounded.correction
     write_graph(target, rounded.network, rounded.embed, scorer, new, details)

@@ -16,7 +16,7 @@ from calitune.calibration.bundle import (
     save_bundle,
     without_familiarity,
 )
-from calitune.calibration.familiarity import choose_threshold, rows_needed
+from calitune.calibration.familiarity import choose_thresholds, rows_needed
 from calitune.calibration.fitting import CALIBRATORS
 from calitune.calibration.proportions import independent_units, rows_without_a_mistake
 from calitune.calibration.stored import Calibration
@@ -196,7 +196,7 @@ def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:
 
 
 def _with_new_familiarity(bundle: Bundle, site: Site, old: Calibration) -> Bundle:
-    """The site's own images become ordinary: the threshold of familiarity is chosen from them."""
+    """The site's own images become ordinary: they choose what is unfamiliar, and what drift is."""
     decision = bundle.calibration.decision
     proportion = decision.unfamiliar_share
     if bundle.familiarity is None:
@@ -204,8 +204,9 @@ def _with_new_familiarity(bundle: Bundle, site: Site, old: Calibration) -> Bundl
         return bundle
     if proportion == 0:
         return without_familiarity(bundle)
-    was_far = site.scored.far(bundle).mean()
-    if familiarity := choose_threshold(site.scored.distances, proportion):
+    novelty, by_ratio = site.scored.novelty, bundle.familiarity.ratio_threshold is not None
+    was_far = bundle.is_unfamiliar(novelty).mean()
+    if familiarity := choose_thresholds(novelty, site.outputs.groups, proportion, by_ratio):
         progress.say(
             f"{was_far:.1%} of these images were unfamiliar. They now count as ordinary: the "
             f"distance that refers an image goes from {bundle.familiarity.threshold:.2f} to "

@@ -1,6 +1,5 @@
 """A bundle on another site's labelled images, judged by the calls that the pipeline makes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +7,8 @@ import numpy as np
 from pydantic_core import to_jsonable_python
 
 from calitune.calibration.bundle import Bundle
+from calitune.calibration.drift import Batch
+from calitune.calibration.mahalanobis import taken
 from calitune.calibration.prevalence import UNCHECKED
 from calitune.core import progress
 from calitune.core.callers import SiteCaller
@@ -16,8 +17,16 @@ from calitune.core.files import ours_to_replace, scratch_folder, to_json, write_
 from calitune.core.outputs import Outputs
 from calitune.core.records import Finding
 from calitune.core.split import Split
+from calitune.core.task import task_named
 from calitune.dataset.census import Census, describe
 from calitune.dataset.prepare import read_labelled
+from calitune.deployment.unknown_classes import (
+    UnknownClass,
+    about_unknown,
+    count_unknown,
+    known_part,
+)
+from calitune.evaluation.findings import about_drift
 from calitune.evaluation.run import evaluate_model
 from calitune.evaluation.stored import Evaluation
 from calitune.network.overlays import overlay
@@ -37,12 +46,22 @@ SETTLED = (
 
 @dataclass(frozen=True)
 class Site:
-    """Labelled images, and what a bundle's model makes of them."""
+    """Labelled images of a bundle's classes, and what its model makes of them."""
 
     split: Split
     census: Census
     outputs: Outputs
     scored: Scored
+    unknown: dict[str, UnknownClass]  # the source's other classes
+    drift: str | None  # of all its images, as `predict` would see them
+
+
+@dataclass(frozen=True)
+class SiteResult:
+    evaluation: Evaluation | None  # None where no image is of a class that the bundle knows
+    findings: list[Finding]
+    unknown: dict[str, UnknownClass]
+    classes: list[str]
 
 
 def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
@@ -63,44 +82,58 @@ def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
     return params
 
 
-def read_site(engine: Engine, params: Params, scratch: Path) -> Site:
+def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool = False) -> Site:
     """The pictures are mapped from a file in `scratch`: let go of the result before it goes."""
     bundle = engine.bundle
-    split, census = read_labelled(
-        params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name
+    whole, census = read_labelled(
+        params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name, keeps_unknown
     )
     progress.say(describe(census))
-    scored = scores_of(engine, split.images)
-    outputs = Outputs(scored.logits, split.targets, split.rows, bundle.task)
-    return Site(split, census, outputs, scored)
+    scored, unlike = scores_of(engine, whole.images), whole.rows["unlike"].to_numpy(bool)
+    referred = scored.decisions(bundle).unsure | bundle.is_unfamiliar(scored.novelty) | unlike
+    wider = task_named(bundle.task_name, census.classes)
+    rows, split = known_part(whole, bundle.task)
+    return Site(
+        split,
+        census,
+        Outputs(scored.logits[rows], split.targets, split.rows, bundle.task),
+        Scored(scored.logits[rows], taken(scored.novelty, rows)),
+        count_unknown(wider, len(bundle.classes), whole.targets, referred),
+        Batch(bundle).add(scored.novelty, unlike).drift(),
+    )
 
 
-def evaluate_site(asked: SiteCaller) -> tuple[Evaluation, list[Finding]]:
+def evaluate_site(asked: SiteCaller) -> SiteResult:
     """Score a bundle or a graph, and write the report if one is asked for."""
     report = asked.report and ours_to_replace(asked.report, REPORT_MARK, "report")
     engine = load_engine(asked.bundle)
     bundle, params = engine.bundle, site_params(engine.bundle, asked, refits=False)
 
-    def scored(site: Site) -> tuple[Evaluation, list[Finding]]:
-        unfamiliar = site.scored.far(bundle) | site.split.rows["unlike"].to_numpy(bool)
+    def scored(site: Site) -> SiteResult:
+        earlier = [*site.census.findings, *about_unknown(site.unknown, bundle.classes)]
+        if not len(site.split):
+            findings = [*earlier, *about_drift(site.drift, None)]
+            return SiteResult(None, findings, site.unknown, bundle.classes)
+        unlike = site.split.rows["unlike"].to_numpy(bool)
+        unfamiliar = bundle.is_unfamiliar(site.scored.novelty) | unlike
         caveats = [finding for finding in bundle.calibration.findings if finding.code == UNCHECKED]
         evaluation, findings = evaluate_model(
             bundle.calibration,
             None,
             site.outputs,
             params.calibration,
-            [*site.census.findings, *caveats],
+            [*earlier, *caveats],
             unfamiliar if bundle.familiarity or unfamiliar.any() else None,
-            bundle.threshold_rows,
+            site.drift,
         )
         if report:
             heatmaps = _mistakes_drawn(engine, site, evaluation)
             run = Run(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
             write_text(report, render(run))
-        return evaluation, findings
+        return SiteResult(evaluation, findings, site.unknown, bundle.classes)
 
     with scratch_folder() as scratch:
-        return scored(read_site(engine, params, scratch))
+        return scored(read_site(engine, params, scratch, keeps_unknown=True))
 
 
 def _mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
@@ -114,8 +147,16 @@ def _mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[
     return dict(zip(mistakes.row, map(overlay, pictures, heat), strict=True))
 
 
-def site_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def site_json(result: SiteResult) -> str:
     """What `calitune evaluate --json` prints. Accuracy is that of `predict`'s labels."""
+    evaluation = result.evaluation
+    always = {
+        "findings": result.findings,
+        "classes": result.classes,
+        "unknown_classes": result.unknown,
+    }
+    if evaluation is None:
+        return to_json(to_jsonable_python({"rows": 0, **always}))
     shipped, scores = evaluation.shipped, evaluation.regimes[evaluation.chosen].test
     assert shipped is not None and scores is not None
     figures = {
@@ -130,8 +171,7 @@ def site_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
         "referred": shipped.referred.value,
         "unfamiliar": shipped.unfamiliar and shipped.unfamiliar.value,
         "targets": {name: check.verdict for name, check in shipped.targets.items()},
-        "findings": findings,
-        "classes": evaluation.classes,
+        **always,
         "shipped": shipped,
         "details": scores,
     }

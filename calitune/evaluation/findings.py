@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from calitune.calibration import proportions
-from calitune.calibration.familiarity import has_drifted
 from calitune.calibration.findings import is_small, size_in_words
 from calitune.calibration.rules import RULES, Sensitivity
 from calitune.core.callers import caller
@@ -185,16 +184,7 @@ def _gaps(shipped: Shipped) -> str:
     )
 
 
-def about_drift(
-    shipped: Shipped, expected: float, threshold_rows: int | None, regime: str | None
-) -> Iterator[Finding]:
-    """By the test that `calitune predict` applies to a batch."""
-    found = shipped.unfamiliar
-    if found and has_drifted(found.count, found.rows, expected, threshold_rows):
-        yield Finding(
-            "unfamiliar_images",
-            regime,
-            f"Of the held-out images, {_in_words(found)} are unlike the training images, where "
-            f"about {100 * expected:g}% would be. They are referred. Look for another source, "
-            "device or way of saving the files.",
-        )
+def about_drift(drift: str | None, regime: str | None) -> Iterator[Finding]:
+    """`drift` is from the test that `calitune predict` applies to a batch."""
+    if drift:
+        yield Finding("unfamiliar_images", regime, f"The held-out images have drifted: {drift}")

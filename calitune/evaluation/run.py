@@ -51,13 +51,13 @@ def evaluate_run(
     earlier: Sequence[Finding] = (),
     unfamiliar: np.ndarray | None = None,
     unfamiliar_val: np.ndarray | None = None,
-    threshold_rows: int | None = None,
+    drift: str | None = None,
 ) -> tuple[Evaluation, list[Finding]]:
     """Assess each regime, and compare the last with the first. The mappings are by regime.
 
     `earlier` findings come first in the result. `unfamiliar`, (N,) booleans, marks the held-out
     rows that the bundled model refers as unlike its training images, and `unfamiliar_val` the
-    validation rows. `threshold_rows` is how many images chose that threshold.
+    validation rows. `drift` says how the held-out rows have drifted, if they have.
     """
     if any((split.targets == UNKNOWN).all() for split in test.values()):
         raise CalituneError("every label of every held-out image is unknown.")
@@ -88,8 +88,7 @@ def evaluate_run(
                 shipped, independent_units(chooser.groups, len(chooser))
             )
         findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
-        expected = models[bundled].decision.unfamiliar_share
-        findings += found.about_drift(shipped, expected, threshold_rows, _regime(bundled))
+        findings += found.about_drift(drift, _regime(bundled))
     if test and len(calibrations) > 1:
         first, *_, last = calibrations
         verdict = NO_DIFFERENCE
@@ -122,14 +121,14 @@ def evaluate_model(
     settings: CalibrationParams,
     earlier: Sequence[Finding] = (),
     unfamiliar: np.ndarray | None = None,
-    threshold_rows: int | None = None,
+    drift: str | None = None,
 ) -> tuple[Evaluation, list[Finding]]:
     """One model outside a pipeline, on the rows that calibrated it, on others, or on both."""
     splits = ({} if split is None else {OUTSIDE: split} for split in (val, test))
     val_by_name, test_by_name = splits
     calibrations = {OUTSIDE: calibration}
     return evaluate_run(
-        calibrations, val_by_name, test_by_name, settings, earlier, unfamiliar, None, threshold_rows
+        calibrations, val_by_name, test_by_name, settings, earlier, unfamiliar, None, drift
     )
 
 
@@ -202,7 +201,7 @@ def _thresholds_at_work(calibration: Calibration, results: Results) -> DecisionS
     kept = score_decisions(rows, results.settings).decided_accuracy
     return DecisionScores(
         referral=Referral(
-            threshold=calibration.thresholds.referral,
+            threshold=calibration.least_confidence,
             kept=kept.rows / len(test),
             accuracy=kept.value,
             interval=kept.interval,

@@ -25,6 +25,16 @@ from calitune.probe.self_training import Teacher
 class Finetuned(Trained):
     history: list[Epoch]  # under cross-validation, the mean of the folds'
     cost: Cost
+    # (folds, N, D) from each fold's model. The final one has trained on every row, so its own
+    # features cannot show how familiar a new image would be.
+    fold_features: np.ndarray
+
+
+@dataclass(frozen=True)
+class _FoldResult:
+    logits: np.ndarray  # of its validation rows
+    features: np.ndarray  # of the whole pool
+    done: Progress
 
 
 def choose_recipe(
@@ -61,15 +71,18 @@ def finetune(
         features = _pool_features(final, pool)
         require_finite(float(np.abs(features).max()), recipe)
 
-    validated = folds if final.val_logits is None else [(final.val_logits, final.done)]
+    validated = [(fold.logits, fold.done) for fold in folds]
+    if final.val_logits is not None:
+        validated = [(final.val_logits, final.done)]
     val = pool.outputs([logits for logits, _ in validated], probe.val.task)
     history = _mean_history([done for _, done in validated], pool)
-    costs = [final.done.cost, *(done.cost for _, done in folds)]
+    costs = [final.done.cost, *(fold.done.cost for fold in folds)]
     cost = final.done.cost.replace(
         seconds=sum(cost.seconds for cost in costs),
         images_seen=sum(cost.images_seen for cost in costs),
     )
-    return Finetuned(final.model, features, val, history, cost)
+    by_fold = np.array([fold.features for fold in folds], np.float32).reshape(-1, *features.shape)
+    return Finetuned(final.model, features, val, history, cost, by_fold)
 
 
 def _fold(
@@ -80,14 +93,14 @@ def _fold(
     seed: int,
     checkpoint: Checkpoint | None,
     teachers: Sequence[Teacher],
-) -> tuple[np.ndarray, Progress]:
-    """A fold's validation logits. Only those are kept, so its model is never written to disk."""
+) -> _FoldResult:
+    """Only this result is kept, so a fold's model is never written to disk."""
     name = f"fold {number + 1} of {len(pool.folds)}"
     kept = checkpoint.of_fold(number) if checkpoint else None
     if kept and (saved := kept.load()):
         tensors, done = saved
         progress.say(f"Resuming after {name}.")
-        return tensors["logits"].numpy(), done
+        return _FoldResult(tensors["logits"].numpy(), tensors["features"].numpy(), done)
     own = pool.only(pool.folds[number])
     # The probe's head has seen this fold's labels, so the fold starts from one that has not.
     if teachers:
@@ -97,9 +110,11 @@ def _fold(
         start, guessed = with_head_for(probe.model, probe.features, own), None
     run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ", guessed=guessed)
     assert run.val_logits is not None
+    features = features_of(fuse_batchnorm(run.model), pool.split.images, "features")
     if kept:
-        kept.save({"logits": torch.from_numpy(run.val_logits)}, run.done)
-    return run.val_logits, run.done
+        arrays = {"logits": run.val_logits, "features": features}
+        kept.save({key: torch.from_numpy(array) for key, array in arrays.items()}, run.done)
+    return _FoldResult(run.val_logits, features, run.done)
 
 
 def _pool_features(run: Run, pool: Pool) -> np.ndarray:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
 from calitune.core.card import Cost, Epoch
@@ -87,6 +89,7 @@ def _probe_stands_in(params: Params, workspace: Workspace, *call: str) -> bool:
             if not workspace.is_project or os.environ.get("RANK", "0") == "0":
                 progress.say("finetune.epochs is 0, so the probe stays as it is.")
                 copy_probe(paths.model, val_logits, partial(paths.features, split="pool"))
+                workspace.save_features("finetune", "folds", np.empty(0, np.float32))
                 Cost().save(workspace / paths.cost("finetune"))
                 write(workspace / paths.HISTORY, [])
                 Changes().save(workspace / paths.CHANGES)

@@ -11,10 +11,12 @@ import pandas as pd
 from PIL import Image
 
 from calitune.calibration.bundle import Bundle
+from calitune.calibration.drift import Batch
 from calitune.calibration.prevalence import UNCHECKED
 from calitune.core import progress
 from calitune.core.errors import abridge
 from calitune.core.tables import write_table
+from calitune.prediction.drift import add_predictions
 from calitune.prediction.predictor import Prediction
 
 COLUMNS = ["path", "label", "confidence", "refer"]
@@ -64,6 +66,9 @@ class Tally:
     reasons: Counter[str | None] = field(default_factory=Counter)
     notes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
+    def __post_init__(self) -> None:
+        self._batch = Batch(self.bundle)
+
     def counting(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
         """Pass the predictions on. An unreadable image is named at once."""
         for each in predictions:
@@ -73,6 +78,7 @@ class Tally:
             else:
                 self.predicted += 1
                 self.reasons[each.reason] += 1
+                add_predictions(self._batch, [each])
             if each.unlike:
                 self.notes[f"referred as unfamiliar, {each.unlike}"].append(each.path)
             if each.converted:
@@ -93,7 +99,7 @@ class Tally:
         return text
 
     def drift(self) -> str | None:
-        return self.bundle.drift_warning(self.reasons["unfamiliar"], self.predicted)
+        return self._batch.warning()
 
     def warnings(self) -> str:
         lines = [

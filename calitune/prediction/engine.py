@@ -8,6 +8,7 @@ import numpy as np
 
 from calitune.calibration.bundle import Bundle
 from calitune.calibration.decisions import Decisions, decide
+from calitune.calibration.mahalanobis import Novelty, joined
 from calitune.core import progress
 
 
@@ -16,14 +17,10 @@ class Scored:
     """What a model makes of N pictures, before calibration."""
 
     logits: np.ndarray  # (N, K)
-    distances: np.ndarray  # (N,) from the training images; 0 for a bundle without familiarity
+    novelty: Novelty[np.ndarray]  # 0 where the bundle does not measure it
 
     def decisions(self, bundle: Bundle) -> Decisions:
         return decide(bundle.calibration, bundle.task, self.logits)
-
-    def far(self, bundle: Bundle) -> np.ndarray:
-        """(N,) whether each picture lies beyond the bundle's threshold."""
-        return self.distances > bundle.unfamiliar_distance
 
 
 class Engine(Protocol):
@@ -45,5 +42,5 @@ def batches_of(pictures: Sequence[np.ndarray] | np.ndarray, size: int) -> Iterat
 def scores_of(engine: Engine, pictures: Sequence[np.ndarray] | np.ndarray) -> Scored:
     """Of any number of pictures, a batch at a time."""
     parts = [engine.score(batch) for batch in batches_of(pictures, engine.batch_size)]
-    logits, distances = zip(*((part.logits, part.distances) for part in parts), strict=True)
-    return Scored(np.concatenate(logits), np.concatenate(distances))
+    logits = np.concatenate([part.logits for part in parts])
+    return Scored(logits, joined([part.novelty for part in parts]))

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from calitune.calibration.bundle import Bundle, Provenance
+from calitune.calibration.mahalanobis import unmeasured
 from calitune.calibration.params import DecisionParams
 from calitune.calibration.stored import NO_THRESHOLDS, Calibration
 from calitune.core.errors import CalituneError, reason
@@ -15,8 +16,9 @@ from calitune.core.records import parse
 from calitune.dataset.pixels.images import thread_count
 from calitune.prediction.engine import Scored
 
-# The graph's own names for two of its inner tensors.
-LOGITS, DISTANCES = "calitune_logits", "calitune_distances"
+# The graph's own names for some of its inner tensors. Files of 0.2.0 have only the distances.
+LOGITS = "calitune_logits"
+NOVELTY = {part: f"calitune_{part}" for part in ("distances", "ratios", "nearest")}
 PIXELS_A_BATCH = 2**17
 
 
@@ -28,8 +30,9 @@ class OnnxEngine:
             raise CalituneError(f"there is no file {path}.")
         content = path.read_bytes()
         self._has_logits = LOGITS.encode() in content  # files of 0.1.0 have not
+        self._novelty = {part: name for part, name in NOVELTY.items() if name.encode() in content}
         if self._has_logits:
-            content += _as_outputs(LOGITS, DISTANCES)
+            content += _as_outputs(LOGITS, *self._novelty.values())
         try:
             self._session = open_session(content, threads)
         except Exception as error:  # ONNX Runtime's errors share no class
@@ -46,10 +49,13 @@ class OnnxEngine:
 
     def score(self, pictures: np.ndarray) -> Scored:
         if self._has_logits:
-            return Scored(*self._session.run([LOGITS, DISTANCES], {"images": pictures}))
+            names = [LOGITS, *self._novelty.values()]
+            logits, *parts = self._session.run(names, {"images": pictures})
+            measured = dict(zip(self._novelty, parts, strict=True))
+            return Scored(logits, unmeasured(len(logits))._replace(**measured))
         [probabilities] = self._session.run(None, {"images": pictures})
         logits = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
-        return Scored(logits, np.zeros(len(logits)))
+        return Scored(logits, unmeasured(len(logits)))
 
     def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:
         raise CalituneError("heatmaps need gradients: give the bundle's folder, not an .onnx file.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from calitune.calibration.bundle import open_bundle, read_statistics
-from calitune.calibration.familiarity import FeatureStatistics
+from calitune.calibration.mahalanobis import FeatureStatistics, Novelty
 from calitune.network.classifier import Classifier
 from calitune.network.heatmaps import heat_of
 from calitune.network.inference import batch_size, fuse_batchnorm, in_batches
@@ -15,7 +15,7 @@ from calitune.prediction.engine import Scored
 
 
 class Scorer(nn.Module):
-    """Maps the features of every stage to logits and distances, so one pass gives both."""
+    """Maps the features of every stage to logits and novelty, so one pass gives both."""
 
     def __init__(self, model: Classifier, statistics: FeatureStatistics[np.ndarray] | None) -> None:
         super().__init__()
@@ -25,11 +25,12 @@ class Scorer(nn.Module):
             parts = {k: torch.tensor(v, device=model.device) for k, v in vars(statistics).items()}
             self.statistics = FeatureStatistics(**parts)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor) -> tuple[Tensor, Novelty[Tensor]]:
         logits = self.model.classify(features)
         if self.statistics is None:
-            return logits, torch.zeros_like(logits[:, 0])
-        return logits, self.statistics.squared_distances(features).amin(1).relu().sqrt()
+            first = logits[:, 0]
+            return logits, Novelty(*(torch.zeros_like(first) for _ in Novelty._fields))
+        return logits, self.statistics.novelty(features, torch)
 
 
 class TorchEngine:
@@ -43,10 +44,12 @@ class TorchEngine:
 
     def score(self, pictures: np.ndarray) -> Scored:
         def side_by_side(batch: Tensor) -> Tensor:
-            return torch.column_stack(self.scorer(self.model.embed(batch)))
+            logits, novelty = self.scorer(self.model.embed(batch))
+            return torch.column_stack([*novelty, logits])
 
-        both = in_batches(self.model, side_by_side, pictures)
-        return Scored(logits=both[:, :-1], distances=both[:, -1])
+        columns = in_batches(self.model, side_by_side, pictures)
+        distances, ratios, nearest = columns[:, :3].T
+        return Scored(columns[:, 3:], Novelty(distances, ratios, nearest.astype(int)))
 
     def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return heat_of(self.model, pictures, labels)

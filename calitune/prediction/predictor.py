@@ -31,6 +31,10 @@ class Prediction:
     unlike: str | None = None  # how the file differs from the training files, which refers it
     converted: str | None = None  # what was done to make it like them
     heatmap: np.ndarray | None = field(default=None, compare=False, repr=False)  # uint8 RGB
+    # If the bundle measures them: `distance` over the average distance to all classes, which is
+    # near 1 for an image that fits no class better than another; and the nearest of their means.
+    distance_ratio: float | None = None
+    nearest_mean: int | None = None
 
 
 class Predictor:
@@ -78,14 +82,16 @@ def predict_batch(
     bundle = engine.bundle
     pixels = np.stack([picture.pixels for _, picture in batch])
     scored = engine.score(pixels)
-    decisions, far = scored.decisions(bundle), scored.far(bundle)
+    decisions, novelty = scored.decisions(bundle), scored.novelty
+    unfamiliar = bundle.is_unfamiliar(novelty)
+    has_ratios = bundle.familiarity is not None and bundle.familiarity.reference is not None
     labels = bundle.task.as_text(decisions.labels)
     shown = bundle.task.leading_class(decisions.labels, decisions.probabilities)
     heat = engine.heat(pixels, shown) if heatmaps else None
     for row, (name, picture) in enumerate(batch):
         reason: Literal["unsure", "unfamiliar"] | None = None
         # The confidence of an unfamiliar image means little, so that reason comes first.
-        if far[row] or picture.unlike:
+        if unfamiliar[row] or picture.unlike:
             reason = "unfamiliar"
         elif decisions.unsure[row]:
             reason = "unsure"
@@ -98,10 +104,12 @@ def predict_batch(
             probabilities=dict(zip(bundle.classes, probabilities, strict=True)),
             reason=reason,
             set=list(compress(bundle.classes, decisions.sets[row])),
-            distance=float(scored.distances[row]) if bundle.familiarity else None,
+            distance=float(novelty.distances[row]) if bundle.familiarity else None,
             unlike=picture.unlike,
             converted=picture.converted,
             heatmap=None if heat is None else overlay(picture.pixels, heat[row]),
+            distance_ratio=float(novelty.ratios[row]) if has_ratios else None,
+            nearest_mean=int(novelty.nearest[row]) if has_ratios else None,
         )
 
 

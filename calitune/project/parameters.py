@@ -30,6 +30,7 @@ HARMLESS_DEFAULTS = {
     "data.subgroup_columns",
     "data.unknown_labels",
     "data.unlabelled",
+    "decision.min_confidence",
     "decision.rule",
     "model.revision",
 }

@@ -193,6 +193,9 @@ def _steps(
     """In the order of their urgency."""
     you, shipped = caller(), evaluation.shipped
     assert shipped is not None
+    if any(finding.code == "unknown_classes" for finding in actions):
+        # They explain the drift, and recalibrating would not teach the model a class.
+        actions = [finding for finding in actions if finding.code != "unfamiliar_images"]
     urgent = [f for f in actions if f.code in KINDS and KINDS[f.code].severity == "urgent"]
     for finding in urgent:
         yield _step_for(finding, shipped)
@@ -225,7 +228,7 @@ def _naming_the_tool(step: Step) -> Step:
 
 def _step_for(finding: Finding, shipped: Shipped) -> Step:
     you = caller()
-    if you.trains and finding.code in ACTIONS:
+    if finding.code in ACTIONS and (you.trains or finding.code == "unknown_classes"):
         return Step(ACTIONS[finding.code], you.run_again(), finding)
     if not you.trains and finding.code in NEW_THRESHOLDS:
         action = "Recalibrate the model on these images."

@@ -41,9 +41,10 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
         "placeholder_label": "A label such as -1, which often means no label, is a class",
         "duplicates": "One picture is in two splits, or has two labels",
         "near_duplicates": "A resized or recompressed copy seems to be in two splits",
+        "unknown_classes": "`calitune evaluate` was given a class that the bundle lacks",
         "unfamiliar_images": (
-            "Significantly more held-out images are unfamiliar (out of distribution) than three "
-            "times `decision.unfamiliar_share`: the test of drift that `predict` applies"
+            "The held-out images fit the known classes significantly worse than validation's, or "
+            "many lie far from all (out of distribution): the test of drift that `predict` applies"
         ),
         "subgroup_gap": "A subgroup does significantly worse than the other held-out images",
         "referral_unsupported": "Validation cannot support the target accuracy",
@@ -114,6 +115,7 @@ _CODES_BY_ACTION = {
         "class_never_predicted errors_escape_referral class_absent label_too_rare "
         "sensitivity_unsupported sensitivity_assumed"
     ),
+    "Train a model that knows the new classes, and run again.": "unknown_classes",
     "Find out why some images do worse than others.": "unfamiliar_images subgroup_gap",
 }
 ACTIONS = {code: action for action, codes in _CODES_BY_ACTION.items() for code in codes.split()}

@@ -38,9 +38,9 @@ def eager():
 def in_graph(calibration, split):
     """The labels of the graph's second half, which is given logits as its features."""
     bundle = SimpleNamespace(
-        calibration=calibration, task_name=split.task.name, unfamiliar_distance=np.inf
+        calibration=calibration, task_name=split.task.name, is_unfamiliar=lambda _: False
     )
-    decider = Decider(lambda logits: (logits, torch.zeros(len(logits))), bundle)
+    decider = Decider(lambda logits: (logits, ()), bundle)
     return decider(torch.tensor(split.logits, dtype=torch.float32))[1].numpy()
 
 

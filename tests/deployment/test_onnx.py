@@ -36,6 +36,8 @@ def test_both_predictors_agree_referrals_included(graph, made, site, noise):
     for old, new in zip(on_torch, on_onnx, strict=True):
         assert (new.path, new.label, new.reason) == (old.path, old.label, old.reason)
         assert new.set == old.set and new.distance == pytest.approx(old.distance, rel=1e-3)
+        assert new.distance_ratio == pytest.approx(old.distance_ratio, rel=1e-3)
+        assert new.nearest_mean == old.nearest_mean
         assert new.probabilities == pytest.approx(old.probabilities, abs=1e-4)
 
 
@@ -94,6 +96,21 @@ def test_a_file_of_0_1_0_gives_its_probabilities_and_referrals(graph, digits, tm
     np.testing.assert_allclose([p.confidence for p in predictions], expected.max(1), atol=1e-5)
     unsure = expected.max(1) < json.loads(kept["referral_threshold"])
     assert 0 < unsure.sum() == pytest.approx(sum(p.refer for p in predictions), abs=1)
+
+
+def test_a_file_of_0_2_0_refers_by_the_distance_alone(graph, site, noise, tmp_path):
+    content = graph.read_bytes()
+    for part in (b"ratios", b"nearest"):
+        content = content.replace(b"calitune_" + part, b"anything_" + part)
+    model = onnx.load_from_string(content)
+    stored = json.loads({entry.key: entry.value for entry in model.metadata_props}["bundle"])
+    stored["familiarity"] = {key: stored["familiarity"][key] for key in ("threshold", "rows")}
+    onnx.helper.set_model_props(model, {"bundle": json.dumps(stored | {"format": 2})})
+    onnx.save(model, tmp_path / "old.onnx")
+    old, new = (list(Predictor(x).predict([site, noise])) for x in (tmp_path / "old.onnx", graph))
+    far = [p.distance > stored["familiarity"]["threshold"] for p in new]
+    assert [p.reason == "unfamiliar" for p in old] == far and old[0].distance_ratio is None
+    assert 0 < sum(far) < sum(p.reason == "unfamiliar" for p in new)
 
 
 def test_heatmaps_ask_for_the_bundle(graph, noise):

@@ -165,6 +165,50 @@ def test_scratch_pictures_are_unmapped_before_they_are_deleted(
     assert bool(result.exit_code) == is_interrupted != any(tmp_path.iterdir())
 
 
+def test_evaluate_scores_the_known_classes_and_counts_the_others(
+    calitune, made, site, noise, tmp_path
+):
+    before = json.loads(calitune("evaluate", made, site, "--json").stdout)
+    folder = shutil.copytree(site, tmp_path / "site")
+    shutil.copytree(site / "3", folder / "_3")
+    (folder / "snow").mkdir()
+    for number, picture in enumerate(noise):
+        Image.fromarray(picture).save(folder / f"snow/{number}.png")
+    result = calitune("evaluate", made, folder, "--json", "--out", tmp_path / "out")
+    figures, threes = json.loads(result.stdout), list(Predictor(made).predict(site / "3"))
+    assert before["unknown_classes"] == {} and figures["classes"] == before["classes"]
+    for name in ("rows", "accuracy", "nll", "referred"):
+        assert figures[name] == pytest.approx(before[name], abs=1e-4)
+    referred = pytest.approx(np.mean([p.refer for p in threes]), abs=1e-5)
+    assert figures["unknown_classes"] == {
+        "_3": {"rows": len(threes), "referred": referred},
+        "snow": {"rows": 20, "referred": 1},
+    }
+    [message] = [f["message"] for f in figures["findings"] if f["code"] == "unknown_classes"]
+    assert "'snow' (0 of 20 images escape" in message and message.count("misspelling") == 1
+    assert "'_3' looks like a misspelling of '3'" in message
+    assert "images escape referral" in (tmp_path / "out/report.html").read_text()
+    with pytest.raises(CalituneError, match=r"does not know.*misspelling of '3'"):
+        calitune("recalibrate", made, folder, "--out", tmp_path / "new")
+
+    shutil.move(folder / "snow", (only_new := tmp_path / "only") / "snow")
+    figures = json.loads(calitune("evaluate", made, only_new, "--json").stdout)
+    assert figures["rows"] == 0 and list(figures["unknown_classes"]) == ["snow"]
+    assert "0 of 20 images escape" in calitune("evaluate", made, only_new).stdout
+
+
+def test_a_least_confidence_refers_more_and_changes_no_label(calitune, made, site, tmp_path):
+    for name, least in {"usual": 0, "strict": 0.97}.items():
+        option = f"decision.min_confidence={least}"
+        calitune("recalibrate", made, site, "--out", tmp_path / name, "-S", option)
+    usual, strict = (list(Predictor(tmp_path / x).predict(site / "8")) for x in ("usual", "strict"))
+    assert [p.label for p in strict] == [p.label for p in usual]
+    assert [p.refer for p in strict] == [p.refer or p.confidence < 0.97 for p in usual]
+    assert sum(p.refer for p in strict) > sum(p.refer for p in usual)
+    assert open_bundle(tmp_path / "strict").familiarity.rows == 400
+    assert sum(open_bundle(tmp_path / "strict").familiarity.reference.rows) == 400
+
+
 def test_evaluate_and_predict_agree_about_drift(calitune, made, site, noise, tmp_path):
     folder, verdicts = shutil.copytree(site / "3", tmp_path / "site/3").parent, []
     for strange in (noise[:7], noise):

@@ -77,12 +77,6 @@ def test_errors_that_escape_referral_are_counted_by_class_and_named():
     assert "'class0'" not in found["errors_escape_referral"]
 
 
-@pytest.mark.parametrize(("count", "named"), [(0, False), (35, False), (100, True)])
-def test_unfamiliar_images_are_named_when_significant(count, named):
-    _, found = evaluated(softmax_model(0, 300), softmax_model(1, 1000), np.arange(1000) < count)
-    assert ("unfamiliar_images" in found) == named
-
-
 @pytest.mark.parametrize(("scale", "noise"), [(3, "is statistically"), (1.05, "is not")])
 def test_calibration_that_hurts_is_reported_and_kept(scale, noise):
     model = softmax_model(0, 500)

@@ -41,6 +41,12 @@ def test_every_row_is_validated_once_and_the_last_run_trains_on_all(unbroken, fo
     assert unbroken.history[-1].val_loss == pytest.approx(unbroken.val.nll().mean())
 
 
+def test_each_fold_keeps_its_own_models_features(unbroken):
+    first, second, _ = unbroken.fold_features
+    assert first.shape == unbroken.features.shape
+    assert not np.allclose(first, second) and not np.allclose(first, unbroken.features)
+
+
 def test_a_folds_own_labels_do_not_reach_its_logits(folded_probe, folded_pool, unbroken):
     own = folded_pool.folds[0].validation
     targets = folded_pool.split.targets.copy()

@@ -118,6 +118,25 @@ def test_evaluate_agrees_with_predict(calitune, multi, site, labelled, tmp_path)
     assert "loop" in (tmp_path / "report.html").read_text()
 
 
+def test_evaluate_counts_an_unknown_label_and_scores_the_others(calitune, multi, site, labelled):
+    some = labelled.iloc[::5].copy()
+    some.to_csv(site / "known.csv", index=False)
+    some.loc[some.index[:9], "label"] = (some.label[:9] + "|loopy").str.lstrip("|")
+    some.to_csv(site / "more.csv", index=False)
+    try:
+        known, more = (
+            json.loads(calitune("evaluate", multi, site, "--table", name, "--json").stdout)
+            for name in ("known.csv", "more.csv")
+        )
+    finally:
+        for name in ("known.csv", "more.csv"):
+            (site / name).unlink()
+    referred = [p.refer for p in Predictor(multi).predict([site / x for x in some.path[:9]])]
+    expected = {"rows": 9, "referred": pytest.approx(np.mean(referred), abs=1e-5)}
+    assert more["unknown_classes"] == {"loopy": expected} and more["details"] == known["details"]
+    assert "'loopy' looks like a misspelling of 'loop'" in str(more["findings"])
+
+
 def test_labels_mend_a_shifted_bundle(calitune, multi, site, labelled, tmp_path):
     calitune("recalibrate", multi, "--prevalence", "loop=99%", "--out", tmp_path / "wrong")
     table = ["--table", "tags.csv", "--out", tmp_path / "new"]

@@ -1,0 +1,54 @@
+"""What becomes of a site's images of classes that the bundle lacks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calitune.core.errors import abridge
+from calitune.core.records import Finding
+from calitune.core.split import Split
+from calitune.core.task import Task
+from calitune.dataset.classes import NAMES_SHOWN, about_misspellings
+
+
+@dataclass(frozen=True)
+class UnknownClass:
+    rows: int
+    referred: float  # the proportion of them, for any reason
+
+
+def known_part(split: Split, task: Task) -> tuple[np.ndarray, Split]:
+    """The rows that `task` can score, and the split of them. Later classes are unknown to it."""
+    if task.exclusive:
+        rows = np.flatnonzero(split.targets < len(task.classes))
+        return rows, split.take(rows)
+    return np.arange(len(split)), replace(split, targets=split.targets[:, : len(task.classes)])
+
+
+def count_unknown(
+    task: Task, known: int, targets: np.ndarray, referred: np.ndarray
+) -> dict[str, UnknownClass]:
+    """For each of the task's classes after the first `known`."""
+    counted = {}
+    for label, name in enumerate(task.classes[known:], known):
+        members = targets == label if task.exclusive else targets[:, label] == 1
+        if members.any():  # its files may all be unreadable
+            counted[name] = UnknownClass(int(members.sum()), float(referred[members].mean()))
+    return counted
+
+
+def about_unknown(unknown: Mapping[str, UnknownClass], classes: Sequence[str]) -> Iterator[Finding]:
+    if not unknown:
+        return
+    counts = (
+        f"{name!r} ({round(each.rows * (1 - each.referred)):,} of {each.rows:,} images escape "
+        "referral)"
+        for name, each in unknown.items()
+    )
+    sentences = [
+        f"The bundle does not know the class {abridge(counts, NAMES_SHOWN)}.",
+        "The scores are of the known classes alone.",
+        *about_misspellings(list(unknown), classes),
+    ]
+    yield Finding("unknown_classes", None, " ".join(sentences))
