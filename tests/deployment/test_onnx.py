@@ -62,12 +62,14 @@ def test_it_imports_only_what_the_small_install_has(graph, noise, tmp_path):
     assert set(small["dependencies"]) < {
         *full["dependencies"],
         *full["optional-dependencies"]["onnx"],
+        *full["optional-dependencies"]["web"],
     }
     owners = packages_distributions()
     used = {owner.replace("_", "-").lower() for name in modules for owner in owners.get(name, [])}
     of_pydantic = {"pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"}
     declared = {re.match(r"[\w-]+", line)[0] for line in small["dependencies"]}
-    assert used - of_pydantic - {"calitune"} == declared
+    of_server = {"fastapi", "prometheus-client", "python-multipart", "typer", "uvicorn"}
+    assert used - of_pydantic - {"calitune"} == declared - of_server
 
 
 def test_a_damaged_or_foreign_file_is_named(graph, tmp_path):

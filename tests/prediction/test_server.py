@@ -361,7 +361,7 @@ def test_the_command_names_what_stops_it(calitune, made, tmp_path, monkeypatch):
 def test_the_small_install_serves_and_finishes_what_it_accepted(graph, made, image, stop):
     program = (
         "import sys\n"
-        "sys.modules.update(dict.fromkeys(['torch', 'pandas', 'yaml', 'jinja2', 'dvc']))\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'pandas', 'scipy', 'yaml', 'jinja2', 'dvc']))\n"
         "from calitune.cli.serve import main; main()"
     )
     command = [sys.executable, "-c", program, "serve", graph, "--port", "0"]
