@@ -200,7 +200,7 @@ def test_drift_comes_and_goes_in_the_log_the_health_and_the_metrics(serve, log, 
     post_form(client, files[:100])
     assert state() == (False, 0) and log == []
     post_form(client, [("noise.png", encoded(pixels)) for pixels in noise] * 5)
-    assert len(log) == 1 and log[0].startswith("warning: ")  # before anyone has asked
+    assert len(log) == 1 and log[0].startswith("warning")  # before anyone has asked
     assert state() == (True, 1)
     post_form(client, files[100 : 100 + WINDOW])
     assert state() == (False, 0) and "no longer" in log[-1]

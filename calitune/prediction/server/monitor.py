@@ -87,7 +87,7 @@ class Monitor:
         if self._untested:
             warning = drift_warning(self._bundle, self._window)
             if warning and not self._warning:
-                self._log(f"warning: in the last {len(self._window)} images, {warning}")
+                self._log(f"warning, for the last {len(self._window)} images: {warning}")
             elif self._warning and not warning:
                 self._log(f"The last {len(self._window)} images no longer show drift.")
             self._warning, self._untested = warning, 0
