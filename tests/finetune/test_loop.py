@@ -11,7 +11,7 @@ import torch
 from calitune import inspect_training
 from calitune.core import cache
 from calitune.core.errors import CalituneError
-from calitune.core.pool import Pool
+from calitune.core.pool import Fold, Pool
 from calitune.finetune import loop
 from calitune.finetune.checkpoint import Checkpoint, fingerprint
 from calitune.finetune.loop import batches
@@ -20,7 +20,7 @@ from calitune.finetune.run import choose_recipe, finetune
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.heatmaps import heat_of
-from calitune.network.inference import fuse_batchnorm, logits_of
+from calitune.network.inference import features_of, fuse_batchnorm, logits_of
 from calitune.network.norms import batch_norms
 from calitune.probe.probe import train_probe
 from tests.checks.diagnosing import diagnosed
@@ -136,6 +136,16 @@ def test_bfloat16_trains_like_float32_and_keeps_float32_weights(probe, digits, r
     assert rough.done.history[0].train_loss == pytest.approx(
         exact.done.history[0].train_loss, rel=0.05
     )
+
+
+def test_the_saved_features_and_logits_are_those_of_the_last_epochs_model(tiny, pool, recipe_for):
+    fewer = pool.only(Fold(pool.training[:64], pool.validation[::2]))
+    start = train_probe(tiny, fewer, "all")
+    tuned = finetune(start, fewer, recipe_for(start.model, epochs=2), seed=0)
+    features = features_of(tuned.model, pool.split.images)
+    np.testing.assert_allclose(tuned.features, features, atol=1e-4)
+    logits = logits_of(tuned.model, fewer.split.take(fewer.validation).images)
+    np.testing.assert_allclose(tuned.val.logits, logits, atol=1e-4)
 
 
 def test_a_loss_that_is_not_finite_names_the_rate(train):

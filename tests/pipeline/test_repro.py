@@ -94,7 +94,9 @@ def test_with_no_epochs_the_probe_stands_alone_and_nothing_is_computed_twice(pro
 
 def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
     before = project.bytes(WEIGHTS)
+    kept = set((project.root / ".features").iterdir())
     ran, _ = project.dvc("exp", "run", "-S", "finetune.base_lr=1e-05")
+    assert kept and set((project.root / ".features").iterdir()) == kept
     assert ran == {"finetune", *AFTER_FINETUNE}
     assert project.bytes(WEIGHTS) != before
     assert project.json("models/finetune/model/model.json")["training"]["base_lr"] == 1e-5
