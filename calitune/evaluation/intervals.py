@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import ndtr
 
 from calitune.calibration import proportions
@@ -200,6 +199,8 @@ def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float
     `temperature` must be the minimum of NLL. The cut is raised by as much as the groups' slopes
     vary more than the model expects (the sandwich estimate), and for few groups.
     """
+    from scipy.optimize import brentq  # slow to import, and `diagnose` and `report` do without
+
     slopes, curvatures = nll_derivatives(val.logits, val.targets, 1 / temperature)
     group = proportions.numbered(val.groups, len(val))
     units = proportions.even_units(group)
