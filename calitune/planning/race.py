@@ -36,7 +36,7 @@ CANDIDATES = (
     "timm:resnet50.a1_in1k",
 )
 FOR_PHONES = "timm:mobilenetv3_small_100.lamb_in1k"
-SIZES = (64, 96, 128, 160, 192, 224)
+SIZES = (64, 80, 96, 112, 128, 160, 192, 224)
 
 Fits = Callable[[Classifier, Speed], bool]
 

@@ -25,7 +25,7 @@ from calitune.network.overlays import MAPS_KEPT
 
 # In start-ups of a DVC stage that builds a network.
 PROBE_STARTUPS = 2  # probe and logits
-FINETUNE_STARTUPS = 3  # finetune, diagnose and logits
+FINETUNE_STARTUPS = 2  # finetune and logits
 OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
 # Small parts, for which a typical laptop's figure is good enough.
 SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
