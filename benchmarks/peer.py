@@ -130,7 +130,8 @@ def train(
     has_batchnorm = any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules())
     rate = options.rate or (5e-4 if has_batchnorm else 5e-5)
     optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=0.01, fused=True)
-    per_epoch = len(x) // BATCH
+    count = min(BATCH, len(x))
+    per_epoch = len(x) // count
     steps = options.epochs * per_epoch
     rise = max(1, steps // 10)
 
@@ -141,10 +142,10 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     start = time.perf_counter()
     for _ in range(options.epochs):
-        for rows in torch.randperm(len(x), device=DEVICE)[: per_epoch * BATCH].view(-1, BATCH):
+        for rows in torch.randperm(len(x), device=DEVICE)[: per_epoch * count].view(-1, count):
             batch = x[rows]
             for flip in options.flips:
-                chosen = torch.rand(BATCH, 1, 1, 1, device=DEVICE) < 0.5
+                chosen = torch.rand(count, 1, 1, 1, device=DEVICE) < 0.5
                 batch = torch.where(chosen, FLIPS[flip](batch), batch)
             loss = loss_of(net.head(net.embed(batch)), y[rows])
             loss.backward()
@@ -167,7 +168,7 @@ def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]
         splitter=vision.IndexSplitter(range(len(train), len(labels))),
         item_tfms=vision.Resize(options.size),
         batch_tfms=flips if options.flips else [],
-    ).dataloaders(train + val, bs=64, num_workers=0)
+    ).dataloaders(train + val, bs=min(64, len(train)), num_workers=0)
     learner = vision.vision_learner(loaders, options.backbone)
     with learner.no_bar(), learner.no_logging():
         start = time.perf_counter()
