@@ -50,9 +50,8 @@ def _write_images(folder: Path, count: int) -> None:
 def _measure(project: Path, *arguments: str) -> tuple[float, float, float]:
     """A command's seconds, CPU seconds and peak resident megabytes."""
     start = time.perf_counter()
-    process = subprocess.Popen(
-        ["calitune", *arguments], cwd=project, env=ENVIRONMENT, stdout=subprocess.DEVNULL
-    )
+    command, quiet = ["calitune", *arguments], subprocess.DEVNULL
+    process = subprocess.Popen(command, cwd=project, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"`calitune {arguments[0]}` failed")
