@@ -247,6 +247,10 @@ class _Spellings:
 def misspellings(counts: Mapping[str, int], doubted: Iterable[str]) -> Iterator[str]:
     """Name each `doubted` class that is spelt nearly as a larger one. `counts` are of images."""
     for name in sorted(doubted):
+        for words in get_close_matches(
+            name.casefold(), [CANNOT_TELL, LEAVE_OUT], 1, LEAST_LIKENESS
+        ):
+            yield f"{name!r} was taken for a class. If {words!r} was meant, spell it so."
         # Names that differ in their numbers, such as grade 1 and grade 2, are meant to.
         larger = {
             other.casefold(): other

@@ -34,7 +34,7 @@ def tie_to_splits(
     """An image goes with its group or its copy in the source. Else, if calitune `draws` the
     held-out set, it may be drawn. The others have no split yet.
     """
-    split_of = {}
+    split_of: dict[str, str | None] = {}
     for unit in ranked_units([*source, *unlabelled], digests, params):
         tied = {entry.split for entry in unit if entry.split}
         if not tied and draws and is_held_out(unit, params):

@@ -215,7 +215,7 @@ class Session:
 def _in_order_of_drawing(entries: Sequence[Entry], seed: int) -> list[Entry]:
     """A random order in which held-out images are evenly spread, so that a short run has some."""
     shuffled = sorted(entries, key=lambda entry: rank(f"drawn {entry.content}", seed))
-    places = {}
+    places: dict[str, float] = {}
     for part in by_key((entry.split == "test", entry) for entry in shuffled).values():
         places |= {entry.id: (row + 0.5) / len(part) for row, entry in enumerate(part)}
     return sorted(shuffled, key=lambda entry: places[entry.id])

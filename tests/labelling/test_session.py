@@ -89,12 +89,14 @@ def test_a_bad_row_records_nothing_and_a_misspelling_is_named(capsys):
     with pytest.raises(CalituneError, match=r"line 3: there is no image 'unlabelled/900"):
         label(BATCH)
     assert read(paths.CORRECTIONS).empty
-    cells = {1: "green", 4: "Green", 7: "gren", 10: ""}
+    cells = {1: "green", 4: "Green", 7: "gren", 10: "", 11: "can't tell"}
     BATCH.write_text(
         "id,new_label\n" + "".join(f"unlabelled/{n}.png,{c}\n" for n, c in cells.items())
     )
     label(BATCH)
-    assert "'gren' (1 labelled) is spelt nearly as 'green' (2)" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "'gren' (1 labelled) is spelt nearly as 'green' (2)" in said
+    assert "If 'cannot tell' was meant" in said
 
 
 def test_next_overwrites_neither_unrecorded_answers_nor_another_file():
