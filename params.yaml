@@ -16,7 +16,8 @@ data:
   group_column: null       # its column of patients or scenes, which never span two splits
   subgroup_columns: []     # its columns to report results by, such as [site, sex]
   class_names: null        # names for classes that are numbered from 0, such as [benign, malignant]
-  image_size: auto         # pixels; auto is the training images' short side, within 64 to 224
+  image_size: auto         # pixels; auto is the training images' short side, but at least 64
+  max_auto_size: 224       # the most that auto makes of image_size; time grows with its square
   fit: squash              # how an image becomes square: squash, pad or crop
   bands: null              # of files with many bands, the one or three to use, such as [4, 3, 2]
   window: auto             # past 8 bits: [low, high] become black and white; auto takes percentiles

@@ -16,7 +16,7 @@ from calitune.core.errors import CalituneError, abridge
 from calitune.core.split import Pictures
 from calitune.dataset.corrections import Corrections
 from calitune.dataset.entries import Entry, Listing, Skipped, by_key, of_split
-from calitune.dataset.params import DataParams
+from calitune.dataset.params import MIN_AUTO_SIZE, DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.images import short_side
 from calitune.dataset.sources.unlabelled import PREFIX
@@ -26,7 +26,6 @@ from calitune.dataset.tasks import labelling_for
 from calitune.dataset.units import is_drawn, rank
 from calitune.dataset.unlabelled import copies_of_held_out, tie_to_splits
 
-AUTO_SIZES = (64, 224)
 SIZE_SAMPLE = 500  # headers read for the typical size
 
 
@@ -121,8 +120,8 @@ def _image_size(training: Sequence[Entry], params: DataParams) -> int:
     for entry in sorted(training, key=lambda entry: rank(entry.id, 0))[:SIZE_SAMPLE]:
         with suppress(CalituneError):  # decoding names every unreadable file
             sides.append(short_side(entry.image))
-    smallest, largest = AUTO_SIZES
-    return min(max(median_low(sides or [smallest]), smallest), largest)
+    typical = median_low(sides or [MIN_AUTO_SIZE])
+    return min(max(typical, MIN_AUTO_SIZE), params.max_auto_size)
 
 
 def refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:

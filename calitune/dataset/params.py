@@ -15,6 +15,7 @@ from calitune.core.params import (
     or_auto,
 )
 
+MIN_AUTO_SIZE = 64
 MAX_IMAGE_SIZE = 1024
 MAX_FOLDS = 20
 
@@ -64,6 +65,7 @@ class DataParams(Section):
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] | Auto = or_auto(
         f"a whole number from 16 to {MAX_IMAGE_SIZE}"
     )
+    max_auto_size: Annotated[int, Field(ge=MIN_AUTO_SIZE, le=MAX_IMAGE_SIZE)] = 224
     fit: Literal["squash", "pad", "crop"] = "squash"
     bands: Bands | None = Field(
         default=None, description="null, or one or three band numbers from 1, such as [4, 3, 2]"

@@ -41,6 +41,7 @@ SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
     *("data.window", "data.val_fraction", "data.test_fraction", "data.split_seed"),
     *("data.split_by", "data.held_out", "data.folds", "data.task", "data.unlabelled"),
+    "data.max_auto_size",
 )
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from calitune.core.errors import CalituneError
 from calitune.finetune import batchnorm
 from calitune.finetune.augment import FLIPS
+from calitune.finetune.families import family_of
 from calitune.finetune.params import FinetuneParams
 from calitune.network.classifier import Classifier
 from calitune.network.device import choose_device, has_bfloat16
@@ -83,16 +84,14 @@ def resolve(
     pretrained, few_images = model.card.pretrained, images < MANY_IMAGES
     choose("bn_policy", batchnorm.automatic_policy(pretrained, images))
     choose("batch_size", 32 if few_images else 64)
-    fold_epochs = 7 if size < LARGE_SIZE else 5
-    most_epochs = 2 * fold_epochs if cross_validated else 20  # the folds take time too
-    epochs = _epochs(model, images, values["batch_size"], most_epochs)
+    epochs, fold_epochs = _epochs(model, images, values["batch_size"], size, cross_validated)
     choose("epochs", epochs)
     if cross_validated:
         # Validation must see every value that the user gave, so only an `auto` is cut short.
         is_cut_short = pretrained and params.epochs == "auto"
         values["fold_epochs"] = min(epochs, fold_epochs) if is_cut_short else values["epochs"]
         values["fold_freeze_stages"] = params.freeze_stages
-    choose("lr_scheme", "layer" if _is_transformer(model) else "stage")
+    choose("lr_scheme", family_of(model).lr_scheme)
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
     choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps, size))
@@ -128,19 +127,19 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     return "\n".join(lines)
 
 
-def _is_transformer(model: Classifier) -> bool:
-    return not batch_norms(model) and any(
-        "attention" in type(module).__name__.lower() for module in model.modules()
-    )
-
-
-def _epochs(model: Classifier, images: int, batch_size: int, most: int) -> int:
-    epochs_for_200_steps = round(200 * batch_size / images)
+def _epochs(
+    model: Classifier, images: int, batch_size: int, size: int, cross_validated: bool
+) -> tuple[int, int]:
+    """Of the run, and the most that a fold gets. Both are first worked out for a ResNet."""
+    fold_epochs = 7 if size < LARGE_SIZE else 5
+    most = 2 * fold_epochs if cross_validated else 20  # the folds take time too
     fewest = 8 if images < MANY_IMAGES else 6
     if model.card.pretrained and model.card.features == "all" and images < MANY_IMAGES:
         fewest = 4  # a head on every stage starts much nearer to the end
+    epochs_for_200_steps = round(200 * batch_size / images)
     epochs = min(most, max(fewest, epochs_for_200_steps))
-    return epochs if model.card.pretrained else 2 * epochs
+    length = family_of(model).length if model.card.pretrained else 2
+    return int(length * epochs), int(length * fold_epochs)
 
 
 def _precision(pixels: int) -> str:
@@ -152,7 +151,7 @@ def _precision(pixels: int) -> str:
 def _decay(model: Classifier, scheme: str) -> float:
     if not model.card.pretrained:
         return 1.0
-    return 0.85 if scheme == "layer" else 0.5
+    return 0.85 if scheme == "layer" else family_of(model).stage_decay
 
 
 def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, size: int) -> float:
@@ -161,13 +160,9 @@ def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, si
         return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
     if optimizer == "sgd":
         return 0.02 if normalised else 1e-3
-    # Adam moves each weight by about the learning rate, whatever its size, and sizes differ several
-    # times between pretraining recipes. So it is set to a proportion of the typical weight.
-    proportion = 0.016 if normalised else 0.002
-    learning_rate = float(f"{proportion * _typical_weight(model):.1g}")
-    if normalised:
-        # Larger images are more like those of pretraining, so the features need less change.
-        learning_rate *= max(0.5, min(1, 64 / size))
+    learning_rate = float(f"{family_of(model).relative_lr * _typical_weight(model):.1g}")
+    # Larger images are more like those of pretraining, so the features need less change.
+    learning_rate *= max(0.5, min(1, 64 / size))
     learning_rate *= batchnorm.learning_rate_factor(model, batchnorm.POLICIES[bn_policy], steps)
     return float(f"{learning_rate:.2g}")
 

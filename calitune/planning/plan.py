@@ -123,7 +123,9 @@ def _fresh_job(params: Params, budget: Budget, workspace: Workspace, folder: Pat
     """At the images' own size, since a project's prepared ones may have lost detail."""
     started = time.perf_counter()
     with progress.shown(None):
-        at_own_size = params.data.model_copy(update={"image_size": "auto"})
+        at_own_size = params.data.model_copy(
+            update={"image_size": "auto", "max_auto_size": max(SIZES)}
+        )
         prepared = prepare(at_own_size, folder, workspace.frame, workspace.corrections)
     info, preparing = prepared.info, time.perf_counter() - started
     if workspace.is_project:  # DVC reads the source too

@@ -8,10 +8,11 @@ from calitune.network.params import DEFAULT_BACKBONE, RESNET_18
 from calitune.pipeline.params import Params
 
 SMALLEST_SIZE = 32  # pixels that the default backbone can take
+MAX_AUTO_SIZE = 128  # pixels; it then takes less time than ResNet-18 at 224, and is more accurate
 
 
-def choose_backbone(params: Params, given: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """The parameter to set, if any, and a line for the user where it is not the default.
+def choose_backbone(params: Params, given: Collection[str]) -> tuple[dict[str, object], list[str]]:
+    """The parameters to set, if any, and a line for the user where it is not the default.
 
     `given` has the dotted keys that the user set.
     """
@@ -25,4 +26,7 @@ def choose_backbone(params: Params, given: Collection[str]) -> tuple[dict[str, s
         fetch_weights(DEFAULT_BACKBONE)
     except CalituneError as error:
         return {"model.backbone": RESNET_18}, [f"model.backbone is {RESNET_18}, since {error}."]
-    return {"model.backbone": DEFAULT_BACKBONE}, []
+    chosen: dict[str, object] = {"model.backbone": DEFAULT_BACKBONE}
+    if "data.max_auto_size" not in given:
+        chosen["data.max_auto_size"] = MAX_AUTO_SIZE
+    return chosen, []

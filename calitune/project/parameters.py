@@ -27,6 +27,7 @@ HARMLESS_DEFAULTS = {
     "data.label_columns",
     "data.label_separator",
     "data.layout",
+    "data.max_auto_size",
     "data.subgroup_columns",
     "data.unknown_labels",
     "data.unlabelled",

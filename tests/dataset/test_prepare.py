@@ -60,11 +60,16 @@ def test_held_out_images_and_labels_reach_no_other_file(run, fill, put, source, 
     assert changed == {"manifest.csv", "census.json", "test/images.npy", "test/rows.npz"}
 
 
-@pytest.mark.parametrize(("side", "size"), [(8, 64), (100, 100), (230, 224)])
-def test_auto_size_is_the_typical_short_side_within_bounds(run, fill, put, side, size, capsys):
+@pytest.mark.parametrize(
+    ("side", "most", "size"), [(8, 224, 64), (100, 224, 100), (230, 224, 224), (230, 128, 128)]
+)
+def test_auto_size_is_the_typical_short_side_within_bounds(
+    run, fill, put, side, most, size, capsys
+):
     fill("a", "b", side=side)
     put("a/odd.png", side=150)
-    assert run(image_size="auto").stores["val"].images.shape[1:] == (size, size, 3)
+    prepared = run(image_size="auto", max_auto_size=most)
+    assert prepared.stores["val"].images.shape[1:] == (size, size, 3)
     assert f"image_size: {size} (auto)" in capsys.readouterr().out
 
 

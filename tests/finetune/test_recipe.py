@@ -57,6 +57,14 @@ def test_a_transformer_gets_rates_by_layer_and_hears_that_it_has_no_batchnorm(cr
     assert "frozen has nothing to act on" in describe(FinetuneParams(), recipe, vit)
 
 
+def test_a_convnext_trains_for_half_of_a_resnets_epochs_and_moves_its_stem_more(create, recipe_for):
+    resnet, convnext = create(), create("timm:test_convnext")
+    for model in (resnet, convnext):
+        model.update_card(pretrained=True, features="all")
+    recipes = [recipe_for(model, 2000) for model in (resnet, convnext)]
+    assert [(recipe.epochs, recipe.decay) for recipe in recipes] == [(4, 0.5), (2, 0.8)]
+
+
 @given(images=st.integers(2, 300), size=st.integers(2, 80))
 def test_an_epoch_has_every_image_once_and_no_batch_of_one(_tiny, recipe_for, images, size):
     count = recipe_for(_tiny, images, batch_size=size).steps_per_epoch(images)

@@ -65,6 +65,7 @@ def test_init_fetches_the_default_and_then_needs_no_network(hub, init, tmp_path)
     assert init("first") == (DEFAULT_BACKBONE, [])
     [weights] = (tmp_path / "cache").glob("*/snapshots/*/model.safetensors")
     assert weights.read_bytes() == Hub.content and DEFAULT_BACKBONE[5:] in str(weights)
+    assert load_params(tmp_path / "first/params.yaml").data.max_auto_size == 128
     hub.status = 503
     assert init("second") == (DEFAULT_BACKBONE, [])
 

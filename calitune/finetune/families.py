@@ -1,0 +1,31 @@
+"""What `auto` knows of each family of pretrained networks, from trials on validation images."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+from calitune.network.norms import batch_norms
+
+
+@dataclass(frozen=True)
+class Family:
+    # Adam moves each weight by about the learning rate, whatever its size, and sizes differ several
+    # times between pretraining recipes. So its learning rate is a proportion of the typical weight.
+    relative_lr: float
+    lr_scheme: Literal["stage", "layer"]
+    stage_decay: float
+    length: float  # of a run, relative to a ResNet's
+
+
+RESNET = Family(relative_lr=0.016, lr_scheme="stage", stage_decay=0.5, length=1)
+CONVNEXT = Family(relative_lr=0.006, lr_scheme="stage", stage_decay=0.8, length=0.5)
+TRANSFORMER = Family(relative_lr=0.002, lr_scheme="layer", stage_decay=0.5, length=0.5)
+
+
+def family_of(model: nn.Module) -> Family:
+    """The layers decide, not the name, so a backbone of any library finds its nearest family."""
+    if batch_norms(model):
+        return RESNET  # EfficientNet and MobileNet too
+    has_attention = any("attention" in type(layer).__name__.lower() for layer in model.modules())
+    return TRANSFORMER if has_attention else CONVNEXT
