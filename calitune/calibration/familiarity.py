@@ -72,7 +72,11 @@ class PoolFeatures:
         familiarity = choose_thresholds(self.as_if_new(turns), groups, proportion, is_unseen)
         if familiarity is None:
             return None
-        return familiarity, self._statistics(self.features, self.pool.training)
+        if turns.is_cross_validated and (reference := familiarity.reference):
+            # Each row also shapes the others' ratios, so their mean varies as that of half as many.
+            halved = reference.replace(rows=[count // 2 for count in reference.rows])
+            familiarity = familiarity.replace(reference=halved)
+        return familiarity, self._statistics(self.features, self._as_many_as_a_fold(turns))
 
     def turns(self, proportion: float) -> "Pool":
         """The rarest few of a small validation split would say little, so every row takes a turn.
@@ -95,6 +99,18 @@ class PoolFeatures:
             parts.append(novelty._replace(nearest=means[novelty.nearest]))  # a fold may lack one
         order = np.argsort(np.concatenate([fold.validation for fold in turns.folds]))
         return taken(joined(parts), order)
+
+    def _as_many_as_a_fold(self, turns: "Pool") -> np.ndarray:
+        """Training rows of every class. Statistics of more rows give new images higher ratios."""
+        rows = self._with_a_mean(self.pool.training)
+        of_a_fold = np.mean([len(self._with_a_mean(fold.training)) for fold in turns.folds])
+        if of_a_fold >= len(rows):
+            return rows
+        shuffled, kept = np.random.default_rng(0).permutation(rows), []
+        for mean in np.unique(self._mean_of_row[rows]):
+            own = shuffled[self._mean_of_row[shuffled] == mean]
+            kept.append(own[: max(round(len(own) * of_a_fold / len(rows)), ROWS_A_MEAN)])
+        return np.sort(np.concatenate(kept))
 
     def _statistics(self, features: np.ndarray, rows: np.ndarray) -> FeatureStatistics[np.ndarray]:
         widths = self.widths

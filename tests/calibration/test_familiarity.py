@@ -102,6 +102,18 @@ def test_no_training_row_can_be_read_from_the_statistics():
     assert np.linalg.norm(missing, axis=0).min() > 1
 
 
+def test_under_folds_new_rows_rank_no_higher_than_validations():
+    random, ranks = np.random.default_rng(0), []
+    for _ in range(30):
+        features, targets = features_of(60, random)
+        found, fitted = PoolFeatures(pool_of(targets, 0).cross_validated(), features, WIDTHS).fit(
+            0.05
+        )
+        ratios = fitted.novelty(features_of(200, random)[0]).ratios
+        ranks.append(np.mean(ratios[:, None] > found.reference.quantiles))
+    assert np.mean(ranks) == pytest.approx(0.5, abs=0.03)
+
+
 def test_too_few_rows_give_no_threshold():
     assert known(*features_of(40, np.random.default_rng(4)), 10).fit(0.02) is None
 
