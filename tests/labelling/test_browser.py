@@ -126,7 +126,8 @@ def test_from_no_labels_through_two_batches_and_a_restart_to_a_model(
 
     Project(Path()).dvc("repro")
     image = Path("..", paths.UNLABELLED, "2.png")
-    assert HOSTILE in Project(Path()).run(*CALITUNE, "predict", "models/bundle", image)
+    Project(Path()).run(*CALITUNE, "predict", "models/bundle", image, "--out", "out.csv")
+    assert list(read("out.csv")["label"]) == [HOSTILE]
     assert Project(Path()).json("metrics/summary.json")["shipped"]["val"]["accuracy"] > 0.9
 
 

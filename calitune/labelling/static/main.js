@@ -171,7 +171,7 @@ function draw() {
   const { state, queue, failures } = project;
   for (const name of Object.keys(VIEWS)) $(`#view-${name}`).ariaCurrent = name === view;
   drawNotice();
-  const saved = history.length && !failures.size ? "Saved in corrections.csv" : "";
+  const saved = failures.size ? "" : "Saved in corrections.csv";
   $("#saving").textContent = queue.length ? "Saving…" : saved;
   $("#undo").disabled = !history.length;
   if (!state) return;

@@ -114,10 +114,11 @@ function buildTile(pick, group, actions) {
   const image = $("img", element);
   image.src = pictureAddress(pick.id, "small");
   image.alt = pick.id;
-  image.onerror = async () => {
-    const reply = await fetch(image.src).then((response) => response.json());
-    image.alt = reply.detail;
-  };
+  image.onerror = () =>
+    fetch(image.src)
+      .then((response) => response.json())
+      .then(({ detail }) => (image.alt = detail))
+      .catch(() => {}); // the server is gone, and the id stands in
   element.onclick = () => actions.select(tile);
   element.ondblclick = actions.zoom;
   return tile;
