@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -47,7 +48,8 @@ class Trained:
         rows = [
             np.flatnonzero(labels.notna() & (data.table["split"] == x)) for x in ("train", "val")
         ]
-        pool = Pool.of(*(Split(each, targets[each], numbered_rows(len(each))) for each in rows))
+        train, val = (Split(each, targets[each], numbered_rows(len(each))) for each in rows)
+        pool = Pool.of(train, val)
         known = PoolFeatures(pool, data.values[np.concatenate(rows)], data.widths)
         fitted = known.fit(SHARE)
         baseline = choose_thresholds(known.as_if_new(known.turns(SHARE)), None, SHARE, False)
@@ -107,7 +109,7 @@ def _cifar10(load: Loader, split: str) -> None:
     trained, random = Trained.on(load("cifar10"), None), np.random.default_rng(0)
     for name, goal in {"cinic10": {"least": 0.8}, "cifar10": {"most": 0.05}}.items():
         features = load(name).part(split)
-        draw = partial(random.choice, len(features), BATCH)
+        draw: Callable[..., Any] = partial(random.choice, np.arange(len(features)), size=BATCH)
         warned = trained.warned(trained.statistics.novelty(features), draw)
         detail = f"{trained.flagged(features)[0]:.1%} of the images are unfamiliar"
         show(f"batches of {name}, warned of", warned, detail, **goal)
