@@ -52,6 +52,7 @@ class Prepared:
     val: Split
     test: Split
     contact_sheet: Path
+    unlabelled: int  # images that may be learnt from
 
 
 def prepare(
@@ -108,7 +109,7 @@ def _save(
     write_table(folder / paths.MANIFEST.name, [pd.DataFrame(manifest, columns=columns)])
     info.save(folder / paths.DATASET.name)
     census.save(folder / paths.CENSUS.name)
-    return Prepared(info, census, train, val, test, contact_sheet)
+    return Prepared(info, census, train, val, test, contact_sheet, len(unlabelled))
 
 
 def read_labelled(

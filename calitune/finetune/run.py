@@ -13,7 +13,7 @@ from calitune.core.card import Cost, Epoch
 from calitune.core.pool import Pool
 from calitune.finetune.augment import safe_flips
 from calitune.finetune.checkpoint import Checkpoint, Progress, checkpoint_in, fingerprint
-from calitune.finetune.loop import Run, require_finite, train
+from calitune.finetune.loop import GUESSES_PER_EPOCH, Run, require_finite, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, describe, resolve
 from calitune.network.inference import features_of, fuse_batchnorm
@@ -59,6 +59,13 @@ def finetune(
 
     A self-trained probe gives `teachers`: one a fold, and last the final model's.
     """
+    guessed = teachers[-1].guessed if teachers else None
+    if guessed:
+        recipe = recipe.model_copy(update={"self_training": True})
+        progress.say(
+            f"Each epoch also trains on {min(GUESSES_PER_EPOCH, len(guessed))} of the "
+            f"{len(guessed):,} unlabelled images that the probe is surest of."
+        )
     with ExitStack() as stack:
         checkpoint = None
         if checkpoints:
@@ -66,7 +73,6 @@ def finetune(
             checkpoint = stack.enter_context(checkpoint_in(checkpoints, name))
         numbers = range(len(pool.folds)) if pool.is_cross_validated else []
         folds = [_fold(probe, recipe, pool, n, seed, checkpoint, teachers) for n in numbers]
-        guessed = teachers[-1].guessed if teachers else None
         final = train(probe.model, recipe, pool, seed, checkpoint, guessed=guessed)
         features = _pool_features(final, pool)
         require_finite(float(np.abs(features).max()), recipe)

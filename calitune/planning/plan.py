@@ -38,6 +38,7 @@ from calitune.planning.race import (
     race,
 )
 from calitune.planning.timing import SECONDS_A_FILE, Estimate, Job, Speed, time_an_epoch
+from calitune.probe.self_training import images_used
 
 Overrides = dict[str, str | int | None]
 
@@ -112,8 +113,9 @@ def make_plan(
 ) -> Plan:
     """`domain` overrules the measured one. Without a limit, the workspace's prepared data serve."""
     if not budget.is_limited:
-        held_out = len(workspace.split("test"))
-        job = Job(workspace.dataset(), workspace.pool(), held_out, budget.startup)
+        info, held_out = workspace.dataset(), len(workspace.split("test"))
+        used = images_used(params.model.self_training, info.task, len(workspace.unlabelled()))
+        job = Job(info, workspace.pool(), held_out, budget.startup, unlabelled=used)
         return Planner(params, budget, job, domain).plan()
     with scratch_folder() as folder:  # no variable here may hold the job, which maps its files
         return Planner(params, budget, _fresh_job(params, budget, workspace, folder), domain).plan()
@@ -132,7 +134,8 @@ def _fresh_job(params: Params, budget: Budget, workspace: Workspace, folder: Pat
         preparing += SECONDS_A_FILE * sum(len(names) for *_, names in os.walk(params.data.source))
     params.check_classes(info.classes, info.task_name)
     pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
-    return Job(info, pool, len(prepared.test), budget.startup, preparing)
+    used = images_used(params.model.self_training, info.task, prepared.unlabelled)
+    return Job(info, pool, len(prepared.test), budget.startup, preparing, used)
 
 
 def rule_of_thumb(images: int, domain: str) -> tuple[str, str]:

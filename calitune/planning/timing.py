@@ -15,7 +15,7 @@ from calitune.core.dataset import DatasetInfo
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
 from calitune.finetune.augment import FLIP_TEST_IMAGES, FLIPS
-from calitune.finetune.loop import batches
+from calitune.finetune.loop import GUESSES_PER_EPOCH, batches
 from calitune.finetune.recipe import Recipe
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
@@ -29,6 +29,7 @@ FINETUNE_STARTUPS = 2  # finetune and logits
 OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
 # Small parts, for which a typical laptop's figure is good enough.
 SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
+SECONDS_A_GUESS = 2e-4  # of one unlabelled image in one fold: its neighbours, and the heads
 SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
 SECONDS_A_FILE = 3e-4  # for DVC to hash a small one
 # What training on an image costs, in passes over it, until a real step has been timed.
@@ -45,6 +46,7 @@ class Job:
     held_out: int  # of held-out data, only the number of images is used
     startup: float = 0.0  # seconds for a stage to import torch and build a network
     preparing: float = 0.0  # seconds to hash and decode the source, where that is still to come
+    unlabelled: int = 0  # images that self-training is tried on; the estimate takes it to be kept
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,10 @@ class Speed:
         refits = recipe.head_init == "probe" and recipe.policy.before_first_step
         if epoch is None:
             epoch = self.an_image * PASSES_A_STEP[recipe.precision] * len(pool.training)
+        self_training = job.unlabelled * (self.an_image + SECONDS_A_GUESS * (folds + 1))
+        epoch *= 1 + min(GUESSES_PER_EPOCH, job.unlabelled) / len(pool.training)
         return Estimate(
-            probe=job.preparing + starting + storing + every_image + solving,
+            probe=job.preparing + starting + storing + every_image + solving + self_training,
             overhead=FINETUNE_STARTUPS * job.startup + flip_test + every_image,
             refitting=self.an_image * len(pool.split) if refits else 0.0,
             epoch=epoch,

@@ -128,6 +128,11 @@ def try_self_training(
     return _concluded(probe, models if is_on else [], setting, message)
 
 
+def images_used(setting: Setting, task: Task, unlabelled: int) -> int:
+    """How many of so many unlabelled images self-training would be tried on."""
+    return 0 if _obstacle(setting, task, unlabelled) else min(unlabelled, MOST_IMAGES)
+
+
 def _obstacle(setting: Setting, task: Task, images: int) -> str | None:
     if setting is False:
         return f"model.self_training is false, so {images:,} unlabelled images are not used"

@@ -21,6 +21,7 @@ from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import choose_recipe, finetune
 from calitune.network.inference import logits_of
 from calitune.pipeline.params import parse_params
+from calitune.planning.timing import Job, Speed
 from calitune.probe import self_training
 from calitune.probe.guessing import aligned, class_proportions, self_train, surest
 from calitune.probe.logistic import Solver
@@ -101,6 +102,7 @@ def test_a_folds_own_labels_reach_neither_its_guesses_nor_its_logits(
         recipe = choose_recipe(probe, pool, FinetuneParams(epochs=1, flips="none"))
         tuned = finetune(probe, pool, recipe, 0, teachers=through_files(learnt, unlabelled))
         assert tuned.cost.images_seen > 3 * len(pool.split) + 4 * 100  # the guesses were used
+        assert tuned.model.card.training["self_training"] is True
         return [model.guesses for model in learnt.models], probe.val.logits, tuned.val.logits
 
     own, targets = few.folds[0].validation, few.split.targets.copy()
@@ -199,3 +201,10 @@ def test_fit_learns_from_a_folder_of_unlabelled_images_and_reports_it(digits, tm
     [message] = [finding.message for finding in result.findings if finding.code == "self_training"]
     assert message.startswith("Self-training is on.")
     assert "Self-training is on." in result.report.read_text(encoding="utf-8")
+
+
+def test_a_plan_allows_for_the_unlabelled_images(tiny, few, recipe_for):
+    speed, recipe = Speed(size=32, an_image=0.01, features=100), recipe_for(tiny)
+    without, some = (speed.estimate(Job(None, few, 0, unlabelled=n), recipe) for n in (0, 1000))
+    assert some.probe > without.probe + 1000 * speed.an_image
+    assert some.epoch / without.epoch == pytest.approx((60 + loop.GUESSES_PER_EPOCH) / 60)
