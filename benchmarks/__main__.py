@@ -22,7 +22,16 @@ ALONE = (
     "many_labels",
     "next_batch",
 )
-ON_A_TABLE = ("training", "experiment", "few_labels", "several_labels", "int8", "budget")
+ON_A_TABLE = (
+    "training",
+    "experiment",
+    "few_labels",
+    "several_labels",
+    "int8",
+    "budget",
+    "self_training",
+    "labelling",
+)
 NAMES = ALONE + ON_A_TABLE
 
 
