@@ -6,10 +6,9 @@ A loop is the time of `peer.py tuned` as it is: three epochs of ResNet-18 at 64 
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.harness import Options, peer, show
+from benchmarks.harness import AS_INIT_WRITES, Options, peer, show
 from calitune.core.errors import CalituneError
 from calitune.network.hub import fetch_weights
-from calitune.network.params import DEFAULT_BACKBONE
 from calitune.planning.race import CANDIDATES
 
 
@@ -20,7 +19,7 @@ def on_table(scratch: Path, options: Options) -> None:
     _, loop = peer("tuned", options.unit, "--flips", "mirror")
     print(f"  a loop takes {loop:.0f} s")
     for loops in options.loops:
-        project = options.project(scratch / str(loops), f"model.backbone={DEFAULT_BACKBONE}")
+        project = options.project(scratch / str(loops), *AS_INIT_WRITES)
         planning = project.run("calitune", "plan", "--minutes", loops * loop / 60, "--apply")
         running = project.run("dvc", "repro")
         print(planning.stderr, planning.stdout, sep="")

@@ -15,9 +15,12 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from calitune.network.params import DEFAULT_BACKBONE
 from calitune.pipeline.params import apply_overrides
+from calitune.project.default_backbone import MAX_AUTO_SIZE
 
 REPOSITORY = Path(__file__).parents[1]
+AS_INIT_WRITES = (f"model.backbone={DEFAULT_BACKBONE}", f"data.max_auto_size={MAX_AUTO_SIZE}")
 ENVIRONMENT = os.environ | {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "DVC_NO_ANALYTICS": "1",

@@ -11,8 +11,7 @@ from pathlib import Path
 import pandas as pd
 from tabulate import tabulate
 
-from benchmarks.harness import REPOSITORY, Options, Project, last_release, peer
-from calitune.network.params import DEFAULT_BACKBONE
+from benchmarks.harness import AS_INIT_WRITES, REPOSITORY, Options, Project, last_release, peer
 
 RIVALS = {
     "probe": "The probe alone",
@@ -64,12 +63,11 @@ class Contest:
     seed: int
 
     def run(self, name: str) -> Figures:
-        backbone = f"model.backbone={DEFAULT_BACKBONE}"
         match name:
             case "defaults":
-                return self._calitune(name, backbone)
+                return self._calitune(name, *AS_INIT_WRITES)
             case "probe":
-                return self._calitune(name, backbone, "finetune.epochs=0")
+                return self._calitune(name, *AS_INIT_WRITES, "finetune.epochs=0")
             case "released":
                 return self._calitune(name, code=last_release(self.folder))
             case _:

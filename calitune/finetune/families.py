@@ -1,6 +1,6 @@
 """What `auto` knows of each family of pretrained networks, from trials on validation images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
@@ -16,9 +16,12 @@ class Family:
     lr_scheme: Literal["stage", "layer"]
     stage_decay: float
     length: float  # of a run, relative to a ResNet's
+    cpu_gains_from_bfloat16: bool = True
 
 
 RESNET = Family(relative_lr=0.016, lr_scheme="stage", stage_decay=0.5, length=1)
+# EfficientNet too.
+MOBILENET = replace(RESNET, stage_decay=0.8, cpu_gains_from_bfloat16=False)
 CONVNEXT = Family(relative_lr=0.006, lr_scheme="stage", stage_decay=0.8, length=0.5)
 TRANSFORMER = Family(relative_lr=0.002, lr_scheme="layer", stage_decay=0.5, length=0.5)
 
@@ -26,6 +29,8 @@ TRANSFORMER = Family(relative_lr=0.002, lr_scheme="layer", stage_decay=0.5, leng
 def family_of(model: nn.Module) -> Family:
     """The layers decide, not the name, so a backbone of any library finds its nearest family."""
     if batch_norms(model):
-        return RESNET  # EfficientNet and MobileNet too
+        convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+        has_depthwise = any(1 < conv.groups == conv.in_channels for conv in convolutions)
+        return MOBILENET if has_depthwise else RESNET
     has_attention = any("attention" in type(layer).__name__.lower() for layer in model.modules())
     return TRANSFORMER if has_attention else CONVNEXT

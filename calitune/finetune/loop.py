@@ -19,6 +19,7 @@ from calitune.core.split import Split
 from calitune.finetune import batchnorm, processes
 from calitune.finetune.augment import DRAWS
 from calitune.finetune.checkpoint import Checkpoint, Progress
+from calitune.finetune.families import RESNET, family_of
 from calitune.finetune.learning_rates import schedule
 from calitune.finetune.recipe import Recipe
 from calitune.finetune.trainer import Trainer
@@ -116,7 +117,9 @@ def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
         model.replace_head(width=0, dropout=0.0)
     if keeps_head:
         assert isinstance(solved, nn.Linear)
-        if model.card.features == "all" and recipe.label_smoothing:
+        # A ResNet with a head on its last stage was tuned without this, in earlier releases too.
+        is_plain_resnet = model.card.features == "last" and family_of(probe) is RESNET
+        if recipe.label_smoothing and not is_plain_resnet:
             _soften(solved)
         start_from(model.head, solved)
     model.update_card(training=recipe.model_dump())

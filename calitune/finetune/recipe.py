@@ -98,7 +98,7 @@ def resolve(
     choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps, size))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
     choose("shift", 0.0 if pretrained and few_images else 0.1)
-    choose("precision", _precision(values["batch_size"] * size**2))
+    choose("precision", _precision(model, values["batch_size"] * size**2))
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
     if not pretrained:
@@ -143,9 +143,10 @@ def _epochs(
     return int(length * epochs), int(length * fold_epochs)
 
 
-def _precision(pixels: int) -> str:
+def _precision(model: Classifier, pixels: int) -> str:
     device = choose_device()
-    pays = device.type != "cpu" or pixels >= ENOUGH_FOR_BFLOAT16
+    pays_on_cpu = pixels >= ENOUGH_FOR_BFLOAT16 and family_of(model).cpu_gains_from_bfloat16
+    pays = device.type != "cpu" or pays_on_cpu
     return "bfloat16" if pays and has_bfloat16(device) else "float32"
 
 

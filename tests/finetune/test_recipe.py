@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from calitune.finetune.families import CONVNEXT, MOBILENET, RESNET, TRANSFORMER, family_of
 from calitune.finetune.loop import batches, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import describe
@@ -63,6 +64,20 @@ def test_a_convnext_trains_for_half_of_a_resnets_epochs_and_moves_its_stem_more(
         model.update_card(pretrained=True, features="all")
     recipes = [recipe_for(model, 2000) for model in (resnet, convnext)]
     assert [(recipe.epochs, recipe.decay) for recipe in recipes] == [(4, 0.5), (2, 0.8)]
+
+
+@pytest.mark.parametrize(
+    ("backbone", "family"),
+    [
+        ("timm:test_resnet", RESNET),
+        ("timm:test_efficientnet", MOBILENET),
+        ("torchvision:mobilenet_v3_small", MOBILENET),
+        ("timm:test_convnext", CONVNEXT),
+        ("timm:test_vit", TRANSFORMER),
+    ],
+)
+def test_a_backbone_of_any_library_finds_its_family(create, backbone, family):
+    assert family_of(create(backbone)) is family
 
 
 @given(images=st.integers(2, 300), size=st.integers(2, 80))
