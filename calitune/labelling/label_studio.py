@@ -29,17 +29,19 @@ SIDE = 768  # pixels
 
 def write_tasks(session: Session, picks: Sequence[Pick], path: Path) -> Path:
     """Returns the path of their labelling config, which is written beside them."""
-    tasks = ours_to_replace(path, '"data:image/', "file of tasks")
-    if tasks.is_file() and tasks.stat().st_size and not _holds_only_tasks(tasks):
-        raise CalituneError(f"{path} may hold answers, so it is not overwritten.")
+    if path.exists() and path.stat().st_size and not _holds_only_tasks(path):
+        raise CalituneError(f"{path} is no earlier batch, or holds answers. Name another file.")
     config = path.with_suffix(".xml")
     write_text(ours_to_replace(config, TYPED, "labelling config"), _config(session))
-    write_json(tasks, [_task(session, pick) for pick in picks])
+    write_json(path.resolve(), [_task(session, pick) for pick in picks])
     return config
 
 
 def _holds_only_tasks(path: Path) -> bool:
-    return all(set(task) <= {"data", "predictions"} for task in read_json(path))
+    try:
+        return all(ID in task["data"] and "annotations" not in task for task in read_json(path))
+    except (CalituneError, KeyError, TypeError):
+        return False
 
 
 def _config(session: Session) -> str:
@@ -47,7 +49,9 @@ def _config(session: Session) -> str:
     view = Element("View")
     SubElement(view, "Image", name=IMAGE, value=f"${IMAGE}", zoom="true", zoomControl="true")
     choice = "multiple" if several else "single"
-    choices = SubElement(view, "Choices", name=CHOICES, toName=IMAGE, choice=choice)
+    choices = SubElement(
+        view, "Choices", name=CHOICES, toName=IMAGE, choice=choice, showInline="true"
+    )
     for name in [*session.classes, *([NO_LABEL] if several else []), CANNOT_TELL]:
         SubElement(choices, "Choice", value=name)
     prompt = "One more label" if several else "Another class, in place of those above"
@@ -88,11 +92,11 @@ def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str
 
     notes = []
     if open_ids := [id for id, given in cells.items() if not given]:
-        notes.append(f"{len(open_ids):,} tasks have no answer: {abridge(open_ids, 3)}.")
+        notes.append(f"Tasks with no answer: {abridge(open_ids, 3)}.")
     if disputed := [id for id, given in cells.items() if len(given) > 1]:
         notes.append(
-            f"{len(disputed):,} tasks have answers that disagree, and are not recorded: "
-            f"{abridge(disputed, 5)}. Settle them in Label Studio, and export again."
+            f"These tasks' answers disagree, and are not recorded: {abridge(disputed, 5)}. "
+            "Settle them in Label Studio, and export again."
         )
     rows = [(id, *given, picked[id]) for id, given in cells.items() if len(given) == 1]
     if not rows:
@@ -120,7 +124,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def _cell(chosen: list[str], typed: list[str], task_name: TaskName) -> str:
-    """A suggestion arrives ticked, so whatever a person adds to it goes first."""
+    """A suggestion may arrive ticked, so whatever a person adds to it goes first."""
     if task_name == "single":
         return JOINER.join(typed or chosen)
     if CANNOT_TELL in chosen:
