@@ -180,7 +180,7 @@ function draw() {
   const coming = queue.flatMap(({ after }) => after ?? []).filter(isClass);
   setClasses([...new Set([...counts.keys(), ...coming])], chooseClass);
   drawClasses(counts, sheet ? labelsOf(sheet.current) : []);
-  document.body.classList.toggle("several", state.several);
+  document.body.classList.toggle("long-captions", state.several || view === "suspects");
   $("#project").textContent = state.name;
   $("#progress").textContent = state.progress;
   $("#find").hidden = !counts.size;
