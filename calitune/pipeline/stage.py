@@ -12,7 +12,7 @@ import numpy as np
 from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
 from calitune.core.card import Cost, Epoch
-from calitune.core.errors import plain_errors
+from calitune.core.errors import CalituneError, plain_errors
 from calitune.core.files import copy
 from calitune.core.records import read, write
 from calitune.core.workspace import Workspace
@@ -36,6 +36,8 @@ def run_stage(main: Main) -> None:
 
 def call_stage(main: Main, params: Params, workspace: Workspace, arguments: Sequence[str]) -> None:
     name = Path(main.__code__.co_filename).stem
+    if name not in ("example", "prepare"):
+        _check_copy_has_unlabelled(params, workspace)
     if name in ("probe", "finetune"):
         _check_before_training(name, params, workspace)
     if not _probe_stands_in(params, workspace, name, *arguments):
@@ -56,6 +58,24 @@ def exit_if_nothing_to_compute() -> None:
     with plain_errors(), progress.shown(sys.stdout):
         if _probe_stands_in(load_params(paths.PARAMS), Workspace(), name, *arguments):
             sys.exit()
+
+
+def _check_copy_has_unlabelled(params: Params, workspace: Workspace) -> None:
+    """An experiment's copy of the project lacks git-ignored images until `prepare` fetches them.
+
+    DVC skips `prepare` there if data/unlabelled was empty when it last ran.
+    """
+    original, own = workspace.original / paths.UNLABELLED, paths.UNLABELLED
+    is_copy = workspace.is_project and original.resolve() != own.resolve()
+    if not (is_copy and params.data.unlabelled == own.as_posix() and original.is_dir()):
+        return
+    from calitune.dataset.walk import find_images  # Pillow, which not every stage needs
+
+    if any(find_images(original)) and not any(find_images(own)):
+        raise CalituneError(
+            f"this experiment would run without the images of {own}, which DVC has not seen yet. "
+            "Run `dvc repro prepare` in the project, and then start or queue the experiment again."
+        )
 
 
 def _check_before_training(stage: str, params: Params, workspace: Workspace) -> None:
