@@ -20,6 +20,7 @@ TARGETS = {
     "coverage": "coverage of the prediction sets",
     "sensitivity": "sensitivity under the sensitivity rule",
 }
+FEWEST_MISSED = 5  # even a model that finds half of a class often misses all of fewer images
 RARE = 2  # a class is rare where the commonest has this many times its images
 
 
@@ -77,7 +78,7 @@ def about_shipped(
     sizes = np.sum(splits, axis=0)
     messages = {
         "target_missed": _missed_targets(shipped, assessment, test.classes),
-        "class_never_predicted": _never_predicted(shipped, sizes, test.classes),
+        "class_never_predicted": _never_predicted(shipped, assessment, sizes, test.classes),
         "errors_escape_referral": _escapes(shipped, sizes, test),
         "subgroup_gap": _gaps(shipped),
     }
@@ -132,11 +133,18 @@ def _other_rule(shipped: Shipped, sizes: np.ndarray, labels: Iterable[int]) -> s
     return f" The balanced rule favours rare classes: `{balanced}`."
 
 
-def _never_predicted(shipped: Shipped, sizes: np.ndarray, classes: Sequence[str]) -> str:
+def _never_predicted(
+    shipped: Shipped, assessment: Assessment, sizes: np.ndarray, classes: Sequence[str]
+) -> str:
+    def missed(label: int) -> int:
+        """Validation's images count too, if none of them got the label either."""
+        is_never_given = assessment.val and assessment.val.per_class.precision[label] is None
+        return sizes[label] if is_never_given else shipped.per_class.rows[label]
+
     never = {
         label: f"{classes[label]!r} ({rows:,} held out)"
         for label, rows in enumerate(shipped.per_class.rows)
-        if rows and shipped.per_class.precision[label] is None
+        if rows and shipped.per_class.precision[label] is None and missed(label) >= FEWEST_MISSED
     }
     if not never:
         return ""

@@ -14,6 +14,7 @@ from calitune.reporting import words
 from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_action
 
 MOST_STEPS = 2
+LABEL_MORE = "Label more"  # steps that start so are one piece of work, whatever calls for them
 MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
 WIDEST = 0.5  # an interval that few groups leave wider says nothing of how it would narrow
 LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
@@ -76,7 +77,8 @@ def answer_of(evaluation: Evaluation, findings: Sequence[Finding]) -> Answer:
     actions = needing_action(evaluation, findings)
     by_action: dict[str, Step] = {}
     for step in _steps(evaluation, targets, actions):
-        by_action.setdefault(step.action, _naming_the_tool(step))
+        action = LABEL_MORE if step.action.startswith(LABEL_MORE) else step.action
+        by_action.setdefault(action, _naming_the_tool(step))
     steps = list(by_action.values())[:MOST_STEPS]
     more_to_do = len(actions) - sum(step.finding is not None for step in steps)
     return Answer(caller().name, _hundred(shipped), targets, steps, more_to_do)
@@ -220,7 +222,7 @@ def _steps(
 
 
 def _naming_the_tool(step: Step) -> Step:
-    if not (caller().has_dvc and step.action.startswith("Label more")):
+    if not (caller().has_dvc and step.action.startswith(LABEL_MORE)):
         return step
     tool = "`calitune label` picks those of data.unlabelled that help most."
     return replace(step, action=f"{step.action} {tool}")

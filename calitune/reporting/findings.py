@@ -32,7 +32,9 @@ _MEANINGS: dict[Severity, dict[str, str]] = {
             "A held-out figure is significantly below its target, or the sensitivity rule has a "
             "specificity under 20%"
         ),
-        "class_never_predicted": "No held-out image gets a class that some have",
+        "class_never_predicted": (
+            "No held-out image gets a class that some have, and 5 or more of its images were missed"
+        ),
         "errors_escape_referral": (
             "A class is missed without referral over twice as often as the target accuracy allows"
         ),

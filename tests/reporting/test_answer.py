@@ -166,6 +166,20 @@ def ignoring_a_class(images):
     return {finding.code: finding for finding in judged(split, split)[1]}["class_never_predicted"]
 
 
+@pytest.mark.parametrize(("also_in_validation", "is_named"), [(False, False), (True, True)])
+def test_one_missed_image_does_not_show_that_its_class_is_ignored(also_in_validation, is_named):
+    val, test = np.repeat([0, 1, 2], 40), np.repeat([0, 1, 2], [40, 40, 1])
+    answers = val % 2 if also_in_validation else val
+    splits = outputs(4 * np.eye(3)[answers], val), outputs(4 * np.eye(3)[test % 2], test)
+    assert ("class_never_predicted" in {f.code for f in judged(*splits)[1]}) == is_named
+
+
+def test_labelling_more_is_one_step_whatever_calls_for_it(alone):
+    findings = [Finding(code, None, "") for code in ("class_never_predicted", "target_missed")]
+    steps = answer_of(alone.evaluation, findings).steps
+    assert sum(step.action.startswith("Label more") for step in steps) == 1
+
+
 def test_the_balanced_rule_is_advised_only_for_a_rare_class_and_in_the_caller_s_terms():
     assert "balanced" not in ignoring_a_class(40).message
     assert "`dvc exp run -S decision.rule=balanced`" in ignoring_a_class(5).message
