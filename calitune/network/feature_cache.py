@@ -12,6 +12,7 @@ from torch import nn
 from calitune.core import progress
 from calitune.core.cache import Cache, code_digest
 from calitune.core.outputs import Outputs
+from calitune.core.progress import Stopwatch
 from calitune.core.split import Pictures, Split, content_of
 from calitune.network.classifier import Classifier
 from calitune.network.inference import batch_size, features_of, fuse_batchnorm, logits_from, noise
@@ -21,9 +22,16 @@ LARGEST_BATCH = 64  # since a single new image costs a whole batch
 
 
 def frozen_features(
-    model: Classifier, images: Pictures, folder: Path | None, label: str = "features"
+    model: Classifier,
+    images: Pictures,
+    folder: Path | None,
+    label: str = "features",
+    stopwatch: Stopwatch | None = None,
 ) -> np.ndarray:
-    """As `features_of`, and the same to the last bit with a cache in `folder` or with none."""
+    """As `features_of`, and the same to the last bit with a cache in `folder` or with none.
+
+    A `stopwatch` gains the seconds that the cache saved, so that runs' costs can be compared.
+    """
     features = np.empty((len(images), sum(model.widths)), np.float32)
     if folder is None:
         for row, values in _extracted(fuse_batchnorm(model), images, range(len(images)), label):
@@ -38,15 +46,20 @@ def frozen_features(
             features[row] = np.frombuffer(kept, np.float32)
         else:
             missing.append(row)
+    seconds_an_image = cache.load(extractor)  # only an extractor that passed the check has these
+    if stopwatch and seconds_an_image:
+        stopwatch.seconds += float(seconds_an_image) * (len(images) - len(missing))
     if missing:
-        fast = fuse_batchnorm(model)
-        may_keep = cache.load(extractor) or _is_the_same_throughout_a_batch(fast, len(images[0]))
-        if may_keep:
-            cache.save(extractor, b"checked")
-        for row, values in _extracted(fast, images, missing, label):
-            features[row] = values
-            if may_keep:
-                cache.save(names[row], values.tobytes())
+        fast, step, extraction = fuse_batchnorm(model), _batch_size(model), Stopwatch()
+        may_keep = seconds_an_image or _is_the_same_throughout_a_batch(fast, len(images[0]))
+        with extraction.running():
+            for row, values in _extracted(fast, images, missing, label):
+                features[row] = values
+                if may_keep:
+                    cache.save(names[row], values.tobytes())
+        if may_keep and not seconds_an_image:
+            with_repeats = step * math.ceil(len(missing) / step)
+            cache.save(extractor, str(extraction.seconds / with_repeats).encode())
         cache.trim()
     return features
 

@@ -54,7 +54,7 @@ def train_probe(blank: Classifier, pool: Pool, stages: str, cache: Path | None =
     """The best linear head for the backbone of `blank`. `stages` is `model.features`."""
     stopwatch = Stopwatch()
     with stopwatch.running():
-        features = pool_features(blank, pool, cache)
+        features = pool_features(blank, pool, cache, stopwatch)
         model, validated = solve_probe(blank, features, pool, stages)
     cost = Cost(
         seconds=stopwatch.seconds,
@@ -69,8 +69,10 @@ def train_probe(blank: Classifier, pool: Pool, stages: str, cache: Path | None =
     return Probe(model, features, validated.outputs, out_of_fold, cost)
 
 
-def pool_features(model: Classifier, pool: Pool, cache: Path | None = None) -> np.ndarray:
-    features = frozen_features(model, pool.split.images, cache)
+def pool_features(
+    model: Classifier, pool: Pool, cache: Path | None = None, stopwatch: Stopwatch | None = None
+) -> np.ndarray:
+    features = frozen_features(model, pool.split.images, cache, stopwatch=stopwatch)
     if not np.isfinite(features).all():
         raise CalituneError("the backbone's features are not finite: check model.weights.")
     return features

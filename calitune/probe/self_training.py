@@ -91,7 +91,9 @@ def try_self_training(
         # By their contents, so that the sample stays the same as images come and go.
         used = np.argsort(unlabelled.rows["content"].to_numpy(str), kind="stable")[:MOST_IMAGES]
         sample = unlabelled.take(used)
-        features = frozen_features(probe.model, sample.images, cache, "unlabelled features")
+        features = frozen_features(
+            probe.model, sample.images, cache, "unlabelled features", stopwatch
+        )
 
         def learnt_in(fold: Fold) -> Guessed:
             unrelated = pool.unrelated(sample, fold)

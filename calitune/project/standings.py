@@ -11,7 +11,10 @@ from calitune.project.revisions import Run, command_to_apply, read_runs
 
 Verdict = Literal["better", "worse", "cannot tell", "not comparable"]
 
-PROBE_WORK = ("model.backbone", "model.features", "data.image_size", "data.folds")
+PROBE_WORK = (
+    *("model.backbone", "model.features", "model.self_training"),
+    *("data.image_size", "data.max_auto_size", "data.folds"),
+)
 
 
 @dataclass(frozen=True)

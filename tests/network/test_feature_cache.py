@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from calitune.core.progress import Stopwatch
 from calitune.network import feature_cache
 from calitune.network.feature_cache import frozen_features
 from calitune.network.inference import features_of, noise
@@ -40,6 +41,13 @@ def test_only_new_images_are_extracted(extracted, tiny):
     assert extracted(tiny, IMAGES[7:]) == 143
     assert extracted(tiny, IMAGES[::-1]) == 7
     assert extracted(tiny.rebuilt(features="all")) == 0  # a head is no part of the features
+
+
+def test_kept_features_count_at_what_they_cost_so_that_a_warm_run_looks_no_cheaper(tiny, tmp_path):
+    cold, some, every = Stopwatch(), Stopwatch(), Stopwatch()
+    for images, stopwatch in ((IMAGES, cold), (IMAGES[:50], some), (IMAGES, every)):
+        frozen_features(tiny, images, tmp_path, stopwatch=stopwatch)
+    assert cold.seconds == 0 < some.seconds == pytest.approx(every.seconds / 3)
 
 
 def test_other_weights_statistics_or_scaling_extract_again(extracted, tiny):
