@@ -48,12 +48,12 @@ def assert_same_figures(old, new):
     assert old and {key: new.get(key, "lost") for key in old} == pytest.approx(old, abs=1e-4)
 
 
-def assert_same_csv(old, new):
+def assert_same_csv(old, new, atol=1e-4):
     probability = re.compile(r"[01]\.\d{6}")
     assert probability.sub("P", new) == probability.sub("P", old)
     old, new = (pd.read_csv(io.StringIO(text)).select_dtypes(float) for text in (old, new))
     assert len(old) == 150
-    np.testing.assert_allclose(new, old, atol=1e-4)
+    np.testing.assert_allclose(new, old, atol=atol)
 
 
 def assert_same_graph(old, new, pictures):
@@ -184,7 +184,8 @@ def test_recalibrate_gives_the_same_bundles_and_the_old_ones_open(then, now, wri
     old, new = then["recalibrate"], now.recalibrate()
     for way in uses.WAYS_TO_RECALIBRATE:
         assert old[way] != then["predict_with_details"]
-        assert_same_csv(old[way], new[way])
+        # A site's class offsets now lean towards its prevalences, where 0.2.0's leant towards 0.
+        assert_same_csv(old[way], new[way], atol=0.01 if way == "labelled" else 1e-4)
         assert_same_csv(old[way], now.predict("--details", bundle=written / way))
         stored = [json.loads((f / way / "bundle.json").read_bytes()) for f in (written, now.out)]
         assert lost_keys(*stored) == []

@@ -78,8 +78,8 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     then, now = (project.json("metrics/summary.json")["probe"] for project in (released, old))
     assert now["temperature"] == pytest.approx(then["temperature"], rel=0.02)
     assert now["test"]["accuracy"] == then["test"]["accuracy"]
-    # The baseline is the release's run, and the workspace has today's on the same images.
-    compared = old.run("calitune", "compare", "workspace")
+    old.commit()
+    compared = old.run("calitune", "compare", "HEAD~2")  # the release's run, on the same images
     assert "Recommended" in compared and "not comparable" not in compared
 
 
