@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+from fastapi.testclient import TestClient
 from scipy.special import expit, logit
 from sklearn.linear_model import Ridge
 from sklearn.metrics import average_precision_score
@@ -20,6 +21,9 @@ from calitune.deployment.int8 import Training, export_int8
 from calitune.network.feature_cache import apply_model
 from calitune.network.heatmaps import of_worst_mistakes
 from calitune.network.inference import logits_of
+from calitune.prediction.predictor import load_engine
+from calitune.prediction.server.app import create_app
+from calitune.prediction.server.limits import Limits
 from calitune.probe.probe import Trained
 
 TAGS = {"even": [0, 2, 4, 6, 8], "loop": [0, 6, 8, 9], "small": [0, 1, 2]}
@@ -169,3 +173,16 @@ def test_the_mapped_mistakes_are_the_surest_false_alarms(probe, digits):
     maps = of_worst_mistakes(probe.model, split, outputs)
     assert not split.targets[maps.rows, maps.labels].any() and maps.heat.max() == 255
     assert outputs.logits[maps.rows[0], maps.labels[0]] == outputs.logits[split.targets == 0].max()
+
+
+def test_the_server_answers_as_predict_does_and_counts_each_label(multi, site):
+    files = sorted(site.glob("*/*.png"))[::10]
+    client = TestClient(create_app(load_engine(multi), Limits(), None, print))
+    answers = client.post("/predict", files=[("files", file.read_bytes()) for file in files]).json()
+    labels = [each.label for each in Predictor(multi).predict(files)]
+    assert [answer["label"] for answer in answers] == labels and any("|" in x for x in labels)
+    metrics = client.get("/metrics").text
+    for tag in TAGS:
+        count = sum(tag in label.split("|") for label in labels)
+        assert f'calitune_labels_total{{label="{tag}"}} {count}.0' in metrics
+    assert client.get("/health").json() == {"status": "ok", "images": len(files), "drift": None}
