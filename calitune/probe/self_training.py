@@ -121,7 +121,7 @@ def try_self_training(
         f" of the {len(unlabelled):,}" if len(used) < len(unlabelled) else ""
     )
     message = (
-        f"Self-training is {'on' if is_on else 'off, as validation does not favour it'}. Learning "
+        f"Self-training is {'on' if is_on else 'off, as validation shows no clear gain'}. Learning "
         f"from {images} unlabelled images took the probe's accuracy on {len(val):,} validation "
         f"images from {before.accuracy:.1%} to {after.accuracy:.1%}, its balanced accuracy from "
         f"{before.balanced_accuracy:.1%} to {after.balanced_accuracy:.1%}, and its calibrated NLL "
