@@ -107,15 +107,15 @@ class Batch:
         """Sentences that say how the images have drifted, if they have."""
         proportion = self.unfamiliar / max(self.images, 1)
         expected = 100 * self.bundle.calibration.decision.unfamiliar_share
-        counted = (
-            f"{proportion:.0%} of the images are unlike the training images, where about "
-            f"{expected:g}% would be."
-        )
         if self._has_many_far():
-            return f"{counted} Look for another source, device or way of saving the files."
-        if self._ranks_higher():
             return (
-                f"{counted} Taken together, they fit the known classes significantly worse than "
+                f"{proportion:.0%} of the images are unlike the training images, where about "
+                f"{expected:g}% would be. Look for another source, device or way of saving the "
+                "files."
+            )
+        if self._ranks_higher():  # though no single image need be unfamiliar
+            return (
+                "taken together, the images fit the known classes significantly worse than "
                 "validation images did, even allowing for other proportions of the classes. "
                 "Look for a new class, or another source of images."
             )

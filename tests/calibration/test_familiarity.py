@@ -221,7 +221,7 @@ def test_a_batch_may_come_in_parts(plain):
         in_parts.add(taken(novelty, rows))
     whole = Batch(bundle).add(novelty)
     assert in_parts == replace(whole, total_score=pytest.approx(whole.total_score))
-    assert "a new class" in whole.warning()
+    assert "a new class" in whole.warning() and "%" not in whole.warning()
 
 
 @pytest.mark.parametrize(
