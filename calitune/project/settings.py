@@ -37,6 +37,8 @@ PRIVATE = (
     "/.decoded/",
     "/.features/",
     "/.labelling/",
+    "/next.csv",
+    "/tasks.json",
     ".partial-*",
     "*.onnx",
 )

@@ -21,6 +21,8 @@ UNDECLARED = [
     "model.onnx",
     "data/unlabelled/a folder/1.png",
     ".labelling/catalogue.npz",
+    "next.csv",
+    "tasks.json",
     "weights/mine.safetensors",
     "weights/a folder/model.safetensors",
 ]
