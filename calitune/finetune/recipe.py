@@ -116,8 +116,8 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     lines = ["auto: " + ", ".join(chosen)] if chosen else []
     if recipe.fold_epochs:
         lines.append(
-            f"Each fold trains for {recipe.fold_epochs} epochs. Then the bundled model trains on "
-            f"all the folds, for {recipe.epochs}."
+            f"Epochs: {recipe.fold_epochs} for each fold, and then {recipe.epochs} for the bundled "
+            "model, which trains on all the folds."
         )
     if not batch_norms(model):
         lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
