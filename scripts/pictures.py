@@ -14,9 +14,11 @@ import shutil
 import subprocess
 from argparse import ArgumentParser
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -83,6 +85,21 @@ class Runs:
             )
         return kept
 
+    def partly_labelled(self) -> Path:
+        """A project of unlabelled images, in which one batch was answered from their folders."""
+        project = self.folder / "to-label"
+        if not project.exists():
+            self.baseline()
+            images = self.folder / "images/test"
+            run = partial(subprocess.run, check=True)
+            run(["calitune", "init", project, "--unlabelled", images, "-S", SETTINGS[0]])
+            run(["calitune", "next", "--count", "120"], cwd=project)
+            batch = pd.read_csv(project / "next.csv")
+            batch["new_label"] = [Path(path).parent.name for path in batch["path"]]
+            batch.to_csv(project / "next.csv", index=False)
+            run(["calitune", "label", "--from", "next.csv"], cwd=project)
+        return project
+
     def _subset(self) -> Path:
         subset = self.folder / "images"
         for folder in filter(Path.is_dir, self.eurosat.iterdir()):
@@ -106,6 +123,26 @@ def report(runs: Runs) -> bytes:
         below = page.get_by_role("heading", name="What to do next").bounding_box()
         assert below
         return page.screenshot(clip={"x": 0, "y": 0, "width": 930, "height": below["y"] - 10})
+
+
+def labelling(runs: Runs) -> bytes:
+    command = ["calitune", "label", "--no-browser"]
+    with (
+        subprocess.Popen(command, cwd=runs.partly_labelled(), stdout=subprocess.PIPE) as server,
+        sync_playwright() as playwright,
+    ):
+        try:
+            assert server.stdout
+            address = server.stdout.readline().split()[-1].decode()
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            page = browser.new_page(viewport={"width": 1100, "height": 600})
+            page.goto(address)
+            page.locator("#size").fill("80")
+            page.locator(".group").nth(1).locator(".tile").first.click()
+            page.wait_for_load_state("networkidle")
+            return page.screenshot()
+        finally:
+            server.terminate()
 
 
 def probe_and_finetune(runs: Runs) -> bytes:
@@ -224,6 +261,7 @@ def _drawn(with_legend: Axes) -> bytes:
 def main() -> None:
     drawings = (
         report,
+        labelling,
         probe_and_finetune,
         batchnorm,
         learning_rates,
@@ -241,6 +279,9 @@ def main() -> None:
     runs = Runs(arguments.eurosat, arguments.runs.resolve())
     for name in arguments.names or by_name:
         picture = Image.open(io.BytesIO(by_name[name](runs))).convert("RGB")
+        if by_name[name] is labelling:  # its photographs need more colours than a palette has
+            picture.save(PICTURES / f"{name}.jpg", quality=80, optimize=True)
+            continue
         few_colours = picture.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
         few_colours.save(PICTURES / f"{name}.png", optimize=True)
 
