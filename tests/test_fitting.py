@@ -78,6 +78,7 @@ def test_a_budget_gives_parameters_that_repeat_the_run(frame, tmp_path):
     assert files_of(calitune.fit(frame, tmp_path, planned.params)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("half", "mark"), [(0, -1), (1, np.nan)])
 def test_whichever_cells_are_unknown_the_model_learns_the_true_shares(digits, tmp_path, half, mark):
     """The labels are: even, five or more, and has a loop.
@@ -143,6 +144,7 @@ def contents(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
+@pytest.mark.slow
 def test_a_second_fit_keeps_what_the_user_changed_and_tidies_up_after_a_kill(frame, out):
     names = contents(out).keys()
     (out / "suspects.csv").write_text("my notes")
@@ -161,6 +163,7 @@ def test_a_second_fit_keeps_what_the_user_changed_and_tidies_up_after_a_kill(fra
     assert contents(out).keys() == after.keys()
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_leaves_the_old_results_and_nothing_mapped(frame, out, monkeypatch):
     before, rename, rmtree, mapped = contents(out), Path.rename, shutil.rmtree, []
 

@@ -14,7 +14,7 @@ from calitune.reporting import words
 from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_action
 
 MOST_STEPS = 2
-LABEL_MORE = "Label more"  # steps that start so are one piece of work, whatever calls for them
+LABEL_MORE = "Label more images"  # steps that start so are one piece of work
 MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
 WIDEST = 0.5  # an interval that few groups leave wider says nothing of how it would narrow
 LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
@@ -224,8 +224,7 @@ def _steps(
 def _naming_the_tool(step: Step) -> Step:
     if not (caller().has_dvc and step.action.startswith(LABEL_MORE)):
         return step
-    tool = "`calitune label` picks those of data.unlabelled that help most."
-    return replace(step, action=f"{step.action} {tool}")
+    return replace(step, action=step.action.replace(LABEL_MORE, f"{LABEL_MORE} (`calitune label`)"))
 
 
 def _step_for(finding: Finding, shipped: Shipped) -> Step:

@@ -46,6 +46,7 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
     assert run.history[-1].val_accuracy > 0.9
 
 
+@pytest.mark.slow
 def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
     model, _ = solve_probe(probe.model, probe.features, pool, "all")
     start = replace(probe, model=model)
@@ -58,6 +59,7 @@ def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
     assert "forgetting" in codes(diagnosed(start, replace(run, features=shuffled), pool))
 
 
+@pytest.mark.slow
 def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
     _, diagnosis = examine(base_lr=1e-5, head_init="random", epochs=1, freeze_stages=2)
     assert codes(diagnosis) == {"below_probe"}

@@ -206,6 +206,7 @@ def followed(run, data):
     pytest.fail(f"the advice does not end: {data}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["init", "nothing", "one table"])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_following_the_advice_gives_the_manifest_meant(lay_out, run, source, name, start):

@@ -153,6 +153,7 @@ def test_a_loss_that_is_not_finite_names_the_rate(train):
         train(optimizer="sgd", base_lr=1e6, clip_gradients=False)
 
 
+@pytest.mark.slow
 def test_training_from_scratch_learns(create, pool, recipe_for):
     model = create()
     run = loop.train(model, recipe_for(model, epochs=15), pool, seed=0)
@@ -166,6 +167,7 @@ def test_groupnorm_and_a_hidden_layer_survive_saving(train, digits, tmp_path):
     torch.testing.assert_close(Classifier.load(tmp_path / "model")(pictures), model(pictures))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_after", [1, 3])
 @pytest.mark.parametrize(
     "settings",
@@ -243,6 +245,7 @@ def test_an_edit_to_any_code_that_trains_gives_another_fingerprint(
     assert len(seen) == 1 + len(files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "policy"), [(torch.no_grad, "train"), (torch.inference_mode, "groupnorm")]
 )

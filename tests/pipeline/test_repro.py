@@ -128,6 +128,7 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     assert project.json("metrics/summary.json") == summary
 
 
+@pytest.mark.slow
 def test_calibration_and_decision_parameters_retrain_nothing(project):
     project.set("calibration.bins=5", "decision.coverage=0.8")
     ran, output = project.dvc("repro", PYTHONPROFILEIMPORTTIME="1")

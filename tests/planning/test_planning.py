@@ -153,6 +153,7 @@ def test_usual_backbones_that_do_not_download_are_skipped_and_named(plan, probe,
     assert FOR_PHONES not in Budget(60).usual_backbones()
 
 
+@pytest.mark.slow
 def test_bounds_that_nothing_meets_are_said(plan):
     result, _ = plan(0)
     assert result.overrides["finetune.epochs"] == 0 and "over the budget" in result.reasons[-1]

@@ -74,10 +74,10 @@ def test_a_camera_is_answered_frame_by_frame_on_its_own_thread(
 
 def test_a_folder_and_a_quick_generator_are_batched(predictor, site, clock, batches):
     paths = [each.path for each in predictor.predict(site)]
-    assert batches == [400]
+    assert batches == [256, 144]
     batches.clear()
     assert [each.path for each in predictor.predict(iter(paths))] == paths
-    assert batches == [1] * (live.STREAK - 1) + [401 - live.STREAK]
+    assert batches == [1] * (live.STREAK - 1) + [256, 145 - live.STREAK]
 
 
 @given(st.lists(st.integers(0, 2 * live.STREAK), max_size=5))

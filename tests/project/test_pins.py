@@ -48,6 +48,7 @@ def stale(run, folder):
     return set(json.loads(run(folder, "dvc", "status", "--json")))
 
 
+@pytest.mark.slow
 def test_dvc_reruns_only_what_changed(run, project, later):
     record_a_run(run, project)
     for folder in ("weights", "data/images", "data/images/a"):
