@@ -135,7 +135,7 @@ def labelling(runs: Runs) -> bytes:
             assert server.stdout
             address = server.stdout.readline().split()[-1].decode()
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(viewport={"width": 1100, "height": 600})
+            page = browser.new_page(viewport={"width": 1100, "height": 620})
             page.goto(address)
             page.locator("#size").fill("80")
             page.locator(".group").nth(1).locator(".tile").first.click()
