@@ -71,9 +71,9 @@ def fit(
     params: Mapping[str, object] | None = None,
     *,
     corrections: AnyPath | pd.DataFrame | None = None,
-    unlabelled: AnyPath | None = None,
     minutes: float | None = None,
     verbose: bool = False,
+    unlabelled: AnyPath | None = None,
 ) -> FitResult:
     """Train, calibrate and judge a classifier, as `dvc repro` does in a project.
 
