@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from typer import Option, Typer
@@ -48,7 +49,10 @@ def serve(
 
     limits = Limits(max_megabytes, max_megapixels, max_queue)
     with web.listen(host, port) as listener:
-        engine = load_engine(bundle)
+        # PyTorch keeps a team of OpenMP threads for each living thread that has used it. An idle
+        # team here would make the model's own sleep between layers, and double an answer's time.
+        with ThreadPoolExecutor(1) as loader:
+            engine = loader.submit(load_engine, bundle).result()
         if not (token or web.is_loopback(listener)):
             _log("warning: anyone who can reach this port can use the model. Set CALITUNE_TOKEN.")
         web.run(create_app(engine, limits, token, _log), listener, announce)
