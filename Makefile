@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
+# One thread each, since two workers share the machine.
+PYTEST = OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 # Stages find `python` on PATH, so the environment has to be on it.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 

@@ -19,6 +19,8 @@ from calitune.probe.probe import solve_probe, train_probe
 from calitune.probe.ridge import fresh_probe
 from tests.checks.diagnosing import diagnosed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def examine(probe, pool):
@@ -35,7 +37,6 @@ def codes(diagnosis):
     return {finding.code for finding in diagnosis.findings}
 
 
-@pytest.mark.slow
 def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine):
     planted = {"base_lr": 0.1, "decay": 1}
     _, diagnosis = examine(**planted)
@@ -46,7 +47,6 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
     assert run.history[-1].val_accuracy > 0.9
 
 
-@pytest.mark.slow
 def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
     model, _ = solve_probe(probe.model, probe.features, pool, "all")
     start = replace(probe, model=model)
@@ -59,7 +59,6 @@ def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
     assert "forgetting" in codes(diagnosed(start, replace(run, features=shuffled), pool))
 
 
-@pytest.mark.slow
 def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
     _, diagnosis = examine(base_lr=1e-5, head_init="random", epochs=1, freeze_stages=2)
     assert codes(diagnosis) == {"below_probe"}
@@ -79,7 +78,6 @@ def test_without_batchnorm_no_policy_is_advised(create, pool):
     assert not diagnosis.has_batchnorm and "bn_policy" not in finding.message
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

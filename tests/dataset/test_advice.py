@@ -12,6 +12,8 @@ from calitune.dataset.params import DataParams
 from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import apply_overrides
 
+pytestmark = pytest.mark.slow
+
 ROWS = range(24)
 LABELS = ["red oak", "elm"] * 12
 SPLITS = ["train"] * 12 + ["val"] * 6 + ["test"] * 6
@@ -206,7 +208,6 @@ def followed(run, data):
     pytest.fail(f"the advice does not end: {data}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("start", ["init", "nothing", "one table"])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_following_the_advice_gives_the_manifest_meant(lay_out, run, source, name, start):

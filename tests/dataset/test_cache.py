@@ -8,6 +8,8 @@ import pytest
 from calitune.dataset.pixels.cache import DecodedCache
 from tests.dataset.writers import dicom, noise
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path("decoded")
 
 

@@ -23,6 +23,8 @@ from calitune.prediction.engine import Scored
 from tests.bundles import PREPROCESSING
 from tests.evaluation.simulated import several_labels
 
+pytestmark = pytest.mark.slow
+
 EVEN, THREE = [0.25] * 4, [1 / 3, 1 / 3, 1 / 3, 0]
 SITES = [EVEN, THREE, [0.7, 0.1, 0.1, 0.1], [0, 0.5, 0.45, 0.05]]
 PLAIN = DecisionParams()

@@ -22,6 +22,8 @@ from calitune.network.inference import logits_from
 from calitune.prediction.on_onnx import OnnxEngine
 from calitune.probe.probe import train_probe
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory, site, _tiny, make_bundle):
@@ -40,7 +42,6 @@ def built(tmp_path_factory, site, _tiny, make_bundle):
     return root
 
 
-@pytest.mark.slow
 def test_the_graph_is_quantised_and_answers_as_the_float_one(
     calitune, built, digits, noise, tmp_path, monkeypatch
 ):

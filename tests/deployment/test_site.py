@@ -15,6 +15,8 @@ from calitune.calibration.bundle import open_bundle
 from calitune.core.errors import plain_errors
 from calitune.core.files import sha256
 
+pytestmark = pytest.mark.slow
+
 
 def predicted(bundle, folder):
     """The probabilities, and the classes that the folders name."""

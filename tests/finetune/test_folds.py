@@ -14,6 +14,8 @@ from calitune.finetune.recipe import resolve
 from calitune.finetune.run import choose_recipe, finetune
 from calitune.probe.probe import train_probe
 
+pytestmark = pytest.mark.slow
+
 PARAMS = FinetuneParams(epochs=2, head="mlp", flips="none")
 
 
@@ -62,7 +64,6 @@ def test_a_folds_own_labels_do_not_reach_its_logits(folded_probe, folded_pool, u
     assert np.flatnonzero(same).tolist() == own.tolist()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop_at", "resumed"),
     [("fold 2 of 3, epoch 1", ["fold 1 of 3"]), ("epoch 1", ["fold 3 of 3", "epoch 1 of 2"])],
@@ -109,7 +110,6 @@ def test_the_folds_train_as_the_user_said(tiny, pretrained, epochs, frozen):
     assert (recipe.epochs, recipe.freeze_stages) == (epochs, frozen)
 
 
-@pytest.mark.slow
 def test_runs_that_freeze_differently_do_not_tie_on_validation(_tiny, digits):
     few = Pool.of(digits[0].take(np.arange(18)), digits[1].take(np.arange(6)), cross_validate=True)
     probe = train_probe(_tiny, few, "last")

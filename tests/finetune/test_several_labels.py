@@ -18,6 +18,8 @@ from calitune.probe.logistic import Solver
 from calitune.probe.probe import train_probe
 from tests.checks.diagnosing import diagnosed
 
+pytestmark = pytest.mark.slow
+
 TASK = MultiLabel(("even", "large", "loop"))
 
 
@@ -67,7 +69,6 @@ def tagging_probe(_tiny, tagged):
     return train_probe(blank, tagged, "all")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "policy"),
     [("stage", "frozen_stats"), ("layer", "train"), ("table", "frozen"), ("stage", "groupnorm")],
@@ -90,7 +91,6 @@ def test_a_wrecked_run_is_diagnosed_by_mean_average_precision(tagging_probe, tag
     assert "mean average precision" in findings["below_probe"] and "feature_drift" in findings
 
 
-@pytest.mark.slow
 def test_the_rate_test_finds_where_the_head_diverges(tagging_probe, tagged, recipe_for):
     model = tagging_probe.model
     head = find_ranges(model, recipe_for(model), tagged, seed=0)[-1]

@@ -22,6 +22,8 @@ from calitune.planning.plan import STRATEGIES, Budget, Planner, make_plan, rule_
 from calitune.planning.race import CANDIDATES, FOR_PHONES, Candidate, Entrant, race
 from calitune.planning.timing import Estimate, Job, Speed
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_rules_of_thumb_train_more_with_more_images_and_further_from_pretraining(
     tiny, recipe_for
@@ -153,7 +155,6 @@ def test_usual_backbones_that_do_not_download_are_skipped_and_named(plan, probe,
     assert FOR_PHONES not in Budget(60).usual_backbones()
 
 
-@pytest.mark.slow
 def test_bounds_that_nothing_meets_are_said(plan):
     result, _ = plan(0)
     assert result.overrides["finetune.epochs"] == 0 and "over the budget" in result.reasons[-1]

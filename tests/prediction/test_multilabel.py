@@ -26,6 +26,8 @@ from calitune.prediction.server.app import create_app
 from calitune.prediction.server.limits import Limits
 from calitune.probe.probe import Trained
 
+pytestmark = pytest.mark.slow
+
 TAGS = {"even": [0, 2, 4, 6, 8], "loop": [0, 6, 8, 9], "small": [0, 1, 2]}
 
 
@@ -100,7 +102,6 @@ def test_a_graph_decides_as_the_bundle_does(multi, site, noise, pictures_of, tmp
     np.testing.assert_allclose(confidence, [p.confidence for p in expected], atol=1e-4)
 
 
-@pytest.mark.slow
 def test_int8_keeps_each_labels_probability(multi, probe, tagged_pool, site, tmp_path):
     export_int8(multi, Training(tagged_pool, probe.features, probe.val), tmp_path / "int8.onnx")
     exact, rounded = (probabilities(each, site) for each in (multi, tmp_path / "int8.onnx"))

@@ -11,6 +11,8 @@ from calitune import Predictor, fit
 from calitune.deployment.export import export_onnx
 from calitune.reporting import page
 
+pytestmark = pytest.mark.slow
+
 RULES = ("most_probable", "balanced", "sensitivity")
 
 

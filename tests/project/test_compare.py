@@ -19,6 +19,8 @@ from calitune.reporting import metric_files
 from tests.evaluation.simulated import QUICK, fitted, softmax_model
 from tests.pipeline.conftest import Project
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "[red]\x1b[2J" + "long " * 40
 OUTS = [
     path.as_posix()
@@ -124,14 +126,12 @@ def test_the_table_fits_and_users_text_stays_text(swept, compare):
     assert "held out" in printed and printed.endswith("  dvc exp apply short\n")
 
 
-@pytest.mark.slow
 def test_no_epochs_are_cheaper_than_a_fine_tune_that_does_not_ship(swept):
     printed = swept.run("calitune", "compare", "none", PYTHONPROFILEIMPORTTIME="1")
     assert "dvc exp apply none" in printed and "held out" not in printed
     assert "torch" not in {line.split()[-1] for line in printed.splitlines() if "|" in line}
 
 
-@pytest.mark.slow
 def test_commits_the_workspace_and_unknown_names(swept, compare, tmp_path):
     runs = compare(swept, "HEAD~1", "workspace", "--json")
     assert runs["HEAD~1"]["reason"] == "it has no results" and runs["HEAD~1"]["nll"] is None
@@ -142,7 +142,6 @@ def test_commits_the_workspace_and_unknown_names(swept, compare, tmp_path):
         compare(Project(tmp_path))
 
 
-@pytest.mark.slow
 def test_without_a_baseline_the_experiments_of_any_commit_are_still_ranked(project, compare):
     project.run("git", "checkout", "--force", "HEAD~1")
     assert "no experiments" in project.run("calitune", "compare")
@@ -151,7 +150,6 @@ def test_without_a_baseline_the_experiments_of_any_commit_are_still_ranked(proje
     assert runs["long"]["verdict"] == "not comparable" and runs["long"]["recommended"]
 
 
-@pytest.mark.slow
 def test_an_edit_that_has_not_run_is_not_credited(project, compare):
     simulate(project.root, epochs=3, noise=5)
     project.set("finetune.epochs=99")
@@ -161,7 +159,6 @@ def test_an_edit_that_has_not_run_is_not_credited(project, compare):
     assert "dvc repro" in compare(project, "workspace", "--json")["workspace"]["reason"]
 
 
-@pytest.mark.slow
 def test_what_only_the_remote_has_is_not_fetched(project, compare, tmp_path):
     (project.root / ".dvc/cache").rename(tmp_path / "remote")
     project.run("dvc", "remote", "add", "--default", "--local", "store", tmp_path / "remote")

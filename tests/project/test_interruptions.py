@@ -11,6 +11,8 @@ from calitune.project import git, init, pin, upgrade
 from calitune.project.init import create_project
 from calitune.project.upgrade import upgrade_project
 
+pytestmark = pytest.mark.slow
+
 STRIDES = [16, pytest.param(1, marks=pytest.mark.slow)]
 
 

@@ -12,6 +12,8 @@ from calitune.reporting.page import Run, render
 from tests.evaluation.simulated import evaluated, several_labels, two_classes
 from tests.reporting.conftest import HOSTILE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def opened(browser, tmp_path_factory):
