@@ -13,6 +13,8 @@ from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import apply_overrides
 from calitune.project.init import create_project
 
+pytestmark = pytest.mark.slow
+
 NAMES = [f"pet {n}" for n in range(12)]
 LABELS = ["MEL", "NA"] * 6
 PLAIN = pd.DataFrame({"path": NAMES, "label": LABELS})

@@ -16,6 +16,8 @@ from calitune.dataset.pixels.images import load_image
 from calitune.dataset.walk import find_images, other_files
 from tests.dataset.writers import dicom, noise, tiff
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train_on(run, source):

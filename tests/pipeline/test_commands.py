@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 from calitune.cli.main import app
 from calitune.pipeline.params import load_params
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def calitune(finished, monkeypatch):
@@ -41,7 +43,6 @@ def test_plan_gives_a_line_that_the_schema_accepts(calitune, finished):
     assert "-S finetune.epochs=0" in calitune("plan", "--minutes", 0.0001).stdout
 
 
-@pytest.mark.slow
 def test_init_with_a_budget_commits_plain_values_and_keeps_the_comments(
     calitune, images, small, tmp_path, at
 ):
@@ -63,7 +64,6 @@ def test_lr_range_finds_where_training_breaks(calitune, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
 def test_learning_curve_measures_three_regimes_at_each_size(calitune, tmp_path):
     model = ["-S", "model.backbone=timm:resnet18.a1_in1k", "-S", "model.weights=pretrained"]
     options = ["--size", 12, "--size", 48, "-S", "finetune.epochs=1", "--chart", tmp_path / "a.svg"]

@@ -12,6 +12,8 @@ import yaml
 
 import calitune
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = "models/finetune/model/weights.safetensors"
 AFTER_FINETUNE = {
     "diagnose",
@@ -80,7 +82,6 @@ def test_fit_gives_the_pipelines_bundle_byte_for_byte(finished, images, small, t
     assert (tmp_path / "suspects.csv").read_bytes() == finished.bytes("data/audit/suspects.csv")
 
 
-@pytest.mark.slow
 def test_with_no_epochs_the_probe_stands_alone_and_nothing_is_computed_twice(project):
     project.set("finetune.epochs=0")
     ran, output = project.dvc("repro", PYTHONPROFILEIMPORTTIME="1")
@@ -108,7 +109,6 @@ def test_an_experiment_in_the_workspace_reruns_the_fine_tune_alone(project):
     assert "errors" not in plots and len(plots["data"]) >= 3
 
 
-@pytest.mark.slow
 def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     summary = project.json("metrics/summary.json")
     ran, _ = project.dvc("exp", "run", "--temp", "-n", "none", "-S", "finetune.epochs=0")
@@ -128,7 +128,6 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     assert project.json("metrics/summary.json") == summary
 
 
-@pytest.mark.slow
 def test_calibration_and_decision_parameters_retrain_nothing(project):
     project.set("calibration.bins=5", "decision.coverage=0.8")
     ran, output = project.dvc("repro", PYTHONPROFILEIMPORTTIME="1")
@@ -137,7 +136,6 @@ def test_calibration_and_decision_parameters_retrain_nothing(project):
     assert "numpy" in imported and "torch" not in imported
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
