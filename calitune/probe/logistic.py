@@ -1,6 +1,7 @@
 """The probe's head: logistic regression on cached features. No torch."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -41,7 +42,10 @@ class Softmax:
         bias[present] = 0
         if len(present) > 1:
             self.regression.set_params(C=inverse_penalty)
-            fit = self.regression.fit(features, self.targets, self.weights)
+            with warnings.catch_warnings():
+                # With one or two images a class, scikit-learn suspects a regression problem.
+                warnings.filterwarnings("ignore", "The number of unique classes is greater")
+                fit = self.regression.fit(features, self.targets, self.weights)
             # scikit-learn gives two classes one logit, the second's less the first's.
             parts = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(len(present))
             weight[present] = parts[:, None] * fit.coef_

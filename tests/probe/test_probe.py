@@ -67,6 +67,12 @@ def test_a_class_that_a_fold_lacks_gets_a_small_probability(present):
     assert 0 < task_of(4).probabilities(logits)[:, 2].max() < 1 / 20
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_one_image_a_class_is_learnt_without_a_warning():
+    labels, x = np.arange(25), np.eye(25, dtype="f4")
+    assert (Solver(x, labels, task_of(25)).solve(1.0).logits(x).argmax(1) == labels).all()
+
+
 @pytest.mark.parametrize("stages", ["last", "all"])
 def test_the_model_gives_the_logits_that_were_solved_for(tiny, pool, digits, stages):
     before = copy.deepcopy(tiny)
