@@ -1,3 +1,3 @@
 """The release's number. pyproject.toml reads it from here."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"

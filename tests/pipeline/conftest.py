@@ -21,7 +21,7 @@ from sklearn.datasets import load_digits
 from calitune.pipeline.params import apply_overrides
 
 REPOSITORY = Path(__file__).parents[2]
-RELEASES = {"0.1.0": "d86056b", "0.2.0": "4ab5d0c"}
+RELEASES = {"0.1.0": "d86056b", "0.2.0": "4ab5d0c", "0.3.0": "fe702c3"}
 SMALL = [
     "data.image_size=32",
     "model.backbone=timm:test_resnet",

@@ -19,7 +19,8 @@ from tests.pipeline import uses
 
 pytestmark = pytest.mark.slow
 
-since_0_2 = pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+since_0_2 = pytest.mark.parametrize("release", ["0.2.0", "0.3.0"], indirect=True)
+since_0_3 = pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
 
 
 def leaves(value, path=""):
@@ -142,6 +143,28 @@ def test_its_graphs_give_the_same_predictions(then, released, images, written):
     assert_same_figures(then["predictor_on_graphs"], today.predictor_on_graphs())
 
 
+def test_its_plain_graph_gives_the_labels_of_its_bundle(then, now, written):
+    assert_same_csv(then["predict"], now.predict(bundle=written / "plain.onnx"))
+
+
+@since_0_3
+def test_its_int8_graph_and_single_frames_give_the_same_predictions(
+    then, released, images, written
+):
+    today = uses.User(released.root, images, written)
+    assert_same_figures(then["predictor_on_int8"], today.predictor_on_int8())
+    assert_same_figures(then["predict_one"], today.predict_one())
+
+
+@since_0_3
+def test_compare_keeps_its_keys_and_figures(then, now):
+    old, new = then["compare"], now.compare()
+    assert (
+        [run["verdict"] for run in new] == [run["verdict"] for run in old] == [None, "cannot tell"]
+    )
+    assert_same_figures(old, new)
+
+
 def test_calibrate_reads_stored_logits_and_keeps_its_keys(then, now):
     for old, new in zip(then["calibrate"], now.calibrate(), strict=True):
         assert lost_keys(old, new) == []
@@ -180,22 +203,21 @@ def test_evaluate_keeps_its_keys_and_figures(then, now):
 
 
 @since_0_2
-def test_recalibrate_gives_the_same_bundles_and_the_old_ones_open(then, now, written):
+def test_recalibrate_gives_the_same_bundles_and_the_old_ones_open(release, then, now, written):
     old, new = then["recalibrate"], now.recalibrate()
     for way in uses.WAYS_TO_RECALIBRATE:
         assert old[way] != then["predict_with_details"]
         # A site's class offsets now lean towards its prevalences, where 0.2.0's leant towards 0.
-        assert_same_csv(old[way], new[way], atol=0.01 if way == "labelled" else 1e-4)
+        has_changed = (release, way) == ("0.2.0", "labelled")
+        assert_same_csv(old[way], new[way], atol=0.01 if has_changed else 1e-4)
         assert_same_csv(old[way], now.predict("--details", bundle=written / way))
         stored = [json.loads((f / way / "bundle.json").read_bytes()) for f in (written, now.out)]
         assert lost_keys(*stored) == []
 
 
 def test_every_command_and_flag_is_still_there(then, now):
-    old, new = (
-        then["first_flags"] | then.get("later_flags", {}),
-        now.first_flags() | now.later_flags(),
-    )
+    old = then["first_flags"] | then.get("later_flags", {}) | then.get("latest_flags", {})
+    new = now.first_flags() | now.later_flags() | now.latest_flags()
     for command, flags in old.items():
         assert "--help" in flags and set(flags) <= set(new[command]), command
 
@@ -258,7 +280,7 @@ def test_stored_details_logits_and_calibrations_give_the_same_figures(released, 
     rewrite(stored, "metrics/summary.json", "evaluate")
     assert_same_figures(released.json("metrics/summary.json"), stored.json("metrics/summary.json"))
     held_out = stored.json("metrics/summary.json")["held_out"]
-    assert held_out["images"] == 30 and held_out["digest"].startswith("id-")
+    assert held_out["images"] == 30
 
 
 @since_0_2

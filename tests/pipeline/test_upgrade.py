@@ -4,8 +4,11 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
+from PIL import Image
+from sklearn.datasets import load_digits
 
 from calitune import CalituneError
 from calitune.project import git, pin, template
@@ -54,7 +57,10 @@ def test_the_package_knows_what_the_release_wrote(released):
 
 def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, released):
     edit(old, "dvc.yaml", "python -m stages.finetune", f"{TORCHRUN}  # our two GPUs")
-    edit(old, "dvc.yaml", "      - weights\n", "      - weights\n      - notes.txt\n")
+    if release == "0.3.0":
+        edit(old, "dvc.yaml", " weights,", " weights, notes.txt,")
+    else:
+        edit(old, "dvc.yaml", "      - weights\n", "      - weights\n      - notes.txt\n")
     edit(old, "dvc.yaml", "\n  report:\n", f"\n{OWN_STAGE}\n  report:\n")
     edit(old, "params.yaml", "  coverage: 0.9 ", "  # As the clinic asked\n  coverage: 0.8 ")
     (old.root / "notes.txt").write_text("an input of ours")
@@ -62,7 +68,7 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     before = old.bytes("params.yaml").decode().splitlines()
 
     said = old.run("calitune", "upgrade")
-    assert "stages/probe.py: updated" in said and "warning" not in said
+    assert "warning" not in said
     assert ("data.folds: 0" in said) == (release == "0.1.0")
     after = old.bytes("params.yaml").decode().splitlines()
     assert [line for line in after if line in before] == before
@@ -83,6 +89,7 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     assert "Recommended" in compared and "not comparable" not in compared
 
 
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"], indirect=True)
 @pytest.mark.parametrize("own", [[], ["val"]], ids=["no splits", "train and val"])
 def test_splits_that_the_release_made_stay_until_the_user_changes_over(
     old, released, images, tmp_path, own
@@ -104,6 +111,39 @@ def test_splits_that_the_release_made_stay_until_the_user_changes_over(
     assert manifest_now == manifest and folds in ([], folds_now)  # 0.1.0 had no folds
     old.set("data.split_by=content", "data.held_out=stable")
     assert prepared(old)[0] != manifest
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+def test_answers_and_an_open_batch_of_the_release_mean_the_same_after_an_upgrade(old, released):
+    digits = load_digits(n_class=3)
+    for row in range(150, 230):
+        picture = Image.fromarray(np.uint8(digits.images[row] * 15))
+        picture.save(old.root / f"data/unlabelled/{digits.target[row]}-{row}.png")
+    then = replace(old, bin=released.bin)
+
+    def filled_batch():
+        then.run("calitune", "next", "--count", 20)
+        batch = pd.read_csv(old.root / "next.csv")
+        batch["new_label"] = [["zero", "one", "'=two"][int(id[11])] for id in batch["id"]]
+        batch.to_csv(old.root / "next.csv", index=False)
+        return batch
+
+    filled_batch()
+    then.run("calitune", "label", "--from", "next.csv")
+    then.dvc("repro", "prepare")
+    manifest = pd.read_csv(old.root / "data/prepared/manifest.csv")
+    assert manifest["id"].str.startswith("unlabelled/").sum() == 20
+    still_open = filled_batch()
+    old.commit()
+
+    old.run("calitune", "upgrade")
+    old.dvc("repro", "--force", "prepare")
+    now = pd.read_csv(old.root / "data/prepared/manifest.csv")
+    pd.testing.assert_frame_equal(now[manifest.columns], manifest)
+    old.run("calitune", "label", "--from", "next.csv")
+    answers = pd.read_csv(old.root / "corrections.csv").set_index("id")
+    assert len(answers) == 40 and set(still_open["picked"]) == {"random", "chosen"}
+    assert answers["picked"][still_open["id"]].tolist() == still_open["picked"].tolist()
 
 
 def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):

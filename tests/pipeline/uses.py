@@ -199,11 +199,32 @@ class User:
             command("recalibrate", self.bundle, *arguments[way], "--out", self.out / way)
         return {way: self.predict("--details", bundle=self.out / way) for way in arguments}
 
+    # Since 0.3.0
+
+    def latest_flags(self):
+        return {name: flags_of(name, "--help") for name in ("next", "label", "compare", "serve")}
+
+    def predict_one(self):
+        prediction = calitune.Predictor(self.bundle).predict_one(min(self.images.glob("one/*.png")))
+        return fields(prediction, "label confidence refer reason distance_ratio nearest_mean")
+
+    def export_int8(self):
+        with contextlib.chdir(self.project):
+            command("export", self.bundle, self.out / "int8.onnx", "--int8")
+
+    def predictor_on_int8(self):
+        return detailed_predictions(self.out / "int8.onnx", self.images)
+
+    def compare(self):
+        with contextlib.chdir(self.project):
+            return json.loads(command("compare", "workspace", "--held-out", "--json"))
+
 
 USES = {
     "0.1.0": "first_flags predictor fit_temperature inspect_training predict export calibrate",
     "0.2.0": "later_flags predictor_with_details predict_with_details export_with_details "
     "predictor_on_graphs fit evaluate recalibrate",
+    "0.3.0": "latest_flags predict_one export_int8 predictor_on_int8 compare",
 }
 
 if __name__ == "__main__":
