@@ -24,127 +24,79 @@ stages:
            data/prepared/dataset.json, weights,
            stages/probe.py, calitune/core, calitune/pipeline, calitune/network, calitune/probe]
     params: [seed, model]
-    outs: [models/probe/model, models/probe/cost.json, data/features/probe/pool.npy,
-           data/logits/probe/val.npz, data/audit/logits.npz, data/features/probe/guesses.npz,
-           models/probe/self_training.json]
-
-  audit:
-    desc: Rank the training and validation labels by how wrong they look
-    cmd: python -m stages.audit
-    deps: [data/audit/logits.npz,
-           stages/audit.py, calitune/core, calitune/pipeline, calitune/checks]
-    outs: [data/audit/suspects.csv, data/audit/audit.json]
+    outs: [models/probe/model, models/probe/cost.json, models/probe/self_training.json,
+           data/logits/probe/val.npz, data/features/probe/pool.npy,
+           data/features/probe/guesses.npz, data/audit/logits.npz]
 
   finetune:
     desc: Train the backbone too (the ceiling)
     cmd: python -m stages.finetune
-    deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json,
-           models/probe/model, data/features/probe/pool.npy, data/logits/probe/val.npz,
-           data/prepared/unlabelled, data/features/probe/guesses.npz,
+    deps: [data/prepared/train, data/prepared/val, data/prepared/unlabelled,
+           data/prepared/dataset.json, models/probe/model, data/logits/probe/val.npz,
+           data/features/probe/pool.npy, data/features/probe/guesses.npz,
            stages/finetune.py, calitune/core, calitune/pipeline, calitune/network, calitune/probe,
            calitune/finetune]
     params: [seed, finetune]
-    outs: [models/finetune/model, models/finetune/history.json, models/finetune/cost.json,
-           models/finetune/changes.json, data/features/finetune/pool.npy,
-           data/features/finetune/folds.npy, data/logits/finetune/val.npz]
+    outs: [models/finetune/model, models/finetune/cost.json, models/finetune/history.json,
+           models/finetune/changes.json, data/logits/finetune/val.npz,
+           data/features/finetune/pool.npy, data/features/finetune/folds.npy]
 
-  diagnose:
-    desc: Look for the ways in which a fine-tune fails without an error
-    cmd: python -m stages.diagnose
-    deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json,
-           models/probe/model, data/features/probe/pool.npy, data/logits/probe/val.npz,
-           models/finetune/model, data/features/finetune/pool.npy, data/logits/finetune/val.npz,
-           models/finetune/history.json, models/finetune/changes.json, stages/diagnose.py, calitune]
-    outs: [models/finetune/diagnosis.json]
-
-  # A fine-tune of no epochs reuses the probe's results, so it runs after them.
   logits:
-    foreach:
-      probe: {after: data/prepared/dataset.json}
-      finetune: {after: data/logits/probe/test.npz}
-    do:
-      desc: Dump uncalibrated held-out logits
-      cmd: python -m stages.logits ${key}
-      deps: ["${item.after}", data/prepared/test, "models/${key}/model",
-             stages/logits.py, calitune/core, calitune/pipeline, calitune/network]
-      outs: ["data/logits/${key}/test.npz", "data/logits/${key}/heatmaps.npz",
-             "data/features/${key}/test.npy"]
-
-  copies:
-    desc: Find resized or recompressed copies of one picture in two splits
-    cmd: python -m stages.copies
-    deps: [data/prepared/train, data/prepared/val, data/prepared/test, data/prepared/dataset.json,
-           data/features/probe/pool.npy, data/features/probe/test.npy,
-           stages/copies.py, calitune/core, calitune/pipeline, calitune/dataset, calitune/checks]
-    outs: [data/audit/copies.json]
+    desc: Dump both models' uncalibrated held-out logits
+    cmd: python -m stages.logits
+    deps: [data/prepared/test, models/probe/model, models/finetune/model,
+           models/finetune/history.json,
+           stages/logits.py, calitune/core, calitune/pipeline, calitune/network]
+    outs: [data/logits/probe/test.npz, data/logits/probe/heatmaps.npz, data/features/probe/test.npy,
+           data/logits/finetune/test.npz, data/logits/finetune/heatmaps.npz,
+           data/features/finetune/test.npy]
 
   calibrate:
-    foreach:
-      probe: {after: data/prepared/dataset.json}
-      finetune: {after: models/probe/calibration.json}
-    do:
-      desc: Fit the temperature and the decision thresholds on validation alone
-      cmd: python -m stages.calibrate ${key}
-      deps: ["${item.after}", "data/logits/${key}/val.npz",
-             stages/calibrate.py, calitune/core, calitune/pipeline, calitune/calibration]
-      params: [decision]
-      outs: ["models/${key}/calibration.json"]
-
-  bundle:
-    desc: Pack the regime with the lower calibrated validation NLL for prediction
-    cmd: python -m stages.bundle
-    deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json,
-           models/probe/model, models/probe/calibration.json, data/features/probe/pool.npy,
-           models/finetune/model, models/finetune/calibration.json, data/features/finetune/pool.npy,
-           data/features/finetune/folds.npy,
-           stages/bundle.py, calitune/core, calitune/pipeline, calitune/calibration,
-           calitune/version.py]
-    outs: [models/bundle]
+    desc: Fit the temperature and the thresholds on validation alone, and bundle the better model
+    cmd: python -m stages.calibrate
+    deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json, models/probe/model,
+           data/logits/probe/val.npz, data/features/probe/pool.npy, models/finetune/model,
+           data/logits/finetune/val.npz, data/features/finetune/pool.npy,
+           data/features/finetune/folds.npy, stages/calibrate.py, calitune]
+    params: [decision]
+    outs: [models/probe/calibration.json, models/finetune/calibration.json, models/bundle]
 
   evaluate:
-    desc: Score both regimes, before and after calibration
+    desc: Check the labels and the fine-tune, and score both models before and after calibration
     cmd: python -m stages.evaluate
-    deps: [data/logits/probe/val.npz, data/logits/probe/test.npz, data/features/probe/test.npy,
+    deps: [data/prepared/train, data/prepared/val, data/prepared/test, data/prepared/dataset.json,
+           data/prepared/census.json, data/audit/logits.npz, models/bundle, models/probe/model,
+           models/probe/calibration.json, models/probe/self_training.json, models/finetune/model,
+           models/finetune/calibration.json, models/finetune/history.json,
+           models/finetune/changes.json, data/logits/probe/val.npz, data/logits/probe/test.npz,
            data/logits/finetune/val.npz, data/logits/finetune/test.npz,
-           data/features/finetune/test.npy, models/probe/calibration.json,
-           models/finetune/calibration.json, models/finetune/history.json, models/bundle,
-           data/prepared/train, data/prepared/val, data/prepared/dataset.json,
-           data/features/probe/pool.npy, data/features/finetune/pool.npy,
-           data/features/finetune/folds.npy,
-           data/prepared/census.json, data/audit/audit.json, data/audit/copies.json,
-           models/probe/self_training.json, models/finetune/diagnosis.json,
-           stages/evaluate.py, calitune]
+           data/features/probe/pool.npy, data/features/probe/test.npy,
+           data/features/finetune/pool.npy, data/features/finetune/test.npy,
+           data/features/finetune/folds.npy, stages/evaluate.py, calitune]
     params: [calibration]
-    metrics:
-      - metrics/summary.json: {cache: false}
-    outs:
-      - metrics/details.json: {cache: false}
-      - metrics/findings.json: {cache: false}
-      - metrics/plots/training.csv: {cache: false}
-      - metrics/plots/reliability.csv: {cache: false}
+    metrics: [metrics/summary.json: {cache: false}]
+    outs: [metrics/details.json: {cache: false}, metrics/findings.json: {cache: false},
+           metrics/plots/training.csv: {cache: false}, data/audit/suspects.csv,
+           metrics/plots/reliability.csv: {cache: false}, data/audit/audit.json,
+           data/audit/copies.json, data/audit/facts.json, models/finetune/diagnosis.json]
 
   report:
     desc: Write the offline report
     cmd: python -m stages.report
-    deps: [metrics/details.json, metrics/findings.json, data/prepared/train, data/prepared/val,
-           data/prepared/test, data/prepared/dataset.json, data/prepared/census.json,
-           data/prepared/contact_sheet.jpg, data/audit/audit.json, data/logits/probe/heatmaps.npz,
-           data/logits/finetune/heatmaps.npz, models/probe/cost.json, models/finetune/cost.json,
-           models/finetune/history.json, models/finetune/diagnosis.json, stages/report.py, calitune]
-    params:
-      # The whole file: the report shows it, and so a stray key always reaches the schema.
-      - params.yaml:
+    deps: [metrics/details.json, data/audit/facts.json, data/audit/audit.json, data/prepared/train,
+           data/prepared/val, data/prepared/test, data/prepared/dataset.json,
+           data/prepared/census.json, data/prepared/contact_sheet.jpg, models/probe/cost.json,
+           models/finetune/cost.json, models/finetune/history.json, models/finetune/diagnosis.json,
+           data/logits/probe/heatmaps.npz, data/logits/finetune/heatmaps.npz,
+           stages/report.py, calitune]
+    params: [params.yaml: null]  # all of it: the report shows it, and a stray key is refused
     outs: [metrics/report.html]
 
 artifacts:
-  classifier:
-    path: models/bundle
-    type: model
-    desc: The calibrated classifier, with all that prediction needs
+  classifier: {path: models/bundle, type: model, desc: The calibrated classifier}
 
 plots:
   - training loss: {x: epoch, y: {metrics/plots/training.csv: [train_loss, val_loss]}}
   - training accuracy: {x: epoch, y: {metrics/plots/training.csv: [train_accuracy, val_accuracy]}}
   - held-out reliability of the fine-tune:
-      x: confidence
-      y: {metrics/plots/reliability.csv: accuracy}
+      {x: confidence, y: {metrics/plots/reliability.csv: accuracy}}

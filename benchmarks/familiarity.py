@@ -18,14 +18,13 @@ import pandas as pd
 
 from benchmarks.features import Features, cached_features
 from benchmarks.harness import show
-from calitune.calibration.bundle import Bundle
-from calitune.calibration.drift import Batch
-from calitune.calibration.familiarity import Familiarity, PoolFeatures, choose_thresholds
-from calitune.calibration.mahalanobis import FeatureStatistics, Novelty, taken
-from calitune.calibration.params import DecisionParams
-from calitune.calibration.stored import Calibration
+from calitune.bundle import Bundle
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
+from calitune.decisions.params import DecisionParams
+from calitune.decisions.stored import Calibration
+from calitune.familiarity.mahalanobis import FeatureStatistics, Novelty, taken
+from calitune.familiarity.thresholds import Familiarity, PoolFeatures, choose_thresholds
 
 BACKBONES = ["timm:resnet18.a1_in1k", "timm:convnext_tiny.fb_in22k"]
 SETS = ["eurosat", "flowers", "cifar10"]
@@ -52,7 +51,9 @@ class Trained:
         pool = Pool.of(train, val)
         known = PoolFeatures(pool, data.values[np.concatenate(rows)], data.widths)
         fitted = known.fit(SHARE)
-        baseline = choose_thresholds(known.as_if_new(known.turns(SHARE)), None, SHARE, False)
+        baseline = choose_thresholds(
+            known.out_of_fold_novelty(known.for_thresholds(SHARE)), None, SHARE, False
+        )
         assert fitted and baseline
         return cls(fitted[1], fitted[0], baseline)
 
@@ -67,7 +68,7 @@ class Trained:
         """The proportion of batches that have drifted. `draw` gives the rows of one."""
         calibration = Calibration.model_construct(decision=DecisionParams())
         bundle = Bundle.model_construct(calibration=calibration, familiarity=self.familiarity)
-        batches = (Batch(bundle).add(taken(novelty, draw())) for _ in range(BATCHES))
+        batches = (bundle.new_batch().add(taken(novelty, draw())) for _ in range(BATCHES))
         return sum(batch.drift() is not None for batch in batches) / BATCHES
 
 

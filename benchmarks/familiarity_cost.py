@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.harness import fastest, show
 from calitune import Predictor, fit
-from calitune.calibration.bundle import open_bundle, save_bundle, without_familiarity
+from calitune.bundle import open_bundle, save_bundle, without_familiarity
 from calitune.core.card import CARD, Card
 from calitune.dataset.public import write_digits
 from calitune.deployment.export import export_onnx

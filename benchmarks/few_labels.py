@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness import Options, show
-from calitune.calibration.decisions import decide
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.params import DecisionParams
 from calitune.core.pool import Pool
 from calitune.core.split import Split
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
+from calitune.decisions.decide import decide
+from calitune.decisions.fitting import fit_calibration
+from calitune.decisions.params import DecisionParams
 from calitune.network.classifier import Classifier
 from calitune.network.inference import features_of, logits_from
 from calitune.network.params import ModelParams

@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import Options, read_rows, show
 from benchmarks.self_training import DRAWS, SIZE, Images
-from calitune.calibration.fitting import fit_calibration
 from calitune.core import paths
 from calitune.core.workspace import Workspace
 from calitune.dataset.params import DataParams
+from calitune.decisions.fitting import fit_calibration
 from calitune.evaluation.forecasts import ece, equal_width_bins
 from calitune.evaluation.scores import Predictions
 from calitune.labelling.session import open_session

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import show
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.params import DecisionParams
 from calitune.core.outputs import Outputs
 from calitune.core.split import numbered_rows
 from calitune.core.task import MultiLabel
+from calitune.decisions.fitting import fit_calibration
+from calitune.decisions.params import DecisionParams
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.run import evaluate_model
 

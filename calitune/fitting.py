@@ -10,32 +10,31 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import module_from_spec, spec_from_file_location
 from itertools import count
 from numbers import Real
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import yaml
 from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
-from calitune.calibration.bundle import INDEX
+from calitune.bundle import INDEX
 from calitune.core import paths, progress
 from calitune.core.callers import FitCaller, advising
 from calitune.core.errors import CalituneError
+from calitune.core.facts import AnyFacts
 from calitune.core.files import move_together, read_json, scratch_folder, sha256, write_json
 from calitune.core.params import dotted, with_values
-from calitune.core.records import Finding, read
+from calitune.core.records import read
 from calitune.core.workspace import Workspace
 from calitune.evaluation.stored import Evaluation
 from calitune.pipeline.params import Params, parse_params
-from calitune.pipeline.stage import call_stage
+from calitune.pipeline.stage import main_of, stage_names
 from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
 from calitune.project.default_backbone import choose_backbone
-from calitune.project.pin import TEMPLATE
+from calitune.reporting.findings import Finding, worded
 from calitune.reporting.terminal import answer_text
 
 AnyPath = str | os.PathLike[str]
@@ -120,15 +119,16 @@ def fit(
             changes |= plan.overrides  # in place, so that advice repeats the plan too
             params = changes
             settings = _settings(source, params)
-        _run_stages(settings, workspace)
+        for stage in stage_names():
+            main_of(stage)(settings, workspace)
         summary = read_json(workspace / paths.SUMMARY)
-        findings = read(list[Finding], workspace / paths.FINDINGS)
+        findings = read(list[AnyFacts], workspace / paths.FACTS)
         answer = answer_text(Evaluation.load(workspace / paths.DETAILS), findings)
         kept = _publish(workspace, out)
     if kept:
         warnings.warn(kept, stacklevel=2)
     bundle, report = out / paths.BUNDLE.name, out / paths.REPORT.name
-    return FitResult(summary, findings, params, bundle, report, Predictor(bundle), answer)
+    return FitResult(summary, worded(findings), params, bundle, report, Predictor(bundle), answer)
 
 
 def _corrections(given: AnyPath | pd.DataFrame | None) -> Path | pd.DataFrame | None:
@@ -157,26 +157,10 @@ def _settings(source: AnyPath | pd.DataFrame | None, changes: Mapping[str, objec
     return parse_params(with_values({}, plain))
 
 
-def _run_stages(params: Params, workspace: Workspace) -> None:
-    """dvc.yaml is the one place that says which stages there are, and in which order."""
-    stages = yaml.safe_load((TEMPLATE / "dvc.yaml").read_bytes())["stages"]
-    del stages["example"]
-    for name, stage in stages.items():
-        # By its path, since the caller may have a package named `stages` too.
-        spec = spec_from_file_location(f"calitune_stage_{name}", TEMPLATE / f"stages/{name}.py")
-        assert spec and spec.loader
-        script = module_from_spec(spec)
-        spec.loader.exec_module(script)
-        calls = [[regime] for regime in stage["foreach"]] if "foreach" in stage else [[]]
-        for arguments in calls:
-            call_stage(script.main, params, workspace, arguments)
-
-
 def _check_free(out: Path) -> None:
     """Only an earlier fit's results make way for new ones."""
     if out.exists() and not out.is_dir():
         raise CalituneError(f"{out} is a file; fit needs a folder to write into.")
-    # 0.2.0 kept no record.
     has_earlier_fit = (out / RECORD).is_file() or (out / paths.BUNDLE.name / INDEX).is_file()
     for path in (out / result.name for result in RESULTS):
         if path.is_symlink():

@@ -1,22 +1,39 @@
 """Temperature scaling: probabilities are softmax(logits / T), for the T with the least NLL.
 
-Validation alone chooses T and the decision thresholds. Held-out images only judge them, later.
+Validation alone chooses T, the decision thresholds and the model that is bundled for prediction.
+Held-out images only judge them, later.
 """
 
-from calitune.calibration.fitting import complete, scale_temperature
+from calitune.bundle import write_bundle
 from calitune.core import paths, progress
 from calitune.core.workspace import Workspace
+from calitune.decisions.fitting import complete, scale_temperature
+from calitune.decisions.stored import better_regime
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 
 
-def main(params: Params, workspace: Workspace, regime: str) -> None:
-    val = workspace.logits(regime, "val")
-    scaled = scale_temperature(val, params.decision)
-    calibration = complete(scaled, val, regime)  # thresholds for the scaled probabilities
+def main(params: Params, workspace: Workspace) -> None:
+    calibrations = {}
+    for regime in paths.REGIMES:
+        val = workspace.logits(regime, "val")
+        scaled = scale_temperature(val, params.decision)
+        calibrations[regime] = complete(scaled, val, regime)  # thresholds for the new probabilities
+        calibrations[regime].save(workspace / paths.calibration(regime))
+        progress.say(f"{regime}: temperature {scaled.temperature:.3f}")
 
-    calibration.save(workspace / paths.calibration(regime))
-    progress.say(f"{regime}: temperature {calibration.temperature:.3f}")
+    bundled = better_regime(calibrations)
+    write_bundle(
+        workspace / paths.BUNDLE,
+        workspace / paths.model(bundled),
+        bundled,
+        calibrations,
+        workspace.dataset().preprocessing,
+        workspace.pool(),
+        workspace.features(bundled, "pool"),
+        workspace.fold_features(bundled),
+    )
+    progress.say(f"{workspace.as_shown(paths.BUNDLE)} holds the {bundled}.")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from calitune.core.workspace import Workspace
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.prepare import prepare
 from calitune.dataset.sources.unlabelled import complete_own_folder
+from calitune.pipeline.early_checks import warn_of_unreachable_target
 from calitune.pipeline.params import Params
-from calitune.pipeline.stage import run_stage
+from calitune.pipeline.stage import run_stage, show
 
 
 def main(params: Params, workspace: Workspace) -> None:
@@ -14,7 +15,11 @@ def main(params: Params, workspace: Workspace) -> None:
         complete_own_folder(workspace.original)
     decoded = workspace.between_runs(paths.DECODED)
     cache = DecodedCache(decoded) if decoded else None
-    prepare(params.data, workspace / paths.PREPARED, workspace.frame, workspace.corrections, cache)
+    folder = workspace / paths.PREPARED
+    prepared = prepare(params.data, folder, workspace.frame, workspace.corrections, cache)
+
+    show(prepared.census.findings)
+    warn_of_unreachable_target(params, workspace)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,19 @@ them (probe/guessing.py).
 
 from calitune.core import paths
 from calitune.core.workspace import Workspace
-from calitune.network.classifier import Classifier
+from calitune.pipeline.early_checks import check_decision, warn_of_untracked_weights
 from calitune.pipeline.params import Params
-from calitune.pipeline.stage import run_stage
-from calitune.probe.probe import train_probe
-from calitune.probe.self_training import try_self_training
+from calitune.pipeline.stage import run_stage, show
 
 
 def main(params: Params, workspace: Workspace) -> None:
+    check_decision(params, workspace)
+    warn_of_untracked_weights(params.model, workspace)
+    # torch takes seconds to import, so the checks come first.
+    from calitune.network.classifier import Classifier
+    from calitune.probe.probe import train_probe
+    from calitune.probe.self_training import try_self_training
+
     pretrained = Classifier.create(params.model, workspace.dataset(), params.seed).place()
     cache = workspace.between_runs(paths.FEATURE_CACHE)
     pool, unlabelled = workspace.pool(), workspace.unlabelled()
@@ -25,6 +30,7 @@ def main(params: Params, workspace: Workspace) -> None:
     probe.save(workspace, "probe")
     probe.out_of_fold.save(workspace / paths.OUT_OF_FOLD)
     probe.cost.save(workspace / paths.cost("probe"), exact=False)
+    show(learnt.findings)
 
 
 if __name__ == "__main__":

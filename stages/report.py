@@ -2,32 +2,35 @@
 
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
-from calitune.core.card import Cost, Epoch
+from calitune.core.card import Cost
+from calitune.core.facts import AnyFacts
 from calitune.core.files import write_text
-from calitune.core.records import Finding, read
+from calitune.core.params import dotted
+from calitune.core.records import read
 from calitune.core.workspace import Workspace
 from calitune.dataset.census import Census
 from calitune.evaluation.stored import Evaluation
 from calitune.network.overlays import Heatmaps
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
-from calitune.reporting.page import Run, render
+from calitune.reporting.page import Contents, render
 from calitune.reporting.terminal import closing_text
 
 
 def main(params: Params, workspace: Workspace) -> None:
     evaluation, held_out = Evaluation.load(workspace / paths.DETAILS), workspace.split("test")
-    heatmaps = Heatmaps.load(workspace / paths.heatmaps(evaluation.chosen))
-    shown = evaluation.shipped.mistakes if evaluation.shipped else None
+    heatmaps = Heatmaps.load(workspace / paths.heatmaps(evaluation.bundled))
+    assert evaluation.shipped is not None
+    shown = evaluation.shipped.mistakes
     sheet = workspace / paths.CONTACT_SHEET
-    run = Run(
+    run = Contents(
         evaluation=evaluation,
-        findings=read(list[Finding], workspace / paths.FINDINGS),
+        findings=read(list[AnyFacts], workspace / paths.FACTS),
         held_out=held_out,
-        heatmaps=heatmaps.overlays(held_out.images, shown.row, shown.predicted) if shown else {},
-        params=params,
+        heatmaps=heatmaps.overlays(held_out.images, shown.row, shown.predicted),
+        params=dotted(params.model_dump()),
         census=Census.load(workspace / paths.CENSUS),
-        history=read(list[Epoch], workspace / paths.HISTORY),
+        history=workspace.history(),
         diagnosis=Diagnosis.load(workspace / paths.DIAGNOSIS),
         costs={regime: Cost.load(workspace / paths.cost(regime)) for regime in paths.REGIMES},
         audit=Audit.load(workspace / paths.AUDIT),

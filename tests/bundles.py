@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from calitune.calibration.bundle import write_bundle
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.params import DecisionParams
+from calitune.bundle import write_bundle
 from calitune.cli.main import app
 from calitune.core.dataset import Preprocessing
+from calitune.decisions.fitting import fit_calibration
+from calitune.decisions.params import DecisionParams
 
 PREPROCESSING = Preprocessing(size=32, fit="squash", window="auto")
 

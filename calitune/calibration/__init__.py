@@ -1,1 +1,1 @@
-"""What validation fits: the temperature, the decision thresholds, and the bundle. No torch."""
+"""Calibrated probabilities from logits. Start at `temperature.py`, for temperature scaling."""

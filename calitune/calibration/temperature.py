@@ -6,13 +6,15 @@ probabilities expect, and the curvature is the gaps' variance under those probab
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from calitune.calibration import newton
 from calitune.calibration.logits import checked
-from calitune.calibration.stored import Outcome
+
+Outcome = Literal["minimum", "no_mistakes", "no_signal"]
 
 FLAT = 1000  # a temperature this many times the logits' spread gives near-uniform probabilities
 WARM_START_STRIDE = 32

@@ -11,10 +11,10 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import chdtri
 
+from calitune.checks.facts import SuspectLabels
 from calitune.checks.stored import Audit, Suspect
-from calitune.core.callers import caller
+from calitune.core.facts import Facts
 from calitune.core.outputs import Outputs
-from calitune.core.records import Finding
 from calitune.core.split import numbered_rows
 from calitune.core.task import UNKNOWN, SingleLabel
 
@@ -46,17 +46,17 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     disputed = table[table["label"] != table["suggested"]].head(SUSPECTS_SHOWN)
     suspects = [Suspect(row=row, **cells) for row, cells in disputed.iterrows()]
 
-    wrong, findings = round(wrong_proportion * len(choices)), []
+    wrong = round(wrong_proportion * len(choices))
+    findings: list[Facts] = []
     if is_significant and wrong_proportion >= SMALLEST_PROPORTION:
-        most = max(wrong, _firmly_disputed(choices, temperature))
-        message = (
-            f"About {wrong:,} of the {len(choices):,} training and validation labels "
-            f"({wrong_proportion:.0%}) look wrong, and up to {most:,} "
-            f"({most / len(choices):.0%}) if the slips are between classes that look alike. "
-            f"Check the top of {table_path.as_posix()}, and list those to relabel or leave "
-            f"out {caller().how_to_correct}."
+        found = SuspectLabels(
+            labels=len(choices),
+            proportion=wrong_proportion,
+            wrong=wrong,
+            most=max(wrong, _firmly_disputed(choices, temperature)),
+            table=table_path.as_posix(),
         )
-        findings.append(Finding("suspect_labels", None, message))
+        findings.append(found)
     audit = Audit(rows=len(table), estimated_wrong=wrong, suspects=suspects, findings=findings)
     return audit, table
 

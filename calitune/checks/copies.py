@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calitune.core.callers import caller
-from calitune.core.errors import abridge
+from calitune.checks.facts import NearDuplicates
+from calitune.core.facts import Facts
 from calitune.core.pool import Pool
-from calitune.core.records import Finding
 from calitune.core.split import Pictures, Split
 from calitune.dataset.thumbnails import CANDIDATES, CHUNK, THUMBNAIL, are_copies, thumbnail
 
@@ -23,20 +22,12 @@ SKETCH = 3  # pixels a side of what the cuts go by
 
 def find_copies(
     pool: Pool, pool_features: np.ndarray, held_out: Split, held_out_features: np.ndarray
-) -> list[Finding]:
+) -> list[Facts]:
     """No label is used. Under cross-validation each fold counts as a split."""
     pairs = copied_pairs(pool, pool_features, held_out, held_out_features)
-    if not pairs:
-        return []
-
     ids = [*pool.split.rows["id"], *held_out.rows["id"]]
-    named = abridge((f"{ids[first]} ≈ {ids[second]}" for first, second in pairs), 20, "; ")
-    where = "splits or folds" if pool.is_cross_validated else "splits"
-    message = (
-        f"These look like one picture in two {where}, perhaps resized or recompressed, which "
-        f"flatters the scores: {named}. Leave one of each pair out, {caller().how_to_correct}."
-    )
-    return [Finding("near_duplicates", None, message)]
+    named = [(ids[first], ids[second]) for first, second in pairs]
+    return [NearDuplicates(pairs=named, in_folds=pool.is_cross_validated)] if pairs else []
 
 
 def copied_pairs(

@@ -5,18 +5,20 @@ from itertools import zip_longest
 
 import numpy as np
 
+from calitune.checks.facts import BnCollapse, FeatureDrift, Forgetting
 from calitune.checks.stored import Diagnosis, StageDrift
 from calitune.core import paths
-from calitune.core.callers import caller
 from calitune.core.card import CARD, Card
+from calitune.core.facts import Facts
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.core.records import Finding, Settings
+from calitune.core.records import Settings
 from calitune.core.split import Split
 from calitune.core.task import Task
 from calitune.core.workspace import Workspace
 from calitune.evaluation.comparison import compare, compare_models
-from calitune.evaluation.metrics import MAIN_SCORE, main_score
+from calitune.evaluation.facts import BelowProbe
+from calitune.evaluation.metrics import main_score
 from calitune.finetune.stored import DIAGNOSED_IMAGES, BatchLosses, Changes
 from calitune.probe.ridge import as_head_reads, fresh_probe, gram_matrix
 
@@ -27,7 +29,7 @@ SMALLEST_LOSS_GAP = 0.2
 
 
 @dataclass(frozen=True)
-class Results:
+class SavedResults:
     """What a regime's stage saved beside its weights."""
 
     card: Card
@@ -35,13 +37,13 @@ class Results:
     val: Outputs
 
     @classmethod
-    def load(cls, workspace: Workspace, regime: str) -> "Results":
+    def load(cls, workspace: Workspace, regime: str) -> "SavedResults":
         card = Card.load(workspace / paths.model(regime) / CARD)
         features = workspace.features(regime, "pool", mapped=True)
         return cls(card, features, workspace.logits(regime, "val"))
 
 
-def diagnose(probe: Results, tuned: Results, changes: Changes, pool: Pool) -> Diagnosis:
+def diagnose(probe: SavedResults, tuned: SavedResults, changes: Changes, pool: Pool) -> Diagnosis:
     """Compare a fine-tune with the probe that it started from."""
     rows = pool.validation_sample(DIAGNOSED_IMAGES)
     sample, recipe = pool.split.take(rows), tuned.card.training
@@ -52,80 +54,67 @@ def diagnose(probe: Results, tuned: Results, changes: Changes, pool: Pool) -> Di
         for stage, alike in zip_longest(changes.stages, similarities)
     ]
 
-    faults = {"below_probe": _below_probe(probe.val, tuned.val)}
+    advice = _advice(recipe, changes)
+    faults = [_below_probe(probe.val, tuned.val, advice)]
     if probe.card.pretrained:
-        faults["feature_drift"] = _feature_drift(stages)
         old, new = (as_head_reads(t.card, t.features[rows]) for t in (probe, tuned))
-        faults["forgetting"] = _forgetting(old, new, sample, probe.val.task)
-    advice = dict.fromkeys(faults, _advice(recipe, changes))
-    if losses := changes.batch_losses:
-        faults["bn_collapse"] = _bn_collapse(losses, sample)
-        advice["bn_collapse"] = {"finetune.bn_policy": losses.safe_policy}
-    findings = [
-        Finding(code, "finetune", f"{fault} Try: {caller().trying(advice[code])}")
-        for code, fault in faults.items()
-        if fault
-    ]
+        faults.append(_feature_drift(stages, advice))
+        faults.append(_forgetting(old, new, sample, probe.val.task, advice))
+    if changes.batch_losses:
+        faults.append(_bn_collapse(changes.batch_losses, sample))
+    findings = [fault.replace(regime="finetune") for fault in faults if fault]
     return Diagnosis(
         recipe=recipe, has_batchnorm=changes.has_batchnorm, stages=stages, findings=findings
     )
 
 
-def _below_probe(probe: Outputs, tuned: Outputs) -> str | None:
+def _below_probe(probe: Outputs, tuned: Outputs, advice: Settings) -> Facts | None:
     if compare_models(tuned, probe).verdict != "worse":
         return None
-    return (
-        f"The fine-tune's validation {MAIN_SCORE[tuned.task.name]}, {main_score(tuned):.1%}, is "
-        f"below the probe's {main_score(probe):.1%}. The difference is statistically significant."
-    )
+    scores = main_score(probe), main_score(tuned)
+    return BelowProbe(split="val", task_name=tuned.task.name, scores=scores, advice=advice)
 
 
-def _feature_drift(stages: list[StageDrift]) -> str | None:
+def _feature_drift(stages: list[StageDrift], advice: Settings) -> Facts | None:
     # A healthy fine-tune rewrites the top stages' outputs, so only the early ones can tell.
     for stage in stages[:3]:
-        if stage.similarity is not None and stage.similarity < LOWEST_EARLY_SIMILARITY:
-            return (
-                f"The learning rate wrecked pretrained features: the output of {stage.name} has a "
-                f"similarity of {stage.similarity:.2f} to what it was (linear CKA, 1 is unchanged)."
-            )
+        if (alike := stage.similarity) is not None and alike < LOWEST_EARLY_SIMILARITY:
+            return FeatureDrift(stage=stage.name, measure="similarity", value=alike, advice=advice)
     for stage in stages[:-1]:
-        if (stage.weight_change or 0) > LARGEST_WEIGHT_CHANGE:
-            return (
-                f"The learning rate wrecked pretrained features: the weights of {stage.name} "
-                f"moved by {stage.weight_change:.1f} times their own size."
+        if (moved := stage.weight_change or 0) > LARGEST_WEIGHT_CHANGE:
+            return FeatureDrift(
+                stage=stage.name, measure="weight change", value=moved, advice=advice
             )
     return None
 
 
-def _forgetting(before: np.ndarray, after: np.ndarray, sample: Split, task: Task) -> str | None:
+def _forgetting(
+    before: np.ndarray, after: np.ndarray, sample: Split, task: Task, advice: Settings
+) -> Facts | None:
     old, new = (fresh_probe(features, sample, task) for features in (before, after))
     if compare_models(new, old).verdict != "worse":
         return None
-    return (
-        "The backbone has lost what it knew: a fresh linear classifier reaches a validation "
-        f"{MAIN_SCORE[task.name]} of {main_score(new):.0%} on its features, and of "
-        f"{main_score(old):.0%} on the pretrained ones."
+    return Forgetting(
+        task_name=task.name, before=main_score(old), after=main_score(new), advice=advice
     )
 
 
-def _bn_collapse(losses: BatchLosses, sample: Split) -> str | None:
+def _bn_collapse(losses: BatchLosses, sample: Split) -> Facts | None:
     running, batched = np.array(losses.running), np.array(losses.batched)
     is_large = running.mean() - batched.mean() >= SMALLEST_LOSS_GAP
     verdict = compare(running, batched, sample.groups, higher_is_better=False).verdict
     if not is_large or verdict != "worse":
         return None
-    return (
-        f"BatchNorm's running statistics do not fit the data: validation loss is "
-        f"{running.mean():.3g} with them, and {batched.mean():.3g} with each batch's own."
-    )
+    advice: Settings = {"finetune.bn_policy": losses.safe_policy}
+    return BnCollapse(running_loss=running.mean(), batch_loss=batched.mean(), advice=advice)
 
 
-def _advice(recipe: Settings, changes: Changes) -> dict[str, object]:
+def _advice(recipe: Settings, changes: Changes) -> Settings:
     """Overrides that undo the likeliest causes or, failing those, lower the learning rate."""
     sound = changes.default_recipe
     base_lr, sound_lr = recipe["base_lr"], sound["base_lr"]
     assert isinstance(base_lr, float) and isinstance(sound_lr, float)
-    overrides: dict[str, object] = {}
+    overrides: Settings = {}
     if not 1 / 2 < base_lr / sound_lr < 2:
         overrides["base_lr"] = sound_lr
     for key in ("lr_scheme", "decay", "bn_policy", "head_init"):

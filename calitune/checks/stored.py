@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from calitune.core.records import Finding, Record, Settings, Versioned
+from calitune.core.facts import AnyFacts
+from calitune.core.records import Record, Settings, Versioned
 
 
 class Suspect(Record):
@@ -14,10 +15,12 @@ class Suspect(Record):
 
 
 class Audit(Versioned):
+    FORMAT = 2
+
     rows: int
     estimated_wrong: int
     suspects: list[Suspect]  # the first few whose suggested label is another
-    findings: list[Finding]
+    findings: list[AnyFacts]
 
 
 class StageDrift(Record):
@@ -28,7 +31,9 @@ class StageDrift(Record):
 
 
 class Diagnosis(Versioned):
+    FORMAT = 2
+
     recipe: Settings = Field(default={})
     has_batchnorm: bool = True  # the backbone, as it was pretrained
     stages: list[StageDrift] = Field(default=[])
-    findings: list[Finding] = Field(default=[])
+    findings: list[AnyFacts] = Field(default=[])

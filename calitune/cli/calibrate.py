@@ -51,9 +51,9 @@ def calibrate(
 
     A file is an .npz with `logits` and `labels`, or a CSV with `label` and a column a class.
     """
-    from calitune.calibration.fitting import fit_calibration
     from calitune.core import progress
     from calitune.core.callers import LogitsCaller, advising
+    from calitune.decisions.fitting import fit_calibration
     from calitune.evaluation.logit_files import read_splits
     from calitune.evaluation.logit_table import Form
     from calitune.evaluation.run import evaluate_model

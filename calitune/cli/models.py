@@ -37,6 +37,7 @@ def predict(
     from calitune.prediction.batch import COLUMNS, Tally, saving_heatmaps, write_csv
     from calitune.prediction.inputs import count_images, gather
     from calitune.prediction.predictor import load_engine, predictions_of
+    from calitune.reporting.findings import message_of
 
     table = ours_to_replace(out, ",".join(COLUMNS), "table of predictions")
     with progress.shown(sys.stderr), new_folder(heatmaps) if heatmaps else nullcontext() as drawn:
@@ -55,6 +56,8 @@ def predict(
         print(tally.referrals(), flush=True)
         if heatmaps and engine.bundle.task_name == "multi":
             progress.say("Each heatmap is of the image's most probable label.")
+        for caveat in engine.bundle.calibration.caveats:
+            progress.say(message_of(caveat))
         progress.say(tally.warnings())
     raise Exit(bool(tally.unreadable))
 
@@ -70,7 +73,7 @@ def export(
     ] = False,
 ) -> None:
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""
-    from calitune.calibration.bundle import open_bundle
+    from calitune.bundle import open_bundle
 
     file = ours_to_replace(target, "referral_threshold", "graph")  # a key of its metadata
     described = open_bundle(bundle)

@@ -26,6 +26,7 @@ def evaluate(
 ) -> None:
     """Score a bundle on labelled images, and say whether its targets hold there."""
     from calitune.deployment.site import evaluate_site, site_json
+    from calitune.reporting.findings import message_of
     from calitune.reporting.terminal import closing_text, details_text
 
     asked = SiteCaller(bundle, data, table, overrides or [], out)
@@ -40,7 +41,7 @@ def evaluate(
                 f"Its classes are {abridge(map(repr, result.classes), 30)}."
             )
             if not as_json:
-                print("\n".join(finding.message for finding in findings))
+                print("\n".join(map(message_of, findings)))
         elif as_json:
             progress.say(f"The report is {asked.report}: open it in a browser." if out else "")
         else:

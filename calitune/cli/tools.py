@@ -6,13 +6,13 @@ Each checks its arguments before it imports torch, so that a refusal comes at on
 import math
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple
 from importlib import import_module
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from tabulate import tabulate
 from typer import Option
 
 from calitune.cli.options import AsJson, Minutes, Overrides
@@ -91,7 +91,7 @@ def show_plan(
     if minutes is not None:
         headers = ["backbone", "px", "images", "score", "NLL", "ms", "epochs", "seconds"]
         formats = ["", "", "", ".1%", ".3f", ".1f", "", ".0f"]
-        print(tabulate(map(astuple, result.candidates), headers, floatfmt=formats), end="\n\n")
+        print(_table(headers, map(astuple, result.candidates), formats), end="\n\n")
     print(f"Recommended: {result.strategy}", *(f"- {why}" for why in result.reasons), sep="\n")
     print(
         f"The run takes about {result.total_seconds / 60:.1f} minutes, of which "
@@ -123,9 +123,9 @@ def lr_range(
     if as_json:
         print(to_json({"stages": [asdict(r) for r in ranges], "chart": str(chart)}, exact=True))
         return
-    rows = [[r.name, r.diverges_at, r.planned] for r in ranges]
+    rows = [[r.name, r.diverges_at or f"above {LEARNING_RATES[-1]:g}", r.planned] for r in ranges]
     headers = ["backbone stage", "diverges at", "your peak learning rate"]
-    print(tabulate(rows, headers, floatfmt=".1e", missingval=f"above {LEARNING_RATES[-1]:g}"))
+    print(_table(headers, rows, ["", ".1e", ".1e"]))
     print(f"Chart: {chart}")
 
 
@@ -140,7 +140,7 @@ def learning_curve(
 ) -> None:
     """Compare probe, fine-tune and scratch on validation, against training-set size."""
     params, workspace = _open(overrides, chart)
-    from calitune.evaluation.metrics import MAIN_SCORE
+    from calitune.core.task import MAIN_SCORE
     from calitune.planning.learning_curve import catch_up_size, draw_learning_curve, trace
 
     points, score = list(trace(params, workspace, size)), MAIN_SCORE[workspace.dataset().task_name]
@@ -153,7 +153,7 @@ def learning_curve(
         return
     rows = [[p.images, p.regime, p.accuracy, p.balanced_accuracy, p.cost.seconds] for p in points]
     headers = ["images", "regime", score, "balanced", "seconds"]
-    print(tabulate(rows, headers, floatfmt=["", "", ".1%", ".1%", ".0f"]))
+    print(_table(headers, rows, ["", "", ".1%", ".1%", ".0f"]))
     if level:
         print(f"Scratch catches up at {level:,} images.")
     else:
@@ -177,6 +177,17 @@ def _open(
     if needs_data and not paths.DATASET.exists():
         raise CalituneError("there is no prepared data here. Run `dvc repro prepare` first.")
     return params, Workspace()
+
+
+def _table(headers: list[str], rows: Iterable[Sequence[object]], formats: list[str]) -> str:
+    """`formats` has one for each column, which is used for its floats."""
+    from calitune.reporting.terminal import draw_table
+
+    def text(value: object, style: str) -> str:
+        return "" if value is None else format(value, style if isinstance(value, float) else "")
+
+    cells = [list(map(text, row, formats)) for row in rows]
+    return draw_table(headers, cells, numeric=list(compress(headers, formats)), width=120)
 
 
 def _save(figure: "Figure", path: Path) -> None:

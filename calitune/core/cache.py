@@ -8,14 +8,12 @@ import hashlib
 import os
 import uuid
 from contextlib import suppress
-from importlib.metadata import distributions
 from pathlib import Path
 
-from calitune.core.files import PARTIAL, sha256
+from calitune.core.files import PARTIAL
 
 MOST_BYTES = 2 * 2**30
 CHECKSUM = 32  # bytes at the start of each file
-PACKAGE = Path(__file__).parents[1]
 
 
 class Cache:
@@ -66,10 +64,3 @@ class Cache:
 
 def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).digest()
-
-
-def code_digest(folders: tuple[str, ...], libraries: tuple[str, ...]) -> str:
-    """Text that changes with the code in these folders of calitune, or a library's version."""
-    code = [sha256(file) for name in folders for file in sorted((PACKAGE / name).rglob("*.py"))]
-    versions = [(name, found.version) for name in libraries for found in distributions(name=name)]
-    return hashlib.sha256(repr((code, versions)).encode()).hexdigest()

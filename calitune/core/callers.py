@@ -182,6 +182,12 @@ def as_typed(value: object) -> str:
     return value if is_word else json.dumps(value, ensure_ascii=False)
 
 
+def data_options_in_words(choices: Sequence[Changes]) -> str:
+    """Alternative settings of the `data` section, for a reader in a project or in Python."""
+    each = [[f"data.{key} to {as_typed(value)}" for key, value in c.items()] for c in choices]
+    return "; or ".join(f"set {' and '.join(changes)}" for changes in each)
+
+
 def _as_python(value: object) -> str:
     if isinstance(value, str | os.PathLike):
         return json.dumps(os.fspath(value), ensure_ascii=False)

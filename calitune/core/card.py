@@ -25,7 +25,7 @@ class BackboneSpec(Record):
 
 
 class Card(Versioned):
-    FORMAT = 2  # format 1 has no `task_name`, `taps`, `widths` or `features`
+    FORMAT = 2
 
     backbone: BackboneSpec
     pretrained: bool

@@ -17,32 +17,29 @@ def _rising(window: tuple[float, float]) -> tuple[float, float]:
     return window
 
 
-Window = Annotated[tuple[float, float], AfterValidator(_rising)]
+ValueRange = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class Levels(Record):
     """The values of the training files of one kind that has more than 8 bits."""
 
-    windows: list[Window] = Field(min_length=3, max_length=3)  # the automatic one, band by band
+    windows: list[ValueRange] = Field(min_length=3, max_length=3)  # the automatic one, band by band
     darkest: float  # of any one image, outliers aside
     brightest: float
     least_contrast: float
 
 
 class Preprocessing(Record):
-    """How a file becomes a square uint8 picture, in training and in prediction alike.
-
-    Format 1 has the first three fields only, and the others' defaults keep its meaning.
-    """
+    """How a file becomes a square uint8 picture, in training and in prediction alike."""
 
     size: PositiveInt
     fit: Literal["squash", "pad", "crop"]
     white: PositiveInt = 65535  # under the window `bits`, the value that becomes 255
     bands: list[PositiveInt] | None = None
-    window: Literal["bits", "auto"] | Window = "bits"
+    window: Literal["bits", "auto"] | ValueRange = "auto"
     # Of the readers. A model that was trained on revision 1's pictures goes on getting them.
     # Revision 2 shows 8-bit nodata and DICOM's padding range as black, and angiograms as stored.
-    revision: Literal[1, 2] = 1
+    revision: Literal[1, 2] = REVISION
     # What the training files were like.
     levels: dict[str, Levels] = Field(default={})  # by units and depth, the commonest first
     has_8_bits: bool = True
@@ -63,7 +60,7 @@ class Preprocessing(Record):
 class DatasetInfo(Versioned):
     """Taken from the training images alone, so stages that train may depend on it."""
 
-    FORMAT = 3  # format 2 has no `preprocessing.revision`
+    FORMAT = 3
 
     classes: list[str] = Field(min_length=2)
     preprocessing: Preprocessing

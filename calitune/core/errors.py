@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 REASON_LENGTH = 480  # characters
 INTERRUPTED = "\nInterrupted. Nothing half-written was kept."
@@ -55,15 +54,7 @@ def _lines_of(error: BaseException) -> list[str]:
 
 
 def shorten_interrupts() -> None:
-    """For a Ctrl-C before `plain_errors` is entered: importing torch takes seconds."""
-
-    def hook(kind: type[BaseException], *details: Any) -> None:
-        if kind is KeyboardInterrupt:
-            print(INTERRUPTED, file=sys.stderr)
-        else:
-            sys.__excepthook__(kind, *details)
-
-    sys.excepthook = hook
+    """The scripts in a project of 0.1.0 import this, before they are told to upgrade."""
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A model's uncalibrated logits on a split: all that calibration and evaluation need."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,9 @@ class Outputs(Labelled):
             np.savez(file, allow_pickle=False, **arrays)
 
     @classmethod
-    def load(cls, path: Path) -> "Outputs":
-        with reading(path), np.load(path) as arrays:
+    def load(cls, path: Path, migrate: Callable[[Any], Any] = dict) -> "Outputs":
+        with reading(path), np.load(path) as stored:
+            arrays = migrate(stored)
             logits, targets = arrays["logits"], arrays["labels"]
             classes = arrays["classes"].tolist()
             task = task_named("multi" if targets.ndim == 2 else "single", classes)

@@ -4,8 +4,14 @@ from pathlib import Path
 
 REGIMES = ("probe", "finetune")
 
+PACKAGE = Path(__file__).parents[1]
+# Where dvc.yaml, params.yaml and stages/ come from: inside a wheel's package, or the checkout.
+TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent
+
+PIPELINE = Path("dvc.yaml")
 PARAMS = Path("params.yaml")
 VERSION_PIN = Path("calitune-version.txt")
+TRAINING_PIN = Path("calitune-training.txt")
 CORRECTIONS = Path("corrections.csv")
 WEIGHTS = Path("weights")
 CHECKPOINTS = Path(".checkpoints")
@@ -31,6 +37,7 @@ OUT_OF_FOLD = Path("data/audit/logits.npz")
 SUSPECTS = Path("data/audit/suspects.csv")
 AUDIT = Path("data/audit/audit.json")
 COPIES = Path("data/audit/copies.json")
+FACTS = Path("data/audit/facts.json")
 BUNDLE = Path("models/bundle")
 
 SUMMARY = Path("metrics/summary.json")

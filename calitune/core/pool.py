@@ -9,8 +9,6 @@ from calitune.core.outputs import Outputs
 from calitune.core.split import NO_FOLD, Split
 from calitune.core.task import Task, strata
 
-FOLDS_OF_FORMAT_1 = 5
-
 
 @dataclass(frozen=True)
 class Fold:
@@ -44,10 +42,7 @@ class Pool:
         return self._in_folds(np.where(self.chosen, turns, numbers))
 
     def _fold_numbers(self) -> np.ndarray:
-        if "fold" in self.split.rows:
-            return np.where(self.chosen, NO_FOLD, self.split.rows["fold"])
-        groups = self.split.groups  # prepared data of format 1
-        return (np.arange(len(self.split)) if groups is None else groups) % FOLDS_OF_FORMAT_1
+        return np.where(self.chosen, NO_FOLD, self.split.rows["fold"])
 
     def _in_folds(self, numbers: np.ndarray) -> "Pool":
         folds = np.unique(numbers[numbers != NO_FOLD])

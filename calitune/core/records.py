@@ -1,6 +1,6 @@
 """Records as JSON files. A damaged or newer file gets a message that names it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -20,8 +20,9 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        return read(cls, path)
+    def load(cls, path: Path, migrate: Callable[[Any], Any] = lambda values: values) -> Self:
+        """`migrate`, from calitune/migrations, updates the values of a record that users keep."""
+        return parse(cls, migrate(read_json(path)), path)
 
     def save(self, path: Path, *, exact: bool = True) -> None:
         write(path, self, exact=exact)
@@ -32,7 +33,7 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    """A record that users keep. A new one has the latest format, and older ones still open."""
+    """A record with a format number. Only the latest format opens without a migration."""
 
     FORMAT: ClassVar[int] = 1
     format: int = 0  # `__init__` sets it
@@ -42,16 +43,21 @@ class Versioned(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_newer(cls, values: object) -> object:
+    def _refuse_other_formats(cls, values: object) -> object:
         found = values.get("format") if isinstance(values, dict) else None
-        if isinstance(found, int) and found > cls.FORMAT:
-            message = "has format {found}, and this calitune reads formats up to {latest}"
-            raise PydanticCustomError("newer", message, {"found": found, "latest": cls.FORMAT})
+        if isinstance(found, int) and found != cls.FORMAT:
+            message = (
+                "has format {found}, and this calitune reads formats up to {latest}. Upgrade "
+                "calitune to open it."
+            )
+            if found < cls.FORMAT:
+                message = "has format {found}, which is an earlier release's. Run `dvc repro`."
+            raise PydanticCustomError("format", message, {"found": found, "latest": cls.FORMAT})
         return values
 
 
 def read(kind: type[Value], path: Path) -> Value:
-    """`kind` is a record's class, or a type such as `list[Finding]`."""
+    """`kind` is a record's class, or a type such as `list[Epoch]`."""
     return parse(kind, read_json(path), path)
 
 
@@ -62,8 +68,8 @@ def parse(kind: type[Value], values: object, name: object) -> Value:
     except ValidationError as error:
         faults = error.errors()
     for fault in faults:
-        if fault["type"] == "newer":
-            raise CalituneError(f"{name} {fault['msg']}. Upgrade calitune to open it.")
+        if fault["type"] == "format":
+            raise CalituneError(f"{name} {fault['msg']}")
     place = ".".join(map(str, faults[0]["loc"]))
     problem = faults[0]["msg"].removeprefix("Value error, ")
     raise CalituneError(f"{name} is damaged: {place}{': ' if place else ''}{problem}.")
@@ -72,10 +78,3 @@ def parse(kind: type[Value], values: object, name: object) -> Value:
 def write(path: Path, value: object, *, exact: bool = True) -> None:
     """Save a record, or a list of them. Unless `exact`, floats keep six decimals."""
     write_json(path, to_jsonable_python(value), exact=exact)
-
-
-@dataclass(frozen=True)
-class Finding:
-    code: str
-    regime: str | None  # None when it concerns the data, not a model
-    message: str

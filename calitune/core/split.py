@@ -3,7 +3,7 @@
 `rows` is a DataFrame with one row an image. Only `id` is always there.
 
     id             text that names the image in its source
-    content        a digest of its file or array, whatever its name; in logits since 0.3.0
+    content        a digest of its file or array, whatever its name
     group          text; rows of one group are not independent
     fold           the cross-validation fold, from 0; held-out rows have none
     chosen         true where it was not picked at random, and so only trains; its fold is NO_FOLD
@@ -85,20 +85,16 @@ def content_of(image: bytes | np.ndarray) -> str:
 
 
 def digest_of(labelled: Labelled, classes: Sequence[str]) -> str:
-    """Text that changes when the images or their labels do, and not with names, sizes or order.
-
-    Logits without contents, as releases before 0.3.0 wrote them, are known by their ids instead.
-    """
+    """A digest of the images and their labels, which ignores their names and order."""
     names = np.array(list(classes))
     labels: list[tuple[list[str], list[str]]]  # those that an image has, and those unknown
     if labelled.targets.ndim == 1:
         labels = [([name], []) for name in names[labelled.targets]]
     else:
         labels = [(sorted(names[y == 1]), sorted(names[y == UNKNOWN])) for y in labelled.targets]
-    column = "content" if "content" in labelled.rows else "id"
-    rows = sorted(zip(labelled.rows[column].tolist(), labels, strict=True))
+    rows = sorted(zip(labelled.rows["content"].tolist(), labels, strict=True))
     # The word in front also keeps YAML from reading a digest such as 1234e567 as a number.
-    return f"{column}-{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]}"
+    return f"content-{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]}"
 
 
 def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
@@ -108,10 +104,6 @@ def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
         columns["content"] = arrays["contents"]
     if "group_names" in arrays:
         columns["group"] = arrays["group_names"]
-    elif "groups" in arrays:
-        # Format 1 has only numbers, which start again in each split. An id tells the splits apart.
-        first_id = columns["id"][0]
-        columns["group"] = np.array([f"{number:09d} {first_id}" for number in arrays["groups"]])
     if "folds" in arrays:
         columns["fold"] = arrays["folds"]
     columns |= {name: arrays[name] for name in arrays if name.startswith((SUBGROUP, "chosen"))}
@@ -144,10 +136,7 @@ class Split(Labelled):
             images = np.asarray(np.load(folder / IMAGES, mmap_mode="r"))
             if len(images) != len(arrays["labels"]):
                 raise ValueError(f"it has {len(images)} images and {len(arrays['labels'])} labels")
-            rows = rows_from(arrays)
-            if "content" not in rows:  # before 0.3.0 only the pictures were stored
-                rows["content"] = [content_of(image) for image in images]
-            return cls(images, arrays["labels"], rows)
+            return cls(images, arrays["labels"], rows_from(arrays))
 
     @classmethod
     def join(cls, *splits: "Split") -> "Split":

@@ -46,11 +46,5 @@ def keep_freed_memory() -> None:
 
 
 def start_lightly() -> NoReturn:
-    """Only the scripts of a 0.1.0 project call this, before they import modules that have moved.
-
-    They also import `errors.shorten_interrupts`, so both names must stay.
-    """
-    sys.exit(
-        "error: this project's scripts are from calitune 0.1.0, and a later release is installed. "
-        "Run `calitune upgrade`."
-    )
+    """The scripts in a project of 0.1.0 call this first, so it must keep its name and place."""
+    sys.exit("error: this project is from an earlier release of calitune. Run `calitune upgrade`.")

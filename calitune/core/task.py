@@ -17,6 +17,7 @@ TaskName = Literal["single", "multi"]
 
 UNKNOWN = -1  # a multi-label cell that enters no loss, fit or score
 JOINER = "|"  # between an image's labels, wherever calitune writes them as text
+MAIN_SCORE = {"single": "accuracy", "multi": "mean average precision"}  # that compares models
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The folder that stages read and write: a project's, or the scratch folder of `calitune.fit`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from calitune.core import paths
+from calitune.core.card import Epoch
 from calitune.core.dataset import DatasetInfo
-from calitune.core.files import atomic
+from calitune.core.files import atomic, copy
 from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
+from calitune.core.records import read
 from calitune.core.split import Split
 
 
@@ -56,8 +59,6 @@ class Workspace:
 
     def unlabelled(self) -> Split:
         """The images without a label that may be learnt from. There may be none."""
-        if not (self / paths.store("unlabelled")).exists():  # as before 0.3.0
-            return self.split("train").take(np.empty(0, int))
         return self.split("unlabelled")
 
     def logits(self, regime: str, split: str) -> Outputs:
@@ -67,10 +68,16 @@ class Workspace:
         return load_features(self / paths.features(regime, split), mapped)
 
     def fold_features(self, regime: str) -> list[np.ndarray]:
-        """The pool's, from each fold's own fine-tune. The probe has none, nor had 0.2.0."""
-        if not (self / paths.features(regime, "folds")).exists():
-            return []
-        return list(self.features(regime, "folds"))
+        """The pool's features from each fold's own fine-tune. The probe has one backbone."""
+        return [] if regime == "probe" else list(self.features(regime, "folds"))
+
+    def history(self) -> list[Epoch]:
+        """The fine-tune's epochs. Without any, its files are copies of the probe's."""
+        return read(list[Epoch], self / paths.HISTORY)
+
+    def copy_from_probe(self, path_of: Callable[[str], Path]) -> None:
+        """Give the fine-tune the probe's file. `path_of` maps a regime to that file."""
+        copy(self / path_of("probe"), self / path_of("finetune"))
 
     def save_logits(self, regime: str, split: str, outputs: Outputs) -> None:
         outputs.save(self / paths.logits(regime, split))

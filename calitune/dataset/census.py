@@ -10,8 +10,9 @@ from pydantic import Field
 
 from calitune.core.dataset import SPLITS, DatasetInfo
 from calitune.core.errors import abridge
+from calitune.core.facts import AnyFacts
 from calitune.core.files import atomic
-from calitune.core.records import Finding, Record
+from calitune.core.records import Record
 from calitune.core.split import Split
 from calitune.core.task import Task, TaskName
 from calitune.dataset.entries import Entry, Relabelled, Skipped, by_key
@@ -28,15 +29,11 @@ class Census(Record):
     fit: str
     grouped: bool
     skipped: list[Skipped]
-    findings: list[Finding]
+    findings: list[AnyFacts]
     relabelled: list[Relabelled] = Field(default=[])
     choices: list[str] = Field(default=[])  # what was decided for the user, in words
     task_name: TaskName = "single"
-    images: dict[str, int] = Field(default={})  # by split; format 1 has only `counts`
-
-    def size(self, split: str) -> int:
-        """Under multi-label this is not the sum of `counts`."""
-        return self.images.get(split, sum(self.counts[split]))
+    images: dict[str, int]  # by split; for multi-label this is not the sum of `counts`
 
 
 def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
@@ -58,13 +55,12 @@ def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
 
 
 def describe(census: Census) -> str:
-    """Plain text for the terminal."""
+    """The counts and the choices as text for the terminal, without the findings."""
     lines = [*_count_table(census), *census.choices]
     if changes := [f"{row.id} ({row.old} to {row.new})" for row in census.relabelled]:
         lines.append(f"Relabelled {len(changes):,}: {abridge(changes, 5)}")
     by_reason = by_key((file.reason, file.id) for file in census.skipped)
     lines += [f"Skipped {len(ids):,} ({why}): {abridge(ids, 5)}" for why, ids in by_reason.items()]
-    lines += [f"{finding.code}: {finding.message}" for finding in census.findings]
     return "\n".join(lines)
 
 
@@ -83,7 +79,7 @@ def _count_table(census: Census) -> list[str]:
         body = [*(line(*row) for row in rows[:10]), gap, *(line(*row) for row in rows[-10:])]
     is_multi = census.task_name == "multi"
     in_all = f"images, with {len(rows):,} labels" if is_multi else f"in all {len(rows):,} classes"
-    total = line([census.size(split) for split in census.counts], in_all)
+    total = line([census.images[split] for split in census.counts], in_all)
     return [line(list(census.counts), "label" if is_multi else "class"), *body, total]
 
 

@@ -1,6 +1,6 @@
 """The classes of a source: their names, their order, and what they need in order to train."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -69,29 +69,35 @@ def unknown_to_model(classes: Sequence[str], listing: Listing) -> list[str]:
     return [names[0] for folded, names in spellings.items() if folded not in known]
 
 
-def about_misspellings(unknown: Sequence[str], classes: Sequence[str]) -> list[str]:
-    """A sentence for each of the first few names that nearly is one of the `classes`."""
+def misspelt(unknown: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
+    """Of the first few `unknown` names, those that nearly are one of the `classes`, and which."""
 
     def letters(name: str) -> str:
         return "".join(filter(str.isalnum, name.casefold()))
 
-    by_letters, sentences = {letters(name): name for name in classes}, []
+    by_letters, meant = {letters(name): name for name in classes}, {}
     for name in unknown[:NAMES_SHOWN]:
         swapped = [each for each in by_letters if sorted(each) == sorted(letters(name))]
         close = get_close_matches(letters(name), by_letters, n=1, cutoff=0.75) or swapped
         if close and not name.isdecimal():
-            meant = by_letters[close[0]]
-            sentences.append(f"{name!r} looks like a misspelling of {meant!r}: if so, rename it.")
-    return sentences
+            meant[name] = by_letters[close[0]]
+    return meant
+
+
+def about_misspellings(meant: Mapping[str, str]) -> str:
+    return "".join(
+        f" {name!r} looks like a misspelling of {known!r}: if so, rename it."
+        for name, known in meant.items()
+    )
 
 
 def refuse_unknown(unknown: Sequence[str], classes: Sequence[str], source: str) -> None:
     if unknown:
-        refusal = (
+        raise CalituneError(
             f"{source} has the class {abridge(map(repr, unknown))}, which the model does not know. "
             f"Its classes are {abridge(map(repr, classes), 30)}. Rename or leave out the others."
+            + about_misspellings(misspelt(unknown, classes))
         )
-        raise CalituneError(" ".join([refusal, *about_misspellings(unknown, classes)]))
 
 
 def spelt_as(classes: Sequence[str], listing: Listing) -> list[Entry]:

@@ -11,7 +11,7 @@ from statistics import median_low
 
 import numpy as np
 
-from calitune.core.dataset import REVISION, Preprocessing
+from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.split import Pictures
 from calitune.dataset.corrections import Corrections
@@ -21,7 +21,7 @@ from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.images import short_side
 from calitune.dataset.sources.unlabelled import PREFIX
 from calitune.dataset.splits import Splits, assign_splits, hold_out_val
-from calitune.dataset.store import Spool, rows_of, with_contents, write_store
+from calitune.dataset.store import DecodedImages, rows_of, with_contents, write_store
 from calitune.dataset.tasks import labelling_for
 from calitune.dataset.units import is_drawn, rank
 from calitune.dataset.unlabelled import copies_of_held_out, tie_to_splits
@@ -36,7 +36,7 @@ class Decoded:
     unlabelled: list[Entry]  # answered or not; with a split where that is settled
     digests: dict[str, bytes]  # by id; a resized copy of a held-out image has that image's
     preprocessing: Preprocessing
-    spool: Spool
+    images: DecodedImages
     unreadable: list[Skipped]
     pictures: dict[str, np.ndarray]  # of the unlabelled images, mapped from the scratch folder
 
@@ -64,23 +64,25 @@ def decode(
     # The size needs the splits, which need the copies, which only decoding shows. So the size
     # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
     size = _image_size(training(assign_splits(listed, {}, params, corrections), unlabelled), params)
-    draft = Preprocessing(
-        size=size, revision=REVISION, **params.model_dump(include={"fit", "bands", "window"})
-    )
-    spool = Spool(scratch / "pixels", listed + unlabelled, draft, cache)
-    unreadable = [file for file in spool.unreadable if file.id not in corrections.left_out]
+    draft = Preprocessing(size=size, **params.model_dump(include={"fit", "bands", "window"}))
+    images = DecodedImages(scratch / "pixels", listed + unlabelled, draft, cache)
+    unreadable = [file for file in images.unreadable if file.id not in corrections.left_out]
     # An image that nobody has labelled is no reason to stop, unless there is nothing else.
     needed = {entry.id for entry in listed} | corrections.labels.keys()
-    broken = [file for file in unreadable if file.id in needed or not spool.digests]
-    refuse_unreadable(broken, len(needed) if spool.digests else len(broken), params)
-    listed = [entry for entry in listed if entry.id in spool.digests]
-    unlabelled = [entry for entry in unlabelled if entry.id in spool.digests]
-    splits = assign_splits(listed, spool.digests, params, corrections)
+    broken = [file for file in unreadable if file.id in needed or not images.digests]
+    refuse_unreadable(broken, len(needed) if images.digests else len(broken), params)
+    listed = [entry for entry in listed if entry.id in images.digests]
+    unlabelled = [entry for entry in unlabelled if entry.id in images.digests]
+    splits = assign_splits(listed, images.digests, params, corrections)
     if (size := _image_size(training(splits, unlabelled), params)) != draft.size:
-        spool = Spool(scratch / "pixels", listed + unlabelled, draft.replace(size=size), cache)
+        images = DecodedImages(
+            scratch / "pixels", listed + unlabelled, draft.replace(size=size), cache
+        )
 
-    preprocessing = spool.preprocessing(training(splits, unlabelled))
-    decoded = Decoded(splits, given, [], dict(spool.digests), preprocessing, spool, unreadable, {})
+    preprocessing = images.preprocessing(training(splits, unlabelled))
+    decoded = Decoded(
+        splits, given, [], dict(images.digests), preprocessing, images, unreadable, {}
+    )
     return _with_unlabelled(decoded, unlabelled, params, scratch) if unlabelled else decoded
 
 
@@ -108,9 +110,11 @@ def _with_unlabelled(
 
 def stored_pictures(entries: Sequence[Entry], decoded: Decoded, folder: Path) -> Pictures:
     """The entries' pictures, mapped from a file in `folder`."""
-    how = decoded.preprocessing
-    pictures, no_targets = decoded.spool.pictures(entries, how), np.zeros(len(entries))
-    return write_store(folder, pictures, how.size, no_targets, rows_of(entries, [])).images
+    preprocessing = decoded.preprocessing
+    pictures, no_targets = decoded.images.pictures(entries, preprocessing), np.zeros(len(entries))
+    return write_store(
+        folder, pictures, preprocessing.size, no_targets, rows_of(entries, [])
+    ).images
 
 
 def _image_size(training: Sequence[Entry], params: DataParams) -> int:

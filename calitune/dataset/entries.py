@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.core.task import JOINER, UNKNOWN, TaskName
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source
@@ -86,12 +86,12 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     unlabelled: list[Entry] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Facts] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)  # what was decided for the user, in words
     class_names: list[str] | None = None  # in order, where the source numbers its classes
     task_name: TaskName = "single"
     columns: list[str] | None = None  # the labels, where each has a column of 0 and 1
-    unused: list[Finding] = field(default_factory=list)  # splits and groups that it hints at
+    unused: list[Facts] = field(default_factory=list)  # splits and groups that it hints at
     aliases: dict[str, str] = field(default_factory=dict)  # other ids, which corrections may use
     advice: list[str] = field(default_factory=list)  # what to try if one class is too few
 

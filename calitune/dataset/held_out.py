@@ -5,10 +5,11 @@ every class keeps a training image, and no split is empty. A finding names what 
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from calitune.core.errors import abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
+from calitune.dataset import facts
 from calitune.dataset.entries import by_key, labels_among
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import Unit, is_drawn
@@ -30,7 +31,7 @@ class Placement:
     def __init__(self, units: Sequence[Unit], splits: Sequence[str]) -> None:
         self.units, self.splits = units, list(splits)
         self.labels = [labels_among(unit) for unit in units]
-        self.causes: dict[int, str] = {}  # by place in `units`
+        self.causes: dict[int, tuple[str, list[str]]] = {}  # by place; as a `Move` has them
 
     def keep_each_class_in_train(self) -> None:
         """Validation gives a unit if it can, and else the held-out set gives its smallest."""
@@ -44,7 +45,7 @@ class Placement:
         for label in sorted(untrained, key=lambda label: (len(holders[label]), label)):
             if label in untrained:
                 place = min(holders[label], key=cost)
-                self._move(place, "train", f"{label!r} would have no training image")
+                self._move(place, "train", "untrained class", label)
                 untrained -= self.labels[place]
 
     def fill(self, split: str) -> None:
@@ -63,36 +64,30 @@ class Placement:
         spare = [place for place, unit in enumerate(self.units) if unit and is_spare(place)]
         if spare:
             place = min(spare, key=lambda p: (self.splits[p] == "test", len(self.units[p])))
-            cause = "no image was drawn" if split == "test" else "validation would be empty"
-            self._move(place, split, cause)
+            self._move(place, split, f"empty {split}")
 
-    def findings(self, params: DataParams) -> Iterator[Finding]:
+    def findings(self, params: DataParams) -> Iterator[Facts]:
         """Name the images that are not where their own draw puts them."""
         moves = []
         for place, (unit, split) in enumerate(zip(self.units, self.splits, strict=True)):
             moved = [e.id for e in unit if is_drawn(e.key, params) != (split == "test")]
             if moved:
-                cause = self.causes.get(place) or _copies_cause(unit, set(moved))
-                way = "into" if split == "test" else "out of"
-                moves.append(f"{abridge(moved, 5)} moved {way} the held-out set, as {cause}")
+                others = [entry.id for entry in unit if entry.id not in moved]
+                cause: Any
+                cause, because_of = self.causes.get(place, ("copies", others))
+                move = facts.Move(
+                    ids=moved, is_held_out=split == "test", cause=cause, because_of=because_of
+                )
+                moves.append(move)
         if moves:
-            message = (
-                f"Some images are not where their own draw puts them: {abridge(moves, 10, '; ')}. "
-                "They can move back when the data changes."
-            )
-            yield Finding("held_out_moved", None, message)
+            yield facts.HeldOutMoved(moves=moves)
 
     def _trained(self) -> Counter[str]:
         """How many training units have each label."""
         pairs = zip(self.labels, self.splits, strict=True)
         return Counter(label for labels, split in pairs if split == "train" for label in labels)
 
-    def _move(self, place: int, split: str, cause: str) -> None:
+    def _move(self, place: int, split: str, cause: str, *because_of: str) -> None:
         if "test" in (self.splits[place], split):
-            self.causes[place] = cause
+            self.causes[place] = cause, list(because_of)
         self.splits[place] = split
-
-
-def _copies_cause(unit: Unit, moved: Collection[str]) -> str:
-    others = [entry.id for entry in unit if entry.id not in moved]
-    return f"copies stay together (with {abridge(others, 3) or 'an image that is left out'})"

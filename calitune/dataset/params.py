@@ -35,7 +35,7 @@ def _low_then_high(window: list[float]) -> list[float]:
 Names = list[Text]
 Band = Annotated[int, Field(ge=1, strict=True)]
 Bands = Annotated[list[Band], AfterValidator(_one_or_three)]
-Window = Annotated[list[float], AfterValidator(_low_then_high)]
+WindowSetting = Annotated[list[float], AfterValidator(_low_then_high)]
 
 
 class DataParams(Section):
@@ -70,7 +70,9 @@ class DataParams(Section):
     bands: Bands | None = Field(
         default=None, description="null, or one or three band numbers from 1, such as [4, 3, 2]"
     )
-    window: Literal["auto", "bits"] | Window = or_auto("[low, high] with low below high, bits")
+    window: Literal["auto", "bits"] | WindowSetting = or_auto(
+        "[low, high] with low below high, bits"
+    )
     val_fraction: Proportion = 0.15
     test_fraction: Proportion = 0.2
     split_seed: Seed = 0

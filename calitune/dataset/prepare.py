@@ -39,7 +39,7 @@ from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.sources.listing import list_source
 from calitune.dataset.sources.unlabelled import list_images
 from calitune.dataset.splits import split_choices
-from calitune.dataset.store import Spool, rows_of, with_contents, write_store
+from calitune.dataset.store import DecodedImages, rows_of, with_contents, write_store
 from calitune.dataset.tasks import labelling_for
 from calitune.dataset.unlabelled import place_answers, still_unlabelled
 
@@ -93,15 +93,15 @@ def _save(
     info: DatasetInfo,
     census: Census,
 ) -> Prepared:
-    spool = decoded.spool
+    images = decoded.images
     train, val, test = [
-        _write(folder / split, of_split(split, entries), spool, info, params) for split in SPLITS
+        _write(folder / split, of_split(split, entries), images, info, params) for split in SPLITS
     ]
     pictures = (decoded.pictures[entry.id] for entry in unlabelled)
     unknown = np.full((len(unlabelled), *train.targets.shape[1:]), UNKNOWN, train.targets.dtype)
     store = folder / paths.store("unlabelled").name
     write_store(store, pictures, info.preprocessing.size, unknown, rows_of(unlabelled, []))
-    census = _with_pictures(census, spool, entries)
+    census = _with_pictures(census, images, entries)
     contact_sheet = folder / paths.CONTACT_SHEET.name
     write_contact_sheet(contact_sheet, Split.join(train, val), info.task)
     manifest = [(entry.id, entry.label, entry.split) for entry in entries]
@@ -134,24 +134,24 @@ def read_labelled(
         refuse_unknown(unknown, classes, params.source)
     classes = [*classes, *unknown]
     listed = with_contents(spelt_as(classes, listing))
-    spool = Spool(scratch / "pixels", listed, preprocessing)
-    refuse_unreadable(spool.unreadable, len(listed), params)
-    entries = [replace(entry, split="test") for entry in listed if entry.id in spool.digests]
+    images = DecodedImages(scratch / "pixels", listed, preprocessing)
+    refuse_unreadable(images.unreadable, len(listed), params)
+    entries = [replace(entry, split="test") for entry in listed if entry.id in images.digests]
     if not entries:
         raise CalituneError(f"{params.source} has no labelled images that can be read.")
     info = DatasetInfo(classes=list(classes), preprocessing=preprocessing, task_name=task_name)
     census = count_images(entries, info).replace(
-        skipped=listing.skipped + spool.unreadable,
-        findings=listing.findings + check_images(entries, spool.traits),
+        skipped=listing.skipped + images.unreadable,
+        findings=listing.findings + check_images(entries, images.properties),
         choices=[
             *listing.choices,
             *labelling.choices(entries, classes, params),
             *_all_scored(listed),
         ],
     )
-    split = _write(scratch / "labelled", entries, spool, info, params)
-    split.rows["unlike"] = [entry.id in spool.unlike for entry in entries]
-    return split, _with_pictures(census, spool, entries)
+    split = _write(scratch / "labelled", entries, images, info, params)
+    split.rows["unlike"] = [entry.id in images.unlike for entry in entries]
+    return split, _with_pictures(census, images, entries)
 
 
 def _all_scored(entries: Sequence[Entry]) -> Iterator[str]:
@@ -200,7 +200,7 @@ def _decode_and_split(
     learnable = [entry for entry in waiting if entry.split != "test"]
 
     folds = assign_folds(entries, digests, params, own_val)
-    preprocessing, traits = decoded.preprocessing, decoded.spool.traits
+    preprocessing, properties = decoded.preprocessing, decoded.images.properties
     info = DatasetInfo(
         classes=list(task.classes),
         preprocessing=preprocessing,
@@ -221,7 +221,7 @@ def _decode_and_split(
             *listing.findings,
             *listing.unused,
             *about_labels,
-            *check_images([entry for entry in entries if not entry.chosen], traits),
+            *check_images([entry for entry in entries if not entry.chosen], properties),
             *splits.findings,
         ],
         relabelled=list(corrections.relabelled.values()),
@@ -229,7 +229,7 @@ def _decode_and_split(
             f"image_size: {preprocessing.size}{auto}, fit: {params.fit}",
             *listing.choices,
             *labelling.choices(entries, task.classes, asked),
-            *_window_choices(preprocessing, any(file.kind for file in traits.values())),
+            *_window_choices(preprocessing, any(file.kind for file in properties.values())),
             *split_choices(params, decoded.given, census),
             folds.choice,
             *_unlabelled_choices(entries, learnable, decoded, corrections),
@@ -271,41 +271,45 @@ def _unlabelled_choices(
 
 
 def _write(
-    folder: Path, entries: Sequence[Entry], spool: Spool, info: DatasetInfo, params: DataParams
+    folder: Path,
+    entries: Sequence[Entry],
+    images: DecodedImages,
+    info: DatasetInfo,
+    params: DataParams,
 ) -> Split:
-    pictures = spool.pictures(entries, info.preprocessing)
+    pictures = images.pictures(entries, info.preprocessing)
     indices = {name: index for index, name in enumerate(info.classes)}
     targets = labelling_for(info.task_name).targets(entries, indices)
     rows = rows_of(entries, params.subgroup_columns)
     return write_store(folder, pictures, info.preprocessing.size, targets, rows)
 
 
-def _with_pictures(census: Census, spool: Spool, labelled: Sequence[Entry]) -> Census:
+def _with_pictures(census: Census, images: DecodedImages, labelled: Sequence[Entry]) -> Census:
     """Add what showed only once the pictures were made."""
-    by_conversion = by_key((conversion, id) for id, conversion in spool.converted.items())
+    by_conversion = by_key((conversion, id) for id, conversion in images.converted.items())
     said = [
         f"In {len(ids):,} files, {what}: {abridge(ids, 3)}" for what, ids in by_conversion.items()
     ]
     ids = {entry.id for entry in labelled}
     faults, unlike = (
         {id: what for id, what in each.items() if id in ids}
-        for each in (spool.faults, spool.unlike)
+        for each in (images.faults, images.unlike)
     )
-    findings = census.findings + check_pictures(faults, unlike)
+    findings = [*census.findings, *check_pictures(faults, unlike)]
     return census.replace(findings=findings, choices=census.choices + said)
 
 
-def _window_choices(how: Preprocessing, has_deep: bool) -> Iterator[str]:
-    if how.bands:
-        yield f"bands: {how.bands}"
-    if how.window == "auto":
-        for kind, levels in how.levels.items():
+def _window_choices(preprocessing: Preprocessing, has_deep: bool) -> Iterator[str]:
+    if preprocessing.bands:
+        yield f"bands: {preprocessing.bands}"
+    if preprocessing.window == "auto":
+        for kind, levels in preprocessing.levels.items():
             windows = [f"[{low:.6g}, {high:.6g}]" for low, high in levels.windows]
             shown = windows[0] if len(set(windows)) == 1 else ", ".join(windows)
             yield f"window: {shown} (auto, for {kind})"
-    elif how.window == "bits":
+    elif preprocessing.window == "bits":
         if has_deep:
-            yield f"Images of more than 8 bits are scaled so that {how.white} is white."
+            yield f"Images of more than 8 bits are scaled so that {preprocessing.white} is white."
     else:
         unused = "" if has_deep else " is not used, as every image has 8 bits"
-        yield f"window: [{how.window[0]:g}, {how.window[1]:g}]{unused}"
+        yield f"window: [{preprocessing.window[0]:g}, {preprocessing.window[1]:g}]{unused}"

@@ -17,7 +17,7 @@ import numpy as np
 
 from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.dataset.census import Census
 from calitune.dataset.corrections import Corrections
 from calitune.dataset.entries import Entry
@@ -39,7 +39,7 @@ Chosen = dict[str, str]  # from ids to splits
 @dataclass(frozen=True)
 class Splits:
     entries: list[Entry]  # not yet corrected
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Facts] = field(default_factory=list)
 
 
 def assign_splits(
@@ -112,7 +112,7 @@ def split_choices(params: DataParams, given: set[str | None], census: Census) ->
 
 def _by_content(
     units: Sequence[Unit], proportions: Proportions, params: DataParams, corrections: Corrections
-) -> tuple[Chosen, list[Finding]]:
+) -> tuple[Chosen, list[Facts]]:
     draws = "test" in proportions
     rest = [unit for unit in units if not (draws and is_held_out(unit, params))]
     of_rest = {}

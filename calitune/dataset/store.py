@@ -24,14 +24,20 @@ from calitune.core.split import CONTENT_DIGITS, IMAGES, ROWS, SUBGROUP, Split, c
 from calitune.dataset.entries import Entry, Skipped, by_key
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.formats import Source
-from calitune.dataset.pixels.images import Traits, finish, load_images, survey, threaded_map
+from calitune.dataset.pixels.images import (
+    FileProperties,
+    decode_file,
+    finish,
+    load_images,
+    threaded_map,
+)
 from calitune.dataset.pixels.window import measure
 from calitune.dataset.units import rank
 
 WINDOW_SAMPLE = 1000  # training images of each kind
 
 
-class Spool:
+class DecodedImages:
     """The decoded pictures of `entries` on disk, and what decoding found out about them, by id."""
 
     def __init__(
@@ -42,7 +48,7 @@ class Spool:
         cache: DecodedCache | None = None,
     ) -> None:
         self.path, self.draft = path, draft
-        self.traits: dict[str, Traits] = {}
+        self.properties: dict[str, FileProperties] = {}
         self.unreadable: list[Skipped] = []
         self._places: dict[str, tuple[int, tuple[int, ...], np.dtype]] = {}  # offset, shape, type
         # These three fill as `pictures` are taken.
@@ -50,9 +56,9 @@ class Spool:
         self.unlike: dict[str, str] = {}
         self.converted: dict[str, str] = {}
 
-        def attempt(entry: Entry) -> tuple[Traits, np.ndarray] | Skipped:
+        def attempt(entry: Entry) -> tuple[FileProperties, np.ndarray] | Skipped:
             try:
-                return (cache.survey if cache else survey)(entry.image, draft)
+                return (cache.decode_file if cache else decode_file)(entry.image, draft)
             except CalituneError as error:
                 return Skipped(entry.id, str(error))
 
@@ -62,40 +68,46 @@ class Spool:
                 if isinstance(result, Skipped):
                     self.unreadable.append(result)
                     continue
-                self.traits[entry.id], array = result
+                self.properties[entry.id], array = result
                 self._places[entry.id] = (file.tell(), array.shape, array.dtype)
                 file.write(array.tobytes())
         if cache:
             cache.trim()
-        self.digests = {id: traits.digest for id, traits in self.traits.items()}
+        self.digests = {id: properties.digest for id, properties in self.properties.items()}
 
     def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:
         """The draft, completed by what the training files are like."""
         shuffled = sorted((entry.id for entry in train), key=lambda id: rank(id, 0))
-        by_kind = by_key((kind, id) for id in shuffled if (kind := self.traits[id].kind))
+        by_kind = by_key((kind, id) for id in shuffled if (kind := self.properties[id].kind))
         deep = [id for ids in by_kind.values() for id in ids]
         levels = {}
         for kind in sorted(by_kind, key=lambda kind: -len(by_kind[kind])):
             ids = by_kind[kind][:WINDOW_SAMPLE]
-            mirrors = [self.traits[id].mirror for id in ids]
+            mirrors = [self.properties[id].mirror for id in ids]
             levels[kind] = measure([self._array(id) for id in ids], mirrors)
         if self.draft.window == "bits":
             # The top of the fewest bits that hold every peak: 4095 for 12 bits, 1 for floats.
-            peak = max((self.traits[id].peak for id in deep), default=65535)
+            peak = max((self.properties[id].peak for id in deep), default=65535)
             white = 2 ** max(1, round(peak)).bit_length() - 1
             return self.draft.replace(levels=levels, white=white)
         return self.draft.replace(
             levels=levels,
             has_8_bits=len(deep) < len(train),
-            band_counts=sorted({self.traits[entry.id].band_count for entry in train}),
+            band_counts=sorted({self.properties[entry.id].band_count for entry in train}),
         )
 
-    def pictures(self, entries: Sequence[Entry], how: Preprocessing) -> Iterator[np.ndarray]:
-        deep = [entry.image for entry in entries if self.traits[entry.id].kind]
-        windowed = progress.track(load_images(deep, how), "scaling", len(deep))
+    def pictures(
+        self, entries: Sequence[Entry], preprocessing: Preprocessing
+    ) -> Iterator[np.ndarray]:
+        deep = [entry.image for entry in entries if self.properties[entry.id].kind]
+        windowed = progress.track(load_images(deep, preprocessing), "scaling", len(deep))
         for entry in entries:
-            traits = self.traits[entry.id]
-            picture = next(windowed) if traits.kind else finish(traits, self._array(entry.id), how)
+            properties = self.properties[entry.id]
+            picture = (
+                next(windowed)
+                if properties.kind
+                else finish(properties, self._array(entry.id), preprocessing)
+            )
             if isinstance(picture, CalituneError):
                 raise CalituneError(f"{entry.id} changed while it was being read: {picture}.")
             if picture.fault:

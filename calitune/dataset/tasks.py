@@ -12,8 +12,9 @@ import numpy as np
 
 from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.core.task import JOINER, UNKNOWN, TaskName
+from calitune.dataset import facts
 from calitune.dataset.entries import Entry, Listing, labels_among, of_split, tidy
 from calitune.dataset.params import DataParams
 from calitune.dataset.sources.label_cells import split_cell
@@ -47,18 +48,13 @@ class OneLabel:
 
     def findings(
         self, entries: Sequence[Entry], classes: Sequence[str], listing: Listing
-    ) -> Iterator[Finding]:
+    ) -> Iterator[Facts]:
         """`entries` have their splits, and all their labels still."""
         negative = [name for name in classes if re.fullmatch(r"[-−]\d+(\.0*)?", name)]
         others = {name.strip("+").removesuffix(".0") for name in classes if name not in negative}
         if len(negative) == 1 and others != {"1"}:  # -1 and 1 are a usual pair of classes
             ids = [entry.id for entry in entries if entry.label == negative[0]]
-            message = (
-                f"{len(ids):,} images have the label {negative[0]}, which often means no label, "
-                f"and here is a class: {abridge(ids, 3)}. If it is none, empty those cells of the "
-                "table, or leave the images out in the corrections."
-            )
-            yield Finding("placeholder_label", None, message)
+            yield facts.PlaceholderLabel(label=negative[0], ids=ids)
 
     def choices(
         self, entries: Sequence[Entry], classes: Sequence[str], params: DataParams
@@ -111,21 +107,12 @@ class SeveralLabels:
 
     def findings(
         self, entries: Sequence[Entry], classes: Sequence[str], listing: Listing
-    ) -> Iterator[Finding]:
+    ) -> Iterator[Facts]:
         every = labels_among(entries).union(map(tidy, listing.columns or []))
         if dropped := sorted(every.difference(classes)):
-            message = (
-                f"No training image has the label {abridge(map(repr, dropped))}, so the model is "
-                "without it. Add training images that have it."
-            )
-            yield Finding("unlearnable_labels", None, message)
+            yield facts.UnlearnableLabels(never="present", labels=dropped)
         if never_absent := _never_absent(of_split("train", entries), classes):
-            message = (
-                f"No training image is known to be without {abridge(map(repr, never_absent))}, so "
-                "the model will see it everywhere. If a blank cell means absent, set "
-                "data.unknown_labels to absent; otherwise leave the label out."
-            )
-            yield Finding("unlearnable_labels", None, message)
+            yield facts.UnlearnableLabels(never="absent", labels=never_absent)
 
     def choices(
         self, entries: Sequence[Entry], classes: Sequence[str], params: DataParams

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from calitune.calibration.bundle import Bundle, open_bundle, read_statistics
-from calitune.calibration.decisions import TASK_DECIDERS
+from calitune.bundle import Bundle, open_bundle, read_statistics
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
+from calitune.decisions.decide import TASK_DECIDERS
 from calitune.network.classifier import Classifier
 from calitune.prediction.on_onnx import LOGITS, NOVELTY, OnnxEngine
 from calitune.prediction.on_torch import Scorer

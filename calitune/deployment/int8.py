@@ -23,9 +23,7 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
 
-from calitune.calibration.bundle import Bundle, open_bundle, read_statistics, with_familiarity
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.mahalanobis import Novelty
+from calitune.bundle import open_bundle, read_statistics, with_familiarity
 from calitune.core import paths, progress
 from calitune.core.card import WEIGHTS
 from calitune.core.errors import CalituneError, reason
@@ -33,9 +31,11 @@ from calitune.core.files import sha256
 from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
+from calitune.decisions.fitting import fit_calibration
 from calitune.deployment.export import quietly, trace_network, write_graph
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.shipped import DecidedRows, score_decisions
+from calitune.familiarity.mahalanobis import Novelty
 from calitune.network.classifier import Classifier
 from calitune.network.inference import logits_from
 from calitune.prediction.engine import batches_of
@@ -106,7 +106,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class _Rounded:
+class _Quantised:
     network: onnx.ModelProto
     session: InferenceSession
     features: np.ndarray  # of the pool
@@ -131,10 +131,9 @@ def export_int8(
     """Write the quantised graph, and return the figures of the float one and its own."""
     old, model, pool = open_bundle(folder), Classifier.load(folder), training.pool
     network = trace_network(model, old)
-    rounded = _round(network, model, training)
-    val, features = rounded.val, rounded.features
+    int8 = _quantise(network, model, training)
+    val, features = int8.val, int8.features
     calibrated = old.replace(
-        format=Bundle.FORMAT,
         calibration=fit_calibration(val, old.calibration.decision),
         provenance=old.provenance.replace(quantised=True),
     )
@@ -142,8 +141,8 @@ def export_int8(
     by_fold = [exact + (features - training.features) for exact in training.fold_features]
     new, statistics = with_familiarity(calibrated, pool, features, model.widths, by_fold)
     scorer = _Corrected(model, statistics)
-    scorer.correction = rounded.correction
-    write_graph(target, rounded.network, rounded.embed, scorer, new, details)
+    scorer.correction = int8.correction
+    write_graph(target, int8.network, int8.embed, scorer, new, details)
 
     pictures = pool.split.sample(batch_size(old.preprocessing.size)).batch()
     with TemporaryDirectory() as scratch:
@@ -159,7 +158,7 @@ def export_int8(
         )
 
 
-def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
+def comparison(exact: Measured, int8: Measured, bins: int) -> str:
     """The two graphs side by side, with a warning for each thing that got worse."""
     task, settings = exact.val.calibrated.task.name, CalibrationParams(bins=bins)
     columns = {
@@ -168,30 +167,30 @@ def comparison(exact: Measured, rounded: Measured, bins: int) -> str:
             "megabytes": f"{each.megabytes:.1f}",
             **decision_figures(task, score_decisions(each.val, settings)),
         }
-        for name, each in {"float": exact, "int8": rounded}.items()
+        for name, each in {"float": exact, "int8": int8}.items()
     }
     lines = [side_by_side(f"On {len(exact.val.hits):,} validation images:", columns)]
     changes = {
-        "accuracy": rounded.val.hits_against(exact.val),
-        "NLL": rounded.val.nll_against(exact.val),
+        "accuracy": int8.val.hits_against(exact.val),
+        "NLL": int8.val.nll_against(exact.val),
     }
     if worse := [name for name, change in changes.items() if change.verdict == "worse"]:
         lines.append(f"warning: int8 is significantly worse in {' and '.join(worse)}.")
     else:
         lines.append("int8 shows no statistically significant loss in accuracy or NLL.")
-    if rounded.val.referred.all() and not exact.val.referred.all():
+    if int8.val.referred.all() and not exact.val.referred.all():
         lines.append("warning: int8 refers every image: no confidence reaches the target accuracy.")
-    if rounded.milliseconds > exact.milliseconds:
+    if int8.milliseconds > exact.milliseconds:
         lines.append("warning: int8 is slower for this backbone, on this machine.")
     return "\n".join(lines)
 
 
-def _round(network: onnx.ModelProto, model: Classifier, training: Training) -> _Rounded:
+def _quantise(network: onnx.ModelProto, model: Classifier, training: Training) -> _Quantised:
     """With the fewest layers in float that keep the validation logits near the float model's."""
     pool, exact = training.pool, training.val.logits
     pictures = pool.split.take(pool.training).sample(RANGE_IMAGES).batch()
     for proportion in FLOAT_PROPORTIONS:
-        quantised = _quantised(network, pictures, proportion)
+        quantised = _quantised_graph(network, pictures, proportion)
         session = open_session(quantised.SerializeToString())
         batches = batches_of(pool.split.images, batch_size(pictures.shape[1]))
         features = np.concatenate([session.run(None, {"images": x})[0] for x in batches])
@@ -201,7 +200,7 @@ def _round(network: onnx.ModelProto, model: Classifier, training: Training) -> _
         progress.say(f"With {in_float} kept in float, the validation logits move by {error:.1%}.")
         if error <= LARGEST_ERROR:
             break
-    return _Rounded(quantised, session, features, correction, val)
+    return _Quantised(quantised, session, features, correction, val)
 
 
 class _Batches(CalibrationDataReader):
@@ -212,7 +211,7 @@ class _Batches(CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def _nodes_to_round(graph: onnx.GraphProto, float_proportion: float) -> list[onnx.NodeProto]:
+def _nodes_to_quantise(graph: onnx.GraphProto, float_proportion: float) -> list[onnx.NodeProto]:
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in sizes]
     # Where linear layers hold most of the weights, as in a transformer or a ConvNeXt, a few huge
@@ -224,10 +223,10 @@ def _nodes_to_round(graph: onnx.GraphProto, float_proportion: float) -> list[onn
     return nodes[layers[int(float_proportion * len(layers))] :]
 
 
-def _quantised(
+def _quantised_graph(
     network: onnx.ModelProto, pictures: np.ndarray, float_proportion: float
 ) -> onnx.ModelProto:
-    nodes = _nodes_to_round(network.graph, float_proportion)
+    nodes = _nodes_to_quantise(network.graph, float_proportion)
     with TemporaryDirectory() as scratch, quietly(""):
         source, target = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
         onnx.save(network, source)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calitune.calibration.bundle import (
+from calitune.bundle import (
     INDEX,
     Bundle,
     Method,
@@ -16,15 +16,13 @@ from calitune.calibration.bundle import (
     save_bundle,
     without_familiarity,
 )
-from calitune.calibration.familiarity import choose_thresholds, rows_needed
-from calitune.calibration.fitting import CALIBRATORS
-from calitune.calibration.proportions import independent_units, rows_without_a_mistake
-from calitune.calibration.stored import Calibration
 from calitune.core import progress
 from calitune.core.callers import SiteCaller
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import new_folder, scratch_folder, sha256
 from calitune.core.outputs import Outputs
+from calitune.decisions.fitting import CALIBRATORS
+from calitune.decisions.stored import Calibration
 from calitune.deployment.refit import (
     FOLDS,
     out_of_fold,
@@ -34,10 +32,14 @@ from calitune.deployment.refit import (
 )
 from calitune.deployment.site import Site, read_site, site_params
 from calitune.evaluation.shipped import DecidedRows, score_decisions
+from calitune.familiarity.thresholds import choose_thresholds, rows_needed
+from calitune.migrations import bundles as migrations
 from calitune.pipeline.params import Params
 from calitune.prediction.batch import Tally
 from calitune.prediction.inputs import count_images, gather
 from calitune.prediction.predictor import load_engine, predictions_of
+from calitune.proportions import independent_units, rows_without_a_mistake
+from calitune.reporting.findings import message_of
 from calitune.reporting.tables import decision_figures
 from calitune.reporting.terminal import side_by_side
 from calitune.version import VERSION
@@ -53,7 +55,7 @@ VERDICTS = {
 def from_labels(asked: SiteCaller, out: Path) -> None:
     """Fit the temperature, class offsets and thresholds again, as far as the labels go."""
     with new_folder(out) as folder, scratch_folder() as scratch:
-        old, engine = _mended(open_bundle(asked.bundle)), load_engine(asked.bundle)
+        old, engine = _open(asked.bundle), load_engine(asked.bundle)
         params = site_params(old, asked, refits=True)
         new, images, advice = _on_site(old, read_site(engine, params, scratch), params)
         _save(folder, new, asked.bundle, "labelled", asked.data, images)
@@ -63,7 +65,7 @@ def from_labels(asked: SiteCaller, out: Path) -> None:
 def from_unlabelled(parent: Path, out: Path, source: Path) -> None:
     """Shift to the prevalences that the model finds among these images."""
     with new_folder(out) as folder:
-        old = _mended(open_bundle(parent))
+        old = _open(parent)
         tally, count = Tally(old), count_images([source])
         predictions = predictions_of(load_engine(parent), gather(source))
         predictions = tally.counting(progress.track(predictions, "predicting", count))
@@ -83,7 +85,7 @@ def from_unlabelled(parent: Path, out: Path, source: Path) -> None:
 
 def from_prevalences(parent: Path, out: Path, stated: Mapping[str, float]) -> None:
     with new_folder(out) as folder:
-        old = _mended(open_bundle(parent))
+        old = _open(parent)
         if unknown := [name for name in stated if name not in old.classes]:
             raise CalituneError(
                 f"the bundle has no class {abridge(map(repr, unknown))}. "
@@ -95,24 +97,9 @@ def from_prevalences(parent: Path, out: Path, stated: Mapping[str, float]) -> No
     _conclude(out, new)
 
 
-def _mended(bundle: Bundle) -> Bundle:
-    """Release 0.2.0 recorded a class that a site lacked as one image, whatever it embodied."""
-    images = [step.images for step in bundle.provenance.recalibrations if step.method == "labelled"]
-    if bundle.format > 2 or not images or not bundle.task.exclusive:
-        return bundle
-    tilt = np.exp(bundle.calibration.offsets or 0.0)
-    of_logits = np.array(bundle.calibration.frequencies) / tilt
-    lost = of_logits / of_logits.sum() < 1.5 / images[-1]
-    if lost.all() or not lost.any():
-        return bundle
-    progress.say(
-        f"An earlier recalibration lost the prevalence of {abridge(np.array(bundle.classes)[lost])}"
-        ". It is taken to be that of an average class in training. If it was not, start from the "
-        "bundle that training made."
-    )
-    mended = np.where(lost, of_logits[~lost].mean(), of_logits) * tilt
-    calibration = bundle.calibration.replace(frequencies=(mended / mended.sum()).tolist())
-    return bundle.replace(calibration=calibration)
+def _open(folder: Path) -> Bundle:
+    open_bundle(folder)  # refuses a damaged one
+    return Bundle.load(folder / INDEX, migrations.bundle_to_recalibrate)
 
 
 def _on_site(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, int, str]:
@@ -145,7 +132,7 @@ def _on_site(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, int, s
     progress.say(VERDICTS[after.nll_against(before).verdict])
     for finding in [*site.census.findings, *new.findings]:
         if finding.code != "referral_unsupported":  # that comes last, with the advice
-            progress.say(f"- {finding.code}: {finding.message}")
+            progress.say(f"- {finding.code}: {message_of(finding)}")
     bundle = _with_new_familiarity(bundle.replace(calibration=new), site, old)
     return bundle, len(outputs), advice
 
@@ -188,7 +175,7 @@ def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:
     progress.say("Prevalences of the classes, before -> after:\n" + abridge(lines, 30, "\n"))
     progress.say(
         "This assumes that each class looks as it did in training, and only its prevalence "
-        f"differs. {new.findings[-1].message} Check them with `calitune evaluate`."
+        f"differs. {message_of(new.caveats[0])} Check them with `calitune evaluate`."
     )
     if new.rule.ignores_prevalence:
         progress.say(f"Under the {new.decision.rule} rule, this shift changes no label.")
@@ -234,7 +221,7 @@ def _save(
         calitune=VERSION,
     )
     provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
-    recorded = bundle.replace(format=Bundle.FORMAT, provenance=provenance)
+    recorded = bundle.replace(provenance=provenance)
     save_bundle(folder, recorded, parent, read_statistics(parent, bundle))
 
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from calitune.calibration.findings import AT_SITE
-from calitune.calibration.fitting import CALIBRATORS, complete
-from calitune.calibration.params import DecisionParams
-from calitune.calibration.proportions import numbered
-from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import strata
+from calitune.decisions.findings import AT_SITE
+from calitune.decisions.fitting import CALIBRATORS, complete
+from calitune.decisions.params import DecisionParams
+from calitune.decisions.stored import Calibration
 from calitune.evaluation.comparison import compare
 from calitune.evaluation.shipped import DecidedRows
+from calitune.proportions import numbered
 
 FOLDS = 5
 LOWER_TARGETS = (0.95, 0.9, 0.85, 0.8, 0.7)
@@ -24,9 +24,9 @@ MOST_ROWS = 5000  # that anyone is advised to label
 def refit(old: Calibration, site: Outputs, decision: DecisionParams) -> Calibration:
     """What `site` measures is fitted again, and the rest stays as it was in `old`."""
     site = replace(site, rows=site.rows.assign(**{AT_SITE: True}))
-    cautious, *bolder = CALIBRATORS[site.task.name].refit_probabilities(old, site, decision)
-    is_bold = bolder and _offsets_help(old, site, decision)
-    return complete(bolder[0] if is_bold else cautious, site)
+    drafts = CALIBRATORS[site.task.name].refit_probabilities(old, site, decision)
+    takes_offsets = len(drafts) > 1 and _offsets_help(old, site, decision)
+    return complete(drafts[1] if takes_offsets else drafts[0], site)
 
 
 def out_of_fold(
@@ -70,12 +70,15 @@ def _decides(calibration: Calibration, rows: Outputs) -> bool:
 
 
 def _offsets_help(old: Calibration, site: Outputs, decision: DecisionParams) -> bool:
-    """Whether the site's own lower NLL significantly, out of fold."""
-    cautious, bold = nll = np.empty((2, len(site)))
+    """Whether new class offsets lower the cross-validated NLL significantly."""
+    without_offsets, with_offsets = nll = np.empty((2, len(site)))
     for rows, judged, others in _folds(site):
         drafts = CALIBRATORS[site.task.name].refit_probabilities(old, others, decision)
         nll[:, rows] = [site.task.nll(d.applied(judged.logits), judged.targets) for d in drafts]
-    return compare(bold, cautious, site.groups, higher_is_better=False).verdict == "better"
+    return (
+        compare(with_offsets, without_offsets, site.groups, higher_is_better=False).verdict
+        == "better"
+    )
 
 
 def _folds(site: Outputs) -> Iterator[tuple[np.ndarray, Outputs, Outputs]]:

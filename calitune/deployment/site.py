@@ -6,16 +6,13 @@ from pathlib import Path
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-from calitune.calibration.bundle import Bundle
-from calitune.calibration.drift import Batch
-from calitune.calibration.mahalanobis import taken
-from calitune.calibration.prevalence import UNCHECKED
+from calitune.bundle import Bundle
 from calitune.core import progress
 from calitune.core.callers import SiteCaller
 from calitune.core.errors import CalituneError, abridge
+from calitune.core.facts import Facts
 from calitune.core.files import ours_to_replace, scratch_folder, to_json, write_text
 from calitune.core.outputs import Outputs
-from calitune.core.records import Finding
 from calitune.core.split import Split
 from calitune.core.task import task_named
 from calitune.dataset.census import Census, describe
@@ -29,11 +26,14 @@ from calitune.deployment.unknown_classes import (
 from calitune.evaluation.findings import about_drift
 from calitune.evaluation.run import evaluate_model
 from calitune.evaluation.stored import Evaluation
+from calitune.familiarity.drift import Drift
+from calitune.familiarity.mahalanobis import taken
 from calitune.network.overlays import overlay
 from calitune.pipeline.params import Params, apply_overrides, parse_params
 from calitune.prediction.engine import Engine, Scored, scores_of
 from calitune.prediction.predictor import load_engine
-from calitune.reporting.page import Run, render
+from calitune.reporting.findings import as_lines, worded
+from calitune.reporting.page import Contents, render
 
 REPORT_MARK = "calitune report</title>"
 # The bundle has settled how a file becomes a picture, and nothing here is split or trained.
@@ -54,13 +54,13 @@ class Site:
     outputs: Outputs
     scored: Scored
     unknown: dict[str, UnknownClass]  # the source's other classes
-    drift: str | None  # of all its images, as `predict` would see them
+    drift: Drift | None  # of all its images, as `predict` would see them
 
 
 @dataclass(frozen=True)
 class SiteResult:
     evaluation: Evaluation | None  # None where no image is of a class that the bundle knows
-    findings: list[Finding]
+    findings: list[Facts]
     unknown: dict[str, UnknownClass]
     classes: list[str]
 
@@ -90,6 +90,7 @@ def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool
         params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name, keeps_unknown
     )
     progress.say(describe(census))
+    progress.say(as_lines(census.findings))
     scored, unlike = scores_of(engine, whole.images), whole.rows["unlike"].to_numpy(bool)
     referred = scored.decisions(bundle).unsure | bundle.is_unfamiliar(scored.novelty) | unlike
     wider = task_named(bundle.task_name, census.classes)
@@ -100,7 +101,7 @@ def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool
         Outputs(scored.logits[rows], split.targets, split.rows, bundle.task),
         Scored(scored.logits[rows], taken(scored.novelty, rows)),
         count_unknown(wider, len(bundle.classes), whole.targets, referred),
-        Batch(bundle).add(scored.novelty, unlike).drift(),
+        bundle.new_batch().add(scored.novelty, unlike).drift(),
     )
 
 
@@ -117,19 +118,18 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
             return SiteResult(None, findings, site.unknown, bundle.classes)
         unlike = site.split.rows["unlike"].to_numpy(bool)
         unfamiliar = bundle.is_unfamiliar(site.scored.novelty) | unlike
-        caveats = [finding for finding in bundle.calibration.findings if finding.code == UNCHECKED]
         evaluation, findings = evaluate_model(
             bundle.calibration,
             None,
             site.outputs,
             params.calibration,
-            [*earlier, *caveats],
+            [*earlier, *bundle.calibration.caveats],
             unfamiliar if bundle.familiarity or unfamiliar.any() else None,
             site.drift,
         )
         if report:
             heatmaps = _mistakes_drawn(engine, site, evaluation)
-            run = Run(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
+            run = Contents(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
             write_text(report, render(run))
         return SiteResult(evaluation, findings, site.unknown, bundle.classes)
 
@@ -152,13 +152,13 @@ def site_json(result: SiteResult) -> str:
     """What `calitune evaluate --json` prints. Accuracy is that of `predict`'s labels."""
     evaluation = result.evaluation
     always = {
-        "findings": result.findings,
+        "findings": worded(result.findings),
         "classes": result.classes,
         "unknown_classes": result.unknown,
     }
     if evaluation is None:
         return to_json(to_jsonable_python({"rows": 0, **always}))
-    shipped, scores = evaluation.shipped, evaluation.regimes[evaluation.chosen].test
+    shipped, scores = evaluation.shipped, evaluation.regimes[evaluation.bundled].test
     assert shipped is not None and scores is not None
     figures = {
         "rows": scores.rows,

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calitune.core.errors import abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.core.split import Split
 from calitune.core.task import Task
-from calitune.dataset.classes import NAMES_SHOWN, about_misspellings
+from calitune.dataset.classes import misspelt
+from calitune.evaluation.facts import UnknownClasses
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,7 @@ def count_unknown(
     return counted
 
 
-def about_unknown(unknown: Mapping[str, UnknownClass], classes: Sequence[str]) -> Iterator[Finding]:
-    if not unknown:
-        return
-    counts = (
-        f"{name!r} ({round(each.rows * (1 - each.referred)):,} of {each.rows:,} images escape "
-        "referral)"
-        for name, each in unknown.items()
-    )
-    sentences = [
-        f"The bundle does not know the class {abridge(counts, NAMES_SHOWN)}.",
-        "The scores are of the known classes alone.",
-        *about_misspellings(list(unknown), classes),
-    ]
-    yield Finding("unknown_classes", None, " ".join(sentences))
+def about_unknown(unknown: Mapping[str, UnknownClass], classes: Sequence[str]) -> Iterator[Facts]:
+    counts = {name: (round(c.rows * (1 - c.referred)), c.rows) for name, c in unknown.items()}
+    if counts:
+        yield UnknownClasses(counts=counts, misspelt=misspelt(list(unknown), classes))

@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from calitune.calibration.proportions import ALPHA, numbered
 from calitune.core.outputs import Outputs
 from calitune.evaluation.intervals import CHUNK, FEWEST_UNITS, SEED
 from calitune.evaluation.metrics import results_of
 from calitune.evaluation.stored import Comparison
+from calitune.proportions import ALPHA, numbered
 
 FEWEST_BEYOND = 25  # resamples outside the interval, however small alpha is
 CHEAP = 200_000  # so many random numbers take a few milliseconds

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from calitune.calibration import proportions
-from calitune.calibration.thresholds import candidate_thresholds
+from calitune import proportions
+from calitune.decisions.thresholds import candidate_thresholds
 from calitune.evaluation.intervals import SEED, Bootstrap, QuickBootstrap
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import ranked_counts

@@ -14,11 +14,11 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy.special import ndtr
 
-from calitune.calibration import proportions
-from calitune.calibration.proportions import Interval
+from calitune import proportions
 from calitune.calibration.temperature import nll_derivatives
 from calitune.core.outputs import Outputs
 from calitune.evaluation.stored import Estimate, Proportion, TargetCheck, TargetVerdict
+from calitune.proportions import Interval
 
 SEED = 0  # fixed, so that an interval moves only when the logits do
 CHUNK = 1_000_000  # random numbers at a time

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import TaskName
+from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.intervals import Bootstrap, Figure, proportion
 from calitune.evaluation.multi import MultiLabelResults
@@ -16,7 +16,6 @@ from calitune.evaluation.stored import Scores
 
 Results = SingleLabelResults | MultiLabelResults
 
-MAIN_SCORE = {"single": "accuracy", "multi": "mean average precision"}  # by the task's name
 SIDES = ("before", "after")  # calibration
 DEFAULT_SETTINGS = CalibrationParams()
 

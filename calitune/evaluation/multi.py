@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from calitune.calibration import proportions
-from calitune.calibration.decisions import Decisions
-from calitune.calibration.stored import Calibration
+from calitune import proportions
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN
+from calitune.decisions.decide import Decisions
+from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.forecasts import Forecasts, LabelForecasts
 from calitune.evaluation.intervals import Figure, Mean, QuickBootstrap, check_target, proportion

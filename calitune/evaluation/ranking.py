@@ -1,15 +1,15 @@
 """Several runs against a baseline, and the one to keep. Validation alone decides."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from calitune.calibration.proportions import ALPHA
 from calitune.core.outputs import Outputs
 from calitune.core.split import digest_of
 from calitune.evaluation.comparison import compare
 from calitune.evaluation.stored import Comparison
+from calitune.migrations import runs as migrations
+from calitune.proportions import ALPHA
 
 
 def why_not_comparable(new: Outputs, old: Outputs) -> str | None:
@@ -74,11 +74,8 @@ def cheapest_good_run(
 
 
 def _in_one_order(*runs: Outputs) -> list[Outputs]:
-    """Rows are paired by their files' contents, or by their ids where a run recorded none."""
-    if not all("content" in run.rows for run in runs):
-        runs = tuple(
-            replace(run, rows=run.rows.drop(columns="content", errors="ignore")) for run in runs
-        )
+    """Each run's rows sorted by their images' digests, so that they can be paired."""
+    runs = migrations.comparable(*runs)
     # Copies of one file may have different labels.
     labels = (np.array(run.task.as_text(run.targets)) for run in runs)
     pairs = zip(runs, labels, strict=True)
@@ -86,4 +83,4 @@ def _in_one_order(*runs: Outputs) -> list[Outputs]:
 
 
 def _identities(run: Outputs) -> np.ndarray:
-    return run.rows["content" if "content" in run.rows else "id"].to_numpy(str)
+    return run.rows["content"].to_numpy(str)

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from calitune.calibration.decisions import decide
-from calitune.calibration.proportions import independent_units
-from calitune.calibration.rules import MostProbable
-from calitune.calibration.stored import Calibration, better_regime
 from calitune.core.errors import CalituneError
+from calitune.core.facts import Facts
 from calitune.core.outputs import Outputs
-from calitune.core.records import Finding
 from calitune.core.task import UNKNOWN
+from calitune.decisions.decide import decide
+from calitune.decisions.rules import MostProbable
+from calitune.decisions.stored import Calibration, better_regime
 from calitune.evaluation import findings as found
 from calitune.evaluation.comparison import compare, compare_models
 from calitune.evaluation.forecasts import reliability, risk_coverage
@@ -34,6 +33,8 @@ from calitune.evaluation.stored import (
     Referral,
     Scores,
 )
+from calitune.familiarity.drift import Drift
+from calitune.proportions import independent_units
 
 FEWEST_GROUPS_FOR_TEMPERATURE = 30  # with fewer, its interval covers too seldom
 NO_MINIMUM = {
@@ -48,11 +49,11 @@ def evaluate_run(
     val: Mapping[str, Outputs],
     test: Mapping[str, Outputs],
     settings: CalibrationParams,
-    earlier: Sequence[Finding] = (),
+    earlier: Sequence[Facts] = (),
     unfamiliar: np.ndarray | None = None,
     unfamiliar_val: np.ndarray | None = None,
-    drift: str | None = None,
-) -> tuple[Evaluation, list[Finding]]:
+    drift: Drift | None = None,
+) -> tuple[Evaluation, list[Facts]]:
     """Assess each regime, and compare the last with the first. The mappings are by regime.
 
     `earlier` findings come first in the result. `unfamiliar`, (N,) booleans, marks the held-out
@@ -69,7 +70,7 @@ def evaluate_run(
         for name, calibration in models.items()
     }
 
-    findings: list[Finding] = []
+    findings: list[Facts] = []
     # The bundled model's first, since a finding about the data is listed only once.
     for name in sorted(models, key=lambda name: name != bundled):
         findings += _of_calibration(models[name], fitted_here=name in val)
@@ -94,7 +95,7 @@ def evaluate_run(
         verdict = NO_DIFFERENCE
         if same_as.get(last) != first:
             verdict = compare_models(test[last], test[first], settings.resamples)
-        findings += found.about_comparison(verdict, last)
+        findings += found.about_comparison(verdict, test[first], test[last], last)
 
     judged = (test or val)[bundled]
     out_of_fold = bundled in val and "fold" in val[bundled].rows
@@ -119,10 +120,10 @@ def evaluate_model(
     val: Outputs | None,
     test: Outputs | None,
     settings: CalibrationParams,
-    earlier: Sequence[Finding] = (),
+    earlier: Sequence[Facts] = (),
     unfamiliar: np.ndarray | None = None,
-    drift: str | None = None,
-) -> tuple[Evaluation, list[Finding]]:
+    drift: Drift | None = None,
+) -> tuple[Evaluation, list[Facts]]:
     """One model outside a pipeline, on the rows that calibrated it, on others, or on both."""
     splits = ({} if split is None else {OUTSIDE: split} for split in (val, test))
     val_by_name, test_by_name = splits
@@ -228,7 +229,7 @@ def _repeats(
     return same_as
 
 
-def _of_calibration(calibration: Calibration, fitted_here: bool) -> list[Finding]:
+def _of_calibration(calibration: Calibration, fitted_here: bool) -> list[Facts]:
     """Away from its validation rows, only a missing or unchecked threshold needs explaining."""
     if fitted_here:
         return calibration.findings

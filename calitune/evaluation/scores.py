@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN, SingleLabel, Task
+from calitune.decisions.stored import Calibration
 from calitune.evaluation.intervals import Mean
 from calitune.evaluation.stored import Confusion, PerClass
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calitune.calibration.decisions import decide
-from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN
+from calitune.decisions.decide import decide
+from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare
 from calitune.evaluation.intervals import Bootstrap, differs_significantly, proportion

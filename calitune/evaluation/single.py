@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from calitune.calibration.decisions import Decisions, decide
-from calitune.calibration.rules import RULES, Rule, Sensitivity
-from calitune.calibration.stored import Calibration
 from calitune.core.outputs import Outputs
+from calitune.decisions.decide import Decisions, decide
+from calitune.decisions.rules import RULES, Rule, Sensitivity
+from calitune.decisions.stored import Calibration
 from calitune.evaluation import forecasts, scores
 from calitune.evaluation.forecasts import Forecasts
 from calitune.evaluation.intervals import Mean, check_target, proportion
@@ -94,7 +94,7 @@ class SingleLabelResults:
         return {
             rule.details_key: _rule_scores(rule, calibration, self.outputs)
             for rule in RULES.values()
-            if rule.suits(len(self.outputs.classes)) and rule.is_supported(calibration.thresholds)
+            if rule.suits(len(self.outputs.classes)) and rule.is_supported(calibration.fitted)
         }
 
     def shipped_fields(
@@ -167,7 +167,7 @@ def _two_classes(
     probability = decisions.probabilities[:, positive]
     return TwoClasses(
         positive=positive,
-        threshold=calibration.rule.positive_threshold(calibration, positive),
+        threshold=calibration.rule.positive_threshold(calibration.fitted, positive),
         sensitivity=proportion(hits, groups, of=is_positive),
         specificity=proportion(hits, groups, of=~is_positive),
         ppv=proportion(hits, groups, of=called),

@@ -1,7 +1,6 @@
 """What held-out data shows about a run's models: metrics/details.json.
 
-Columns of equal length stand in for lists of objects, which keeps that file short. Fields that
-0.1.0 did not write have defaults.
+Columns of equal length stand in for lists of objects, which keeps that file short.
 """
 
 from typing import Literal, Self
@@ -17,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from calitune.calibration.params import DecisionParams, RuleName
 from calitune.core.records import Record, Versioned
 from calitune.core.task import TaskName
+from calitune.decisions.params import DecisionParams, RuleName
 from calitune.evaluation.params import CalibrationParams
 
 Interval = tuple[float, float]  # 95%
@@ -298,7 +297,7 @@ class Evaluation(Versioned):
     grouped: bool
     folds: NonNegativeInt = 0  # if not 0, `val` is out of fold, over all rows not held out
     settings: CalibrationParams
-    bundled: str | None = None  # 0.1.0 did not record it
+    bundled: str
     shipped: Shipped | None = None  # None without held-out rows
     shipped_val: DecisionSummary | None = None  # the same model and rule, on validation rows
     finetune_verdict: Comparison | None  # the last regime's main score against the first's
@@ -310,23 +309,13 @@ class Evaluation(Versioned):
         """The regimes that are models of their own."""
         return {name: each for name, each in self.regimes.items() if name not in self.same_as}
 
-    @property
-    def chosen(self) -> str:
-        """The bundled regime. For 0.1.0's files, the one that its rule chose."""
-        losses = {name: each.val.nll_after for name, each in self.regimes.items() if each.val}
-        return self.bundled or min(self.regimes, key=lambda name: losses.get(name, 0.0))
-
     def shipped_figures(self, split: Literal["val", "test"]) -> ShippedFigures:
-        """The bundled model under its rule. Of earlier releases' runs, what they recorded."""
-        assessment = self.regimes[self.chosen]
+        """The bundled model under its rule."""
+        assessment = self.regimes[self.bundled]
         scores = assessment.val if split == "val" else assessment.test
         decisions = self.shipped_val if split == "val" else self.shipped
-        if scores is None:
+        if scores is None or decisions is None:
             return ShippedFigures()
-        if decisions is None:
-            has_rule = assessment.targets.rule != "most_probable" or self.task_name == "multi"
-            accuracy = None if has_rule else scores.accuracy
-            return ShippedFigures(accuracy=accuracy, nll_after=scores.nll_after)
         return ShippedFigures(
             accuracy=decisions.accuracy.value,
             nll_after=scores.nll_after,
@@ -336,8 +325,8 @@ class Evaluation(Versioned):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.chosen not in self.models:
-            raise ValueError(f"it has no figures for the bundled {self.chosen!r}")
+        if self.bundled not in self.models:
+            raise ValueError(f"it has no figures for the bundled {self.bundled!r}")
         splits = [split for each in self.regimes.values() for split in (each.val, each.test)]
         for split in filter(None, splits):
             if len(split.per_class.rows) != len(self.classes):

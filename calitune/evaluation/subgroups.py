@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from calitune.calibration import proportions
+from calitune import proportions
 from calitune.core.outputs import Outputs
 from calitune.core.split import SUBGROUP
 from calitune.evaluation.intervals import proportion

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from calitune.core import progress
-from calitune.core.cache import code_digest
 from calitune.core.card import Cost, Epoch
 from calitune.core.files import atomic
+from calitune.core.fingerprints import code_digest
 from calitune.core.pool import Pool
 from calitune.core.records import Record
 from calitune.finetune import processes
@@ -30,7 +30,7 @@ LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scikit-le
 Tensors = dict[str, Tensor]
 
 
-class Progress(Record):
+class TrainingProgress(Record):
     """How far one run of the loop has come."""
 
     epochs: int = 0
@@ -55,7 +55,7 @@ class Checkpoint:
     def of_fold(self, number: int) -> "Checkpoint":
         return Checkpoint(self.path.with_stem(f"{self.path.stem}-fold{number}"))
 
-    def save(self, tensors: Tensors, done: Progress) -> None:
+    def save(self, tensors: Tensors, done: TrainingProgress) -> None:
         if not processes.is_first():
             return
         text = json.dumps(done.model_dump())
@@ -63,7 +63,7 @@ class Checkpoint:
             metadata = {"done": text, "checksum": _checksum(tensors, text)}
             scratch.write_bytes(serialise(tensors, metadata))
 
-    def load(self) -> tuple[Tensors, Progress] | None:
+    def load(self) -> tuple[Tensors, TrainingProgress] | None:
         """None where nothing was saved, or where what was saved is damaged."""
         if not self.path.exists():
             return None
@@ -77,7 +77,7 @@ class Checkpoint:
         if metadata.get("checksum") != _checksum(tensors, metadata.get("done", "")):
             progress.say(f"The checkpoint {self.path} is damaged, so that run starts again.")
             return None
-        return tensors, Progress(**json.loads(metadata["done"]))
+        return tensors, TrainingProgress(**json.loads(metadata["done"]))
 
 
 def _checksum(tensors: Tensors, text: str) -> str:

@@ -18,7 +18,7 @@ from calitune.core.progress import Stopwatch
 from calitune.core.split import Split
 from calitune.finetune import batchnorm, processes
 from calitune.finetune.augment import DRAWS
-from calitune.finetune.checkpoint import Checkpoint, Progress
+from calitune.finetune.checkpoint import Checkpoint, TrainingProgress
 from calitune.finetune.families import RESNET, family_of
 from calitune.finetune.learning_rates import schedule
 from calitune.finetune.recipe import Recipe
@@ -35,9 +35,9 @@ GUESSES_PER_EPOCH = 256  # so that the time does not grow with the number of unl
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     model: Classifier
-    done: Progress
+    done: TrainingProgress
     val_features: np.ndarray | None  # after the last epoch
 
     @property
@@ -54,7 +54,7 @@ def train(
     checkpoint: Checkpoint | None = None,
     label: str = "",
     guessed: Split | None = None,
-) -> Run:
+) -> TrainingRun:
     """Train a copy of `probe`. The result is the last epoch, not the best, so a failure shows.
 
     A cross-validated pool trains on every row, which leaves none to validate on. Each epoch
@@ -69,7 +69,7 @@ def train(
     stopwatch = Stopwatch()
     with stopwatch.running(), seeded(seed), exact_kernels(probe.device):
         model = starting_model(probe, recipe, pool)
-    trainer, done, val_features = Trainer(model, recipe), Progress(), None
+    trainer, done, val_features = Trainer(model, recipe), TrainingProgress(), None
     if checkpoint and (saved := checkpoint.load()):
         tensors, done = saved
         trainer.restore(tensors)
@@ -92,13 +92,13 @@ def train(
                 history.append(Epoch(epoch=epoch, **figures))
                 line += f"; validation loss {val_loss:.3f}, accuracy {val_accuracy:.1%}"
             cost = _cost(model, stopwatch, images_seen=epoch * images)
-            done = Progress(epochs=epoch, history=history, cost=cost)
+            done = TrainingProgress(epochs=epoch, history=history, cost=cost)
             if checkpoint:
                 checkpoint.save(trainer.state(with_optimizer=epoch < recipe.epochs), done)
             progress.say(label + line)
     if val is not None and val_features is None:  # no epoch was left to run
         val_features = features_of(model, val.images)
-    return Run(model.eval(), done, val_features)
+    return TrainingRun(model.eval(), done, val_features)
 
 
 def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
@@ -117,7 +117,7 @@ def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
         model.replace_head(width=0, dropout=0.0)
     if keeps_head:
         assert isinstance(solved, nn.Linear)
-        # A ResNet with a head on its last stage was tuned without this, in earlier releases too.
+        # A ResNet with a head on its last stage was tuned without this.
         is_plain_resnet = model.card.features == "last" and family_of(probe) is RESNET
         if recipe.label_smoothing and not is_plain_resnet:
             _soften(solved)

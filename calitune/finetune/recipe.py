@@ -34,7 +34,7 @@ class Recipe(FinetuneParams):
     flips: list[str]  # type: ignore[assignment]
     # Of each fold's run, under cross-validation.
     fold_epochs: int = 0
-    fold_freeze_stages: int = 0  # only a record: 0.2.0 froze more than `freeze_stages` there
+    fold_freeze_stages: int = 0  # only a record, and equal to `freeze_stages`
     self_training: bool = False  # only a record: whether the probe's guesses were trained on
 
     @property

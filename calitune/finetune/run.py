@@ -12,8 +12,8 @@ from calitune.core import progress
 from calitune.core.card import Cost, Epoch
 from calitune.core.pool import Pool
 from calitune.finetune.augment import safe_flips
-from calitune.finetune.checkpoint import Checkpoint, Progress, checkpoint_in, fingerprint
-from calitune.finetune.loop import GUESSES_PER_EPOCH, Run, require_finite, train
+from calitune.finetune.checkpoint import Checkpoint, TrainingProgress, checkpoint_in, fingerprint
+from calitune.finetune.loop import GUESSES_PER_EPOCH, TrainingRun, require_finite, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, describe, resolve
 from calitune.network.inference import features_of, fuse_batchnorm
@@ -34,7 +34,7 @@ class Finetuned(Trained):
 class _FoldResult:
     logits: np.ndarray  # of its validation rows
     features: np.ndarray  # of the whole pool
-    done: Progress
+    done: TrainingProgress
 
 
 def choose_recipe(
@@ -123,7 +123,7 @@ def _fold(
     return _FoldResult(run.val_logits, features, run.done)
 
 
-def _pool_features(run: Run, pool: Pool) -> np.ndarray:
+def _pool_features(run: TrainingRun, pool: Pool) -> np.ndarray:
     """The last epoch's validation has given some of them already."""
     features = np.empty((len(pool.split), sum(run.model.widths)), np.float32)
     rest = np.arange(len(features))
@@ -134,7 +134,7 @@ def _pool_features(run: Run, pool: Pool) -> np.ndarray:
     return features
 
 
-def _mean_history(runs: list[Progress], pool: Pool) -> list[Epoch]:
+def _mean_history(runs: list[TrainingProgress], pool: Pool) -> list[Epoch]:
     """Folds count by their validation rows, so the last figures are those of all the logits."""
     rows = [len(fold.validation) for fold in pool.folds]
     names = [name for name in Epoch.model_fields if name != "epoch"]

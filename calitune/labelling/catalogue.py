@@ -18,6 +18,7 @@ from calitune.core import paths
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic, reading, scratch_folder
+from calitune.core.fingerprints import source_digest
 from calitune.core.split import Pictures
 from calitune.dataset.corrections import Corrections
 from calitune.dataset.decoding import decode, stored_pictures
@@ -115,9 +116,8 @@ def _load(listing: Listing, key: str) -> Catalogue | None:
 def _fingerprint(listing: Listing, params: Params) -> str:
     """Files are known by their sizes and times, so that none has to be read."""
     weights = Path(params.model.weights)
-    code = Path(__file__).parents[1].rglob("*.py")
-    parts: list[object] = [params.seed, params.data, params.model]
-    parts += map(_stamp, [Path(params.data.source), weights, *sorted([*weights.rglob("*"), *code])])
+    parts: list[object] = [params.seed, params.data, params.model, source_digest([paths.PACKAGE])]
+    parts += map(_stamp, [Path(params.data.source), weights, *sorted(weights.rglob("*"))])
     for entry in listing.entries + listing.unlabelled:
         stamp = _stamp(entry.image) if isinstance(entry.image, Path) else None
         parts.append((entry.id, entry.labels, entry.split, entry.group, stamp))

@@ -26,7 +26,7 @@ Reason = Literal["typical", "unsure", "unfamiliar"]
 
 
 @dataclass(frozen=True)
-class Pick:
+class Choice:
     index: int  # into the embedding
     reason: Reason
     suggested: tuple[str, ...] | None = None  # None before there is any label
@@ -41,7 +41,7 @@ def pick_batch(
     choosable: np.ndarray,
     count: int,
     seed: int,
-) -> list[Pick]:
+) -> list[Choice]:
     """The batch's chosen images, in order of their suggestions.
 
     `labelled` and `choosable` are indices into `embedding`: of the images that have `labels`, and
@@ -52,7 +52,7 @@ def pick_batch(
     if len(labelled) and task.classes:
         return _informative(embedding, labelled, labels, task, candidates, count)
     typical = _varied(embedding, candidates[:MOST_CLUSTERED], count)
-    return [Pick(index, "typical") for index in typical.tolist()]
+    return [Choice(index, "typical") for index in typical.tolist()]
 
 
 def _informative(
@@ -62,7 +62,7 @@ def _informative(
     task: Task,
     candidates: np.ndarray,
     count: int,
-) -> list[Pick]:
+) -> list[Choice]:
     """Images unlike any labelled one, and images that a head on the labels is unsure of."""
     head = Solver(embedding[labelled], labels, task).solve(INVERSE_PENALTY)
     logits = head.logits(embedding)
@@ -81,7 +81,7 @@ def _informative(
     for reason, indices in reasons.items():
         for index in indices.tolist():
             names = tuple(task.classes[k] for k in np.flatnonzero(suggested[index]))
-            picks.append(Pick(index, reason, names))
+            picks.append(Choice(index, reason, names))
     return sorted(picks, key=lambda pick: (pick.suggested, -confidence[pick.index]))
 
 

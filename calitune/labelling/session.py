@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from calitune.calibration.proportions import rows_without_a_mistake
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import scratch_folder
@@ -26,6 +25,7 @@ from calitune.labelling.answers import Answers
 from calitune.labelling.catalogue import catalogue_of
 from calitune.labelling.picking import RANDOM_PROPORTION, pick_batch
 from calitune.pipeline.params import Params, load_params
+from calitune.proportions import rows_without_a_mistake
 
 LARGEST_BATCH = 2000
 # The images next in line to be drawn are never chosen. Otherwise the hard ones would be taken
@@ -43,7 +43,7 @@ class Pick:
 
 
 @dataclass(frozen=True)
-class Progress:
+class LabellingProgress:
     answers: int
     random: int  # of those
     unlabelled: int  # different pictures that have no answer yet
@@ -112,19 +112,19 @@ class Session:
         """(side, side, 3) uint8, through the project's window. A `whole` one is padded to fit."""
         if id not in self._entries:
             raise CalituneError(f"the project has no image {id!r}.")
-        how = self._catalogue.preprocessing.replace(size=side)
-        how = how.replace(fit="pad") if whole else how
+        preprocessing = self._catalogue.preprocessing.replace(size=side)
+        preprocessing = preprocessing.replace(fit="pad") if whole else preprocessing
         try:
-            return load_image(self._entries[id].image, how).pixels
+            return load_image(self._entries[id].image, preprocessing).pixels
         except CalituneError as error:
             raise CalituneError(f"{id} cannot be read: {error}.") from None
 
-    def progress(self) -> Progress:
+    def progress(self) -> LabellingProgress:
         corrections, target = self.file.read(), self._params.decision.target_accuracy
         picks = [p for id, p in corrections.picked.items() if id in self.file.reader.unlabelled]
         waiting = self._waiting(corrections)
         needed = self._random_needed(corrections, waiting, target)
-        return Progress(len(picks), picks.count(RANDOM), len(waiting), needed, target)
+        return LabellingProgress(len(picks), picks.count(RANDOM), len(waiting), needed, target)
 
     def next_batch(self, count: int) -> list[Pick]:
         """The chosen images, grouped by suggestion, and then the random ones."""

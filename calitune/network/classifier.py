@@ -14,6 +14,7 @@ from calitune.core.card import CARD, WEIGHTS, Card
 from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
+from calitune.migrations import bundles as migrations
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
 from calitune.network.cpu_kernels import use_faster_kernels
@@ -183,8 +184,8 @@ class Classifier(nn.Module):
     @classmethod
     @with_gradients()
     def load(cls, folder: Path) -> Self:
-        """On the CPU. It needs no network."""
-        card = Card.load(folder / CARD)
+        """Load a saved model or a bundle's onto the CPU, with no download."""
+        card = Card.load(folder / CARD, migrations.card)
         try:
             with seeded(0):  # building draws random numbers, which are the caller's to draw
                 model = cls(rebuild_backbone(card.backbone), card)

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from calitune.core import progress
-from calitune.core.cache import Cache, code_digest
+from calitune.core.cache import Cache
+from calitune.core.fingerprints import code_digest
 from calitune.core.outputs import Outputs
 from calitune.core.progress import Stopwatch
 from calitune.core.split import Pictures, Split, content_of

@@ -10,11 +10,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from calitune.calibration.params import DecisionParams
 from calitune.core.errors import CalituneError
 from calitune.core.params import Section, Seed, with_values
-from calitune.core.task import TaskName
 from calitune.dataset.params import DataParams
+from calitune.decisions.params import DecisionParams
 from calitune.evaluation.params import CalibrationParams
 from calitune.finetune.params import FinetuneParams
 from calitune.network.params import ModelParams
@@ -27,10 +26,6 @@ class Params(Section):
     finetune: FinetuneParams = FinetuneParams()
     calibration: CalibrationParams = CalibrationParams()
     decision: DecisionParams = DecisionParams()
-
-    def check_classes(self, classes: Sequence[str], task_name: TaskName = "single") -> None:
-        """The checks that need the data. Call it before training, not after."""
-        self.decision.check_classes(classes, task_name)
 
 
 def parse_params(values: object) -> Params:

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from tabulate import tabulate
 from torch import nn
 from torch.optim import Optimizer
 
@@ -16,6 +15,7 @@ from calitune.network.classifier import Classifier, Part
 from calitune.network.norms import BatchNorm
 from calitune.pipeline.params import Params
 from calitune.probe.probe import pool_features, solve_probe
+from calitune.reporting.terminal import draw_table
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Inspection:
             for stage in self.stages
         ]
         headers = ["stage", "trainable", "frozen", "learning rate", "norm layers"]
-        lines = [tabulate(rows, headers, disable_numparse=True)]
+        lines = [draw_table(headers, rows, ["trainable", "frozen"], width=200)]
         if self.optimizer_matches:
             lines.append("The optimizer holds exactly the trainable parameters.")
         if self.missing:

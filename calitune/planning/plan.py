@@ -18,9 +18,10 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import scratch_folder
 from calitune.core.params import dotted
 from calitune.core.pool import Pool
+from calitune.core.task import MAIN_SCORE
 from calitune.core.workspace import Workspace
 from calitune.dataset.prepare import prepare
-from calitune.evaluation.metrics import MAIN_SCORE, main_score
+from calitune.evaluation.metrics import main_score
 from calitune.finetune.recipe import Recipe, resolve
 from calitune.network.classifier import Classifier
 from calitune.network.hub import fetch_weights
@@ -86,7 +87,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RaceResult:
     backbone: str
     size: int
     images: int  # of its last quick probe
@@ -105,7 +106,7 @@ class Plan:
     overrides: Overrides
     training_seconds: float  # as `seconds` in the fine-tune's cost.json
     total_seconds: float  # the whole run
-    candidates: list[Standing]  # the best first
+    candidates: list[RaceResult]  # the best first
 
 
 def make_plan(
@@ -132,7 +133,7 @@ def _fresh_job(params: Params, budget: Budget, workspace: Workspace, folder: Pat
     info, preparing = prepared.info, time.perf_counter() - started
     if workspace.is_project:  # DVC reads the source too
         preparing += SECONDS_A_FILE * sum(len(names) for *_, names in os.walk(params.data.source))
-    params.check_classes(info.classes, info.task_name)
+    params.decision.check_classes(info.classes, info.task_name)
     pool = Pool.of(prepared.train, prepared.val, cross_validate=info.folds > 0)
     used = images_used(params.model.self_training, info.task, prepared.unlabelled)
     return Job(info, pool, len(prepared.test), budget.startup, preparing, used)
@@ -351,8 +352,8 @@ class Planner:
         return [f"This plan changes {', '.join(changes)}."] if changes else []
 
 
-def _standing(entrant: Entrant, estimate: Estimate, epochs: int) -> Standing:
-    return Standing(
+def _standing(entrant: Entrant, estimate: Estimate, epochs: int) -> RaceResult:
+    return RaceResult(
         backbone=entrant.model.card.backbone.name,
         size=entrant.speed.size,
         images=len(entrant.trial.outputs),

@@ -10,9 +10,7 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
-from calitune.calibration.bundle import Bundle
-from calitune.calibration.drift import Batch
-from calitune.calibration.prevalence import UNCHECKED
+from calitune.bundle import Bundle
 from calitune.core import progress
 from calitune.core.errors import abridge
 from calitune.core.tables import write_table
@@ -67,7 +65,7 @@ class Tally:
     notes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def __post_init__(self) -> None:
-        self._batch = Batch(self.bundle)
+        self._batch = self.bundle.new_batch()
 
     def counting(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
         """Pass the predictions on. An unreadable image is named at once."""
@@ -105,7 +103,5 @@ class Tally:
         lines = [
             f"{note} ({len(names):,}): {abridge(names, 3)}" for note, names in self.notes.items()
         ]
-        findings = self.bundle.calibration.findings
-        lines += [finding.message for finding in findings if finding.code == UNCHECKED]
         drift = self.drift()
         return "\n".join(filter(None, [abridge(lines, 20, "\n"), drift and f"warning: {drift}"]))

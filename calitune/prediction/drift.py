@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from calitune.calibration.bundle import Bundle
-from calitune.calibration.drift import Batch
-from calitune.calibration.mahalanobis import Novelty
+from calitune.bundle import Bundle
+from calitune.familiarity.drift import Batch
+from calitune.familiarity.mahalanobis import Novelty
 from calitune.prediction.predictor import Prediction
 
 
 def drift_warning(bundle: Bundle, predictions: Iterable[Prediction]) -> str | None:
     """A warning, if these images are unlike the bundle's validation images."""
-    return add_predictions(Batch(bundle), predictions).warning()
+    return add_predictions(bundle.new_batch(), predictions).warning()
 
 
 def add_predictions(batch: Batch, predictions: Iterable[Prediction]) -> Batch:

@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from calitune.calibration.bundle import Bundle
-from calitune.calibration.decisions import Decisions, decide
-from calitune.calibration.mahalanobis import Novelty, joined
+from calitune.bundle import Bundle
 from calitune.core import progress
+from calitune.decisions.decide import Decisions, decide
+from calitune.familiarity.mahalanobis import Novelty, joined
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,20 @@
 """An exported file, run by ONNX Runtime. Nothing here needs torch, or the onnx package."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
-from calitune.calibration.bundle import Bundle, Provenance
-from calitune.calibration.mahalanobis import unmeasured
-from calitune.calibration.params import DecisionParams
-from calitune.calibration.stored import NO_THRESHOLDS, Calibration
+from calitune.bundle import Bundle
 from calitune.core.errors import CalituneError, reason
 from calitune.core.records import parse
 from calitune.dataset.pixels.images import thread_count
+from calitune.familiarity.mahalanobis import unmeasured
+from calitune.migrations import bundles as migrations
 from calitune.prediction.engine import Scored
 
-# The graph's own names for some of its inner tensors. Files of 0.2.0 have only the distances.
+# The graph's own names for some of its inner tensors.
 LOGITS = "calitune_logits"
 NOVELTY = {part: f"calitune_{part}" for part in ("distances", "ratios", "nearest")}
 PIXELS_A_BATCH = 2**17
@@ -29,7 +27,7 @@ class OnnxEngine:
         if not path.is_file():
             raise CalituneError(f"there is no file {path}.")
         content = path.read_bytes()
-        self._has_logits = LOGITS.encode() in content  # files of 0.1.0 have not
+        self._has_logits = LOGITS.encode() in content
         self._novelty = {part: name for part, name in NOVELTY.items() if name.encode() in content}
         if self._has_logits:
             content += _as_outputs(LOGITS, *self._novelty.values())
@@ -41,10 +39,13 @@ class OnnxEngine:
         if "bundle" in metadata and not self._has_logits:
             raise CalituneError(f"{path} was changed after its export, and has lost its logits.")
         try:
-            stored = json.loads(metadata["bundle"]) if self._has_logits else _of_0_1_0(metadata)
+            if self._has_logits:
+                stored = json.loads(metadata["bundle"])
+            else:
+                stored = migrations.bundle_of_first_graph(metadata)
         except (KeyError, TypeError, ValueError):
             raise CalituneError(f"{path} is damaged, or is not from `calitune export`.") from None
-        self.bundle = parse(Bundle, stored, path)
+        self.bundle = parse(Bundle, migrations.bundle(stored), path)
         self.batch_size = batch_size(self.bundle.preprocessing.size)
 
     def score(self, pictures: np.ndarray) -> Scored:
@@ -54,7 +55,7 @@ class OnnxEngine:
             measured = dict(zip(self._novelty, parts, strict=True))
             return Scored(logits, unmeasured(len(logits))._replace(**measured))
         [probabilities] = self._session.run(None, {"images": pictures})
-        logits = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
+        logits = migrations.logits_of_first_graph(probabilities)
         return Scored(logits, unmeasured(len(logits)))
 
     def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -84,32 +85,3 @@ def _as_outputs(*names: str) -> bytes:
 
     graph, output, name = 7, 12, 1  # the fields' numbers in onnx.proto
     return b"".join(field(graph, field(output, field(name, each.encode()))) for each in names)
-
-
-def _of_0_1_0(metadata: Mapping[str, str]) -> Bundle:
-    """Its temperature is inside the graph, and of its thresholds it kept only the referral's."""
-    classes = json.loads(metadata["classes"])
-    calibration = Calibration(
-        temperature=1.0,
-        outcome="minimum",
-        val_nll=0.0,
-        decision=DecisionParams(),
-        thresholds=NO_THRESHOLDS.replace(referral=json.loads(metadata["referral_threshold"])),
-        uncalibrated_thresholds=NO_THRESHOLDS,
-        frequencies=[1 / len(classes) for _ in classes],
-        positive=1 if len(classes) == 2 else None,
-        findings=[],
-    )
-    unknown = Provenance(
-        regime="",
-        backbone="",
-        pretrained=False,
-        training={},
-        calibrated_val_nll={},
-        weights_sha256="",
-        versions={"calitune": "0.1.0"},
-    )
-    preprocessing = json.loads(metadata["preprocessing"])
-    return Bundle(
-        classes=classes, preprocessing=preprocessing, calibration=calibration, provenance=unknown
-    )

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calitune.calibration.bundle import open_bundle, read_statistics
-from calitune.calibration.mahalanobis import FeatureStatistics, Novelty
+from calitune.bundle import open_bundle, read_statistics
+from calitune.familiarity.mahalanobis import FeatureStatistics, Novelty
 from calitune.network.classifier import Classifier
 from calitune.network.heatmaps import heat_of
 from calitune.network.inference import batch_size, fuse_batchnorm, in_batches

@@ -66,8 +66,10 @@ class Predictor:
 def predictions_of(
     engine: Engine, images: Iterable[Named], heatmaps: bool = False
 ) -> Iterator[Prediction]:
-    how = engine.bundle.preprocessing
-    loaded = threaded_map(lambda image: (image.name, try_loading(image.source, how)), images)
+    preprocessing = engine.bundle.preprocessing
+    loaded = threaded_map(
+        lambda image: (image.name, try_loading(image.source, preprocessing)), images
+    )
     while batch := list(islice(loaded, engine.batch_size)):
         readable = [(name, picture) for name, picture in batch if isinstance(picture, Picture)]
         predicted = predict_batch(engine, readable, heatmaps)

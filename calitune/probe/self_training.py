@@ -16,16 +16,16 @@ from calitune.core.files import atomic, reading
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Fold, Pool
 from calitune.core.progress import Stopwatch
-from calitune.core.records import Finding, write
+from calitune.core.records import write
 from calitune.core.split import Split, content_of
 from calitune.core.task import UNKNOWN, Task
 from calitune.core.workspace import Workspace
 from calitune.network.feature_cache import frozen_features
+from calitune.probe.facts import FEWEST_IMAGES, Obstacle, SelfTraining, ValidationScores
 from calitune.probe.guessing import Guessed, class_proportions, self_train
 from calitune.probe.logistic import Head
 from calitune.probe.probe import Probe, with_head_on_features
 
-FEWEST_IMAGES = 50  # without a label, for their neighbours to mean anything
 MOST_IMAGES = 10_000  # the time to find neighbours grows with the square of their number
 LEAST_GAIN = 0.05  # of the validation NLL; a smaller one is usually chance
 TEMPERATURES = np.geomspace(0.05, 20, 121)
@@ -34,11 +34,11 @@ Setting = bool | Literal["auto"]
 
 
 @dataclass(frozen=True)
-class SelfTraining:
+class SelfTrained:
     """`models` has one entry a fold, and last the final model's. It is empty when this is off."""
 
     models: Sequence[Guessed] = ()
-    findings: Sequence[Finding] = ()
+    findings: Sequence[SelfTraining] = ()
 
     def save(self, workspace: Workspace) -> None:
         write(workspace / paths.SELF_TRAINING, list(self.findings))
@@ -64,7 +64,7 @@ class Teacher:
 
 
 def load_teachers(workspace: Workspace) -> list[Teacher]:
-    """As `SelfTraining.models`: one a fold, and last the final model's; or none."""
+    """As `SelfTrained.models`: one a fold, and last the final model's; or none."""
     with reading(workspace / paths.GUESSES), np.load(workspace / paths.GUESSES) as arrays:
         stored = list(zip(arrays["weights"], arrays["biases"], arrays["guesses"], strict=True))
     teachers = []
@@ -78,13 +78,13 @@ def load_teachers(workspace: Workspace) -> list[Teacher]:
 
 def try_self_training(
     probe: Probe, pool: Pool, unlabelled: Split, setting: Setting, cache: Path | None = None
-) -> tuple[Probe, SelfTraining]:
+) -> tuple[Probe, SelfTrained]:
     """The probe to go on with, and how that was decided. `setting` is `model.self_training`."""
     task = probe.model.card.task
     if not len(unlabelled) and setting is not True:
-        return probe, SelfTraining()
+        return probe, SelfTrained()
     if obstacle := _obstacle(setting, task, len(unlabelled)):
-        return _concluded(probe, [], setting, f"Self-training is off, as {obstacle}.")
+        return _concluded(probe, [], SelfTraining(unlabelled=len(unlabelled), obstacle=obstacle))
 
     stopwatch = Stopwatch(probe.cost.seconds)
     with stopwatch.running():
@@ -108,8 +108,8 @@ def try_self_training(
             m.head.logits(read[f.validation]) for m, f in zip(models, pool.folds, strict=True)
         ]
         val = pool.outputs(logits, task)
-        before, after = Scores.of(probe.val), Scores.of(val)
-        is_on = setting is True or after.beats(before)
+        before, after = scores_of(probe.val), scores_of(val)
+        is_on = setting is True or beats(after, before)
         if is_on and pool.is_cross_validated:
             models.append(learnt_in(Fold(pool.training, validation=np.empty(0, int))))
 
@@ -117,17 +117,10 @@ def try_self_training(
     probe = replace(probe, cost=probe.cost.replace(seconds=stopwatch.seconds, images_seen=seen))
     if is_on:
         probe = replace(probe, model=with_head_on_features(probe.model, models[-1].head), val=val)
-    images = f"{len(sample):,}" + (
-        f" of the {len(unlabelled):,}" if len(used) < len(unlabelled) else ""
+    found = SelfTraining(
+        unlabelled=len(unlabelled), used=len(sample), is_on=is_on, before=before, after=after
     )
-    message = (
-        f"Self-training is {'on' if is_on else 'off, as validation shows no clear gain'}. Learning "
-        f"from {images} unlabelled images took the probe's accuracy on {len(val):,} validation "
-        f"images from {before.accuracy:.1%} to {after.accuracy:.1%}, its balanced accuracy from "
-        f"{before.balanced_accuracy:.1%} to {after.balanced_accuracy:.1%}, and its calibrated NLL "
-        f"from {before.nll:.3f} to {after.nll:.3f}."
-    )
-    return _concluded(probe, models if is_on else [], setting, message)
+    return _concluded(probe, models if is_on else [], found)
 
 
 def images_used(setting: Setting, task: Task, unlabelled: int) -> int:
@@ -135,14 +128,12 @@ def images_used(setting: Setting, task: Task, unlabelled: int) -> int:
     return 0 if _obstacle(setting, task, unlabelled) else min(unlabelled, MOST_IMAGES)
 
 
-def _obstacle(setting: Setting, task: Task, images: int) -> str | None:
+def _obstacle(setting: Setting, task: Task, images: int) -> Obstacle | None:
     if setting is False:
-        return f"model.self_training is false, so {images:,} unlabelled images are not used"
+        return "turned off"
     if not task.exclusive:
-        return "it needs one label an image"
-    if images < FEWEST_IMAGES:
-        return f"it needs at least {FEWEST_IMAGES} unlabelled images, and has {images}"
-    return None
+        return "multi-label"
+    return "too few images" if images < FEWEST_IMAGES else None
 
 
 def _self_train(probe: Probe, pool: Pool, training: np.ndarray, unlabelled: np.ndarray) -> Guessed:
@@ -157,35 +148,24 @@ def _self_train(probe: Probe, pool: Pool, training: np.ndarray, unlabelled: np.n
     return self_train(labelled, targets, unlabelled[:, read], widths, task, proportions)
 
 
-@dataclass(frozen=True)
-class Scores:
-    accuracy: float
-    balanced_accuracy: float
-    nll: float  # at the best temperature
+def scores_of(val: Outputs) -> ValidationScores:
+    hits = val.hits()
+    recalls = [hits[val.targets == label].mean() for label in np.unique(val.targets)]
+    nll = min(val.nll(temperature).mean() for temperature in TEMPERATURES)
+    return ValidationScores(
+        rows=len(val), accuracy=hits.mean(), balanced_accuracy=np.mean(recalls), nll=nll
+    )
 
-    @classmethod
-    def of(cls, val: Outputs) -> "Scores":
-        hits = val.hits()
-        recalls = [hits[val.targets == label].mean() for label in np.unique(val.targets)]
-        nll = min(val.nll(temperature).mean() for temperature in TEMPERATURES)
-        return cls(float(hits.mean()), float(np.mean(recalls)), float(nll))
 
-    def beats(self, other: "Scores") -> bool:
-        """By more than a little, and not by giving up rare classes for the common ones."""
-        is_clearly_better = self.nll < (1 - LEAST_GAIN) * other.nll
-        return is_clearly_better and self.balanced_accuracy >= other.balanced_accuracy
+def beats(new: ValidationScores, old: ValidationScores) -> bool:
+    """Whether NLL is clearly lower, and not by giving up rare classes for the common ones."""
+    return new.nll < (1 - LEAST_GAIN) * old.nll and new.balanced_accuracy >= old.balanced_accuracy
 
 
 def _concluded(
-    probe: Probe, models: list[Guessed], setting: Setting, message: str
-) -> tuple[Probe, SelfTraining]:
-    """Say what was decided, and note it on the model's card."""
-    is_on = bool(models)
-    progress.say(
-        f"auto: self_training={str(is_on).lower()}. {message}" if setting == "auto" else message
-    )
+    probe: Probe, models: list[Guessed], found: SelfTraining
+) -> tuple[Probe, SelfTrained]:
+    """Note the decision on the model's card."""
     model = copy.copy(probe.model)
-    model.update_card(training=model.card.training | {"self_training": is_on})
-    return replace(probe, model=model), SelfTraining(
-        models, [Finding("self_training", None, message)]
-    )
+    model.update_card(training=model.card.training | {"self_training": found.is_on})
+    return replace(probe, model=model), SelfTrained(models, [found])

@@ -17,7 +17,7 @@ def choose_backbone(params: Params, given: Collection[str]) -> tuple[dict[str, o
     `given` has the dotted keys that the user set.
     """
     model, size = params.model, params.data.image_size
-    # Weights or a revision without a backbone mean ResNet-18's, as they did in earlier releases.
+    # Weights or a revision without a backbone are for the schema's default, ResNet-18.
     if "model.backbone" in given or model.weights != "pretrained" or model.revision:
         return {}, []
     try:

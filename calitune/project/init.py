@@ -6,7 +6,6 @@ Each step accepts its own earlier result, so an init that was cut off is finishe
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from calitune.core import paths
@@ -15,9 +14,10 @@ from calitune.core.files import write_text
 from calitune.core.params import with_values
 from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import apply_overrides, parse_params
-from calitune.project import git, pin, settings, template
+from calitune.project import git, pin, round_trip, settings, template
 from calitune.project.default_backbone import choose_backbone
 from calitune.project.settings import GITIGNORE
+from calitune.reporting.findings import message_of
 
 # With .dvc/config, this is all that `dvc init` leaves for git, and all that a clone starts from.
 DVC_GITIGNORE = {".dvc/.gitignore": "/config.local\n/tmp\n/cache\n"}
@@ -36,21 +36,21 @@ def create_project(
     """
     folder = folder.resolve()
     inputs = _inputs(folder, data, table, unlabelled)
-    document = template.parameters()
-    document.values["data"].update(inputs, table=table)
-    document = replace(document, values=apply_overrides(document.values, overrides))
-    params = parse_params(document.values)
+    values = template.parameters()
+    values["data"].update(inputs, table=table)
+    values = apply_overrides(values, overrides)
+    params = parse_params(values)
     is_new = git.needs_init(folder)
-    files = _files(folder, document.text(), is_new)
+    files = _files(folder, round_trip.dump(values), is_new)
     _check_nothing_is_overwritten(folder, files)
     backbone, notes = choose_backbone(params, [each.partition("=")[0] for each in overrides])
-    files[template.PARAMS] = replace(document, values=with_values(document.values, backbone)).text()
+    files[template.PARAMS] = round_trip.dump(with_values(values, backbone))
     _check_agrees_with_earlier_init(folder, files)
 
     folder.mkdir(parents=True, exist_ok=True)
     if is_new:
         git.run(folder, "git", "init")
-    elif git.is_ignored(folder, pin.PIPELINE):
+    elif git.is_ignored(folder, template.PIPELINE):
         raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
     to_add = _to_add(folder, inputs.values())
     completed, edited = _settings(folder, to_add)
@@ -59,7 +59,8 @@ def create_project(
     written = [*completed, *files, *(name for each in to_add for name in _dvc_add(folder, each))]
 
     if data:
-        notes += suggest_options(folder / inputs["source"], params.data)
+        found = suggest_options(folder / inputs["source"], params.data)
+        notes += [each if isinstance(each, str) else message_of(each) for each in found]
     notes += [f"{name} has new lines beside uncommitted edits. Commit it too." for name in edited]
     if not git.has_identity(folder):
         notes.append("git has no user.name and user.email. Set them before `dvc exp run`.")
@@ -125,10 +126,9 @@ def _files(folder: Path, params: str, is_new: bool) -> dict[str, str]:
     # An existing repository's CI is its owner's business.
     wanted = [name for name in extras if is_new or name not in template.REVIEW]
     return {
-        **template.Generated.now().files(),
-        pin.PIPELINE: template.pipeline().text(),
+        **{name: f"{value}\n" for name, value in pin.pins().items()},
+        template.PIPELINE: template.pipeline(),
         template.PARAMS: params,
-        **template.scripts(),
         **{name: extras[name] for name in wanted if _is_free(folder / name, extras[name])},
     }
 

@@ -1,70 +1,40 @@
 """Edits to a project's params.yaml: the parameters that a release adds, and a plan's values."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from ruamel.yaml.comments import CommentedMap
 
 from calitune.core.files import write_text
 from calitune.pipeline.params import apply_overrides
-from calitune.project import template
-from calitune.project.documents import Document, Remark
-
-# Every parameter that came after 0.1.0 is in one of these two.
-OLD_BEHAVIOUR = {  # where the default would change a project's results
-    "data.folds": 0,
-    "data.held_out": "exact",
-    "data.split_by": "name",
-    "data.task": "single",
-    "data.window": "bits",
-    "decision.unfamiliar_share": 0,
-    "model.features": "last",
-    "model.self_training": False,
-}
-HARMLESS_DEFAULTS = {
-    "data.bands",
-    "data.class_names",
-    "data.exclude",
-    "data.label_columns",
-    "data.label_separator",
-    "data.layout",
-    "data.max_auto_size",
-    "data.subgroup_columns",
-    "data.unknown_labels",
-    "data.unlabelled",
-    "decision.min_confidence",
-    "decision.rule",
-    "model.revision",
-}
+from calitune.project import round_trip, template
 
 
-def complete(mine: Document, known_before: Collection[str]) -> tuple[Document, dict[str, object]]:
-    """`mine` with every parameter that it lacks, and the values of those.
+def complete(mine: Any, kept: Mapping[str, object]) -> dict[str, object]:
+    """Add each parameter that `mine` lacks, with its comment, and return the added values.
 
-    One that the project's release knew, and that the user left out, was at its default.
+    `kept` has the values, by dotted key, that take the place of the defaults.
     """
-    source = template.parameters()
-    present = template.parameter_names(mine)
-    values, remarks = dict(mine.values), dict(mine.remarks)
     added = {}
-    for name in template.parameter_names(source):
-        if name in present:
+    for section, defaults in template.parameters().items():
+        if not isinstance(defaults, CommentedMap):
+            if section not in mine:
+                mine[section] = added[section] = defaults
             continue
-        section, _, key = name.rpartition(".")
-        if section and not isinstance(values.setdefault(section, {}), dict):
-            continue  # the schema has a better message for this
-        default = (source.values[section] if section else source.values)[key]
-        added[name] = default if name in known_before else OLD_BEHAVIOUR.get(name, default)
-        if section:
-            values[section] = {**values[section], key: added[name]}
-            remarks.setdefault((section,), source.remarks[section,])
-        else:
-            values[key] = added[name]
-        place = tuple(name.split("."))
-        remarks[place] = source.remarks.get(place, Remark())
-    return replace(mine, values=values, remarks=remarks), added
+        own = mine.setdefault(section, CommentedMap())
+        for key in defaults if isinstance(own, dict) else []:  # else the schema says what is wrong
+            if key not in own:
+                value = added[f"{section}.{key}"] = kept.get(f"{section}.{key}", defaults[key])
+                # Not at the end, since the lines above the next section hang on the last entry.
+                own.insert(min(list(defaults).index(key), max(len(own) - 1, 0)), key, value)
+                if not own.fa.flow_style():
+                    comment = defaults.ca.items[key][2]
+                    own.yaml_add_eol_comment(comment.value.strip(), key, comment.column)
+    return added
 
 
 def write_values(path: Path, overrides: Sequence[str]) -> None:
     """Set each `section.key=value`. Other values and all comments stay as they are."""
-    document = Document.parse(path.read_text(encoding="utf-8-sig"), path)
-    write_text(path, replace(document, values=apply_overrides(document.values, overrides)).text())
+    values = round_trip.load(path.read_text(encoding="utf-8-sig"), path)
+    write_text(path, round_trip.dump(apply_overrides(values, overrides)))

@@ -16,15 +16,17 @@ from dvc.api import DVCFileSystem
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
-from calitune.calibration.stored import Calibration
 from calitune.core import paths
 from calitune.core.card import Cost
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import read_json, scratch_folder
 from calitune.core.outputs import Outputs
 from calitune.core.params import dotted
+from calitune.core.records import Record, parse
+from calitune.decisions.stored import Calibration
 from calitune.evaluation.scores import calibrated
-from calitune.evaluation.stored import Evaluation
+from calitune.evaluation.stored import ShippedFigures
+from calitune.migrations import bundles, runs
 from calitune.pipeline.params import read_yaml
 from calitune.project import git
 
@@ -49,21 +51,32 @@ class Revision:
     state: State  # the last four are DVC's, of an experiment
 
 
+class HeldOutSet(Record):
+    digest: str | None = None
+
+
+class Summary(Record):
+    """What `compare` reads of metrics/summary.json."""
+
+    bundled: str
+    shipped: dict[Literal["val", "test"], ShippedFigures]
+    held_out: HeldOutSet = HeldOutSet()
+
+
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     """As much as could be read. Where `val` is None, `problem` says why."""
 
     revision: Revision
     params: dict[str, object] = field(default_factory=dict)  # by dotted name
-    evaluation: Evaluation | None = None
-    held_out_digest: str | None = None
+    summary: Summary | None = None
     val: Outputs | None = None  # the bundled model's, calibrated
     seconds: dict[str, float] = field(default_factory=dict)  # of training, by regime
     problem: str | None = None
     is_stale: bool = False  # params.yaml was edited after the run
 
 
-def read_runs(folder: Path, names: Sequence[str]) -> list[Run]:
+def read_runs(folder: Path, names: Sequence[str]) -> list[StoredRun]:
     """The baseline, then those named. Without names, all experiments of the current commit."""
     if not (folder / paths.PARAMS).is_file() or not git.in_repository(folder):
         raise CalituneError("there is no project here: run this in a project's folder.")
@@ -124,9 +137,9 @@ def _resolve(folder: Path, name: str, experiments: Mapping[str, Revision]) -> Re
     return Revision(name, commit, "commit")
 
 
-def _read(folder: Path, revision: Revision) -> Run:
+def _read(folder: Path, revision: Revision) -> StoredRun:
     with scratch_folder() as scratch, _reader(folder, revision, scratch) as fetch:
-        run = Run(revision)
+        run = StoredRun(revision)
         try:
             run = replace(run, params=dotted(read_yaml(fetch(paths.PARAMS).read_bytes()) or {}))
             if revision.state in UNFINISHED:
@@ -136,7 +149,7 @@ def _read(folder: Path, revision: Revision) -> Run:
             return _with_logits(run, fetch)
         except FileNotFoundError:
             return replace(run, problem=_missing(run))
-        except (ValueError, DvcException) as error:
+        except (ValueError, KeyError, TypeError, DvcException) as error:
             fault = reason(error).replace(f"{scratch}{os.sep}", "")
             return replace(run, problem=f"it cannot be read: {fault}")
 
@@ -166,35 +179,36 @@ def _reader(folder: Path, revision: Revision, scratch: Path) -> Iterator[Fetch]:
         yield fetch
 
 
-def _with_metrics(run: Run, fetch: Fetch) -> Run:
+def _with_metrics(run: StoredRun, fetch: Fetch) -> StoredRun:
     """The parameters become those in dvc.lock, which are the ones that the stages ran with."""
     used: dict[str, object] = {}
     for stage in read_yaml(fetch(LOCK).read_bytes()).get("stages", {}).values():
         used = dotted(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
+    summary = runs.summary(read_json(fetch(paths.SUMMARY)), lambda: read_json(fetch(paths.DETAILS)))
     return replace(
         run,
         params=run.params | used,
         is_stale=any(used.get(name, value) != value for name, value in run.params.items()),
-        evaluation=Evaluation.load(fetch(paths.DETAILS)),
-        held_out_digest=read_json(fetch(paths.SUMMARY)).get("held_out", {}).get("digest"),
+        summary=parse(Summary, summary, paths.SUMMARY),
     )
 
 
-def _with_logits(run: Run, fetch: Fetch) -> Run:
-    assert run.evaluation is not None
-    regime = run.evaluation.chosen
-    val = Outputs.load(fetch(paths.logits(regime, "val")))
-    val = replace(val, logits=calibrated(val, Calibration.load(fetch(paths.calibration(regime)))))
-    recorded = run.evaluation.shipped_figures("val").nll_after
+def _with_logits(run: StoredRun, fetch: Fetch) -> StoredRun:
+    assert run.summary is not None
+    regime = run.summary.bundled
+    val = Outputs.load(fetch(paths.logits(regime, "val")), runs.logits)
+    calibration = Calibration.load(fetch(paths.calibration(regime)), bundles.calibration)
+    val = replace(val, logits=calibrated(val, calibration))
+    recorded = run.summary.shipped["val"].nll_after
     if recorded is None or not math.isclose(recorded, val.nll().mean(), abs_tol=1e-4):
         return replace(run, problem="its metrics are not those of its logits: run `dvc repro`")
     seconds = {each: Cost.load(fetch(paths.cost(each))).seconds for each in paths.REGIMES}
     return replace(run, val=val, seconds=seconds)
 
 
-def _missing(run: Run) -> str:
+def _missing(run: StoredRun) -> str:
     name, state = quote(run.revision.name), run.revision.state
-    if run.evaluation is None:
+    if run.summary is None:
         advice = ": run `dvc repro`" if state == "workspace" else ""
         if run.revision.name == BASELINE:
             advice = ": run `dvc repro`, and commit dvc.lock and metrics/"

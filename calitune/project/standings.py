@@ -7,7 +7,7 @@ from typing import Literal
 
 from calitune.evaluation import ranking
 from calitune.evaluation.stored import Comparison, Interval, ShippedFigures
-from calitune.project.revisions import Run, command_to_apply, read_runs
+from calitune.project.revisions import StoredRun, command_to_apply, read_runs
 
 Verdict = Literal["better", "worse", "cannot tell", "not comparable"]
 
@@ -55,11 +55,11 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
         comparisons = ranking.against(baseline.val, ranking.comparable_with(baseline.val, others))
 
     seconds = {run.revision.name: _cost(run, runs) for run in runs if run.seconds}
-    chosen = best = gap = None
+    recommended = best = gap = None
     if len(contenders := ranking.contenders(vals)) > 1:
         # A run can be worse than the baseline, and yet too unlike the best to be told from it.
         worse = [name for name, each in comparisons.items() if each.verdict == "worse"]
-        chosen, best, gap = ranking.cheapest_good_run(contenders, seconds, ruled_out=worse)
+        recommended, best, gap = ranking.cheapest_good_run(contenders, seconds, ruled_out=worse)
 
     differing = dict.fromkeys(
         name
@@ -69,10 +69,10 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
     )
     standings = []
     for run in runs:
-        name, evaluation = run.revision.name, run.evaluation
+        name, summary = run.revision.name, run.summary
         comparison = comparisons.get(name)
         verdict: Verdict = comparison.verdict if comparison else "not comparable"
-        val = evaluation.shipped_figures("val") if evaluation else ShippedFigures()
+        val = summary.shipped["val"] if summary else ShippedFigures()
         standing = Standing(
             name=name,
             nll=val.nll_after,
@@ -82,29 +82,29 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
             interval=comparison.interval if comparison else None,
             params={key: run.params[key] for key in differing if key in run.params},
             stale=run.is_stale,
-            ships=evaluation.chosen if evaluation else None,
+            ships=summary.bundled if summary else None,
             seconds=seconds.get(name),
             val=val,
-            test=evaluation.shipped_figures("test") if evaluation else ShippedFigures(),
-            held_out_digest=run.held_out_digest,
-            recommended=name == chosen,
-            command=command_to_apply(folder, run.revision) if name == chosen else None,
+            test=summary.shipped["test"] if summary else ShippedFigures(),
+            held_out_digest=summary.held_out.digest if summary else None,
+            recommended=name == recommended,
+            command=command_to_apply(folder, run.revision) if name == recommended else None,
         )
         standings.append(standing)
     return Standings(standings, best, gap)
 
 
-def _cost(run: Run, runs: Sequence[Run]) -> float:
+def _cost(run: StoredRun, runs: Sequence[StoredRun]) -> float:
     """Seconds of training. The same probe costs the same, however busy the machine was."""
 
-    def work(each: Run) -> tuple[object, ...]:
+    def work(each: StoredRun) -> tuple[object, ...]:
         return len(each.val or ()), *map(each.params.get, PROBE_WORK)
 
     alike = (each for each in runs if each.seconds and work(each) == work(run))
     return min(each.seconds["probe"] for each in alike) + run.seconds["finetune"]
 
 
-def _reason(run: Run, baseline: Run) -> str | None:
+def _reason(run: StoredRun, baseline: StoredRun) -> str | None:
     if run.val is None:
         return run.problem
     if baseline.val is None:

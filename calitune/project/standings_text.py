@@ -80,8 +80,8 @@ def _notes(runs: Sequence[Standing]) -> Iterator[str]:
 
 
 def _choice(standings: Standings) -> str:
-    chosen = next((run for run in standings.runs if run.recommended), None)
-    if chosen is None:
+    recommended = next((run for run in standings.runs if run.recommended), None)
+    if recommended is None:
         return ""
     why = "it has the lowest NLL, and no run that is as good is cheaper to train"
     if gap := standings.gap:
@@ -90,8 +90,14 @@ def _choice(standings: Standings) -> str:
             f"best, {standings.best}. Its NLL differs from that run's by "
             f"{gap.difference:+.3f}{_span(gap.interval)}"
         )
-    text = textwrap.fill(f"Recommended: {chosen.name}, as {why}.", WIDTH, break_on_hyphens=False)
-    action = f"To apply it:\n  {chosen.command}" if chosen.command else "It is in your workspace."
+    text = textwrap.fill(
+        f"Recommended: {recommended.name}, as {why}.", WIDTH, break_on_hyphens=False
+    )
+    action = (
+        f"To apply it:\n  {recommended.command}"
+        if recommended.command
+        else "It is in your workspace."
+    )
     return f"{text}\n{action}"
 
 

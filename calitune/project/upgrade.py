@@ -1,27 +1,32 @@
 """`calitune upgrade`: move a project to the installed release, and keep the user's work.
 
-It starts from what the last commit says calitune wrote, and knows its own results in the working
+It starts from the release that the last commit names, and recognises its own results in the working
 folder. So an upgrade that was cut off at any point is finished by running it again.
 """
 
 import json
 import re
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from calitune.core import paths
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import write_text
+from calitune.core.fingerprints import text_digest
+from calitune.migrations import projects as released
+from calitune.migrations.projects import RECORD
 from calitune.pipeline.params import parse_params
-from calitune.project import git, parameters, pin, settings, template
-from calitune.project.documents import Document
-from calitune.project.merge import merge_pipelines
-from calitune.project.pin import GENERATED, PIPELINE, VERSION_PIN
-from calitune.project.template import PARAMS, Generated
+from calitune.project import git, parameters, pin, round_trip, settings, template
+from calitune.project.pin import VERSION_PIN
+from calitune.project.stages import replace_stages
+from calitune.project.template import PARAMS, PIPELINE
 from calitune.version import VERSION
 
+SET_ASIDE = "edited-scripts"
 _INTERNAL_IMPORT = re.compile(rb"^\s*(from|import) calitune\.", re.MULTILINE)
 
 
@@ -31,16 +36,20 @@ class Change:
     text: str | None  # None removes the file
     what: str
     warnings: Sequence[str] = ()
+    moves_to: str | None = None  # in place of being removed
 
     def is_made(self, folder: Path) -> bool:
-        wanted = None if self.text is None else pin.digest(self.text.encode())
+        wanted = None if self.text is None else text_digest(self.text.encode())
         return _digest(folder / self.name) == wanted
 
     def make(self, folder: Path) -> None:
-        if self.text is None:
-            (folder / self.name).unlink()
-        else:
+        if self.text is not None:
             write_text(folder / self.name, self.text)
+        elif self.moves_to:
+            (folder / self.moves_to).parent.mkdir(exist_ok=True)
+            (folder / self.name).rename(folder / self.moves_to)
+        else:
+            (folder / self.name).unlink()
 
 
 @dataclass(frozen=True)
@@ -51,56 +60,60 @@ class Upgrade:
 
 def upgrade_project(folder: Path) -> Upgrade:
     """Write the changes, and stage them in git. Every refusal comes before the first write."""
-    old, new = _open(folder), Generated.now()
-    edits = {name: partial(_complete, name) for name in settings.FILES} | {
-        PARAMS: partial(_add_parameters, old),
-        PIPELINE: partial(_merge_pipeline, old, new),
-    }
+    release, digests = _open(folder)
+    edits = {name: partial(_complete, name) for name in settings.FILES}
+    edits |= {PARAMS: partial(_add_parameters, release), PIPELINE: partial(_new_stages)}
     changes = [change for name, edit in edits.items() if (change := _edit(folder, name, edit))]
-    copies, warnings = _copied_files(folder, old, new)
-    changes += copies
     to_overwrite = [change.name for change in changes if not change.is_made(folder)]
     if at_risk := git.uncommitted(folder, to_overwrite):
         raise CalituneError(
             f"there is uncommitted work in {', '.join(at_risk)}, so nothing was changed. "
             "Commit or stash it, and run `calitune upgrade` again."
         )
-    # These come last, so that no stage runs in a project that is half upgraded.
-    changes += _pins(old, new)
+    extras, warnings = _extras(folder, release, digests)
+    changes += [*extras, *_retired_files(folder, digests)]
+    # The pins come last, so that no stage runs in a project that is half upgraded.
+    for name, value in reversed(pin.pins().items()):
+        what = f"{release} -> {value}" if name == VERSION_PIN else "updated"
+        changes.append(Change(name, f"{value}\n", what))
 
     made = [change for change in changes if not change.is_made(folder)]
     for change in made:
         change.make(folder)
-    unstaged = git.unstaged(folder, [change.name for change in changes])
-    if unstaged:
+    _remove_empty_folders(folder)
+    names = [name for change in changes for name in (change.name, change.moves_to) if name]
+    if unstaged := git.unstaged(folder, names):
         git.stage(folder, unstaged)
     news = [change for change in changes if change in made or change.name in unstaged]
     warnings += [warning for change in news for warning in change.warnings]
-    return Upgrade(news, [*warnings, *_own_scripts(folder, new), *_leaks(folder)])
+    return Upgrade(news, [*warnings, *_own_scripts(folder), *_leaks(folder)])
 
 
-def _open(folder: Path) -> Generated:
-    if not (pin.is_pinned(folder) and (folder / PIPELINE).exists() and git.in_repository(folder)):
+def _open(folder: Path) -> tuple[str, set[str]]:
+    """The release that wrote the project, and the digests of files that nobody has edited."""
+    is_pinned = pin.is_pinned(folder) or (folder / RECORD).exists()
+    if not (is_pinned and (folder / PIPELINE).exists() and git.in_repository(folder)):
         raise CalituneError(
             "run this in a project that `calitune init` made: a folder under git, "
             f"with {PIPELINE} and {VERSION_PIN}."
         )
-    latest = Generated.parse(git.working(folder, GENERATED))
-    if _release(latest.calitune) > _release(VERSION):
+    if _numbers(pinned := git.working(folder, VERSION_PIN).strip()) > _numbers(VERSION):
         raise CalituneError(
-            f"this project is from calitune {latest.calitune}, which is newer than the installed "
+            f"this project is from calitune {pinned}, which is newer than the installed "
             f"{VERSION}. Install that release or a later one."
         )
-    is_committed = git.committed(folder, PIPELINE)
-    return Generated.parse(git.committed(folder, GENERATED)) if is_committed else latest
+    read = partial(git.committed if git.committed(folder, PIPELINE) else git.working, folder)
+    release = released.release_of(read(VERSION_PIN).strip(), read(RECORD), read(PIPELINE))
+    return release or VERSION, released.released_digests(read(RECORD))
 
 
-def _release(identity: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", identity.partition("+")[0])]
+def _numbers(release: str) -> list[int]:
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", release)
+    return list(map(int, found.groups())) if found else []
 
 
 def _digest(path: Path) -> str | None:
-    return pin.digest(path.read_bytes()) if path.exists() else None
+    return text_digest(path.read_bytes()) if path.exists() else None
 
 
 def _edit(folder: Path, name: str, edit: Callable[[str], Change]) -> Change | None:
@@ -119,80 +132,78 @@ def _complete(name: str, text: str) -> Change:
     return Change(name, complete(text), what)
 
 
-def _add_parameters(old: Generated, text: str) -> Change:
-    completed, added = parameters.complete(Document.parse(text, PARAMS), old.parameters)
-    parse_params(completed.values)
+def _add_parameters(release: str, text: str) -> Change:
+    later = [name for name in released.OLD_BEHAVIOUR if _numbers(name) > _numbers(release)]
+    kept = {key: value for name in later for key, value in released.OLD_BEHAVIOUR[name].items()}
+    values = round_trip.load(text, PARAMS)
+    added = parameters.complete(values, kept)
+    parse_params(values)
     listed = ", ".join(f"{name}: {json.dumps(value)}" for name, value in added.items())
-    return Change(PARAMS, completed.text() if added else text, f"added {listed}")
+    return Change(PARAMS, round_trip.dump(values) if added else text, f"added {listed}")
 
 
-def _merge_pipeline(old: Generated, new: Generated, text: str) -> Change:
-    if old.pipeline == new.pipeline:
-        return Change(PIPELINE, text, "unchanged")
-    base, mine = Document.parse("\n".join(old.pipeline), GENERATED), Document.parse(text, PIPELINE)
-    merged, warnings = merge_pipelines(base, mine, template.pipeline())
-    before, after = (document.values.get("stages", {}) for document in (mine, merged))
-    stages = {
-        "added": [name for name in after if name not in before],
-        "updated": [name for name in after if name in before and after[name] != before[name]],
-        "removed": [name for name in before if name not in after],
-    }
-    said = [f"{verb} {', '.join(names)}" for verb, names in stages.items() if names]
-    return Change(PIPELINE, merged.text(), "; ".join(said) or "updated", warnings)
+def _new_stages(text: str) -> Change:
+    new, warnings = replace_stages(text)
+    is_same = round_trip.load(new, PIPELINE) == round_trip.load(text, PIPELINE)
+    return Change(PIPELINE, text if is_same else new, "has this release's stages", warnings)
 
 
-def _copied_files(folder: Path, old: Generated, new: Generated) -> tuple[list[Change], list[str]]:
-    """Changes to the scripts and the other copied files, and a warning for each left alone."""
-    scripts, extras = template.scripts(), template.extras()
-    changes, warnings, edited_scripts = [], [], []
-    for name in new.digests | old.digests:
-        found, before = _digest(folder / name), old.digests.get(name)
-        wanted, text = new.digests.get(name), (scripts | extras).get(name)
-        if name in scripts and found in (None, wanted):
-            changes.append(Change(name, text, _verb(found and before, wanted)))
-        elif wanted == before:
-            continue  # this release has nothing new for it
-        elif found in (before, wanted):
-            changes.append(Change(name, text, _verb(before, wanted)))
-        elif found is None:
-            continue  # an extra that the user deleted, or never wanted
-        elif name in scripts:
-            edited_scripts.append(name)
-        elif name not in template.COURTESIES:
-            this_release = f"this release's is {pin.TEMPLATE / name}" if text else "it is unused"
-            warnings.append(f"{name} was edited, so it is left as it is; {this_release}.")
-    if edited_scripts:
-        example = edited_scripts[0]
-        raise CalituneError(
-            f"this release would overwrite your edits in {', '.join(edited_scripts)}, so nothing "
-            f"was changed. Move each aside, as in `git mv {example} {example}.mine`, run "
-            "`calitune upgrade` again, and carry your edits over to the new script."
-        )
+def _extras(folder: Path, release: str, digests: set[str]) -> tuple[list[Change], list[str]]:
+    """Changes to the other files that `init` writes, and a warning for each that is left alone."""
+    changes, warnings = [], []
+    for name, text in template.extras().items():
+        found, wanted = _digest(folder / name), text_digest(text.encode())
+        is_new = _numbers(release) < _numbers(released.ADDED_FILES.get(name, ""))
+        if found in (wanted, *digests) or (found is None and is_new):
+            changes.append(Change(name, text, "added" if is_new else "updated"))
+        elif found and name in template.REVIEW and wanted not in digests:
+            warnings.append(
+                f"{name} was edited, so it is left as it is. This release's is "
+                f"{paths.TEMPLATE / name}."
+            )
     return changes, warnings
 
 
-def _pins(old: Generated, new: Generated) -> list[Change]:
-    """Pins are calitune's alone, so whatever they hold is replaced."""
-    versions = dict.fromkeys((VERSION_PIN, GENERATED), f"{old.calitune} -> {new.calitune}")
-    texts = dict.fromkeys(old.pins) | new.files()
+def _retired_files(folder: Path, digests: set[str]) -> Iterator[Change]:
+    """Scripts and pins that a project no longer has. An edited script is set aside."""
+    present = (path.relative_to(folder).as_posix() for path in folder.glob("stages/*.py"))
+    unused = [] if _own_files(folder) else ["stages/.gitignore"]
+    for name in sorted({*git.files(folder, "--", "stages", "pins"), *present}):
+        aside = f"{SET_ASIDE}/{Path(name).name}"
+        if released.SCRIPT.fullmatch(name):
+            found, is_taken = _digest(folder / name), (folder / aside).exists()
+            if found in digests or not (found or is_taken):
+                yield Change(name, None, "removed")
+                continue
+            if found and is_taken:
+                raise CalituneError(f"{name} would be set aside as {aside}, which exists. Move it.")
+            warning = (
+                f"you edited {name}, which no longer runs: stages now run from the installed "
+                f"calitune. Your script is kept as {aside}."
+            )
+            yield Change(name, None, f"set aside as {aside}", [warning], aside)
+        elif name == RECORD or released.PIN.fullmatch(name) or name in unused:
+            yield Change(name, None, "removed")
+
+
+def _own_files(folder: Path) -> list[Path]:
+    scripts = sorted(folder.glob("stages/*.py"))
+    return [path for path in scripts if not released.SCRIPT.fullmatch(f"stages/{path.name}")]
+
+
+def _remove_empty_folders(folder: Path) -> None:
+    shutil.rmtree(folder / "stages/__pycache__", ignore_errors=True)
+    for name in ("stages", "pins"):
+        with suppress(OSError):  # it holds the user's own files
+            (folder / name).rmdir()
+
+
+def _own_scripts(folder: Path) -> list[str]:
     return [
-        Change(name, text, versions.get(name) or _verb(old.pins.get(name), text))
-        for name, text in texts.items()
-    ]
-
-
-def _verb(before: str | None, after: str | None) -> str:
-    if after is None:
-        return "removed"
-    return "added" if before is None else "updated"
-
-
-def _own_scripts(folder: Path, new: Generated) -> list[str]:
-    scripts = {f"stages/{path.name}": path for path in sorted(folder.glob("stages/*.py"))}
-    return [
-        f"{name} imports calitune's internal modules, which a release may move. Check that it runs."
-        for name, path in scripts.items()
-        if _digest(path) != new.digests.get(name) and _INTERNAL_IMPORT.search(path.read_bytes())
+        f"stages/{path.name} imports calitune's internal modules, which a release may move. Check "
+        "that it runs."
+        for path in _own_files(folder)
+        if _INTERNAL_IMPORT.search(path.read_bytes())
     ]
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from calitune.calibration.findings import SMALL
-from calitune.calibration.rules import RULES
 from calitune.core.callers import caller
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
+from calitune.decisions.facts import SMALL
+from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import Evaluation, Proportion, Shipped
 from calitune.reporting import words
-from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_action
+from calitune.reporting.findings import KINDS, needing_action
 
 MOST_STEPS = 2
 LABEL_MORE = "Label more images"  # steps that start so are one piece of work
@@ -19,8 +19,8 @@ MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
 WIDEST = 0.5  # an interval that few groups leave wider says nothing of how it would narrow
 LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
 
-Standing = Literal["shown", "likely", "doubtful", "missed", "no threshold", "no rows"]
-STANDINGS: dict[Standing, str] = {
+Status = Literal["shown", "likely", "doubtful", "missed", "no threshold", "no rows"]
+STATUSES: dict[Status, str] = {
     "shown": "is shown to hold",
     "likely": "is likely to hold, but not yet shown",
     "doubtful": "is in doubt",
@@ -42,7 +42,7 @@ class Hundred:
 
 @dataclass(frozen=True)
 class Target:
-    standing: Standing
+    status: Status
     wanted: float
     measured: Proportion
     headline: str
@@ -54,23 +54,21 @@ class Target:
 class Step:
     action: str
     command: str
-    finding: Finding | None = None  # that calls for it
+    finding: Facts | None = None  # that calls for it
 
 
 @dataclass(frozen=True)
 class Answer:
     name: str
-    hundred: Hundred | None  # 0.1.0 did not store what it takes
+    hundred: Hundred
     targets: list[Target]  # those that the rule in use aims at
     steps: list[Step]
     more_to_do: int  # findings that call for an action and have no step
 
 
-def answer_of(evaluation: Evaluation, findings: Sequence[Finding]) -> Answer:
+def answer_of(evaluation: Evaluation, findings: Sequence[Facts]) -> Answer:
     shipped = evaluation.shipped
-    if shipped is None:
-        step = Step("These figures are an earlier release's: run again.", caller().run_again())
-        return Answer(caller().name, None, [], [step], 0)
+    assert shipped is not None
     targets = [_target(evaluation, "accuracy")]
     if RULES[shipped.rule].targets_sensitivity:
         targets.append(_target(evaluation, "sensitivity"))
@@ -110,7 +108,7 @@ def _deciding(shipped: Shipped, name: str) -> list[Proportion]:
     return [label.sensitivity for label in shipped.labels if label.sensitivity.rows]
 
 
-def standing(shipped: Shipped, name: str) -> Standing:
+def status(shipped: Shipped, name: str) -> Status:
     """`met` is stored where a figure reaches its target. `shown` needs its whole interval to."""
     check = shipped.targets[name]
     if check.verdict == "met":
@@ -138,9 +136,9 @@ def growth_to_settle(measured: Proportion, target: float) -> float:
 def _target(evaluation: Evaluation, name: str) -> Target:
     shipped = evaluation.shipped
     assert shipped is not None
-    check, found = shipped.targets[name], standing(shipped, name)
+    check, found = shipped.targets[name], status(shipped, name)
     figure = f"{name}, counted label by label," if shipped.labels else name
-    headline = f"The target of {100 * check.target:g}% {figure} {STANDINGS[found]}."
+    headline = f"The target of {100 * check.target:g}% {figure} {STATUSES[found]}."
     if found in ("no threshold", "no rows"):
         reason = "No held-out image counts towards it."
         if found == "no threshold":
@@ -190,7 +188,7 @@ def _rounded_up(number: float) -> int:
 
 
 def _steps(
-    evaluation: Evaluation, targets: Sequence[Target], actions: Sequence[Finding]
+    evaluation: Evaluation, targets: Sequence[Target], actions: Sequence[Facts]
 ) -> Iterator[Step]:
     """In the order of their urgency."""
     you, shipped = caller(), evaluation.shipped
@@ -198,7 +196,7 @@ def _steps(
     if any(finding.code == "unknown_classes" for finding in actions):
         # They explain the drift, and recalibrating would not teach the model a class.
         actions = [finding for finding in actions if finding.code != "unfamiliar_images"]
-    urgent = [f for f in actions if f.code in KINDS and KINDS[f.code].severity == "urgent"]
+    urgent = [f for f in actions if KINDS[f.code].severity == "urgent"]
     for finding in urgent:
         yield _step_for(finding, shipped)
         if finding.code == "referral_unsupported" and (lower := _supported_target(evaluation)):
@@ -213,9 +211,9 @@ def _steps(
         if not (needed and finding.code == "small_validation"):  # which asks for the same
             yield _step_for(finding, shipped)
 
-    standings = {target.standing for target in targets}
-    if standings <= {"shown", "likely"}:
-        verb = "Use" if standings == {"shown"} and not urgent else "Try"
+    statuses = {target.status for target in targets}
+    if statuses <= {"shown", "likely"}:
+        verb = "Use" if statuses == {"shown"} and not urgent else "Try"
         yield Step(f"{verb} the model on a folder of new images.", you.predict())
     elif not actions and not needed:
         yield Step("Label more images, and run again.", you.run_again())
@@ -227,11 +225,11 @@ def _naming_the_tool(step: Step) -> Step:
     return replace(step, action=step.action.replace(LABEL_MORE, f"{LABEL_MORE} (`calitune label`)"))
 
 
-def _step_for(finding: Finding, shipped: Shipped) -> Step:
-    you = caller()
-    if finding.code in ACTIONS and (you.trains or finding.code == "unknown_classes"):
-        return Step(ACTIONS[finding.code], you.run_again(), finding)
-    if not you.trains and finding.code in NEW_THRESHOLDS:
+def _step_for(finding: Facts, shipped: Shipped) -> Step:
+    you, kind = caller(), KINDS[finding.code]
+    if kind.step and (you.trains or finding.code == "unknown_classes"):
+        return Step(kind.step, you.run_again(), finding)
+    if not you.trains and kind.recalibrating_helps:
         action = "Recalibrate the model on these images."
         if shipped.accuracy.rows < SMALL:  # from very few, it would refer every image
             action = f"Label more images, until there are {SMALL}, and recalibrate the model."
@@ -241,7 +239,7 @@ def _step_for(finding: Finding, shipped: Shipped) -> Step:
 
 def _supported_target(evaluation: Evaluation) -> int | None:
     """In percent: one that validation reaches even if no image is referred."""
-    model = evaluation.regimes[evaluation.chosen]
+    model = evaluation.regimes[evaluation.bundled]
     interval = model.val and model.val.intervals.get("accuracy")
     if not interval or not RULES[model.targets.rule].picks_most_probable:
         return None

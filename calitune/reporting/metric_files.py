@@ -7,11 +7,12 @@ from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
 from calitune.core.card import Epoch
+from calitune.core.facts import Facts
 from calitune.core.files import DECIMALS, to_json
 from calitune.core.outputs import Outputs
-from calitune.core.records import Finding
 from calitune.core.split import digest_of
 from calitune.evaluation.stored import Assessment, Evaluation, Scores
+from calitune.reporting.findings import worded
 
 EPOCH_COLUMNS = ("epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy")
 
@@ -29,7 +30,7 @@ def summary(evaluation: Evaluation) -> dict[str, JsonValue]:
         "val": _rounded(dict(evaluation.shipped_figures("val"))),
         "test": _rounded(dict(evaluation.shipped_figures("test"))),
     }
-    return {"shipped": shipped, **regimes, "bundled": evaluation.chosen}
+    return {"shipped": shipped, **regimes, "bundled": evaluation.bundled}
 
 
 def held_out(test: Outputs) -> dict[str, JsonValue]:
@@ -68,11 +69,11 @@ def details_json(evaluation: Evaluation) -> str:
     return re.sub(r'\[\n[^\[\]{}"]*\]', lambda found: "".join(found[0].split()), text)
 
 
-def model_json(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def model_json(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """One model's results, as `calitune calibrate --json` prints them."""
-    assessment = evaluation.regimes[evaluation.chosen]
+    assessment = evaluation.regimes[evaluation.bundled]
     rest = {
-        "findings": findings,
+        "findings": worded(findings),
         "classes": evaluation.classes,
         "details": assessment,
         "shipped": evaluation.shipped,

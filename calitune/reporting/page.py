@@ -15,12 +15,10 @@ from PIL import Image
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core.callers import as_typed
 from calitune.core.card import Cost, Epoch
-from calitune.core.params import dotted
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.core.split import Split
 from calitune.dataset.census import Census
 from calitune.evaluation.stored import Confusion, Evaluation
-from calitune.pipeline.params import Params
 from calitune.reporting import charts, findings, tables, words
 from calitune.reporting.answer import answer_of
 from calitune.version import VERSION
@@ -32,13 +30,13 @@ THUMBNAIL = 224
 
 
 @dataclass(frozen=True)
-class Run:
+class Contents:
     """What the page shows. It leaves out the sections whose optional parts are missing."""
 
     evaluation: Evaluation  # with held-out figures
-    findings: Sequence[Finding]
+    findings: Sequence[Facts]
     held_out: Split  # the pictures, in the order of the evaluated rows
-    params: Params | None = None
+    params: Mapping[str, object] = field(default_factory=dict)  # by dotted key
     census: Census | None = None
     history: Sequence[Epoch] = ()
     diagnosis: Diagnosis | None = None
@@ -56,7 +54,7 @@ class Matrix:
     commonest: list[tuple[int, int, int]]  # mistakes, as true, predicted and count
 
 
-def render(run: Run) -> str:
+def render(run: Contents) -> str:
     environment = Environment(
         loader=PackageLoader("calitune.reporting"),
         autoescape=True,  # class and file names are users' text
@@ -88,8 +86,7 @@ def render(run: Run) -> str:
         "charts": charts,
         "zip": zip,
     }
-    params = dotted(run.params.model_dump()) if run.params else {}
-    settings = {key: as_typed(value) for key, value in params.items()}
+    settings = {key: as_typed(value) for key, value in run.params.items()}
     return environment.get_template("report.html").render(settings=settings, versions=_versions())
 
 

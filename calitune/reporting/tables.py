@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calitune.calibration.rules import RULES
 from calitune.core.task import TaskName
+from calitune.decisions.rules import RULES
 from calitune.evaluation.metrics import Metric, metrics_of
 from calitune.evaluation.stored import (
     Assessment,
@@ -17,7 +17,7 @@ from calitune.evaluation.stored import (
     Shipped,
     TwoClasses,
 )
-from calitune.reporting.answer import standing
+from calitune.reporting.answer import status
 from calitune.reporting.words import MISSING, Style, number, percent, span
 
 STYLES = {"percent": percent, "number": number}
@@ -63,11 +63,9 @@ def score_cell(task: TaskName, split: Scores, name: str) -> Cell:
 
 
 def _cells(metric: Metric, split: Scores) -> list[Cell]:
-    """A file that was written before the metric existed has no value for it."""
     style = STYLES[metric.style]
     return [
-        (style(getattr(split, key, None)), span(split.intervals.get(key), style))
-        for key in metric.keys
+        (style(getattr(split, key)), span(split.intervals.get(key), style)) for key in metric.keys
     ]
 
 
@@ -110,7 +108,7 @@ def target_rows(evaluation: Evaluation) -> list[Row]:
         measured = (
             (MISSING, "") if check.verdict == "no threshold" else proportion_cell(check.measured)
         )
-        target, found = f"{100 * check.target:g}%", standing(shipped, name)
+        target, found = f"{100 * check.target:g}%", status(shipped, name)
         rows.append(Row(title, [(target, ""), measured, (RESULTS.get(found, found), "")]))
     return rows
 

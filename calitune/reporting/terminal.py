@@ -10,24 +10,24 @@ from rich.text import Text
 
 from calitune.core.callers import caller
 from calitune.core.errors import abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting import tables, words
 from calitune.reporting.answer import answer_of
-from calitune.reporting.findings import needing_action, ranked
+from calitune.reporting.findings import message_of, needing_action, ranked
 from calitune.reporting.tables import Row
 
 CLASS_NAMES_WIDTH = 40  # characters
 
 
-def details_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def details_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """What stands behind the answer. It is printed first, so that it may scroll away."""
     return _paragraphs(
         *_shipped(evaluation), _verdicts(evaluation), _findings(evaluation, findings)
     )
 
 
-def closing_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def closing_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """The screen that a run ends with: the models side by side, and the answer."""
     scores = _table(
         "Held out",
@@ -40,13 +40,12 @@ def closing_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
     return _paragraphs(scores, answer_text(evaluation, findings))
 
 
-def answer_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     answer, classes = answer_of(evaluation, findings), evaluation.classes
     kind = "labels" if evaluation.task_name == "multi" else "classes"
     names = abridge(classes, words.names_that_fit(classes, CLASS_NAMES_WIDTH))
     lines = [f"{answer.name}: {len(classes)} {kind} ({names})"]
-    if answer.hundred:
-        lines.append(answer.hundred.sentence)
+    lines.append(answer.hundred.sentence)
     lines += [f"{target.headline} {target.evidence}" for target in answer.targets]
     for number, step in enumerate(answer.steps, 1):
         cause = f" ({step.finding.code})" if step.finding else ""
@@ -56,9 +55,9 @@ def answer_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
     return "\n".join(lines)
 
 
-def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def model_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """One model's logits, as `calitune calibrate` shows them."""
-    assessment = evaluation.regimes[evaluation.chosen]
+    assessment = evaluation.regimes[evaluation.bundled]
     named = {"validation": assessment.val, "held out": assessment.test}
     splits = {name: split for name, split in named.items() if split}
     ((temperature, interval),) = tables.temperature_row([assessment]).cells
@@ -106,9 +105,8 @@ def model_text(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
 def side_by_side(title: str, columns: dict[str, dict[str, str]]) -> str:
     """`columns` has each version's figures, under its heading."""
     names = next(iter(columns.values()))
-    rows = [["", *columns], *([name, *(each[name] for each in columns.values())] for name in names)]
-    lines = (f"  {name:<26}" + "".join(f"{cell:>9}" for cell in cells) for name, *cells in rows)
-    return "\n".join([title, *lines])
+    rows = [[name, *(each[name] for each in columns.values())] for name in names]
+    return f"{title}\n{draw_table(['', *columns], rows, numeric=columns)}"
 
 
 def _shipped(evaluation: Evaluation) -> list[str]:
@@ -132,7 +130,7 @@ def _verdicts(evaluation: Evaluation) -> str:
     return "\n".join(f"{each.answer} {each.evidence}" for each in words.verdicts(evaluation))
 
 
-def _findings(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
+def _findings(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """Those that call for an action come last, where the eye is."""
     actions = needing_action(evaluation, findings)
     lists = {
@@ -142,7 +140,7 @@ def _findings(evaluation: Evaluation, findings: Sequence[Finding]) -> str:
     lines = []
     for heading, members in lists.items():
         if members:
-            lines += [heading, *(f"- {words.finding_title(f)}: {f.message}" for f in members)]
+            lines += [heading, *(f"- {words.finding_title(f)}: {message_of(f)}" for f in members)]
     return "\n".join(lines) or "There are no findings."
 
 

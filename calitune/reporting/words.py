@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from calitune.calibration.rules import RULES
 from calitune.checks.stored import Suspect
-from calitune.core.records import Finding
-from calitune.core.task import JOINER
-from calitune.evaluation.metrics import MAIN_SCORE
+from calitune.core.facts import Facts
+from calitune.core.task import JOINER, MAIN_SCORE
+from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Proportion
 
 MISSING = "–"
@@ -57,17 +56,17 @@ def validation(evaluation: Evaluation) -> str:
 
 def which_model(evaluation: Evaluation) -> str:
     """Which regime was bundled, and why. Empty for a model from outside a pipeline."""
-    chosen = evaluation.chosen
-    if chosen == OUTSIDE:
+    bundled = evaluation.bundled
+    if bundled == OUTSIDE:
         return ""
-    holds = f"The bundle holds the {name(chosen)}"
+    holds = f"The bundle holds the {name(bundled)}"
     if len(evaluation.models) == 1:
         return f"{holds}. Nothing was fine-tuned." if evaluation.same_as else f"{holds}."
     losses = {r: each.val.nll_after for r, each in evaluation.models.items() if each.val}
-    others = ", ".join(f"the {name(r)}'s {nll:.3f}" for r, nll in losses.items() if r != chosen)
+    others = ", ".join(f"the {name(r)}'s {nll:.3f}" for r, nll in losses.items() if r != bundled)
     return (
         f"{holds}, chosen by its calibrated NLL on {validation(evaluation)}: "
-        f"{number(losses.get(chosen))} against {others}."
+        f"{number(losses.get(bundled))} against {others}."
     )
 
 
@@ -166,5 +165,5 @@ def label_changes(suspect: Suspect) -> dict[str, str]:
     return {change: ", ".join(sorted(names)) for change, names in changes.items() if names}
 
 
-def finding_title(finding: Finding) -> str:
+def finding_title(finding: Facts) -> str:
     return finding.code + (f" ({name(finding.regime)})" if finding.regime else "")

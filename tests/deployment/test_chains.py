@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from calitune.calibration import multi, single
-from calitune.calibration.bundle import Bundle, Provenance, Recalibration
-from calitune.calibration.decisions import decide
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.params import DecisionParams
+from calitune.bundle import Bundle, Provenance, Recalibration
 from calitune.core.outputs import Outputs
 from calitune.core.split import numbered_rows
 from calitune.core.task import UNKNOWN, SingleLabel
+from calitune.decisions import multi, single
+from calitune.decisions.decide import decide
+from calitune.decisions.fitting import fit_calibration
+from calitune.decisions.params import DecisionParams
 from calitune.deployment import recalibration
 from calitune.deployment.refit import refit
 from calitune.prediction.engine import Scored

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from calitune import CalituneError, Predictor
-from calitune.calibration.bundle import open_bundle
+from calitune.bundle import open_bundle
 from calitune.core import paths
 from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace

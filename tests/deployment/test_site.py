@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.metrics import log_loss
 
 from calitune import CalituneError, Predictor
-from calitune.calibration.bundle import open_bundle
+from calitune.bundle import open_bundle
 from calitune.core.errors import plain_errors
 from calitune.core.files import sha256
 

@@ -3,11 +3,11 @@
 import numpy as np
 from scipy.special import log_softmax
 
-from calitune.calibration.fitting import fit_calibration
-from calitune.calibration.params import DecisionParams
 from calitune.core.outputs import Outputs
 from calitune.core.split import numbered_rows
 from calitune.core.task import UNKNOWN, MultiLabel, SingleLabel
+from calitune.decisions.fitting import fit_calibration
+from calitune.decisions.params import DecisionParams
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.run import evaluate_model
 

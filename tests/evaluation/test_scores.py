@@ -6,11 +6,11 @@ from scipy.special import softmax
 from scipy.stats import binomtest, norm
 from sklearn import metrics
 
-from calitune.calibration.proportions import proportion_interval, wilson
 from calitune.evaluation import forecasts, scores
 from calitune.evaluation.intervals import Bootstrap, Mean
 from calitune.evaluation.run import assess
 from calitune.evaluation.scores import Predictions
+from calitune.proportions import proportion_interval, wilson
 from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
 
 

@@ -8,9 +8,9 @@ from scipy.special import expit
 from sklearn import metrics
 
 from calitune import CalituneError
-from calitune.calibration.decisions import decide
-from calitune.calibration.stored import Calibration
 from calitune.core.task import UNKNOWN, SingleLabel
+from calitune.decisions.decide import decide
+from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare_models
 from calitune.evaluation.forecasts import Forecasts, LabelForecasts

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from calitune.calibration.decisions import decide
 from calitune.core.records import Finding
+from calitune.decisions.decide import decide
 from calitune.evaluation import run
 from calitune.evaluation.findings import merged
 from calitune.evaluation.subgroups import by_subgroup

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from calitune import CalituneError, Predictor
-from calitune.calibration.bundle import open_bundle
+from calitune.bundle import open_bundle
 
 
 def edit(path, change):

@@ -14,7 +14,7 @@ from sklearn.metrics import average_precision_score
 from torch import tensor
 
 from calitune import Predictor
-from calitune.calibration.bundle import open_bundle
+from calitune.bundle import open_bundle
 from calitune.core.pool import Pool
 from calitune.deployment.export import export_onnx
 from calitune.deployment.int8 import Training, export_int8

@@ -1,14 +1,15 @@
 """Comments and a user's edits survive a release's changes to dvc.yaml and params.yaml."""
 
 import pytest
+from calitune.project.documents import Document
+from calitune.project.merge import merge_pipelines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calitune import CalituneError
+from calitune.core import paths
 from calitune.pipeline.params import read_yaml
-from calitune.project import parameters, pin, template
-from calitune.project.documents import Document
-from calitune.project.merge import merge_pipelines
+from calitune.project import parameters, template
 
 BASE = """\
 # Old heading
@@ -68,7 +69,7 @@ def merged(mine, base=BASE, new=NEW):
 
 @pytest.mark.parametrize("name", ["dvc.yaml", "params.yaml"])
 def test_the_template_is_put_together_as_it_was(name):
-    text = (pin.TEMPLATE / name).read_text(encoding="utf-8")
+    text = (paths.TEMPLATE / name).read_text(encoding="utf-8")
     assert Document.parse(text, name).text() == text
 
 

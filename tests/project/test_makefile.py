@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from calitune.project import pin
+from calitune.core import paths
 
 # It runs the code that it is given as Python 3.9 would report itself.
 OLD_PYTHON = f"""#!/bin/sh
@@ -19,7 +19,7 @@ exec "{sys.executable}" -c "import sys; sys.version_info = (3, 9, 6); $2"
 @pytest.mark.parametrize("pythons", [["old/python3"], ["old/python3", ".venv/bin/python"]])
 def test_it_says_so_and_leaves_no_environment(tmp_path, monkeypatch, pythons):
     for name in ("Makefile", "pyproject.toml", "constraints.txt"):
-        shutil.copy(pin.TEMPLATE / name, tmp_path)
+        shutil.copy(paths.TEMPLATE / name, tmp_path)
     for name in pythons:
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(OLD_PYTHON)

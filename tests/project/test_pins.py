@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from calitune import CalituneError
+from calitune.core import paths
 from calitune.project import pin, template
 from calitune.project.upgrade import upgrade_project
 
@@ -21,10 +22,10 @@ def later(tmp_path, monkeypatch):
     """A copy of calitune to edit, which the commands that a test starts will import."""
     copy = tmp_path / "later"
     for name in ("calitune", "stages", ".github"):
-        shutil.copytree(pin.TEMPLATE / name, copy / name)
+        shutil.copytree(paths.TEMPLATE / name, copy / name)
     (copy / "weights").mkdir()
     for name in ("dvc.yaml", "params.yaml", *template.COURTESIES):
-        shutil.copy(pin.TEMPLATE / name, copy / name)
+        shutil.copy(paths.TEMPLATE / name, copy / name)
     monkeypatch.setenv("PYTHONPATH", str(copy), prepend=os.pathsep)
     return copy
 
@@ -101,7 +102,7 @@ def test_a_wrong_pin_stops_every_stage_until_an_upgrade(project, monkeypatch, sp
 
 
 def test_a_projects_pipeline_looks_like_ours():
-    ours, theirs = (pin.TEMPLATE / "dvc.yaml").read_text(), template.pipeline().text()
+    ours, theirs = (paths.TEMPLATE / "dvc.yaml").read_text(), template.pipeline().text()
     assert max(map(len, theirs.splitlines())) <= 100
     assert len(theirs.splitlines()) <= len(ours.splitlines())
     comments = [line for line in ours.splitlines() if line.startswith(" ") and "# " in line]

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from calitune.core import paths
 from calitune.core.startup import NO_TELEMETRY
-from calitune.project import pin, settings
+from calitune.project import settings
 
 # Each program stops at the end of its start-up, and then asks the libraries.
 STARTS = {
@@ -41,7 +42,7 @@ def test_the_library_leaves_a_host_program_alone_and_the_docs_say_what_to_set(
 ):
     code = "import os; from calitune import Predictor, fit_temperature; print(*os.environ)"
     assert not set(NO_TELEMETRY) & set(run(tmp_path, sys.executable, "-c", code).split())
-    manual = (pin.TEMPLATE / "docs/guides/install.md").read_text()
+    manual = (paths.TEMPLATE / "docs/guides/install.md").read_text()
     assert all(f"{name}={value}" in manual for name, value in NO_TELEMETRY.items())
 
 
@@ -56,7 +57,7 @@ def test_dvc_finds_both_of_its_calls_off_in_a_project(run, project, defaults):
 @pytest.mark.parametrize("name", settings.FILES)
 def test_this_repository_has_the_settings_of_a_project(name):
     complete, _ = settings.FILES[name]
-    text = (pin.TEMPLATE / name).read_text()
+    text = (paths.TEMPLATE / name).read_text()
     assert complete(text) == text != ""
 
 

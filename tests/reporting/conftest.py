@@ -14,7 +14,7 @@ from calitune.dataset.census import Census
 from calitune.dataset.entries import Skipped
 from calitune.evaluation.run import evaluate_run
 from calitune.pipeline.params import Params
-from calitune.reporting.page import Run
+from calitune.reporting.page import Contents
 from tests.evaluation.simulated import QUICK, fitted, several_labels, softmax_model, two_classes
 
 HOSTILE = "<script>alert(1)</script>[/red]$\\frac$=1+1"
@@ -44,7 +44,7 @@ def simulated_run(model, classes, noise, **targets):
     pictures = Split(np.broadcast_to(colours, (ROWS, 16, 16, 3)), truth.targets, rows)
     counts = evaluation.shipped.per_class.rows
     suspect = Suspect(row=3, id=HOSTILE, label=classes[0], suggested=classes[1], score=0.9)
-    run = Run(
+    run = Contents(
         evaluation,
         findings,
         pictures,

@@ -45,14 +45,14 @@ def judged(val, test, **targets):
 
 
 @pytest.mark.parametrize(
-    ("right", "decided", "standing"),
+    ("right", "decided", "status"),
     [(31, 32, "likely"), (72, 72, "likely"), (73, 73, "shown"), (30, 32, "doubtful"),
      (25, 32, "missed"), (0, 0, "no rows")],
 )  # fmt: skip
-def test_a_target_is_shown_only_by_its_whole_interval(alone, right, decided, standing):
+def test_a_target_is_shown_only_by_its_whole_interval(alone, right, decided, status):
     [target] = answer_of(with_counts(alone.evaluation, right, decided, 80), []).targets
-    assert target.standing == standing
-    assert (target.images_needed is not None) == (standing in ("likely", "doubtful"))
+    assert target.status == status
+    assert (target.images_needed is not None) == (status in ("likely", "doubtful"))
 
 
 def test_31_of_32_is_nowhere_called_met(alone):
@@ -124,7 +124,7 @@ def test_the_lower_target_that_is_offered_can_be_supported():
     val, test = softmax_model(0, 70), softmax_model(1, 70)
     evaluation, findings = judged(val, test)
     answer = answer_of(evaluation, findings)
-    assert answer.hundred.referred == 100 and answer.targets[0].standing == "no threshold"
+    assert answer.hundred.referred == 100 and answer.targets[0].status == "no threshold"
     lower = float(answer.steps[1].command.removeprefix("dvc exp run -S decision.target_accuracy="))
     assert fitted(val, target_accuracy=lower).thresholds.referral is not None
 

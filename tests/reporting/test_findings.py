@@ -53,11 +53,11 @@ def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
 
 def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
     evaluation, hurt = alone.evaluation, [Finding("calibration_hurt", None, "text")]
-    model = evaluation.regimes[evaluation.chosen]
+    model = evaluation.regimes[evaluation.bundled]
     for verdict, actions in {"cannot tell": [], "worse": hurt}.items():
         comparison = model.test.calibration_verdict.replace(verdict=verdict)
         changed = model.replace(test=model.test.replace(calibration_verdict=comparison))
-        regimes = evaluation.regimes | {evaluation.chosen: changed}
+        regimes = evaluation.regimes | {evaluation.bundled: changed}
         assert needing_action(evaluation.replace(regimes=regimes), hurt) == actions
 
 

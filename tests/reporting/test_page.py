@@ -8,7 +8,7 @@ import pytest
 from calitune.core.callers import FitCaller, advising
 from calitune.core.split import Split
 from calitune.reporting.answer import answer_of
-from calitune.reporting.page import Run, render
+from calitune.reporting.page import Contents, render
 from tests.evaluation.simulated import evaluated, several_labels, two_classes
 from tests.reporting.conftest import HOSTILE
 
@@ -121,7 +121,7 @@ def test_a_model_from_elsewhere_on_a_few_images_of_one_kind(two, model):
     test = model(1, 4)
     test = replace(test, targets=0 * test.targets)
     evaluation, _ = evaluated(model(0, 300), test)
-    page = render(Run(evaluation, [], Split(two.held_out.images, test.targets, test.rows)))
+    page = render(Contents(evaluation, [], Split(two.held_out.images, test.targets, test.rows)))
     assert "judged on 4 held-out images" in page and "fewer than 10 rows" in page
     assert "None" not in page.replace("None were raised", "").split("data:image")[0]
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from calitune.core.cache import MOST_BYTES, Cache, code_digest
+from calitune.core.cache import MOST_BYTES, Cache
 from calitune.core.dataset import Preprocessing
 from calitune.core.files import sha256
+from calitune.core.fingerprints import code_digest
 from calitune.dataset.pixels.formats import Source
-from calitune.dataset.pixels.images import Traits, survey
+from calitune.dataset.pixels.images import FileProperties, decode_file
 
 SMALLEST_FILE = 20_000  # bytes; decoding a smaller file costs little more than looking it up
 DECODERS = ("pillow", "numpy", "tifffile", "imagecodecs", "pydicom", "python-gdcm", "pillow-heif")
@@ -29,15 +30,17 @@ class DecodedCache(Cache):
         self._decoder = code_digest(("dataset",), DECODERS)
 
     def sha256(self, file: Path) -> str:
-        """Its digest, which `survey` then takes over unless the file has changed."""
+        """Its digest, which `decode_file` then takes over unless the file has changed."""
         stamp = _stamp(file)
         self._hashed[file, stamp] = content = sha256(file)
         return content
 
-    def survey(self, source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:
-        """As `images.survey`."""
+    def decode_file(
+        self, source: Source, preprocessing: Preprocessing
+    ) -> tuple[FileProperties, np.ndarray]:
+        """As `images.decode_file`."""
         if not isinstance(source, Path):
-            return survey(source, how)
+            return decode_file(source, preprocessing)
         try:
             stamp = _stamp(source)
             content = None
@@ -46,13 +49,13 @@ class DecodedCache(Cache):
         except OSError:  # decoding says what is wrong
             content = None
         if content is None:
-            return survey(source, how)
+            return decode_file(source, preprocessing)
 
-        name = f"{content} {how.model_dump_json()} {self._decoder}"
+        name = f"{content} {preprocessing.model_dump_json()} {self._decoder}"
         if kept := self.load(name):
             self.reused.add(source)
             return _unpacked(kept)
-        result = survey(source, how)
+        result = decode_file(source, preprocessing)
         with suppress(OSError):
             if _stamp(source) == stamp:  # a file that changed meanwhile is not kept
                 self.save(name, _packed(*result))
@@ -64,13 +67,17 @@ def _stamp(file: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _packed(traits: Traits, array: np.ndarray) -> bytes:
-    header = [asdict(traits) | {"digest": traits.digest.hex()}, array.shape, array.dtype.str]
+def _packed(properties: FileProperties, array: np.ndarray) -> bytes:
+    header = [
+        asdict(properties) | {"digest": properties.digest.hex()},
+        array.shape,
+        array.dtype.str,
+    ]
     return json.dumps(header).encode() + b"\n" + array.tobytes()
 
 
-def _unpacked(body: bytes) -> tuple[Traits, np.ndarray]:
+def _unpacked(body: bytes) -> tuple[FileProperties, np.ndarray]:
     header, _, values = body.partition(b"\n")
     fields, shape, dtype = json.loads(header)
-    traits = Traits(**fields | {"digest": bytes.fromhex(fields["digest"])})
-    return traits, np.frombuffer(values, dtype).reshape(shape)
+    properties = FileProperties(**fields | {"digest": bytes.fromhex(fields["digest"])})
+    return properties, np.frombuffer(values, dtype).reshape(shape)

@@ -36,10 +36,11 @@ Source = Path | bytes | np.ndarray | Image.Image | CalituneError
 
 
 @contextmanager
-def opened(source: Source, how: Preprocessing | None = None) -> Iterator[Header]:
+def opened(source: Source, preprocessing: Preprocessing | None = None) -> Iterator[Header]:
     """An error gives the reason alone: the caller names the file.
 
-    With `how`, the file is read as that model's training files were, and a JPEG may come smaller.
+    With `preprocessing`, the file is read as a model's training files were, and a JPEG may come
+    smaller.
     """
     with _decoders_errors():
         if isinstance(source, CalituneError):
@@ -55,7 +56,7 @@ def opened(source: Source, how: Preprocessing | None = None) -> Iterator[Header]
             raise CalituneError("a broken link" if source.is_symlink() else "no such file")
         else:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-                yield _within_limits(_open_file(file, how))
+                yield _within_limits(_open_file(file, preprocessing))
 
 
 def take_image(image: object, *, read_file: bool = False) -> Source:
@@ -126,16 +127,16 @@ def _decoders_errors() -> Iterator[None]:
         raise CalituneError(getattr(error, "strerror", None) or problem) from None
 
 
-def _open_file(file: BinaryIO, how: Preprocessing | None) -> Header:
+def _open_file(file: BinaryIO, preprocessing: Preprocessing | None) -> Header:
     start = file.read(132)
     file.seek(0)
     if re.match(dicom.SIGNATURE, start, re.DOTALL):  # first, as its preamble may be a TIFF's header
-        return dicom.open_file(file, how.revision if how else REVISION)
+        return dicom.open_file(file, preprocessing.revision if preprocessing else REVISION)
     if re.match(tiff.SIGNATURE, start, re.DOTALL):
         return tiff.open_file(file)
-    if how is None:
+    if preprocessing is None:
         return common.open_file(file)
-    return common.open_file(file, how.size, own_units=how.window != "bits")
+    return common.open_file(file, preprocessing.size, own_units=preprocessing.window != "bits")
 
 
 def _open_array(array: np.ndarray) -> Header:

@@ -35,7 +35,7 @@ class Picture:
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class FileProperties:
     """What a file shows of itself before the training files are known."""
 
     digest: bytes  # of the pixels before resizing: equal for copies, whatever their metadata
@@ -49,55 +49,59 @@ class Traits:
     is_masklike: bool = False
 
 
-def load_image(source: Source, how: Preprocessing) -> Picture:
+def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
     """An error gives the reason alone: the caller names the file."""
-    picked = _read(source, how)
+    picked = _read(source, preprocessing)
     raster = picked.raster
     if raster.values.dtype == np.uint8:
-        return finish(*_survey_8_bits(picked, how), how)
+        return finish(*_decode_8_bits(picked, preprocessing), preprocessing)
     sample = sample_of(raster)
-    window = window_for(raster, sample, how)
-    pixels = apply_window(picked, window, how)
-    unlike, assumed = compare_with_training(pixels, picked.band_count, (raster, window), how)
+    window = window_for(raster, sample, preprocessing)
+    pixels = apply_window(picked, window, preprocessing)
+    unlike, assumed = compare_with_training(
+        pixels, picked.band_count, (raster, window), preprocessing
+    )
     converted = window.converted or assumed or raster.note
     return Picture(pixels, unlike, converted, fault_of(sample, window))
 
 
-def try_loading(source: Source, how: Preprocessing) -> Picture | CalituneError:
+def try_loading(source: Source, preprocessing: Preprocessing) -> Picture | CalituneError:
     """The picture, or in its place the reason why it cannot be read."""
     try:
-        return load_image(source, how)
+        return load_image(source, preprocessing)
     except CalituneError as error:
         return CalituneError(str(error))  # without the traceback, which holds the file's content
 
 
-def load_images(sources: Iterable[Source], how: Preprocessing) -> Iterator[Picture | CalituneError]:
-    return threaded_map(lambda source: try_loading(source, how), sources)
+def load_images(
+    sources: Iterable[Source], preprocessing: Preprocessing
+) -> Iterator[Picture | CalituneError]:
+    return threaded_map(lambda source: try_loading(source, preprocessing), sources)
 
 
-def survey(source: Source, how: Preprocessing) -> tuple[Traits, np.ndarray]:
+def decode_file(source: Source, preprocessing: Preprocessing) -> tuple[FileProperties, np.ndarray]:
     """With the traits comes an 8-bit file's picture, or a sample of a deeper file's values."""
-    picked = _read(source, how)
+    picked = _read(source, preprocessing)
     raster = picked.raster
     if raster.values.dtype == np.uint8:
-        return _survey_8_bits(picked, how)
+        return _decode_8_bits(picked, preprocessing)
     sample = sample_of(raster)
-    if how.window == "bits":
-        window_for(raster, sample, how)  # refuses now what it would refuse later
+    if preprocessing.window == "bits":
+        window_for(raster, sample, preprocessing)  # refuses now what it would refuse later
     with np.errstate(over="ignore"):
         values = raster.values.astype(np.float32)
     digest, peak = _digest(values.shape, values.tobytes()), float(values.max())
-    traits = Traits(
+    properties = FileProperties(
         digest, picked.band_count, raster.note, raster.patient, raster.kind, peak, raster.mirror
     )
-    return traits, sample
+    return properties, sample
 
 
-def finish(traits: Traits, pixels: np.ndarray, how: Preprocessing) -> Picture:
+def finish(properties: FileProperties, pixels: np.ndarray, preprocessing: Preprocessing) -> Picture:
     """An 8-bit file's picture, held against the training files."""
-    unlike, assumed = compare_with_training(pixels, traits.band_count, None, how)
-    fault = "nearly constant" if traits.is_flat else None
-    return Picture(pixels, unlike, assumed or traits.note, fault)
+    unlike, assumed = compare_with_training(pixels, properties.band_count, None, preprocessing)
+    fault = "nearly constant" if properties.is_flat else None
+    return Picture(pixels, unlike, assumed or properties.note, fault)
 
 
 def short_side(source: Source) -> int:
@@ -106,19 +110,21 @@ def short_side(source: Source) -> int:
         return min(header.shape[:2])
 
 
-def _read(source: Source, how: Preprocessing) -> Picked:
-    with opened(source, how) as header:
+def _read(source: Source, preprocessing: Preprocessing) -> Picked:
+    with opened(source, preprocessing) as header:
         raster = header.read()
-        if how.revision == 1 and raster.values.dtype == np.uint8:
+        if preprocessing.revision == 1 and raster.values.dtype == np.uint8:
             raster = replace(raster, nodata=None)
-        return pick_bands(raster, how.bands)
+        return pick_bands(raster, preprocessing.bands)
 
 
-def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarray]:
+def _decode_8_bits(
+    picked: Picked, preprocessing: Preprocessing
+) -> tuple[FileProperties, np.ndarray]:
     picture = as_shown(picked)
     extremes = np.array(picture.getextrema())
     is_on_black = not extremes[:, 0].any() and bool(extremes[:, 1].any())
-    traits = Traits(
+    properties = FileProperties(
         _digest(picture.size, picture.tobytes()),
         picked.band_count,
         picked.raster.note,
@@ -126,7 +132,7 @@ def _survey_8_bits(picked: Picked, how: Preprocessing) -> tuple[Traits, np.ndarr
         is_flat=bool(np.ptp(extremes, axis=1).max() <= FLAT),
         is_masklike=is_on_black and picture.getcolors(MASK_COLOURS) is not None,
     )
-    return traits, square(picture, how.size, how.fit)
+    return properties, square(picture, preprocessing.size, preprocessing.fit)
 
 
 def _digest(shape: Sequence[int], pixels: bytes) -> bytes:

@@ -14,52 +14,64 @@ COLOURFUL = 8  # grey levels between a pixel's red, green and blue, on average
 
 
 def compare_with_training(
-    pixels: np.ndarray, band_count: int, deep: tuple[Raster, Window] | None, how: Preprocessing
+    pixels: np.ndarray,
+    band_count: int,
+    deep: tuple[Raster, Window] | None,
+    preprocessing: Preprocessing,
 ) -> tuple[str | None, str | None]:
     """Why the file is unlike the training files or, if it is not, what had to be assumed.
 
     `deep` is what made the `pixels`, for a file of more than 8 bits.
     """
-    scale = (_units(*deep, how) or _range(*deep, how)) if deep else _8_bits(how)
-    if unlike := scale or _bands(pixels, band_count, how):
+    scale = (
+        (_units(*deep, preprocessing) or _range(*deep, preprocessing))
+        if deep
+        else _8_bits(preprocessing)
+    )
+    if unlike := scale or _bands(pixels, band_count, preprocessing):
         return unlike, None
-    if deep and deep[0].kind == PLAIN and CT in how.levels and PLAIN not in how.levels:
+    if (
+        deep
+        and deep[0].kind == PLAIN
+        and CT in preprocessing.levels
+        and PLAIN not in preprocessing.levels
+    ):
         return None, "values are taken for Hounsfield units, as the darkest are those of air"
-    if band_count == 1 and how.band_counts and 1 not in how.band_counts:
+    if band_count == 1 and preprocessing.band_counts and 1 not in preprocessing.band_counts:
         return None, "the one band stands for red, green and blue"
     return None, None
 
 
-def _8_bits(how: Preprocessing) -> str | None:
+def _8_bits(preprocessing: Preprocessing) -> str | None:
     full_scales = [[(0, top)] * 3 for top in FULL_SCALES]
-    kept_full_scale = how.window == "auto" and all(
-        levels.windows in full_scales for levels in how.levels.values()
+    kept_full_scale = preprocessing.window == "auto" and all(
+        levels.windows in full_scales for levels in preprocessing.levels.values()
     )
-    if how.has_8_bits or kept_full_scale:
+    if preprocessing.has_8_bits or kept_full_scale:
         return None
     return "it has 8 bits, by an unknown window, and the training files have more"
 
 
-def _units(raster: Raster, window: Window, how: Preprocessing) -> str | None:
+def _units(raster: Raster, window: Window, preprocessing: Preprocessing) -> str | None:
     """Values in other units, or of another depth, may well lie in the training files' range."""
-    if not how.levels or raster.kind in how.levels:
+    if not preprocessing.levels or raster.kind in preprocessing.levels:
         return None
-    trained = f"the training files are {' and '.join(how.levels)}"
+    trained = f"the training files are {' and '.join(preprocessing.levels)}"
     if raster.kind != PLAIN:
         return f"it is {raster.kind}, and {trained}, whose scale may differ"
-    if CT not in how.levels:
+    if CT not in preprocessing.levels:
         return f"it does not state its depth or units, and {trained}; give the DICOM file itself"
     if AIR[0] <= window.dark <= AIR[1]:
         return None
     return f"it is not known to be in Hounsfield units, and {trained}; give the DICOM file itself"
 
 
-def _range(raster: Raster, window: Window, how: Preprocessing) -> str | None:
+def _range(raster: Raster, window: Window, preprocessing: Preprocessing) -> str | None:
     found = f"its values run from {window.dark:.6g} to {window.bright:.6g}"
-    if how.window == "bits":
-        trained = f"the model takes {how.white} for white"
-        return None if _fits(raster, window, how) else f"{found}, and {trained}"
-    if levels := how.levels_for(raster.kind):
+    if preprocessing.window == "bits":
+        trained = f"the model takes {preprocessing.white} for white"
+        return None if _fits(raster, window, preprocessing) else f"{found}, and {trained}"
+    if levels := preprocessing.levels_for(raster.kind):
         trained = f"the training files' from {levels.darkest:.6g} to {levels.brightest:.6g}"
         return None if _is_within(window, levels) else f"{found}, and {trained}"
     # A window converts such a file only where its scale is evident.
@@ -76,20 +88,22 @@ def _is_within(window: Window, levels: Levels) -> bool:
     return overlaps and not overflows and not is_faint
 
 
-def _fits(raster: Raster, window: Window, how: Preprocessing) -> bool:
-    """Under the window `bits`, for which formats 1 and 2 recorded only the value of white."""
-    if raster.top is not None and not how.levels:
-        is_shallower = 2 * raster.top < how.white
-        if is_shallower or window.bright > how.white:
+def _fits(raster: Raster, window: Window, preprocessing: Preprocessing) -> bool:
+    """Whether a file's values suit the window `bits`, judged by the value of white alone."""
+    if raster.top is not None and not preprocessing.levels:
+        is_shallower = 2 * raster.top < preprocessing.white
+        if is_shallower or window.bright > preprocessing.white:
             return False
-    return bool(how.white / 16 < raster.values.max() and window.bright <= 2 * how.white)
+    return bool(
+        preprocessing.white / 16 < raster.values.max() and window.bright <= 2 * preprocessing.white
+    )
 
 
-def _bands(pixels: np.ndarray, count: int, how: Preprocessing) -> str | None:
-    if not how.band_counts or count in how.band_counts:
+def _bands(pixels: np.ndarray, count: int, preprocessing: Preprocessing) -> str | None:
+    if not preprocessing.band_counts or count in preprocessing.band_counts:
         return None
-    if how.bands:
-        trained = " or ".join(map(str, how.band_counts))
+    if preprocessing.bands:
+        trained = " or ".join(map(str, preprocessing.band_counts))
         return f"it has {count} bands, and the training files have {trained}"
     if count == 3 and np.ptp(pixels, axis=2).mean() > COLOURFUL:
         return "it is in colour, and the training files are grey"

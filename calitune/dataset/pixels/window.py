@@ -98,19 +98,21 @@ def _on_one_scale(
     return samples if spans_centre else stored
 
 
-def window_for(raster: Raster, sample: np.ndarray, how: Preprocessing) -> Window:
+def window_for(raster: Raster, sample: np.ndarray, preprocessing: Preprocessing) -> Window:
     dark, bright = ends(sample)
     mirror = raster.mirror
     stored = (dark, bright) if mirror is None else (mirror - bright, mirror - dark)
-    if how.window == "bits":
+    if preprocessing.window == "bits":
         if not np.isfinite(raster.values).all() or raster.values.min() < 0:
             raise CalituneError("has negative or non-finite values, which need data.window: auto")
-        return Window(_as_given(raster, 0, how.white), *stored)
+        return Window(_as_given(raster, 0, preprocessing.white), *stored)
 
-    levels = how.levels_for(raster.kind)
+    levels = preprocessing.levels_for(raster.kind)
     inverts_last = levels and _is_among(stored, levels) and not _is_among((dark, bright), levels)
-    if how.window != "auto":
-        return Window(_as_given(raster, *how.window), *(stored if inverts_last else (dark, bright)))
+    if preprocessing.window != "auto":
+        return Window(
+            _as_given(raster, *preprocessing.window), *(stored if inverts_last else (dark, bright))
+        )
     if levels and inverts_last:
         said = "zero is white, and the picture is inverted after the window"
         return Window(_as_given(raster, *levels.windows[0]), *stored, said)
@@ -142,7 +144,7 @@ def _evident_top(raster: Raster, dark: float, bright: float) -> int | None:
     return next((top for top in (1, 255) if top / 10 < bright <= top), None)
 
 
-def apply_window(picked: Picked, window: Window, how: Preprocessing) -> np.ndarray:
+def apply_window(picked: Picked, window: Window, preprocessing: Preprocessing) -> np.ndarray:
     """(size, size, 3) uint8. Nodata is black."""
     raster = picked.raster
     planes: list[np.ndarray] = []
@@ -154,7 +156,7 @@ def apply_window(picked: Picked, window: Window, how: Preprocessing) -> np.ndarr
         stored = raster.values[..., 0 if is_grey else band]
         values = stored.astype(np.result_type(stored.dtype, np.float32))
         values = values - low if raster.mirror is None else (raster.mirror - low) - values
-        if how.window != "bits":
+        if preprocessing.window != "bits":
             values = values.clip(0, high - low)  # before resizing, or a hot pixel would spread
             values[~np.isfinite(stored)] = 0
             if raster.nodata is not None:
@@ -162,7 +164,9 @@ def apply_window(picked: Picked, window: Window, how: Preprocessing) -> np.ndarr
         if picked.alpha is not None:
             opacity = picked.alpha / np.float32(opaque_value(picked.alpha))
             values = values * opacity + (high - low) * (1 - opacity)
-        small = square(Image.fromarray(values.astype(np.float32)), how.size, how.fit)
+        small = square(
+            Image.fromarray(values.astype(np.float32)), preprocessing.size, preprocessing.fit
+        )
         planes.append(np.rint(small * (255 / (high - low))).clip(0, 255).astype(np.uint8))
     return np.dstack(planes)
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import pandas as pd
 
-from calitune.core.errors import abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
 from calitune.core.tables import title_of
+from calitune.dataset import facts
 from calitune.dataset.entries import split_in_path, split_named
 from calitune.dataset.params import DataParams
 from calitune.dataset.sources.label_cells import flag, holds_flags
@@ -78,28 +78,23 @@ def unused_titles(table: pd.DataFrame, params: DataParams) -> list[str]:
     ]
 
 
-def unused_splits(table: pd.DataFrame, ids: Sequence[str], params: DataParams) -> Iterator[Finding]:
+def unused_splits(table: pd.DataFrame, ids: Sequence[str], params: DataParams) -> Iterator[Facts]:
     """For a table that calitune splits. `ids` are the files that its rows name."""
     found = split_columns(table, unused_titles(table, params))
     if not any(found.values()) and _are_splits(splits := splits_in_paths(ids)):
         found[params.path_column] = all(splits)
     for title, is_readable in found.items():
-        sign = f"the column {title!r} looks like a split"
-        if title == params.path_column:
-            sign = "the paths name splits"
-        advice = f"set data.split_column to {title}"
-        if not is_readable:
-            advice = "add a column named split that holds train, val or test in every row"
-        message = (
-            f"In {table.attrs['name']}, {sign}, which calitune did not use. To keep your "
-            f"splits, {advice}. If they are no splits, set data.split_column to null."
+        yield facts.UnusedSplits(
+            tables=[table.attrs["name"]],
+            column=title,
+            is_in_paths=title == params.path_column,
+            is_readable=is_readable,
         )
-        yield Finding("unused_splits", None, message)
 
 
 def unused_groups(
     table: pd.DataFrame, labels: Sequence[object], params: DataParams
-) -> Iterator[Finding]:
+) -> Iterator[Facts]:
     """For a table without data.group_column."""
 
     def looks_like_groups(title: str) -> bool:
@@ -113,12 +108,7 @@ def unused_groups(
 
     titles = unused_titles(table, params)
     if found := group_columns(table, titles) or list(filter(looks_like_groups, titles)):
-        message = (
-            f"In {table.attrs['name']}, rows share values of {abridge(map(repr, found))}. If those "
-            "images are related, as one patient's are, splitting them apart flatters the scores. "
-            f"To keep them together, set data.group_column to {' or '.join(found)}."
-        )
-        yield Finding("unused_groups", None, message)
+        yield facts.UnusedGroups(tables=[table.attrs["name"]], columns=found)
 
 
 def _are_splits(splits: Sequence[str | None]) -> bool:

@@ -4,10 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
+from calitune.dataset import facts
 from calitune.dataset.entries import Entry, Listing, Skipped, split_named
 from calitune.dataset.params import DataParams
 from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, is_paperwork, tables_among
@@ -146,7 +148,7 @@ def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | 
     return {id: judged(place) for id, place in places.items()}
 
 
-def _other_readings(places: Sequence[Place]) -> list[Finding]:
+def _other_readings(places: Sequence[Place]) -> list[Facts]:
     inside: dict[str, set[str]] = defaultdict(set)  # a class -> the folders directly in it
     for place in places:
         inside[place.label].update(place.below[:1])
@@ -154,42 +156,29 @@ def _other_readings(places: Sequence[Place]) -> list[Finding]:
     if not holders:
         return _splits_in_names(places)
     layout = "/".join(next(place.layout for place in places if place.below))
-    classes = abridge(inside, 4)
 
     splits = sorted(name for name in holders if split_named(name))
     shared = sorted(name for name, count in holders.items() if count > 1)
     misplaced = [
         f"{a}/{b}" for a, names in inside.items() for b in sorted(names) if b in inside and b != a
     ]
+    doubt = partial(facts.AmbiguousLayout, layout=layout, classes=list(inside))
     if splits and "split" not in layout:
-        doubt = (
-            f"The classes ({classes}) hold the folders {abridge(splits, 4)}, which were mixed and "
-            f"split anew. If those are your splits, set data.layout to {layout}/split"
-        )
-    elif misplaced:
-        doubt = (
-            f"The folders {abridge(misplaced, 4)} are named after one class and lie in another, "
-            "whose label their images got. If that is wrong, leave them out with data.exclude"
-        )
-    elif len(shared) > max(1, len(holders) / 2):
-        doubt = (
-            f"The folders {classes} were taken for the classes, but they hold the same folders: "
-            f"{abridge(shared, 4)}. If those are the classes, set data.layout to "
-            f"{layout.replace('class', 'any')}/class, or leave some folders out with data.exclude"
-        )
-    else:
-        return []
-    message = f"{doubt}. If all is as you meant it, set data.layout to {layout}."
-    return [Finding("ambiguous_layout", None, message)]
+        return [doubt(sign="splits inside", folders=splits)]
+    if misplaced:
+        return [doubt(sign="class inside another", folders=misplaced)]
+    if len(shared) > max(1, len(holders) / 2):
+        return [doubt(sign="same folders inside", folders=shared)]
+    return []
 
 
-def _splits_in_names(places: Sequence[Place]) -> list[Finding]:
+def _splits_in_names(places: Sequence[Place]) -> list[Facts]:
     splits = {name: split_named(name) for name in sorted({place.label for place in places})}
     if len(set(splits.values()) - {None}) < 2:
         return []
-    message = (
-        f"The folders {abridge(filter(splits.get, splits), 4)} were taken for classes, but are "
-        "named after splits. If they are splits, arrange them as train/CLASS and test/CLASS. If "
-        f"all is as you meant it, set data.layout to {'/'.join(places[0].layout)}."
-    )
-    return [Finding("ambiguous_layout", None, message)]
+    named, layout = list(filter(splits.get, splits)), "/".join(places[0].layout)
+    return [
+        facts.AmbiguousLayout(
+            sign="named as splits", layout=layout, classes=list(splits), folders=named
+        )
+    ]

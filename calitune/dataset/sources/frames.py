@@ -17,6 +17,7 @@ from calitune.dataset.pixels.formats import Source, is_one_image, take_image
 from calitune.dataset.sources.suggest import frame_options
 from calitune.dataset.sources.tables import Reference, list_rows, required_columns
 from calitune.dataset.walk import id_of
+from calitune.migrations.answers import short_paths
 
 NAME = "the DataFrame"
 DIGEST_LENGTH = 16  # hexadecimal digits in the id of an image in memory
@@ -43,7 +44,9 @@ def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
     references, images = _take_images(cells, _absolute(params.source))
     listing = list_rows(table, references, images, params)
     listing.choices += choices
-    _add_short_ids(listing, images, _absolute(params.source))
+    files = {id: image for id, image in images.items() if isinstance(image, Path)}
+    short = short_paths(files, _absolute(params.source))
+    listing.aliases = {id_of(path.as_posix()): id for path, id in short.items()}
     return listing
 
 
@@ -90,20 +93,6 @@ def _id_of_file(name: str, source: Path) -> str:
     is_below = _absolute(name).is_relative_to(source)
     path = _absolute(name).relative_to(source) if is_below else Path(name)
     return id_of(path.as_posix())
-
-
-def _add_short_ids(listing: Listing, images: Mapping[str, Source], source: Path) -> None:
-    """In calitune 0.2.0, ids began below the files' common folder, and corrections still may."""
-    files = {id: image for id, image in images.items() if isinstance(image, Path)}
-    if all(path.is_relative_to(source) for path in files.values()):
-        return
-    common = Path(os.path.commonpath([path.parent for path in files.values()]))
-    listing.aliases = {id_of(path.relative_to(common).as_posix()): id for id, path in files.items()}
-    if listing.aliases.keys() != files.keys():
-        listing.choices.append(
-            "An image's id, by which it is split, is its path in the DataFrame. For ids that start "
-            "below the files' folder, as calitune 0.2.0 made them, set data.source to that folder."
-        )
 
 
 def _absolute(path: str) -> Path:

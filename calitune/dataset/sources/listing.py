@@ -13,7 +13,8 @@ import pandas as pd
 
 from calitune.core.callers import caller
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.records import Finding
+from calitune.core.facts import Facts
+from calitune.dataset import facts
 from calitune.dataset.classes import name_classes
 from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key, tidy
 from calitune.dataset.params import DataParams
@@ -137,19 +138,13 @@ def _group_augmented_copies(listing: Listing) -> None:
     if families:
         listing.choices.append(
             f"groups: {sum(map(len, families.values())):,} files named NAME.rf.HASH are augmented "
-            f"copies of {len(families):,} pictures. Unlike in calitune 0.2.0, each picture's "
-            "copies stay together in the splits and folds that calitune makes."
+            f"copies of {len(families):,} pictures. Each picture's copies stay together in the "
+            "splits and folds that calitune makes."
         )
 
 
-def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Finding]:
+def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Facts]:
     holders = {entry.id.rpartition("/")[0] for entry in entries}
     folders = {above for holder in holders for above in Path(holder, "image").parents[:-1]}
     links = sorted(folder.as_posix() for folder in folders if (source / folder).is_symlink())
-    if not links or not caller().has_dvc:
-        return []
-    message = (
-        f"DVC does not look inside linked folders ({abridge(links)}), so it will not notice when "
-        "their images change. Use real folders, or run `dvc repro --force` after a change."
-    )
-    return [Finding("linked_folders", None, message)]
+    return [facts.LinkedFolders(folders=links)] if links and caller().has_dvc else []

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from calitune.core.callers import as_typed, caller
-from calitune.core.errors import CalituneError, abridge
-from calitune.core.records import Finding
+from calitune.core.callers import caller, data_options_in_words
+from calitune.core.errors import CalituneError
+from calitune.core.facts import Facts
 from calitune.core.tables import column, title_of
+from calitune.dataset import facts
 from calitune.dataset.entries import Listing, split_in_path
+from calitune.dataset.facts import Options
 from calitune.dataset.params import DataParams
 from calitune.dataset.sources.columns import (
     ROWS_TRIED,
@@ -40,8 +42,6 @@ _LABEL = re.compile(
 )
 _NO_CLASS = re.compile("image|img|photo|part", re.I)  # of folders beside a table
 
-Options = dict[str, str | list[str]]  # changes to the `data` parameters
-
 
 @dataclass(frozen=True)
 class Candidate:
@@ -58,8 +58,8 @@ class Candidate:
         return [title for title in titles if title not in ("", self.path_column)]
 
 
-def suggest_options(source: Path, params: DataParams) -> list[str]:
-    """Lines for a person; none where the source and the parameters fit each other."""
+def suggest_options(source: Path, params: DataParams) -> list[str | Facts]:
+    """Findings and lines of advice; none where the source and the parameters fit each other."""
     if not source.is_dir():
         return []
     finder = FileFinder(source)
@@ -70,13 +70,12 @@ def suggest_options(source: Path, params: DataParams) -> list[str]:
         else:
             listing = list_folders(source, finder.files, params)
     except CalituneError as error:
-        return table_options(finder, params) or [str(error)]
-    lines = [finding.message for finding in listing.findings]
+        return [*(table_options(finder, params) or [str(error)])]
     unread = list(unused_tables(finder, listing, params))
     labels = {entry.label for entry in listing.entries}
     is_doubtful = unread or listing.unused or len(labels) < 2 or all(map(_NO_CLASS.search, labels))
     options = table_options(finder, params) if is_doubtful else []
-    return [*lines, *(options or [f.message for f in unread]), *(f.message for f in listing.unused)]
+    return [*listing.findings, *(options or unread), *listing.unused]
 
 
 def table_options(finder: FileFinder, params: DataParams) -> list[str]:
@@ -102,10 +101,12 @@ def frame_options(table: pd.DataFrame, params: DataParams) -> list[str]:
 
     path = _path_column(table, find, params)
     choices = _readings(Candidate("", table, path, find), params) if path else []
-    return [f"To read it, {_in_words(choices)}."] if any(choices) else []
+    return (
+        [f"To read it, {data_options_in_words(choices[:CHOICES_SHOWN])}."] if any(choices) else []
+    )
 
 
-def unused_tables(finder: FileFinder, listing: Listing, params: DataParams) -> Iterator[Finding]:
+def unused_tables(finder: FileFinder, listing: Listing, params: DataParams) -> Iterator[Facts]:
     """The splits and groups of the tables that data.table does not name."""
     if not set(tables_among(finder.files)) - set(params.table_names):
         return
@@ -127,18 +128,15 @@ def unused_tables(finder: FileFinder, listing: Listing, params: DataParams) -> I
     def has_groups(each: Candidate) -> bool:
         return bool(group_columns(each.table, each.others)) and lists_used(each)
 
-    def how_to_keep(names: list[str]) -> str:
+    def readings(names: list[str]) -> list[Options]:
         every = _table_choices(candidates, params.model_copy(update={"table": None}))
         choices = [c for c in every if set(DataParams(table=c["table"]).table_names) & set(names)]
-        advice = _in_words(choices) or "make one table of each image's path, label, split and group"
-        return f"To keep them, {advice}. If they do not apply, name the files in data.exclude."
+        return choices[:CHOICES_SHOWN]
 
     if params.split_column and (names := [each.name for each in filter(has_splits, others)]):
-        message = f"The splits in {abridge(names)} are not used. {how_to_keep(names)}"
-        yield Finding("unused_splits", None, message)
+        yield facts.UnusedSplits(tables=names, options=readings(names))
     if not params.group_column and (names := [each.name for each in filter(has_groups, others)]):
-        message = f"The groups in {abridge(names)} are not used. {how_to_keep(names)}"
-        yield Finding("unused_groups", None, message)
+        yield facts.UnusedGroups(tables=names, options=readings(names))
 
 
 def _candidates(finder: FileFinder, params: DataParams) -> Iterator[Candidate]:
@@ -250,9 +248,3 @@ def _separator_option(table: pd.DataFrame, params: DataParams) -> Options:
         return {}
     found = separator_in(column(table, params.label_column))
     return {"label_separator": found[0]} if found else {}
-
-
-def _in_words(choices: Sequence[Options]) -> str:
-    """For a reader who may be in a project or in Python."""
-    each = [[f"data.{key} to {as_typed(value)}" for key, value in c.items()] for c in choices]
-    return "; or ".join(f"set {' and '.join(changes)}" for changes in each[:CHOICES_SHOWN])

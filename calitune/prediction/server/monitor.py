@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from fastapi import HTTPException
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from calitune.calibration.bundle import Bundle
+from calitune.bundle import Bundle
 from calitune.core.task import JOINER
 from calitune.prediction.drift import drift_warning
 from calitune.prediction.predictor import Prediction

@@ -22,7 +22,11 @@ MOST_DECODERS = 4  # each may hold an image of the largest size
 class Service:
     def __init__(self, engine: Engine, limits: Limits, monitor: Monitor) -> None:
         self._batcher = Batcher(engine)
-        self._how, self._limits, self._monitor = engine.bundle.preprocessing, limits, monitor
+        self._preprocessing, self._limits, self._monitor = (
+            engine.bundle.preprocessing,
+            limits,
+            monitor,
+        )
         self._decoders = ThreadPoolExecutor(min(thread_count(), MOST_DECODERS))
         self._accepted = 0  # images; a request counts as one until its body has arrived
 
@@ -59,7 +63,7 @@ class Service:
 
         def decode() -> None:
             try:
-                picture = uploads.decode(content, self._how, self._limits)
+                picture = uploads.decode(content, self._preprocessing, self._limits)
             except CalituneError as error:
                 answer.set_result(Prediction(name, error=str(error)))
             except Exception as error:  # such as running out of memory

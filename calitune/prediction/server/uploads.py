@@ -80,18 +80,18 @@ def files_of_form(content_type: str, body: bytes, limits: Limits) -> list[Upload
     return uploads
 
 
-def decode(content: bytes, how: Preprocessing, limits: Limits) -> Picture:
+def decode(content: bytes, preprocessing: Preprocessing, limits: Limits) -> Picture:
     """A small file can unpack to gigabytes, so its header is judged first."""
     if DEFLATED_DICOM in content[:4096]:
         raise CalituneError("a deflated DICOM file, whose size is unknown until it is unpacked")
-    with opened(content, how) as header:
+    with opened(content, preprocessing) as header:
         height, width, *bands = header.shape
     # Four bands count as one pixel, as red, green, blue and transparency do.
     if height * width * max(1, math.prod(bands) / 4) > limits.megapixels * 1e6:
         size = " × ".join(map(str, (width, height, *bands)))
         limit = f"{limits.megapixels:g} megapixels (--max-megapixels)"
         raise CalituneError(f"{size} is past the server's limit of {limit}")
-    return load_image(content, how)
+    return load_image(content, preprocessing)
 
 
 def _as_text(name: bytes | None) -> str:

@@ -1,0 +1,40 @@
+"""The facts of each finding about the labels, about copies and about a fine-tune."""
+
+from typing import Literal
+
+from calitune.core.facts import Facts
+from calitune.core.records import Settings
+from calitune.core.task import TaskName
+
+
+class SuspectLabels(Facts):
+    labels: int
+    proportion: float  # that is estimated to be wrong
+    wrong: int
+    most: int  # if the wrong labels are of classes that look alike
+    table: str  # where the suspects are listed
+
+
+class NearDuplicates(Facts):
+    pairs: list[tuple[str, str]]
+    in_folds: bool
+
+
+class FeatureDrift(Facts):
+    stage: str
+    measure: Literal["similarity", "weight change"]
+    value: float
+    advice: Settings  # parameters by their dotted keys
+
+
+class Forgetting(Facts):
+    task_name: TaskName
+    before: float  # the main score of a fresh probe
+    after: float
+    advice: Settings
+
+
+class BnCollapse(Facts):
+    running_loss: float
+    batch_loss: float
+    advice: Settings

@@ -1,0 +1,87 @@
+"""The facts of each finding about a data set."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from calitune.core.facts import Facts
+from calitune.core.records import Record
+
+Options = dict[str, str | list[str]]  # changes to the `data` parameters
+
+
+class AmbiguousLayout(Facts):
+    sign: Literal["splits inside", "class inside another", "same folders inside", "named as splits"]
+    layout: str  # that was taken
+    classes: list[str]
+    folders: list[str]  # that show the sign
+
+
+class MaskLike(Facts):
+    images: int
+    examples: list[str]  # one from each folder
+
+
+class GroupOverlap(Facts):
+    by: Literal["group", "patient"]
+    groups: list[str]  # each one's name or, for a DICOM patient, a file from each split
+
+
+class UnusedSplits(Facts):
+    tables: list[str]
+    column: str | None = None  # None where the tables are not read at all
+    is_in_paths: bool = False
+    is_readable: bool = False  # by data.split_column
+    options: list[Options] = Field(default=[])  # each way to read the tables
+
+
+class UnusedGroups(Facts):
+    tables: list[str]
+    columns: list[str] = Field(default=[])  # empty where the tables are not read at all
+    options: list[Options] = Field(default=[])
+
+
+class PlaceholderLabel(Facts):
+    label: str
+    ids: list[str]
+
+
+class Duplicates(Facts):
+    differ_in: Literal["split", "label"]
+    copies: list[list[str]]
+
+
+class LargeGroup(Facts):
+    placeholder: str | None  # its name, where that is such as NA
+    example: str
+    images: int
+    total: int
+
+
+class FlatPictures(Facts):
+    fault: str
+    ids: list[str]
+
+
+class UnlikeFiles(Facts):
+    reasons: dict[str, str]  # by id
+
+
+class LinkedFolders(Facts):
+    folders: list[str]
+
+
+class UnlearnableLabels(Facts):
+    never: Literal["present", "absent"]  # in training
+    labels: list[str]
+
+
+class Move(Record):
+    ids: list[str]
+    is_held_out: bool
+    cause: Literal["copies", "untrained class", "empty test", "empty val"]
+    because_of: list[str]  # the other copies, or the class
+
+
+class HeldOutMoved(Facts):
+    moves: list[Move]

@@ -1,0 +1,1 @@
+"""From calibrated probabilities to a label, a referral and a prediction set."""

@@ -1,0 +1,82 @@
+"""The facts of each finding about what the calibration's rows can support."""
+
+from typing import Literal
+
+from calitune.core.facts import Facts
+from calitune.core.records import Record
+
+SMALL = 200  # independent rows; below this, an accuracy near 85% is uncertain by over 5 points
+
+
+class Sample(Record):
+    """Labelled rows: where they come from, and how many they are."""
+
+    source: Literal["validation", "cross-validation", "site", "held out"]
+    rows: int
+    groups: int | None
+
+    @property
+    def units(self) -> int:
+        return self.rows if self.groups is None else self.groups
+
+
+class SmallValidation(Facts):
+    sample: Sample
+    in_pipeline: bool
+
+
+class TemperatureUnidentified(Facts):
+    sample: Sample
+    answers: int  # the rows, or the known cells of multi-label rows
+
+
+class NoBetterThanChance(Facts):
+    sample: Sample
+
+
+class ClassAbsent(Facts):
+    sample: Sample
+    classes: list[str]
+
+
+class LabelTooRare(Facts):
+    sample: Sample
+    counts: dict[str, tuple[int, int]]  # each label's positive rows, and its known rows
+    needed: int  # with the label, and without it
+
+
+class ReferralUnsupported(Facts):
+    sample: Sample
+    target: float
+    needed: int | None  # independent rows, if not even a faultless model could show the target
+
+
+class CoverageUnsupported(Facts):
+    sample: Sample
+    target: float
+    needed: int
+    classes: list[str]  # those with too few rows; empty if the whole sample is too small
+    always_in_set: bool
+
+
+class SensitivityUnsupported(Facts):
+    sample: Sample
+    target: float
+    needed: int
+    classes: list[str]
+    positives: Sample | None  # None for multi-label
+    groups_needed: int | None
+    fallback: Literal["old threshold", "no threshold", "all positive", "balanced rule"]
+
+
+class SensitivityAssumed(Facts):
+    sample: Sample
+    target: float
+    needed: int  # groups
+    classes: list[str]
+    positives: Sample | None  # None for multi-label
+
+
+class ThresholdsUnchecked(Facts):
+    moved_sensitivity: bool = False
+    unshifted: int = 0  # labels whose old prevalence is unknown

@@ -1,0 +1,158 @@
+"""Calibration with several labels an image: sigmoid(scale · logit / temperature + offset).
+
+The labels share one temperature. Each has a scale, an offset and a threshold of its own.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import logit
+
+from calitune import proportions
+from calitune.calibration import prior_shift
+from calitune.calibration.platt import can_be_fitted, fit_scales_and_offsets
+from calitune.calibration.temperature import fit_temperature
+from calitune.core.errors import CalituneError
+from calitune.core.outputs import Outputs
+from calitune.core.task import UNKNOWN
+from calitune.decisions.decide import decide
+from calitune.decisions.facts import ThresholdsUnchecked
+from calitune.decisions.params import DecisionParams
+from calitune.decisions.rules import EVEN_ODDS, RULES
+from calitune.decisions.stored import NO_THRESHOLDS, Calibration, Thresholds
+from calitune.decisions.thresholds import referral_threshold, sensitivity_threshold
+from calitune.proportions import among
+
+
+def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
+    decision.check_classes(val.classes, val.task.name)
+    known = val.targets != UNKNOWN
+    if not known.any():
+        raise CalituneError("every label of every validation image is unknown.")
+    # Each known cell is a row of two classes.
+    fit = fit_temperature(val.logits[known], val.targets[known])
+    scales, offsets = np.ones(len(val.classes)), np.zeros(len(val.classes))
+    if fit.outcome == "minimum":
+        scales, offsets = fit_scales_and_offsets(val, fit.temperature)
+    frequencies = _prevalences_in(val.targets)
+    failing_all = np.where(can_be_fitted(val.targets), frequencies, EVEN_ODDS)
+    fallback = NO_THRESHOLDS.replace(present=failing_all.tolist())
+    return Calibration(
+        task_name=val.task.name,
+        temperature=fit.temperature,
+        scales=scales.tolist(),
+        offsets=offsets.tolist(),
+        outcome=fit.outcome,
+        val_nll=0.0,
+        decision=decision,
+        thresholds=fallback,
+        uncalibrated_thresholds=fallback,
+        frequencies=frequencies.tolist(),
+        positive=None,
+        findings=[],
+    )
+
+
+def refit_probabilities(
+    old: Calibration, site: Outputs, decision: DecisionParams
+) -> list[Calibration]:
+    """Labels that can be fitted go to the site's prevalences, and are then fitted from there."""
+    fitted = can_be_fitted(site.targets)
+    here = np.where(fitted, _prevalences_in(site.targets), old.frequencies)
+    stretch, steps = np.ones(len(here)), logit(here) - logit(old.frequencies)
+    temperature, outcome = old.temperature, old.outcome
+    if fitted.any():
+        targets = np.where(fitted, site.targets, UNKNOWN)
+        start = replace(site, logits=old.applied(site.logits) + steps, targets=targets)
+        more = fit_probabilities(start, decision)
+        stretch = np.where(fitted, np.array(more.scales) / more.temperature, 1)
+        steps, outcome = stretch * steps + np.array(more.offsets), more.outcome
+        if fitted.all():  # otherwise the shared temperature would move the other labels too
+            temperature *= more.temperature
+
+    assert old.thresholds.present is not None
+    present = prior_shift.moved_thresholds(old.thresholds.present, steps, stretch)
+    if decision.rule != old.decision.rule:
+        present = RULES[decision.rule].label_thresholds(here, lambda: here)
+    draft = old.replace(
+        temperature=temperature,
+        scales=(stretch * np.array(old.scales or 1.0) * (temperature / old.temperature)).tolist(),
+        offsets=(stretch * np.array(old.offsets or 0.0) + steps).tolist(),
+        outcome=outcome,
+        decision=decision,
+        thresholds=old.thresholds.replace(present=present.tolist()),
+        frequencies=here.tolist(),
+    )
+    return [draft]
+
+
+def _prevalences_in(targets: np.ndarray) -> np.ndarray:
+    """(K,) with half a row more of each kind, which keeps them between 0 and 1."""
+    return ((targets == 1).sum(axis=0) + 0.5) / ((targets != UNKNOWN).sum(axis=0) + 1)
+
+
+def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
+    earlier = calibration.thresholds
+
+    def for_sensitivity() -> np.ndarray:
+        measured = label_sensitivities(calibration, val)
+        return np.where(np.isnan(measured), np.array(earlier.present), measured)
+
+    by_rule = calibration.rule.label_thresholds(np.array(calibration.frequencies), for_sensitivity)
+    present = np.where(can_be_fitted(val.targets), by_rule, np.array(earlier.present))
+    thresholds = NO_THRESHOLDS.replace(present=present.tolist())
+    # The target is for the answers, yes or no, on images whose least sure answer is sure enough.
+    decisions = decide(calibration.replace(thresholds=thresholds), val.task, val.logits)
+    known = val.targets != UNKNOWN
+    referral = referral_threshold(
+        decisions.confidence[np.nonzero(known)[0]],
+        (decisions.labels == val.targets)[known],
+        proportions.of_cells(val.groups, known),
+        calibration.decision.target_accuracy,
+    )
+    if referral and earlier.referral and not known.any(axis=0).all():
+        referral = max(referral, earlier.referral)  # it also guards the labels that `val` lacks
+    return thresholds.replace(referral=referral)
+
+
+def label_sensitivities(calibration: Calibration, val: Outputs) -> np.ndarray:
+    """Each label's least probability for the target sensitivity, or NaN if its rows are too few."""
+    log_odds = calibration.applied(val.logits)
+    target, groups = calibration.decision.target_sensitivity, val.groups
+    columns = zip(log_odds.T, val.targets.T == 1, can_be_fitted(val.targets), strict=True)
+    thresholds = [
+        sensitivity_threshold(values[rows], among(groups, rows), target) if fitted else None
+        for values, rows, fitted in columns
+    ]
+    return np.array(thresholds, dtype=float)
+
+
+def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) -> np.ndarray:
+    """Each label is a pair of classes, present and absent."""
+    pairs = [
+        prior_shift.likeliest_prevalences(np.r_[old, 1 - old], np.c_[present, 1 - present])
+        for old, present in zip(calibration.frequencies, probabilities.T, strict=True)
+    ]
+    return np.array(pairs)[:, 0]
+
+
+def complete_prevalences(
+    calibration: Calibration, classes: Sequence[str], stated: Mapping[str, float]
+) -> np.ndarray:
+    """The labels have no common total, so those that are not stated stay as they were."""
+    return np.array(list(map(stated.get, classes, calibration.frequencies)))
+
+
+def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> Calibration:
+    thresholds, before = calibration.thresholds, np.array(calibration.frequencies)
+    # These values are those of a label that no image was known to have, or to lack.
+    unmeasured = (before == EVEN_ODDS) & (np.array(calibration.offsets) == 0)
+    unmeasured &= any(finding.code == "label_too_rare" for finding in calibration.findings)
+    caveat = ThresholdsUnchecked(unshifted=int((unmeasured & (prevalences != before)).sum()))
+    prevalences = np.where(unmeasured, before, prevalences)
+    steps = logit(prevalences) - logit(before)
+    if calibration.rule.ignores_prevalence:
+        present = prior_shift.moved_thresholds(np.array(thresholds.present), steps)
+        thresholds = thresholds.replace(present=present.tolist())
+    return calibration.for_prevalences(prevalences, steps, thresholds, caveat)

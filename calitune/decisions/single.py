@@ -1,0 +1,197 @@
+"""Calibration with one class an image: softmax(logits / temperature + offsets)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+from scipy.special import logsumexp
+
+from calitune.calibration import prior_shift
+from calitune.calibration.offsets import fit_offsets, fit_temperature_given
+from calitune.calibration.temperature import TemperatureFit, fit_temperature
+from calitune.core.errors import CalituneError, abridge
+from calitune.core.outputs import Outputs
+from calitune.decisions.decide import decide
+from calitune.decisions.facts import ThresholdsUnchecked
+from calitune.decisions.params import DecisionParams
+from calitune.decisions.stored import NO_THRESHOLDS, Calibration, Thresholds
+from calitune.decisions.thresholds import (
+    conformal_threshold,
+    referral_threshold,
+    sensitivity_threshold,
+)
+from calitune.proportions import among
+
+ROUNDING = 0.01  # stated prevalences may miss a sum of 1 by this much, as 0.33 three times does
+
+
+def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
+    fit = fit_temperature(val.logits, val.targets)
+    counts = np.bincount(val.targets, minlength=len(val.classes))
+    expected = counts.astype(float)
+    if not counts.all():
+        # An absent class is as common as it must be to lose what it gains from the others' rows,
+        # if it is confused as often as they are.
+        probabilities = val.task.probabilities(val.logits, fit.temperature)
+        confused = 1 - probabilities[np.arange(len(val)), val.targets].mean()
+        rows = probabilities.sum(axis=0) / max(confused, 1e-9)
+        expected = np.where(counts > 0, counts, rows.clip(1, counts.max()))
+    return _draft(val, decision, fit, np.zeros(len(counts)), expected / expected.sum())
+
+
+def refit_probabilities(
+    old: Calibration, site: Outputs, decision: DecisionParams
+) -> list[Calibration]:
+    """Two drafts: a new temperature alone, and a new temperature with new class offsets."""
+    kept, before = np.array(old.offsets or np.zeros(len(site.classes))), np.array(old.frequencies)
+    without_offsets = _draft(
+        site, decision, fit_temperature_given(kept, site, old.temperature), kept, before
+    )
+
+    counts = np.bincount(site.targets, minlength=len(site.classes))
+    here = np.maximum(counts, 0.5) / len(site)
+    by_bayes = kept + np.log(here / before)
+    fit, offsets = fit_offsets(site, by_bayes)
+    # No row anchors an absent class, so its prevalence follows its offset.
+    beyond = offsets - by_bayes
+    here *= np.where(counts > 0, 1, np.exp(beyond - np.average(beyond, weights=counts)))
+    with_offsets = _draft(site, decision, fit, offsets, here / here.sum())
+    return [_with_old_thresholds(old, draft) for draft in (without_offsets, with_offsets)]
+
+
+def _draft(
+    val: Outputs,
+    decision: DecisionParams,
+    fit: TemperatureFit,
+    offsets: np.ndarray,
+    expected: np.ndarray,
+) -> Calibration:
+    decision.check_classes(val.classes)
+    counts = np.bincount(val.targets, minlength=len(val.classes))
+    calibrated = val.logits.astype(np.float64) / fit.temperature + offsets
+    return Calibration(
+        temperature=fit.temperature,
+        offsets=offsets.tolist() if offsets.any() else None,
+        outcome=fit.outcome,
+        val_nll=0.0,
+        decision=decision,
+        thresholds=NO_THRESHOLDS,
+        uncalibrated_thresholds=NO_THRESHOLDS,
+        frequencies=prior_shift.implied_prevalences(calibrated, val, expected).tolist(),
+        positive=_positive_class(val.classes, counts, decision.positive_class),
+        findings=[],
+    )
+
+
+def _with_old_thresholds(old: Calibration, new: Calibration) -> Calibration:
+    """`new` with those thresholds of `old` that belong to one class, moved with its odds."""
+    was, is_now = (np.broadcast_to(c.offsets or 0.0, len(old.frequencies)) for c in (old, new))
+    by_class = sensitivity = None
+    if least := old.thresholds.conformal_by_class or old.thresholds.conformal:
+        steps = is_now - was - logsumexp(is_now - was, b=_prevalences_of(old))
+        by_class = prior_shift.moved_thresholds(least, steps).tolist()
+    if old.thresholds.sensitivity is not None and new.positive == old.positive is not None:
+        scale = old.temperature / new.temperature
+        steps = is_now - scale * was
+        step = steps[old.positive] - steps[1 - old.positive]
+        sensitivity = float(prior_shift.moved_thresholds(old.thresholds.sensitivity, step, scale))
+    carried = NO_THRESHOLDS.replace(conformal_by_class=by_class, sensitivity=sensitivity)
+    return new.replace(thresholds=carried)
+
+
+def _positive_class(
+    classes: Sequence[str], counts: np.ndarray, name: str | None
+) -> Literal[0, 1] | None:
+    if len(classes) != 2:
+        return None
+    if name is None:  # the rarer one
+        return 1 if counts[1] <= counts[0] else 0
+    return 1 if name == classes[1] else 0
+
+
+def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
+    """Thresholds for the calibration's temperature, offsets, rule and targets."""
+    decision, groups = calibration.decision, val.groups
+    sensitivity = None if calibration.positive is None else positive_threshold(calibration, val)
+    if sensitivity is None:
+        sensitivity = calibration.thresholds.sensitivity
+    # Referral judges the labels that the rule gives, and the rule may need that threshold.
+    labelling = calibration.replace(thresholds=NO_THRESHOLDS.replace(sensitivity=sensitivity))
+    decided = decide(labelling, val.task, val.logits)
+    referral = None
+    if calibration.rule.is_supported(labelling.fitted):
+        hits = decided.labels == val.targets
+        referral = referral_threshold(decided.confidence, hits, groups, decision.target_accuracy)
+
+    of_truth = decided.probabilities[np.arange(len(val)), val.targets]
+    overall = conformal_threshold(of_truth, groups, decision.coverage)
+    by_class = None if overall is None else _by_class(of_truth, val, calibration)
+    return Thresholds(
+        referral=referral, conformal=overall, sensitivity=sensitivity, conformal_by_class=by_class
+    )
+
+
+def class_set_thresholds(of_truth: np.ndarray, val: Outputs, coverage: float) -> list[float | None]:
+    """Each class's threshold from its own rows, given every row's probability of its class."""
+    groups = val.groups
+    members = (val.targets == label for label in range(len(val.classes)))
+    return [conformal_threshold(of_truth[rows], among(groups, rows), coverage) for rows in members]
+
+
+def _by_class(of_truth: np.ndarray, val: Outputs, calibration: Calibration) -> list[float]:
+    """Classes too rare for a threshold keep theirs, or share one, or failing that are always in."""
+    coverage = calibration.decision.coverage
+    own = class_set_thresholds(of_truth, val, coverage)
+    rare = np.array([threshold is None for threshold in own])[val.targets]
+    shared = conformal_threshold(of_truth[rare], among(val.groups, rare), coverage) or 0.0
+    earlier = calibration.thresholds.conformal_by_class or [shared] * len(own)
+    return [old if new is None else new for old, new in zip(earlier, own, strict=True)]
+
+
+def positive_threshold(calibration: Calibration, val: Outputs) -> float | None:
+    """The positive class's least probability for the target sensitivity; None on too few rows."""
+    positive, target = calibration.positive, calibration.decision.target_sensitivity
+    assert positive is not None
+    rows = val.targets == positive
+    logits = calibration.applied(val.logits[rows])
+    log_odds = logits[:, positive] - logits[:, 1 - positive]
+    return sensitivity_threshold(log_odds, among(val.groups, rows), target)
+
+
+def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) -> np.ndarray:
+    return prior_shift.likeliest_prevalences(_prevalences_of(calibration), probabilities)
+
+
+def complete_prevalences(
+    calibration: Calibration, classes: Sequence[str], stated: Mapping[str, float]
+) -> np.ndarray:
+    """The classes that are not stated divide the rest as they did before."""
+    given = np.array([stated.get(name, 0.0) for name in classes])
+    others = _prevalences_of(calibration) * [name not in stated for name in classes]
+    total = given.sum()
+    if not others.any():
+        if abs(total - 1) > ROUNDING + 1e-9:
+            raise CalituneError(f"the prevalences of all classes add up to {total:g}, not to 1.")
+        return given / total
+    if total > 1 - 1e-9:
+        raise CalituneError(
+            f"the prevalences add up to {total:g}, which leaves nothing for "
+            f"{abridge(repr(name) for name in classes if name not in stated)}."
+        )
+    return given + others / others.sum() * (1 - total)
+
+
+def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> Calibration:
+    thresholds, positive = calibration.thresholds, calibration.positive
+    steps = np.log(prevalences / _prevalences_of(calibration))
+    if positive is not None and thresholds.sensitivity is not None:
+        step = steps[positive] - steps[1 - positive]
+        thresholds = thresholds.replace(
+            sensitivity=float(prior_shift.moved_thresholds(thresholds.sensitivity, step))
+        )
+    caveat = ThresholdsUnchecked(moved_sensitivity=thresholds.sensitivity is not None)
+    return calibration.for_prevalences(prevalences, steps, thresholds, caveat)
+
+
+def _prevalences_of(calibration: Calibration) -> np.ndarray:
+    return np.array(calibration.frequencies) / sum(calibration.frequencies)

@@ -1,0 +1,1 @@
+"""Out-of-distribution detection for single images, and a test of drift for batches."""

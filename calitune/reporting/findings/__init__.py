@@ -1,0 +1,58 @@
+"""From the facts that stages store to findings that a person reads, in order of severity.
+
+Each code's severity, wording and next step stand together, in `urgent.py`, `warning.py` or
+`information.py`. No stage that trains depends on them, so rewording a finding retrains nothing.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from calitune.core.facts import Facts, Worded
+from calitune.decisions.rules import RULES
+from calitune.evaluation.stored import Evaluation
+from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
+from calitune.reporting.findings.kinds import REGISTERED
+
+SEVERITIES = ("urgent", "warning", "information")
+KINDS = dict(sorted(REGISTERED.items(), key=lambda item: SEVERITIES.index(item[1].severity)))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """As metrics/findings.json and the result of `fit` have it."""
+
+    code: str
+    regime: str | None  # None when it concerns the data, not a model
+    message: str
+
+
+def message_of(found: Facts) -> str:
+    return found.message if isinstance(found, Worded) else KINDS[found.code].wording(found)
+
+
+def worded(findings: Iterable[Facts]) -> list[Finding]:
+    return [Finding(found.code, found.regime, message_of(found)) for found in findings]
+
+
+def as_lines(findings: Iterable[Facts]) -> str:
+    return "\n".join(f"{found.code}: {message_of(found)}" for found in findings)
+
+
+def ranked(findings: Iterable[Facts]) -> list[Facts]:
+    """The most severe first."""
+    return sorted(findings, key=lambda finding: list(KINDS).index(finding.code))
+
+
+def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Facts]:
+    """The findings that bear on the bundled model and that a person can act on, ranked."""
+    assessment = evaluation.regimes[evaluation.bundled]
+    idle = {code for code, kind in KINDS.items() if kind.severity == "information"}
+    if not (assessment.test and assessment.test.calibration_verdict.verdict == "worse"):
+        idle.add("calibration_hurt")
+    if not RULES[assessment.targets.rule].targets_sensitivity:
+        idle |= {"sensitivity_unsupported", "sensitivity_assumed"}
+        targets = evaluation.shipped.targets if evaluation.shipped else {}
+        if all(each.verdict != "missed" for name, each in targets.items() if name != "sensitivity"):
+            idle.add("target_missed")
+    unused = set(evaluation.regimes) - {evaluation.bundled}
+    return ranked(f for f in findings if f.code not in idle and f.regime not in unused)

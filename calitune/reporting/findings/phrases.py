@@ -1,0 +1,46 @@
+"""Phrases that the wordings of several findings share."""
+
+from collections.abc import Sequence
+
+from calitune.core.callers import Changes, caller, data_options_in_words
+from calitune.decisions.facts import Sample
+from calitune.evaluation.stored import Proportion
+
+
+def name_of(sample: Sample) -> str:
+    return "The site's sample" if sample.source == "site" else sample.source.capitalize()
+
+
+def size_of(sample: Sample) -> str:
+    groups = "" if sample.groups is None else f" in {sample.groups:,} groups"
+    return f"{sample.rows:,} rows{groups}"
+
+
+def rows_of(sample: Sample) -> str:
+    return f"{sample.rows:,} {'labelled' if sample.source == 'site' else sample.source} rows"
+
+
+def get_more(sample: Sample) -> str:
+    return "add validation data" if sample.source == "validation" else "label more images"
+
+
+def target(proportion: float) -> str:
+    return f"{100 * proportion:g}%"
+
+
+def measured(proportion: Proportion) -> str:
+    assert proportion.value is not None and proportion.interval is not None
+    low, high = proportion.interval
+    counts = f"{proportion.count:,} of {proportion.rows:,}"
+    return f"{proportion.value:.1%} ({counts}; {low:.1%} to {high:.1%})"
+
+
+def trying(advice: Changes) -> str:
+    return f" Try: {caller().trying(advice)}"
+
+
+def how_to_keep(options: Sequence[Changes]) -> str:
+    """The splits or groups of tables that are not read."""
+    advice = data_options_in_words(options)
+    advice = advice or "make one table of each image's path, label, split and group"
+    return f"To keep them, {advice}. If they do not apply, name the files in data.exclude."
