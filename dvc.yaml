@@ -11,7 +11,8 @@ stages:
     desc: Split the images, and decode them once into one array file per split
     cmd: python -m stages.prepare
     deps: ["${data.source}", "${data.unlabelled}", corrections.csv,
-           stages/prepare.py, calitune/core, calitune/pipeline, calitune/dataset]
+           stages/prepare.py, calitune/core, calitune/pipeline, calitune/dataset,
+           calitune/migrations/answers.py]
     params: [data]
     outs: [data/prepared/train, data/prepared/val, data/prepared/test, data/prepared/unlabelled,
            data/prepared/dataset.json, data/prepared/manifest.csv, data/prepared/census.json,

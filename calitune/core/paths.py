@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parents[1]
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent
 
 PIPELINE = Path("dvc.yaml")
+LOCK = Path("dvc.lock")
 PARAMS = Path("params.yaml")
 VERSION_PIN = Path("calitune-version.txt")
 TRAINING_PIN = Path("calitune-training.txt")

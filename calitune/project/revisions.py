@@ -32,7 +32,6 @@ from calitune.project import git
 
 BASELINE = "HEAD"
 WORKSPACE = "workspace"
-LOCK = Path("dvc.lock")
 
 State = Literal["commit", "workspace", "success", "queued", "running", "failed"]
 Fetch = Callable[[Path], Path]
@@ -96,7 +95,7 @@ def command_to_apply(folder: Path, revision: Revision) -> str | None:
         return None
     if revision.rev != _commit(folder, BASELINE):
         return f"git checkout {quote(revision.name)} && dvc checkout"
-    has_changed = git.uncommitted(folder, [paths.PARAMS.name, LOCK.name])
+    has_changed = git.uncommitted(folder, [paths.PARAMS.name, paths.LOCK.name])
     return "git stash && dvc checkout" if has_changed else None
 
 
@@ -182,7 +181,7 @@ def _reader(folder: Path, revision: Revision, scratch: Path) -> Iterator[Fetch]:
 def _with_metrics(run: StoredRun, fetch: Fetch) -> StoredRun:
     """The parameters become those in dvc.lock, which are the ones that the stages ran with."""
     used: dict[str, object] = {}
-    for stage in read_yaml(fetch(LOCK).read_bytes()).get("stages", {}).values():
+    for stage in read_yaml(fetch(paths.LOCK).read_bytes()).get("stages", {}).values():
         used = dotted(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
     summary = runs.summary(read_json(fetch(paths.SUMMARY)), lambda: read_json(fetch(paths.DETAILS)))
     return replace(

@@ -15,7 +15,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.paths import REGIMES
 from calitune.migrations import projects as released
 from calitune.project import round_trip, template
-from calitune.project.template import PIPELINE
+from calitune.project.template import LOCK, PIPELINE
 
 LISTS = ("deps", "params", "outs", "metrics")
 CALL = re.compile(r"-m (?:stages\.|calitune\.stage )(\w+)(?: \$\{\w+\})?")
@@ -122,3 +122,19 @@ def _own_comments(block: str) -> list[str]:
 
 def _indented(text: str) -> str:
     return textwrap.indent(text, "  ")
+
+
+def without_retired_stages(lock: str, pipeline: str) -> str:
+    """dvc.lock without the stages that calitune no longer has, which DVC would keep for ever."""
+    values, stages = round_trip.load(lock, LOCK), round_trip.load(pipeline, PIPELINE)["stages"]
+
+    def is_retired(name: str) -> bool:
+        base, _, regime = name.partition("@")
+        if regime:
+            return base in ("logits", "calibrate") and "foreach" not in stages.get(base, {})
+        return name in released.MERGED_STAGES and name not in stages
+
+    retired = list(filter(is_retired, values.get("stages", {})))
+    for name in retired:
+        del values["stages"][name]
+    return round_trip.dump(values) if retired else lock

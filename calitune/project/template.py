@@ -8,7 +8,7 @@ from calitune.dataset.sources.unlabelled import readme
 from calitune.project import round_trip
 
 PARAMS, PIPELINE = paths.PARAMS.as_posix(), paths.PIPELINE.as_posix()
-CORRECTIONS = paths.CORRECTIONS.as_posix()
+CORRECTIONS, LOCK = paths.CORRECTIONS.as_posix(), paths.LOCK.as_posix()
 # These are only a start, so the user's own version of one wins.
 STARTERS = (CORRECTIONS, ".gitattributes", "weights/README.md")
 REVIEW = (".github/review.py", ".github/workflows/review.yml")

@@ -22,8 +22,8 @@ from calitune.migrations.projects import RECORD
 from calitune.pipeline.params import parse_params
 from calitune.project import git, parameters, pin, round_trip, settings, template
 from calitune.project.pin import VERSION_PIN
-from calitune.project.stages import replace_stages
-from calitune.project.template import PARAMS, PIPELINE
+from calitune.project.stages import replace_stages, without_retired_stages
+from calitune.project.template import LOCK, PARAMS, PIPELINE
 from calitune.version import VERSION
 
 SET_ASIDE = "edited-scripts"
@@ -62,7 +62,7 @@ def upgrade_project(folder: Path) -> Upgrade:
     """Write the changes, and stage them in git. Every refusal comes before the first write."""
     release, digests = _open(folder)
     edits = {name: partial(_complete, name) for name in settings.FILES}
-    edits |= {PARAMS: partial(_add_parameters, release), PIPELINE: partial(_new_stages)}
+    edits |= {PARAMS: partial(_add_parameters, release), PIPELINE: _new_stages}
     changes = [change for name, edit in edits.items() if (change := _edit(folder, name, edit))]
     to_overwrite = [change.name for change in changes if not change.is_made(folder)]
     if at_risk := git.uncommitted(folder, to_overwrite):
@@ -70,6 +70,9 @@ def upgrade_project(folder: Path) -> Upgrade:
             f"there is uncommitted work in {', '.join(at_risk)}, so nothing was changed. "
             "Commit or stash it, and run `calitune upgrade` again."
         )
+    pipeline, _ = replace_stages(git.working(folder, PIPELINE))
+    if git.working(folder, LOCK) and (change := _edit(folder, LOCK, partial(_prune, pipeline))):
+        changes.append(change)
     extras, warnings = _extras(folder, release, digests)
     changes += [*extras, *_retired_files(folder, digests)]
     # The pins come last, so that no stage runs in a project that is half upgraded.
@@ -146,6 +149,10 @@ def _new_stages(text: str) -> Change:
     new, warnings = replace_stages(text)
     is_same = round_trip.load(new, PIPELINE) == round_trip.load(text, PIPELINE)
     return Change(PIPELINE, text if is_same else new, "has this release's stages", warnings)
+
+
+def _prune(pipeline: str, text: str) -> Change:
+    return Change(LOCK, without_retired_stages(text, pipeline), "forgets the stages that are gone")
 
 
 def _extras(folder: Path, release: str, digests: set[str]) -> tuple[list[Change], list[str]]:

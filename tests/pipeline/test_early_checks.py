@@ -12,7 +12,6 @@ from calitune.core.callers import Caller, FitCaller, advising
 from calitune.core.workspace import Workspace
 from calitune.decisions.thresholds import referral_threshold
 from calitune.pipeline.params import parse_params
-from calitune.pipeline.stage import call_stage
 from stages import prepare
 
 
@@ -25,7 +24,7 @@ def said(folder, val, is_project=True, per_group=1, folds=0):
     workspace = Workspace(folder, is_project, pd.DataFrame(columns), corrections=None)
     you = Caller() if is_project else FitCaller(None, folder, {})
     with advising(you), progress.shown(printed := io.StringIO()):
-        call_stage(prepare.main, parse_params({"data": data}), workspace, [])
+        prepare.main(parse_params({"data": data}), workspace)
     return printed.getvalue()
 
 

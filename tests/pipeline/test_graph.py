@@ -1,7 +1,11 @@
 """What dvc.yaml declares against what the stages really use, and the direction of imports."""
 
 import ast
+import copy
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +15,7 @@ from calitune.pipeline.params import Params
 
 ROOT = Path(__file__).parents[2]
 PIPELINE = yaml.safe_load((ROOT / "dvc.yaml").read_text())
-STAGES = {name: entry.get("do", entry) for name, entry in PIPELINE["stages"].items()}
+STAGES = PIPELINE["stages"]
 SOURCE = sorted(path.relative_to(ROOT) for path in ROOT.glob("calitune/**/*.py"))
 FRAME = Path("calitune/pipeline")
 # What a file loads by name, which no import statement shows.
@@ -22,17 +26,22 @@ LOADED = {
 # A package imports only from the rows above its own.
 LAYERS = [
     {"core", "version"},
-    {"dataset", "calibration", "network", "web"},
-    {"probe", "evaluation", "prediction"},
-    {"finetune"},
-    {"checks"},
-    {"pipeline"},
+    {"migrations", "proportions"},
+    {"dataset", "network", "calibration", "familiarity", "web"},
+    {"decisions", "probe"},
+    {"bundle", "evaluation", "finetune"},
+    {"prediction", "checks"},
     {"reporting"},
+    {"pipeline"},
     {"deployment", "planning", "labelling"},
     {"project"},
-    {"fitting"},
+    {"fitting", "stage"},
     {"cli"},
 ]
+WITHOUT_TORCH = {"core", "migrations", "dataset", "calibration", "familiarity", "decisions"}
+WITHOUT_TORCH |= {"bundle", "evaluation", "checks", "reporting", "pipeline"}
+HELD_OUT = {f"data/prepared/{name}" for name in ("test", "manifest.csv", "census.json")}
+HELD_OUT |= {"data/prepared/contact_sheet.jpg", "${data.source}", "${data.unlabelled}"}
 
 
 def imports(path, at_import_time=False):
@@ -95,19 +104,30 @@ def test_a_stage_declares_all_the_code_that_it_uses_and_no_idle_folder(name):
 
 @pytest.mark.parametrize("name", ["prepare", "probe", "finetune", "logits"])
 def test_the_report_the_tools_and_the_decisions_retrain_nothing(name):
-    own = {"core", "pipeline", "dataset", "network", "probe", "finetune", f"{name}.py"}
-    assert {Path(dep).name for dep in code_dependencies(name)} <= own
+    own = {"core", "pipeline", "migrations", "dataset", "network", "probe", "finetune"}
+    assert {Path(dep).parts[-1] for dep in code_dependencies(name)} <= own | {f"{name}.py"}
 
 
-def test_stages_are_listed_in_the_order_in_which_fit_can_run_them():
-    def paths(entries):
-        names = (next(iter(entry)) if isinstance(entry, dict) else entry for entry in entries)
-        return {n.replace("${key}", regime) for n in names for regime in ("probe", "finetune")}
+def outputs_of(stage):
+    entries = [*stage["outs"], *stage.get("metrics", [])]
+    return {next(iter(entry)) if isinstance(entry, dict) else entry for entry in entries}
 
+
+def test_the_seven_stages_are_listed_in_an_order_in_which_fit_can_run_them():
+    seven = ["prepare", "probe", "finetune", "logits", "calibrate", "evaluate", "report"]
+    assert list(STAGES) == ["example", *seven]
     needed = set()
     for name, stage in STAGES.items():
-        assert not needed & paths(stage["outs"]), name
-        needed |= paths(stage["deps"])
+        assert not needed & outputs_of(stage), name
+        needed |= set(stage["deps"])
+
+
+def test_importing_the_scripts_runs_no_stage_and_loads_no_torch(tmp_path):
+    modules = ", ".join(f"stages.{name}" for name in STAGES)
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("name", sorted(STAGES.keys() - {"report"}))
@@ -121,14 +141,28 @@ def test_every_parameter_reruns_a_stage_before_the_report():
     assert declared == Params.model_fields.keys()
 
 
-@pytest.mark.parametrize("name", ["probe", "audit", "finetune", "diagnose", "calibrate", "bundle"])
-def test_no_stage_that_trains_fits_or_chooses_sees_held_out_files(name):
-    held_out = re.compile(
-        r"test|manifest|census|contact|copies|metrics|^data(/\w+(/(probe|finetune))?)?$|\$\{data"
-    )
-    items = PIPELINE["stages"][name].get("foreach", {}).values()
-    deps = [*STAGES[name]["deps"], *(path for item in items for path in item.values())]
-    assert [dep for dep in deps if held_out.search(dep)] == []
+def stages_that_see_held_out_files(stages):
+    """Directly, through a folder above or below one, or through another stage's output."""
+    tainted, reached = set(map(Path, HELD_OUT)), set()
+    for name, stage in stages.items():  # in the order in which they run
+        pairs = [(Path(dep), file) for dep in stage["deps"] for file in tainted]
+        if name != "prepare" and any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs):
+            reached.add(name)
+            tainted |= set(map(Path, outputs_of(stage)))
+    return reached
+
+
+def test_no_held_out_file_reaches_a_stage_that_trains_fits_or_chooses():
+    assert stages_that_see_held_out_files(STAGES) == {"logits", "evaluate", "report"}
+    clean = {f"data/prepared/{name}" for name in ("train", "val", "unlabelled", "dataset.json")}
+    assert outputs_of(STAGES["prepare"]) - HELD_OUT == clean
+
+
+@pytest.mark.parametrize("leak", ["data/logits/probe/heatmaps.npz", "data/features", "data"])
+def test_the_search_for_held_out_files_follows_other_stages_and_folders(leak):
+    stages = copy.deepcopy(STAGES)
+    stages["calibrate"]["deps"].append(leak)
+    assert "calibrate" in stages_that_see_held_out_files(stages)
 
 
 def package_of(parts):
@@ -147,9 +181,7 @@ def test_imports_run_one_way():
     assert upwards == []
 
 
-@pytest.mark.parametrize(
-    "package", ["core", "pipeline", "dataset", "calibration", "evaluation", "checks", "reporting"]
-)
+@pytest.mark.parametrize("package", sorted(WITHOUT_TORCH))
 def test_packages_without_a_network_load_no_torch(package):
     waiting, loaded = [path for path in SOURCE if package_of(path.parts) == package], set()
     assert waiting

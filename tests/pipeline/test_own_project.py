@@ -24,10 +24,10 @@ def test_from_a_wheel_to_predictions_a_queue_and_a_shared_remote(
     shutil.copytree(images, project.root / "data/my images")
     user.run("calitune", "init", project.root, "--data", project.root / "data/my images", *small)
     assert project.run("git", "status", "--porcelain") == ""
-    assert project.bytes("calitune-version.txt").decode() == pin.identity() + "\n"
+    assert project.bytes("calitune-version.txt").decode() == pin.pins()[pin.VERSION_PIN] + "\n"
 
     ran, _ = project.dvc("repro")
-    assert {"prepare", "report", "bundle"} < ran and "example" not in ran
+    assert {"prepare", "report", "calibrate"} < ran and "example" not in ran
     project.commit()
     assert "report.html" not in project.run("git", "ls-files")
     project.dvc("exp", "run", "--queue", "-n", "bins", "-S", "calibration.bins=4")
@@ -63,16 +63,16 @@ def test_from_a_git_url_into_an_existing_repository(at, checkout, images, instal
     project = at(outer.root / "vision/a model", user.bin)
     assert project.dvc("repro", "prepare")[0] == {"prepare"}
     assert sum(project.json("data/prepared/census.json")["counts"]["train"]) == 90
-    assert project.bytes("calitune-version.txt").decode() == pin.identity() + "\n"
+    assert project.bytes("calitune-version.txt").decode() == pin.pins()[pin.VERSION_PIN] + "\n"
     assert b"# drives training" in project.bytes("params.yaml")
-    assert project.bytes("stages/probe.py") == checkout.bytes("stages/probe.py")
+    assert [path.name for path in project.root.rglob("*.py")] == []
 
 
 @pytest.mark.parametrize(
     ("existing", "arguments", "message"),
     [
         ("params.yaml", [], "never overwrites"),
-        ("stages/probe.py", [], "never overwrites"),
+        ("dvc.yaml", [], "never overwrites"),
         ("notes.txt", ["--table", "nothing.csv"], "nothing.csv"),
         ("notes.txt", ["--data", "nowhere"], "does not exist"),
         ("data/cat/1.png", ["--data", "data"], "would write into your images"),

@@ -111,7 +111,7 @@ def test_a_python_program_gets_the_same_answers(then, now):
 
 
 @since_0_2
-def test_so_does_one_that_reads_reasons_sets_and_heatmaps(then, now):
+def test_a_python_program_gets_the_same_reasons_sets_and_heatmaps(then, now):
     assert_same_figures(then["predictor_with_details"], now.predictor_with_details())
 
 
@@ -138,17 +138,17 @@ def test_export_gives_the_same_details(written, now, pictures):
 
 
 @since_0_2
-def test_its_graphs_give_the_same_predictions(then, released, images, written):
+def test_a_releases_graphs_give_the_same_predictions(then, released, images, written):
     today = uses.User(released.root, images, written)
     assert_same_figures(then["predictor_on_graphs"], today.predictor_on_graphs())
 
 
-def test_its_plain_graph_gives_the_labels_of_its_bundle(then, now, written):
+def test_a_releases_plain_graph_gives_the_labels_of_its_bundle(then, now, written):
     assert_same_csv(then["predict"], now.predict(bundle=written / "plain.onnx"))
 
 
 @since_0_3
-def test_its_int8_graph_and_single_frames_give_the_same_predictions(
+def test_a_releases_int8_graph_and_single_frames_give_the_same_predictions(
     then, released, images, written
 ):
     today = uses.User(released.root, images, written)
@@ -241,55 +241,21 @@ def test_every_parameter_file_and_metric_key_is_still_there(released, finished):
     assert [path for path in outputs if not (finished.root / path).exists()] == []
 
 
-@pytest.fixture
-def stored(released, project):
-    """Today's code and scripts, over the parameters and every output of the release."""
-    for name in [*outputs_of(released), "params.yaml"]:
-        source, target = released.root / name, project.root / name
-        if source.is_dir():
-            shutil.rmtree(target)
-            shutil.copytree(source, target)
-        else:
-            shutil.copy(source, target)
-    return project
+def test_compare_reads_the_releases_commit_as_its_metrics_have_it(released, monkeypatch):
+    monkeypatch.chdir(released.root)
+    [run] = json.loads(uses.command("compare", "HEAD", "--held-out", "--json"))
+    summary = released.json("metrics/summary.json")
+    ships = released.json("models/bundle/bundle.json")["provenance"]["regime"]
+    assert (run["ships"], run["reason"]) == (ships, None)
+    for split in ("val", "test"):
+        assert_same_figures(
+            {key: summary[ships][split][key] for key in ("accuracy", "nll_after")}, run[split]
+        )
 
 
-def rewrite(project, name, stage, *arguments):
-    """Have one of today's stages write the file `name` anew."""
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"], indirect=True)
+def test_old_prepared_data_is_refused_with_the_command_that_remakes_it(released, project):
+    name = "data/prepared/dataset.json"
     (project.root / name).unlink()
-    project.run("python", "-m", f"stages.{stage}", *arguments)
-
-
-def test_stored_models_and_prepared_data_give_the_same_logits(released, stored, monkeypatch):
-    rewrite(stored, "data/logits/finetune/test.npz", "logits", "finetune")
-    old, new = (np.load(p.root / "data/logits/finetune/test.npz") for p in (released, stored))
-    np.testing.assert_allclose(new["logits"], old["logits"], atol=1e-3)
-    for name in ("labels", "classes", "ids"):
-        np.testing.assert_array_equal(new[name], old[name])
-    # The release stored no digests, so they come from its pictures.
-    assert len(set(new["contents"])) == len(new["ids"])
-    monkeypatch.chdir(stored.root)
-    assert json.loads(uses.command("inspect", "--json"))["optimizer_matches"]
-
-
-def test_stored_details_logits_and_calibrations_give_the_same_figures(released, stored):
-    accuracy = released.json("metrics/summary.json")["probe"]["test"]["accuracy"]
-    rewrite(stored, "metrics/report.html", "report")
-    assert f"{accuracy:.1%}".encode() in stored.bytes("metrics/report.html")
-
-    rewrite(stored, "metrics/summary.json", "evaluate")
-    assert_same_figures(released.json("metrics/summary.json"), stored.json("metrics/summary.json"))
-    held_out = stored.json("metrics/summary.json")["held_out"]
-    assert held_out["images"] == 30
-
-
-@since_0_2
-def test_stored_logits_and_features_give_the_same_suspects_and_bundle(released, stored, then, now):
-    rewrite(stored, "data/audit/suspects.csv", "audit")
-    old, new = (pd.read_csv(p.root / "data/audit/suspects.csv") for p in (released, stored))
-    pd.testing.assert_frame_equal(new[old.columns], old, atol=1e-4)
-
-    rewrite(stored, "models/probe/calibration.json", "calibrate", "probe")
-    rewrite(stored, "models/bundle/bundle.json", "bundle")
-    table = now.predict("--details", bundle=stored.root / "models/bundle")
-    assert_same_csv(then["predict_with_details"], table)
+    shutil.copy(released.root / name, project.root / name)
+    assert "an earlier release's. Run `dvc repro`" in project.run("calitune", "inspect", fails=True)

@@ -11,8 +11,10 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from calitune import CalituneError
-from calitune.project import git, pin, template
-from calitune.project.documents import Document
+from calitune.core.params import dotted
+from calitune.migrations.projects import OLD_BEHAVIOUR
+from calitune.pipeline.stage import stage_names
+from calitune.project import pin, template
 from calitune.project.upgrade import upgrade_project
 
 pytestmark = pytest.mark.slow
@@ -46,15 +48,6 @@ def assert_asks_for_an_upgrade(project, *command):
     assert line.startswith("error: ") and "`calitune upgrade`" in line
 
 
-def test_the_package_knows_what_the_release_wrote(released):
-    record = template.Generated.parse(git.working(released.root, pin.GENERATED))
-    assert record.pipeline == released.bytes("dvc.yaml").decode().splitlines()
-    assert record.digests == {name: pin.digest(released.bytes(name)) for name in record.digests}
-    assert {f"stages/{p.name}" for p in released.root.glob("stages/*.py")} < set(record.digests)
-    document = Document.parse(released.bytes("params.yaml").decode(), "params.yaml")
-    assert record.parameters == template.parameter_names(document)
-
-
 def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, released):
     edit(old, "dvc.yaml", "python -m stages.finetune", f"{TORCHRUN}  # our two GPUs")
     if release == "0.3.0":
@@ -73,12 +66,14 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     after = old.bytes("params.yaml").decode().splitlines()
     assert [line for line in after if line in before] == before
     pipeline = old.bytes("dvc.yaml").decode()
-    assert f"{TORCHRUN}  # our two GPUs" in pipeline and OWN_STAGE in pipeline
+    assert OWN_STAGE in pipeline and "# our two GPUs" in pipeline
+    assert TORCHRUN.replace("stages.", "calitune.stage ") in pipeline
     assert "notes.txt" in yaml.safe_load(pipeline)["stages"]["probe"]["deps"]
     assert old.run("calitune", "upgrade") == "The project is up to date.\n"
 
     old.commit()
-    assert {"prepare", "finetune", "report", "count"} < old.dvc("repro")[0]
+    ran, _ = old.dvc("repro")
+    assert ran == {*stage_names(), "count"} == set(yaml.safe_load(old.bytes("dvc.lock"))["stages"])
     for name in ("manifest.csv", "train/images.npy"):
         assert old.bytes(f"data/prepared/{name}") == released.bytes(f"data/prepared/{name}")
     then, now = (project.json("metrics/summary.json")["probe"] for project in (released, old))
@@ -87,6 +82,7 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     old.commit()
     compared = old.run("calitune", "compare", "HEAD~2")  # the release's run, on the same images
     assert "Recommended" in compared and "not comparable" not in compared
+    assert "up to date" in old.run("python", ".github/review.py", "HEAD~2")
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"], indirect=True)
@@ -100,7 +96,7 @@ def test_splits_that_the_release_made_stay_until_the_user_changes_over(
     old.set(f"data.source={source}")
 
     def prepared(project):
-        project.run("python", "-m", "stages.prepare")
+        project.dvc("repro", "--force", "prepare")
         with np.load(old.root / "data/prepared/train/rows.npz") as rows:
             return old.bytes("data/prepared/manifest.csv"), list(rows.get("folds", []))
 
@@ -153,7 +149,16 @@ def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
         (old.root / name).write_bytes(old.bytes(name).replace(b"\n", b"\r\n"))
     old.commit()
     upgrade_project(old.root)
-    expected = template.scripts() | template.extras() | {"dvc.yaml": template.pipeline().text()}
+    assert not (old.root / "stages").exists() and not (old.root / "pins").exists()
+    ours, theirs = (
+        text.partition("\n\nplots")[0].partition("\n\nartifacts")[0]
+        for text in (template.pipeline(), (old.root / "dvc.yaml").read_text())
+    )
+    assert theirs == ours
+    assert (
+        yaml.safe_load(old.bytes("dvc.yaml")).keys() == yaml.safe_load(template.pipeline()).keys()
+    )
+    expected = template.extras()
     del expected[".gitattributes"]
     assert {name: (old.root / name).read_text() for name in expected} == expected
     assert not (old.root / ".gitattributes").exists()
@@ -163,39 +168,41 @@ def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
 def test_old_scripts_ask_for_an_upgrade_even_with_the_pin_moved_by_hand(old):
     for script in old.root.glob("stages/[!_]*.py"):
         assert_asks_for_an_upgrade(old, "python", "-m", f"stages.{script.stem}")
-    for value in ("0.1.0", "0.2.0", pin.identity()):
+    for value in ("0.1.0", "0.2.0", pin.pins()[pin.VERSION_PIN]):
         (old.root / "calitune-version.txt").write_text(value)
         assert_asks_for_an_upgrade(old, "python", "-m", "stages.probe")
     assert_asks_for_an_upgrade(old, "calitune", "plan")
     assert "stages/probe.py" in {change.name for change in upgrade_project(old.root).changes}
 
 
-@one_release
-def test_so_do_todays_scripts_under_later_code_with_the_same_version(old, checkout):
-    upgrade_project(old.root)
-    old.commit()
-    later = {"PYTHONPATH": str(checkout.root)}
-    (checkout.root / "calitune/core/files.py").rename(checkout.root / "calitune/core/moved.py")
-    code = "from calitune.project.pin import identity; print(identity())"
-    for value in (pin.identity(), old.run("python", "-c", code, **later)):
-        (old.root / "calitune-version.txt").write_text(value)
-        [line] = old.run("python", "-m", "stages.probe", fails=True, **later).splitlines()
-        assert "`calitune upgrade`" in line
+def test_the_values_that_keep_old_results_are_for_parameters_that_the_release_lacked(
+    release, released
+):
+    had = dotted(yaml.safe_load(released.bytes("params.yaml")))
+    for added_in, values in OLD_BEHAVIOUR.items():
+        assert {key in had for key in values} == {added_in <= release}, added_in
+
+
+def test_an_edited_script_is_set_aside_and_named(old):
+    edited = old.bytes("stages/probe.py") + b"# mine\n"
+    (old.root / "stages/probe.py").write_bytes(edited)
+    said = old.run("calitune", "upgrade")
+    assert "warning: you edited stages/probe.py" in said
+    assert [path.read_bytes() for path in (old.root / "edited-scripts").iterdir()] == [edited]
+    assert not (old.root / "stages").exists()
+    assert old.run("git", "ls-files", "--others", "--modified", "--exclude-standard") == ""
 
 
 @one_release
 @pytest.mark.parametrize(
-    ("name", "committed", "message"),
+    ("name", "message"),
     [
-        ("stages/probe.py", True, "your edits in stages/probe.py"),
-        ("params.yaml", False, "uncommitted work in params.yaml"),
-        ("dvc.yaml", False, "uncommitted work in dvc.yaml"),
+        ("params.yaml", "uncommitted work in params.yaml"),
+        ("dvc.yaml", "uncommitted work in dvc.yaml"),
     ],
 )
-def test_a_refusal_changes_nothing(old, name, committed, message):
+def test_a_refused_upgrade_changes_nothing(old, name, message):
     (old.root / name).write_bytes(old.bytes(name) + b"# mine\n")
-    if committed:
-        old.commit()
     before = old.run("git", "diff", "HEAD") + old.run("git", "status", "--porcelain")
     with pytest.raises(CalituneError, match=message):
         upgrade_project(old.root)
@@ -203,21 +210,21 @@ def test_a_refusal_changes_nothing(old, name, committed, message):
 
 
 @one_release
-def test_it_warns_of_leaks_and_of_what_it_leaves_alone(old):
+def test_upgrade_warns_of_leaks_and_of_what_it_leaves_alone(old):
     edit(old, ".github/review.py", "import json", "import json  # mine")
     old.run("git", "mv", "stages/probe.py", "stages/my_probe.py")
     old.run("git", "add", "--force", "data/prepared/val/images.npy")
     old.commit()
     review, script, leak = upgrade_project(old.root).warnings
     assert ".github/review.py was edited" in review and b"# mine" in old.bytes(".github/review.py")
-    assert "stages/my_probe.py imports" in script and (old.root / "stages/probe.py").exists()
+    assert "stages/my_probe.py imports" in script and (old.root / "stages/.gitignore").exists()
     assert "data/prepared/val/images.npy" in leak and "git rm" in leak
 
 
 @one_release
-def test_it_refuses_a_newer_project_and_a_folder_that_is_none(old, checkout):
+def test_upgrade_refuses_a_newer_project_and_a_folder_that_is_none(old, checkout):
     upgrade_project(old.root)
-    edit(old, "stages/generated.json", pin.identity(), "10.0.0+0123")
+    edit(old, "calitune-version.txt", pin.pins()[pin.VERSION_PIN], "10.0.0+0123")
     with pytest.raises(CalituneError, match="newer than the installed"):
         upgrade_project(old.root)
     with pytest.raises(CalituneError, match="`calitune init` made"):

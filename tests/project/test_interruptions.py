@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from calitune import CalituneError
+from calitune.core.fingerprints import text_digest
 from calitune.project import git, init, pin, upgrade
 from calitune.project.init import create_project
 from calitune.project.upgrade import upgrade_project
@@ -51,32 +52,32 @@ def staged(run, folder):
 @pytest.fixture
 def old(run, project):
     """As an earlier release would have left it, with a launcher of the user's."""
-    record = json.loads((project / pin.GENERATED).read_text())
-    pipeline = "\n".join(record["pipeline"]).replace("pins/probe", "pins/gone")
-    pipeline = pipeline.replace("stages.finetune", "stages.fine")
-    record["pipeline"] = pipeline.splitlines()
-    record["pins"]["pins/gone"] = record["pins"].pop("pins/probe")
-    record["digests"] |= dict.fromkeys(["stages/probe.py", "stages/gone.py"], pin.digest(b"old"))
-    params = (project / "params.yaml").read_text().replace("  bins: 15", "  # bins: 15")
+    pipeline = (project / "dvc.yaml").read_text().replace("calitune.stage ", "stages.")
+    digests = {"stages/probe.py": text_digest(b"old"), "stages/audit.py": text_digest(b"old")}
     texts = {
         "dvc.yaml": pipeline.replace("python -m stages.fine", "torchrun -m stages.fine"),
-        "params.yaml": params,
-        pin.GENERATED: json.dumps(record | {"calitune": "0.2.9"}),
-        **dict.fromkeys(["stages/probe.py", "stages/gone.py", "pins/gone", ".gitignore"], "old"),
+        "dvc.lock": "schema: '2.0'\nstages:\n  audit: {cmd: old}\n  report: {cmd: old}\n",
+        "params.yaml": (project / "params.yaml").read_text().replace("  bins:", "  # bins:"),
+        "stages/generated.json": json.dumps({"calitune": "0.3.0", "digests": digests}),
+        "stages/audit.py": "edited",
+        **dict.fromkeys(["stages/probe.py", "pins/core", ".gitignore", pin.VERSION_PIN], "old"),
         ".dvc/config": "",
     }
     for name, text in texts.items():
+        (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(text)
-    run(project, "git", "rm", "pins/probe", ".dvcignore")
+    run(project, "git", "rm", pin.TRAINING_PIN, ".dvcignore")
     run(project, "git", "add", ".")
     run(project, "git", "commit", "-m", "An earlier release")
     return project
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-def test_upgrade(run, old, is_cut_off, tmp_path, stride):
+def test_an_upgrade_that_is_cut_off_at_any_step_is_finished_by_another(
+    run, old, is_cut_off, tmp_path, stride
+):
     unbroken = shutil.copytree(old, tmp_path / "unbroken")
-    assert len(upgrade_project(unbroken).changes) == 10
+    assert len(upgrade_project(unbroken).changes) == 12
     for step in itertools.count(stride - 1, stride):
         folder = shutil.copytree(old, tmp_path / str(step))
         if not is_cut_off(step, upgrade_project, folder):
@@ -86,24 +87,26 @@ def test_upgrade(run, old, is_cut_off, tmp_path, stride):
     assert step > 15
 
 
-def test_an_upgrade_that_git_could_not_stage(run, old):
+def test_an_upgrade_that_git_could_not_stage_is_staged_by_another(run, old):
     (old / ".git/index.lock").touch()
     with pytest.raises(CalituneError, match=r"index\.lock"):
         upgrade_project(old)
     (old / ".git/index.lock").unlink()
-    assert len(upgrade_project(old).changes) == 10 and "pins/probe" in staged(run, old)
+    assert len(upgrade_project(old).changes) == 12 and "edited-scripts/audit.py" in staged(run, old)
     assert upgrade_project(old).changes == []
 
 
 def test_upgrade_stages_none_of_the_users_own_edits(run, project):
-    for name in ("params.yaml", "dvc.yaml", ".gitignore", "stages/probe.py"):
+    for name in ("params.yaml", "dvc.yaml", ".gitignore", ".github/review.py"):
         (project / name).write_text((project / name).read_text() + "# mine\n")
     assert upgrade_project(project).changes == []
     assert run(project, "git", "diff", "--staged") == ""
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-def test_init(run, project, write_pictures, is_cut_off, tmp_path, stride):
+def test_an_init_that_is_cut_off_at_any_step_is_finished_by_another(
+    run, project, write_pictures, is_cut_off, tmp_path, stride
+):
     for step in itertools.count(stride - 1, stride):
         folder = tmp_path / str(step)
         arguments = (folder, write_pictures(folder / "data/images"), None, [])
@@ -112,13 +115,13 @@ def test_init(run, project, write_pictures, is_cut_off, tmp_path, stride):
         assert create_project(*arguments) == []
         assert staged(run, folder) == staged(run, project), step
         assert run(folder, "git", "status", "--porcelain") == ""
-    assert step > 30
+    assert step > 20
 
 
 def test_init_says_what_to_do_where_it_cannot_finish(run, write_pictures, is_cut_off, tmp_path):
     folder, images = tmp_path / "project", write_pictures(tmp_path / "images")
     (folder / ".git/hooks").mkdir(parents=True)  # as far as a killed `git init` got
-    assert is_cut_off(25, create_project, folder, images, None, [])
+    assert is_cut_off(8, create_project, folder, images, None, [])
     with pytest.raises(CalituneError, match=r"did not finish, .* params\.yaml\. Repeat .* move"):
         create_project(folder, images, None, ["seed=1"])
     (folder / "params.yaml").unlink()

@@ -24,7 +24,7 @@ def later(tmp_path, monkeypatch):
     for name in ("calitune", "stages", ".github"):
         shutil.copytree(paths.TEMPLATE / name, copy / name)
     (copy / "weights").mkdir()
-    for name in ("dvc.yaml", "params.yaml", *template.COURTESIES):
+    for name in ("dvc.yaml", "params.yaml", *template.STARTERS):
         shutil.copy(paths.TEMPLATE / name, copy / name)
     monkeypatch.setenv("PYTHONPATH", str(copy), prepend=os.pathsep)
     return copy
@@ -32,14 +32,11 @@ def later(tmp_path, monkeypatch):
 
 def record_a_run(run, folder):
     """Have DVC record every stage as up to date, with a placeholder for each output."""
-    for entry in yaml.safe_load((folder / "dvc.yaml").read_text())["stages"].values():
-        stage = entry.get("do", entry)
+    for stage in yaml.safe_load((folder / "dvc.yaml").read_text())["stages"].values():
         for out in (*stage.get("outs", []), *stage.get("metrics", [])):
-            name = out if isinstance(out, str) else next(iter(out))
-            for regime in entry.get("foreach", [""]):
-                path = folder / name.replace("${key}", regime)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text("{}")
+            path = folder / (out if isinstance(out, str) else next(iter(out)))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("{}")
     run(folder, "dvc", "commit", "--force")
     run(folder, "git", "add", ".")
     run(folder, "git", "commit", "-m", "Record a run")
@@ -58,27 +55,16 @@ def test_dvc_reruns_only_what_changed(run, project, later):
             (project / folder / name).write_text("left by another program")
     assert stale(run, project) == set()
 
-    (later / "calitune/reporting/new.py").write_text("# A better report\n")
+    for name in ("reporting/findings", "decisions"):
+        (later / "calitune" / name / "new.py").write_text("# Better\n")
     said = run(project, *CALITUNE, "upgrade")
-    assert "calitune-version.txt" in said and "pins/" not in said
-    after_the_report = stale(run, project)
-    assert {"report"} <= after_the_report <= {"diagnose", "bundle", "evaluate", "report"}
+    assert "calitune-version.txt" in said and "calitune-training.txt" not in said
+    assert stale(run, project) == {"calibrate", "evaluate", "report"}
 
     run(project, "git", "commit", "-m", "Upgrade")
     (later / "calitune/finetune/new.py").write_text("# A better loop\n")
-    assert "pins/finetune: updated" in run(project, *CALITUNE, "upgrade")
-    assert stale(run, project) == after_the_report | {"finetune"}
-
-
-def test_upgrade_adds_and_removes_pins(run, project, later):
-    ours = (later / "dvc.yaml").read_text()
-    (later / "dvc.yaml").write_text(ours.replace("calitune/checks", "calitune/planning"))
-    said = run(project, *CALITUNE, "upgrade")
-    assert "pins/checks: removed" in said and "pins/planning: added" in said
-    pins = set(run(project, "git", "ls-files", "pins").split())
-    assert pins == {f"pins/{path.name}" for path in (project / "pins").iterdir()}
-    words = (project / "dvc.yaml").read_text().split()
-    assert pins == {word.strip("[],") for word in words if "pins/" in word}
+    assert "calitune-training.txt: updated" in run(project, *CALITUNE, "upgrade")
+    assert {"probe", "finetune", "report"} < stale(run, project)
 
 
 def test_clutter_and_line_ends_change_no_pin(run, later):
@@ -94,17 +80,15 @@ def test_clutter_and_line_ends_change_no_pin(run, later):
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("0123456789abcdef\n")])
 def test_a_wrong_pin_stops_every_stage_until_an_upgrade(project, monkeypatch, spoil):
     monkeypatch.chdir(project)
-    spoil(project / "pins/finetune")
-    with pytest.raises(CalituneError, match=r"pins/finetune, .* `calitune upgrade`"):
+    spoil(project / pin.TRAINING_PIN)
+    with pytest.raises(CalituneError, match=r"calitune-training.txt, .* `calitune upgrade`"):
         pin.check_pin()
-    assert [change.name for change in upgrade_project(project).changes] == ["pins/finetune"]
+    assert [change.name for change in upgrade_project(project).changes] == [pin.TRAINING_PIN]
     pin.check_pin()
 
 
 def test_a_projects_pipeline_looks_like_ours():
-    ours, theirs = (paths.TEMPLATE / "dvc.yaml").read_text(), template.pipeline().text()
+    ours, theirs = (paths.TEMPLATE / "dvc.yaml").read_text(), template.pipeline()
     assert max(map(len, theirs.splitlines())) <= 100
     assert len(theirs.splitlines()) <= len(ours.splitlines())
-    comments = [line for line in ours.splitlines() if line.startswith(" ") and "# " in line]
-    assert comments and set(comments) <= set(theirs.splitlines())
-    assert "calitune/" not in theirs
+    assert "calitune/" not in theirs and "stages/" not in theirs and "stages." not in theirs

@@ -11,7 +11,7 @@ from calitune.project import settings
 # Each program stops at the end of its start-up, and then asks the libraries.
 STARTS = {
     "a command": "from calitune.cli import main; main.app = ask; main.main()",
-    "a stage": "import stages; ask()",
+    "a stage": "from calitune.pipeline.stage import run_stage; run_stage(lambda *_: ask())",
 }
 ASK = """
 import os, sys
@@ -33,7 +33,8 @@ def defaults(monkeypatch):
 
 
 @pytest.mark.parametrize("start", STARTS)
-def test_our_processes_turn_it_off_before_the_imports(run, defaults, tmp_path, start):
+def test_our_processes_turn_telemetry_off_before_the_imports(run, defaults, tmp_path, start):
+    (tmp_path / "params.yaml").write_text("seed: 0")
     assert run(tmp_path, sys.executable, "-c", ASK + STARTS[start]) == "1 1\n"
 
 
