@@ -41,7 +41,8 @@ def test_wrong_labels_come_first_and_are_counted():
         wrong[s.row] and s.id == str(s.row) and s.label != s.suggested for s in audit.suspects
     )
     [finding] = audit.findings
-    assert finding.code == "suspect_labels" and f"About {audit.estimated_wrong} " in finding.message
+    assert finding.code == "suspect_labels" and finding.table == "suspects.csv"
+    assert (finding.wrong, finding.labels) == (audit.estimated_wrong, 2000)
 
 
 @pytest.mark.parametrize("spread", [0.0, 1.0, 4.0])
@@ -51,7 +52,7 @@ def test_a_weak_models_own_mistakes_are_seldom_blamed_on_the_labels(spread, rows
     assert sum(alarms) <= 3
 
 
-def test_with_several_labels_a_row_is_as_suspect_as_its_least_likely_cell():
+def test_a_multi_label_row_is_as_suspect_as_its_least_likely_cell():
     random = np.random.default_rng(0)
     logits = 10 * random.normal(size=(1000, 4))
     cells = (logits + random.logistic(size=logits.shape) > 0).astype(np.int8)
@@ -63,7 +64,7 @@ def test_with_several_labels_a_row_is_as_suspect_as_its_least_likely_cell():
     assert table.iloc[0].tolist()[:3] == ["0", "a|b", "a|c"]
     assert roc_auc_score(wrong.any(1)[table.index], table["score"]) > 0.9
     assert audit.estimated_wrong == pytest.approx(wrong.sum(), rel=0.25)
-    assert "of the 3,999 " in audit.findings[0].message
+    assert audit.findings[0].labels == 3999  # the known cells
 
 
 def recompressed(picture):
@@ -94,7 +95,7 @@ def test_resized_and_recompressed_copies_are_named_only_across_splits(probe):
     )
     [finding] = find_copies(pool, pool_features, held_out, test_features)
     assert finding.code == "near_duplicates"
-    assert ": train6 ≈ test24; train7 ≈ val24; val6 ≈ test25." in finding.message
+    assert finding.pairs == [("train6", "test24"), ("train7", "val24"), ("val6", "test25")]
 
 
 def test_digits_that_only_look_alike_are_no_copies(probe, digits):

@@ -17,6 +17,7 @@ from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import choose_recipe, finetune
 from calitune.probe.probe import solve_probe, train_probe
 from calitune.probe.ridge import fresh_probe
+from calitune.reporting.findings import message_of
 from tests.checks.diagnosing import diagnosed
 
 pytestmark = pytest.mark.slow
@@ -41,7 +42,7 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
     planted = {"base_lr": 0.1, "decay": 1}
     _, diagnosis = examine(**planted)
     assert codes(diagnosis) == {"below_probe", "feature_drift", "forgetting"}
-    advice = dict(re.findall(r"-S finetune\.(\w+)=(\S+)", diagnosis.findings[0].message))
+    advice = dict(re.findall(r"-S finetune\.(\w+)=(\S+)", message_of(diagnosis.findings[0])))
     run, diagnosis = examine(**planted | advice)
     assert codes(diagnosis) == set()
     assert run.history[-1].val_accuracy > 0.9
@@ -62,7 +63,7 @@ def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
 def test_a_random_head_at_too_low_a_rate_is_below_the_probe_and_nothing_else(examine):
     _, diagnosis = examine(base_lr=1e-5, head_init="random", epochs=1, freeze_stages=2)
     assert codes(diagnosis) == {"below_probe"}
-    assert "finetune.head_init=probe" in diagnosis.findings[0].message
+    assert diagnosis.findings[0].advice["finetune.head_init"] == "probe"
     stem = diagnosis.stages[0]
     assert (stem.rate, stem.similarity, stem.weight_change) == (0, pytest.approx(1), 0)
 
@@ -75,7 +76,7 @@ def test_without_batchnorm_no_policy_is_advised(create, pool):
     right = replace(start.val, logits=np.eye(10)[start.val.targets])
     diagnosis = diagnosed(replace(start, val=right), run, pool)
     [finding] = diagnosis.findings
-    assert not diagnosis.has_batchnorm and "bn_policy" not in finding.message
+    assert not diagnosis.has_batchnorm and "finetune.bn_policy" not in finding.advice
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_without_batchnorm_no_policy_is_advised(create, pool):
 def test_statistics_from_tiny_or_few_batches_are_a_batchnorm_collapse(examine, settings):
     _, diagnosis = examine(bn_policy="train", **settings)
     [finding] = [f for f in diagnosis.findings if f.code == "bn_collapse"]
-    assert finding.message.endswith("-S finetune.bn_policy=frozen_stats")
+    assert finding.advice == {"finetune.bn_policy": "frozen_stats"}
 
 
 def test_similarity_is_linear_cka():

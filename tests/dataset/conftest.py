@@ -12,6 +12,7 @@ from PIL import Image
 from calitune.core import paths, progress
 from calitune.core.dataset import DatasetInfo
 from calitune.core.split import Split
+from calitune.dataset.census import Census
 from calitune.dataset.prepare import prepare
 from calitune.pipeline.params import parse_params
 
@@ -67,6 +68,7 @@ def run(source):
         return SimpleNamespace(
             manifest=manifest,
             census=json.loads(paths.CENSUS.read_bytes()),
+            findings=Census.load(paths.CENSUS).findings,
             info=DatasetInfo.load(paths.DATASET),
             stores={split: Split.load(paths.store(split)) for split in ("train", "val", "test")},
             files={Path(*path.parts[2:]).as_posix(): path.read_bytes() for path in files},

@@ -11,6 +11,7 @@ from calitune.core.errors import CalituneError
 from calitune.dataset.params import DataParams
 from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import apply_overrides
+from calitune.reporting.findings import message_of
 
 pytestmark = pytest.mark.slow
 
@@ -184,12 +185,18 @@ def options_in(text):
     return [apply_overrides({}, shlex.split(line)[1::2])["data"] for line in lines]
 
 
+def init_advice(source):
+    """The text that `calitune init` prints about the source."""
+    found = suggest_options(source, DataParams())
+    return "\n".join(each if isinstance(each, str) else message_of(each) for each in found)
+
+
 def advice_in(result):
     """The first changes that each finding about something unused asks for."""
     changes = []
-    for finding in result.census["findings"]:
-        if finding["code"].startswith("unused_"):
-            sentence = re.search(r"To keep [^,]+, set (.+?)(\. If|\.$)", finding["message"])[1]
+    for finding in result.findings:
+        if finding.code.startswith("unused_"):
+            sentence = re.search(r"To keep [^,]+, set (.+?)(\. If|\.$)", message_of(finding))[1]
             changes += [change.replace(" to ", "=") for change in sentence.split(" and ")]
     return apply_overrides({}, changes).get("data", {})
 
@@ -214,7 +221,7 @@ def test_following_the_advice_gives_the_manifest_meant(lay_out, run, source, nam
     tables, files, labels, splits, groups = LAYOUTS[name]
     lay_out(name)
     if start == "init":
-        [data] = options_in("\n".join(suggest_options(source, DataParams()))) or [{}]
+        [data] = options_in(init_advice(source)) or [{}]
         result = run(**data)
         assert not advice_in(result)
     else:
@@ -232,7 +239,7 @@ def test_where_the_choice_is_open_each_option_is_listed_and_works(run, put, sour
         put(file)
     (source / "a.csv").write_text(csv(file=FLAT, colour=[*"rgb"] * 8, kind=LABELS))
     (source / "b.csv").write_text(csv(path=FLAT, label=[*"xy"] * 12))
-    text = "\n".join(suggest_options(source, DataParams()))
+    text = init_advice(source)
     assert "several ways" in text and "seem to fit" not in text
     classes = [run(**data).info.classes for data in options_in(text)]
     assert classes == [[*"bgr"], ["elm", "red oak"], [*"xy"]]
@@ -242,8 +249,7 @@ def test_a_table_is_not_taken_for_a_licence_by_its_name(put, source):
     for file in FLAT:
         put(file)
     (source / "license_plates.csv").write_text(csv(path=FLAT, label=LABELS))
-    advice = "\n".join(suggest_options(source, DataParams()))
-    assert options_in(advice) == [{"table": "license_plates.csv"}]
+    assert options_in(init_advice(source)) == [{"table": "license_plates.csv"}]
 
 
 def test_images_in_no_row_are_counted(lay_out, run, capsys):
@@ -299,11 +305,12 @@ def test_other_columns_are_named_and_move_no_image(run, put, source, columns, co
     plain = run(table="t.csv").manifest
     (source / "t.csv").write_text(csv(path=FLAT, label=LABELS, **columns))
     result = run(table="t.csv")
-    assert {finding["code"] for finding in result.census["findings"]} == {code} - {None}
+    assert {finding.code for finding in result.findings} == {code} - {None}
     assert result.manifest == plain
     if code == "unused_splits":
-        assert "add a column named split" in result.census["findings"][0]["message"]
-        assert run(table="t.csv", split_column=None).census["findings"] == []
+        assert {(f.column, f.is_readable) for f in result.findings} == {(c, False) for c in columns}
+        assert "add a column named split" in message_of(result.findings[0])
+        assert run(table="t.csv", split_column=None).findings == []
 
 
 def test_two_files_that_were_uploaded_under_one_name_are_named(lay_out, run, put):

@@ -42,7 +42,7 @@ def test_only_new_content_and_new_settings_are_decoded(reused, put, source):
     assert not any(b"MRN7" in file.read_bytes() for file in FOLDER.iterdir())
 
 
-def test_damage_costs_only_time(reused):
+def test_a_damaged_cache_entry_is_decoded_again(reused):
     reused()
     emptied, cut, zeroed, swapped, other, *_ = FOLDER.iterdir()
     emptied.write_bytes(b"")
@@ -52,12 +52,12 @@ def test_damage_costs_only_time(reused):
     assert (reused(), reused()) == (7, 11)
 
 
-def test_a_folder_that_cannot_be_written_costs_only_time(reused):
+def test_an_unwritable_cache_folder_changes_no_result(reused):
     FOLDER.write_text("a file in its place")
     assert (reused(), reused()) == (0, 0)
 
 
-def test_what_was_used_longest_ago_goes_first(reused):
+def test_the_least_recently_used_entries_are_evicted_first(reused):
     limit = 80_000  # a run keeps about 60,000 bytes
     for size in (16, 17, 18):
         reused(limit=limit, image_size=size)

@@ -54,7 +54,7 @@ def test_a_misspelt_class_and_a_broken_file_can_be_corrected(correct, put, sourc
         ("cat/1.png,cat,dog,0.93", "(?s)4 cells.*id,new_label"),
     ],
 )
-def test_faults_are_named(correct, rows, message):
+def test_a_bad_row_of_corrections_is_refused_with_its_line(correct, rows, message):
     with pytest.raises(CalituneError, match=message):
         correct(rows)
 

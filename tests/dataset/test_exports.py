@@ -50,7 +50,7 @@ def suggested(source, **data):
         ),
     ],
 )
-def test_columns_of_0_and_1_however_saved(run, clean, source, save):
+def test_columns_of_0_and_1_are_read_however_the_table_was_saved(run, clean, source, save):
     save(source / "t.csv")
     data = suggested(source)
     assert data["label_columns"] == ["MEL", "NA", "UNK"]
@@ -88,7 +88,9 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(run, clean, sour
     ],
 )
 @pytest.mark.parametrize("form", ["csv", "json-min", "json"])
-def test_label_studio(run, clean, source, address, form):
+def test_label_studio_exports_are_read_under_the_suggested_options(
+    run, clean, source, address, form
+):
     rows = [
         {"id": n, "annotator": n % 2, "choice": LABELS[n], "image": address.format(n)}
         for n in range(12)
@@ -137,7 +139,7 @@ def test_several_labels_in_a_cell_are_refused_as_multi_label(run, clean, source,
     assert result.manifest["pets/pet 0.jpg"][0] in ("MEL|Mass", "MEL|NA")
 
 
-def test_label_studios_lists_are_several_labels(run, clean, source):
+def test_label_studios_lists_of_choices_are_multi_label(run, clean, source):
     cells = ['{"choices":["MEL","NA"]}'] * 3 + LABELS[3:]
     PLAIN.assign(label=cells).to_csv(source / "t.csv", index=False)
     assert run(table="t.csv").manifest["pets/pet 0.jpg"][0] == "MEL|NA"
@@ -153,7 +155,7 @@ def test_a_comma_or_bar_may_belong_to_a_name(run, clean, source):
 
 
 @pytest.mark.parametrize(("cell", "message"), [(1, "multi-label.*MEL and UNK"), (2, "holds '2")])
-def test_columns_hold_one_1_a_row(run, clean, source, cell, message):
+def test_single_label_columns_must_be_one_hot(run, clean, source, cell, message):
     ONE_HOT.assign(UNK=[cell] + [0] * 11).to_csv(source / "t.csv", index=False)
     with pytest.raises(CalituneError, match=message):
         run(table="t.csv", path_column="image", label_columns=["MEL", "NA", "UNK"], task="single")
@@ -168,7 +170,7 @@ def test_split_names_are_not_merged_or_misread_in_silence(run, clean, source, ca
         run(table="t.csv")
 
 
-def test_a_table_that_was_not_named_or_has_no_header(run, clean, source):
+def test_an_unnamed_table_is_suggested_and_a_missing_header_is_inferred(run, clean, source):
     PLAIN.to_csv(source / "t.csv", index=False)
     with pytest.raises(CalituneError, match=r"(?s)one class only.*-S data\.table=t\.csv"):
         run()
@@ -192,9 +194,9 @@ def test_init_prints_options_that_dvc_reads_too(clean, source, tmp_path):
 
 def test_a_placeholder_in_the_group_column_is_named(run, clean, source):
     PLAIN.assign(patient=[*"abcd", *["NA"] * 8]).to_csv(source / "t.csv")
-    finding, *_ = run(table="t.csv", group_column="patient").census["findings"]
-    assert finding["code"] == "large_group"
-    assert "'NA' holds 8 of 12" in finding["message"]
+    finding, *_ = run(table="t.csv", group_column="patient").findings
+    assert finding.code == "large_group"
+    assert (finding.placeholder, finding.images, finding.total) == ("NA", 8, 12)
 
 
 def test_exclude_settles_an_id_that_matches_a_mask_too(run, clean, source, put):

@@ -66,7 +66,7 @@ def test_an_unlabelled_test_folder_is_skipped_and_replaced(run, fill, capsys):
         (["cat", "cat ", "caf\u00e9", "cafe\u0301"], ["café", "cat"]),
     ],
 )
-def test_which_folders_are_classes(run, fill, folders, classes):
+def test_class_folders_are_found_tidied_and_ordered(run, fill, folders, classes):
     fill(*folders)
     assert run().info.classes == classes
 
@@ -94,9 +94,8 @@ def test_a_linked_folder_is_read_with_a_warning(run, fill, source):
     (source / "dog").symlink_to(source.parent / "elsewhere")
     result = run()
     assert result.info.classes == ["cat", "dog"]
-    (finding,) = result.census["findings"]
-    assert finding["code"] == "linked_folders"
-    assert "(dog)" in finding["message"]
+    (finding,) = result.findings
+    assert (finding.code, finding.folders) == ("linked_folders", ["dog"])
 
 
 def test_val_can_be_the_held_out_set(run, fill):

@@ -24,23 +24,23 @@ def images(label, count, split="train", per_group=None):
     ]
 
 
-def fuse_batchnorm(entries, digests=None, own_val=False, **params):
+def folds_of(entries, digests=None, own_val=False, **params):
     return assign_folds(entries, digests or {}, DataParams(**params), own_val)
 
 
 def folds_by_id(entries, **params):
-    return {entry.id: entry.fold for entry in fuse_batchnorm(entries, **params).entries}
+    return {entry.id: entry.fold for entry in folds_of(entries, **params).entries}
 
 
 def test_folds_are_stratified_and_even():
-    entries = fuse_batchnorm(images("a", 52) + images("b", 11) + images("c", 2, "val")).entries
+    entries = folds_of(images("a", 52) + images("b", 11) + images("c", 2, "val")).entries
     assert [n for _, n in Counter(entry.fold for entry in entries).most_common()] == [13] * 5
     for label in "abc":
         counts = [sum(e.label == label and e.fold == fold for e in entries) for fold in range(5)]
         assert max(counts) - min(counts) <= 1
 
 
-def test_only_the_seed_and_the_pool_decide():
+def test_folds_depend_only_on_the_seed_and_the_images_not_held_out():
     pool = images("a", 30) + images("b", 30)
     folds = folds_by_id(pool)
     assert folds_by_id(pool[::-1]) == folds != folds_by_id(pool, split_seed=1)
@@ -60,7 +60,7 @@ def test_groups_stay_whole_and_every_fold_leaves_each_class_to_train_on(rows, co
     assume(min(Counter(label for label, _ in set(rows)).values()) >= 2)
     assume(len({group for _, group in rows}) >= count + 1)
     spread = defaultdict(set)
-    for entry in fuse_batchnorm(entries, folds=count).entries:
+    for entry in folds_of(entries, folds=count).entries:
         spread[entry.group].add(entry.fold)
         spread[entry.label].add(entry.fold)
     assert all(len(folds) == 1 for name, folds in spread.items() if name.startswith("g"))
@@ -71,7 +71,7 @@ def test_groups_stay_whole_and_every_fold_leaves_each_class_to_train_on(rows, co
 def test_copies_share_a_fold_across_train_and_val():
     train, val = images("a", 20), images("a", 20, "val")
     digests = {entry.id: entry.id.rpartition("/")[2].encode() for entry in train + val}
-    folds = [entry.fold for entry in fuse_batchnorm(train + val, digests).entries]
+    folds = [entry.fold for entry in folds_of(train + val, digests).entries]
     assert folds[:20] == folds[20:]
 
 
@@ -87,8 +87,8 @@ def test_copies_share_a_fold_across_train_and_val():
         (images("lone", 1), {}, 0),
     ],
 )
-def test_what_the_parameter_becomes(val, options, count):
-    result = fuse_batchnorm(images("a", 20) + val, **options)
+def test_auto_cross_validates_only_where_validation_is_small_and_not_the_users(val, options, count):
+    result = folds_of(images("a", 20) + val, **options)
     assert result.count == count
     assert result.choice.startswith(f"folds: {count}")
     assert {entry.fold for entry in result.entries} == set(range(count or 5))
@@ -96,11 +96,11 @@ def test_what_the_parameter_becomes(val, options, count):
 
 def test_too_little_data_lowers_auto_and_refuses_a_number():
     four_groups = images("a", 10, per_group=5) + images("b", 10, per_group=5)
-    assert fuse_batchnorm(four_groups).count == 4
+    assert folds_of(four_groups).count == 4
     with pytest.raises(CalituneError, match="only 4 groups"):
-        fuse_batchnorm(four_groups, folds=5)
+        folds_of(four_groups, folds=5)
     with pytest.raises(CalituneError, match="all images of 'c' fall in one fold"):
-        fuse_batchnorm(four_groups + images("c", 3, per_group=3), folds=2)
+        folds_of(four_groups + images("c", 3, per_group=3), folds=2)
 
 
 def test_the_stores_hold_the_folds_and_the_manifest_its_splits(run, fill, capsys):

@@ -49,7 +49,9 @@ def pictures(types, bands):
     st.sampled_from([None, "zlib", "lzw", "packbits", "zstd"]),
     st.sampled_from([{}, {"tile": (16, 16)}, {"rowsperstrip": 3}, {"bigtiff": True}]),
 )
-def test_tiff(values, layout, byteorder, compression, options):
+def test_a_tiff_of_any_type_layout_and_compression_is_read_exactly(
+    values, layout, byteorder, compression, options
+):
     stored = values.transpose(2, 0, 1) if layout in ("separate", "pages") else values
     options = options | {"byteorder": byteorder, "compression": compression}
     if layout != "unsaid":
@@ -61,7 +63,7 @@ def test_tiff(values, layout, byteorder, compression, options):
 
 @seeded
 @given(pictures(["u1", "u2"], [1, 2, 3, 4]), st.sampled_from(["png", "jp2", "j2k"]))
-def test_png_and_jpeg_2000(values, kind):
+def test_png_and_jpeg_2000_are_read_exactly_at_8_and_16_bits(values, kind):
     if kind == "png":
         content = imagecodecs.png_encode(values)
     else:
@@ -70,11 +72,12 @@ def test_png_and_jpeg_2000(values, kind):
 
 
 @pytest.mark.parametrize(("magic", "bands"), [(b"P5", 1), (b"P6", 3)])
-def test_netpbm_keeps_its_units_unless_the_model_learnt_pillows(magic, bands):
+def test_netpbm_keeps_its_units_except_under_the_window_bits(magic, bands):
     values = noise(0, 0, 4096, (16, 16, bands))
     content = magic + b"\n# a camera\n16 16\n4095\n" + values.astype(">u2").tobytes()
     assert np.array_equal(read(content).values, values)
-    assert np.abs(load_image(content, SCREEN).pixels - values / 4095 * 255).max() < 1
+    bits = SCREEN.replace(window="bits")
+    assert np.abs(load_image(content, bits).pixels - values / 4095 * 255).max() < 1
 
 
 @seeded
@@ -93,7 +96,7 @@ def test_dicom_is_rescaled(values, syntax, rescaling):
     "syntax",
     ["JPEGLosslessProcess14_1", "JPEGLSLossless", "JPEG2000Lossless", "ImplicitVRLittleEndian"],
 )
-def test_dicom_in_other_syntaxes(tmp_path, syntax):
+def test_dicom_in_other_lossless_syntaxes_is_read_exactly(tmp_path, syntax):
     values, path = noise(0, 0, 4096, (64, 48)), tmp_path / "a.dcm"
     path.write_bytes(dicom(values, bits=12))
     reader, change, writer = (
@@ -126,7 +129,7 @@ def edited(content, syntax=None, without=(), **tags):
     return file.getvalue()
 
 
-def test_dicom_in_12_bit_jpeg():
+def test_dicom_in_12_bit_jpeg_keeps_its_depth():
     values = np.add.outer(np.arange(64), np.arange(48)).astype(np.uint16) * 37
     frame = bytes(imagecodecs.jpeg8_encode(values, level=100, bitspersample=12))
     pixels = pydicom.encaps.encapsulate([frame], fragments_per_frame=2, has_bot=False)
@@ -142,7 +145,7 @@ def test_dicom_in_12_bit_jpeg():
         (noise(0, 0, 256, (64, 48, 3), "u1"), "YBR_RCT"),
     ],
 )
-def test_dicom_in_htj2k(values, photometric):
+def test_dicom_in_htj2k_is_read_exactly(values, photometric):
     frame = bytes(imagecodecs.htj2k_encode(values.squeeze(), reversible=True))
     content = edited(
         dicom(values.squeeze(), "RGB" if values.shape[2] == 3 else photometric),
@@ -154,7 +157,7 @@ def test_dicom_in_htj2k(values, photometric):
 
 
 @pytest.mark.parametrize(("prefix", "dtype"), [("Float", "<f4"), ("DoubleFloat", "<f8")])
-def test_dicom_of_floats(prefix, dtype):
+def test_dicom_of_floats_keeps_its_values_and_its_padding(prefix, dtype):
     values = noise(0, -1, 1, dtype=dtype)
     content = edited(
         dicom(noise(0, 0, 9)),
@@ -259,7 +262,7 @@ def huge_jpeg_2000():
 
 
 def huge(kind, layout):
-    """A file of Pillow's, whose header is edited to give 16,000 pixels a side."""
+    """A file of Pillow's, whose header is edited to give 16,000 × 16,000 pixels."""
     file = io.BytesIO()
     Image.new("RGB", (77, 77)).save(file, kind)
     small, large = struct.pack(layout, 77, 77), struct.pack(layout, 16_000, 16_000)

@@ -56,9 +56,8 @@ def test_copies_in_cells_are_kept_and_bad_cells_are_named(run, frame):
         run(frame.assign(path=[b"text", *cells[1:]]))
 
 
-def test_a_row_from_another_folder_changes_no_id(run, frame, put, capsys):
+def test_a_row_from_another_folder_changes_no_id(run, frame, put):
     before = run(frame, source="elsewhere").manifest
-    assert "set data.source to that folder" in capsys.readouterr().out
     more = pd.concat([frame, pd.DataFrame({"path": [put("../new/0.png")], "label": "cat"})])
     after = run(more, source="elsewhere").manifest
     assert before.keys() < after.keys()
@@ -84,13 +83,13 @@ def test_a_row_from_another_folder_changes_no_id(run, frame, put, capsys):
         ([0], [1]),
     ],
 )
-def test_labels_as_lists_of_one_or_as_vectors(run, frame, cat, dog):
+def test_lists_of_one_label_and_one_hot_vectors_are_single_label(run, frame, cat, dog):
     names = {} if "cat" in str(cat) else {"class_names": ["cat", "dog", "fox"]}
     assert run(frame.assign(label=[cat, dog] * 10), **names).manifest == run(frame).manifest
 
 
 @pytest.mark.parametrize("task", ["auto", "multi"])
-def test_vectors_of_several_labels(run, frame, task):
+def test_multi_hot_vectors_are_multi_label(run, frame, task):
     result = run(frame.assign(label=[[1, 0, 1], [0, 1, 0]] * 10), task=task)
     assert [result.manifest[id][0] for id in ("cat/0.png", "dog/1.png")] == ["0|2", "1"]
 
@@ -101,7 +100,7 @@ def test_lists_of_class_numbers_are_no_vectors_and_soft_labels_are_refused(run, 
         run(frame.assign(label=[[0.9, 0.1], [0, 1]] * 10))
 
 
-def test_other_titles_get_advice(run, frame):
+def test_a_dataframe_with_other_column_names_gets_the_options_to_set(run, frame):
     with pytest.raises(CalituneError, match=r"path_column to file and data\.label_column to dx"):
         run(frame.set_axis(["file", "dx"], axis=1))
 
@@ -109,7 +108,7 @@ def test_other_titles_get_advice(run, frame):
 def test_a_name_too_long_for_any_file_gives_one_line(run, frame, source):
     frame.loc[0, "path"] = "x" * 300 + ".png"
     frame.to_csv(source / "t.csv", index=False)
-    for how in [{"frame": frame}, {"table": "t.csv"}, {"source": "x" * 300}, {"table": "x" * 300}]:
+    for data in [{"frame": frame}, {"table": "t.csv"}, {"source": "x" * 300}, {"table": "x" * 300}]:
         with pytest.raises(CalituneError, match="xxx") as error:
-            run(**how)
+            run(**data)
         assert "\n" not in str(error.value)

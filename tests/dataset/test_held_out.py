@@ -19,6 +19,7 @@ from calitune.core.split import Split, digest_of, numbered_rows
 from calitune.core.task import task_named
 from calitune.dataset.corrections import Corrections
 from calitune.dataset.entries import Entry, Skipped
+from calitune.dataset.facts import Move
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
 from calitune.dataset.splits import assign_splits
@@ -46,14 +47,18 @@ def images(label, held_out, others):
 
 
 def split(entries, copies=(), corrections=None, **params):
-    """Each id's split, and what is said about moves."""
+    """Each id's split, and the moves that the findings name."""
     digests = {entry.id: b"the same pixels" for entry in copies}
     result = assign_splits(entries, digests, DataParams(**params), corrections)
-    return {e.id: e.split for e in result.entries}, " ".join(f.message for f in result.findings)
+    return {e.id: e.split for e in result.entries}, moves_in(result)
 
 
-def held(chosen):
-    return {id for id, split in chosen.items() if split == "test"}
+def moves_in(result):
+    return [move for finding in result.findings for move in finding.moves]
+
+
+def held(split_of):
+    return {id for id, split in split_of.items() if split == "test"}
 
 
 @seeded
@@ -92,9 +97,9 @@ def test_no_chain_of_changes_moves_an_image(changes, task, grouped, own, random,
             "relabel": [replace(entry, labels=labels()) for entry in some] + rest,
             "correct": entries,
         }[change]
-        chosen, said = split(entries + val, (), corrections, task=task, split_seed=seed)
+        split_of, moves = split(entries + val, (), corrections, task=task, split_seed=seed)
         keys = {e.id: f"group {e.group}" if grouped else e.content for e in entries}
-        assert (held(chosen), said) == ({id for id in keys if drawn(keys[id], seed)}, "")
+        assert (held(split_of), moves) == ({id for id in keys if drawn(keys[id], seed)}, [])
 
 
 @settings(seeded, max_examples=200)
@@ -103,19 +108,19 @@ def test_no_chain_of_changes_moves_an_image(changes, task, grouped, own, random,
     st.integers(0, 99),
 )
 def test_in_any_small_set_units_stay_whole_labels_train_and_every_move_is_named(rows, seed):
-    rows = rows[:4]  # so that the message is not abridged
+    rows = rows[:4]  # the fewer the images, the more often a draw is overridden
     entries = [
         image(n, sorted(row[0]), f"g{row[1]}" if row[1] else None) for n, row in enumerate(rows)
     ]
     digests = {entry.id: bytes([row[2]]) for entry, row in zip(entries, rows, strict=True)}
     entries += [image(name, "e") for name in "xyz"]
     result = assign_splits(entries, digests, DataParams(task="multi", split_seed=seed))
-    said = " ".join(finding.message for finding in result.findings)
+    moved = {id for move in moves_in(result) for id in move.ids}
     places = defaultdict(set)
     for entry in result.entries:
         for link in filter(None, (entry.group, digests.get(entry.id))):
             places[link].add(entry.split)
-        assert drawn(entry.key, seed) == (entry.split == "test") or entry.id in said
+        assert (drawn(entry.key, seed) != (entry.split == "test")) == (entry.id in moved)
     assert all(len(found) == 1 for found in places.values())
     assert {entry.split for entry in result.entries} == {"train", "val", "test"}
     trained = {label for e in result.entries if e.split == "train" for label in e.labels}
@@ -127,35 +132,35 @@ def test_copies_that_were_drawn_differently_move_the_fewer_files():
     first, last, other = entries[0], entries[-1], entries[-2]
     before = held(split(entries)[0])
 
-    chosen, said = split(entries, [first, last])
-    assert held(chosen) == before | {last.id}
-    assert (
-        f"{last.id} moved into the held-out set, as copies stay together (with {first.id}" in said
-    )
+    split_of, moves = split(entries, [first, last])
+    assert held(split_of) == before | {last.id}
+    assert moves == [Move(ids=[last.id], is_held_out=True, cause="copies", because_of=[first.id])]
 
     same_bytes = replace(last, id="again.png")
     assert first.id in held(split([*entries, same_bytes], [first, last, same_bytes])[0])
 
-    chosen, said = split(entries, [first, last, other])
-    assert held(chosen) == before - {first.id}
-    assert f"{first.id} moved out of the held-out set" in said
+    split_of, moves = split(entries, [first, last, other])
+    assert held(split_of) == before - {first.id}
+    assert [(move.ids, move.is_held_out) for move in moves] == [([first.id], False)]
 
 
-def test_a_copy_yields_to_a_group():
+def test_a_copy_of_a_grouped_image_follows_the_group():
     name = next(f"g{number}" for number in count() if not drawn(f"group g{number}"))
     group, entries = [image(f"in {n}", group=name) for n in range(3)], images("a", 5, 20)
-    chosen, said = split(entries + group, [entries[0], group[0]])
-    assert held(chosen) == {entry.id for entry in entries[1:5]}
-    assert f": {entries[0].id} moved out" in said
+    split_of, moves = split(entries + group, [entries[0], group[0]])
+    assert held(split_of) == {entry.id for entry in entries[1:5]}
+    assert [(move.ids, move.is_held_out) for move in moves] == [([entries[0].id], False)]
 
 
 def test_a_class_that_is_all_drawn_gives_up_its_smallest_unit():
     names = islice((f"g{number}" for number in count() if drawn(f"group g{number}")), 3)
     sizes = zip(names, (3, 1, 2), strict=True)
     rare = [image(f"{name} {n}", "b", name) for name, size in sizes for n in range(size)]
-    chosen, said = split(images("a", 5, 20) + rare)
-    assert [chosen[entry.id] for entry in rare] == ["test"] * 3 + ["train"] + ["test"] * 2
-    assert f"{rare[3].id} moved out of the held-out set, as 'b' would have no training" in said
+    split_of, moves = split(images("a", 5, 20) + rare)
+    assert [split_of[entry.id] for entry in rare] == ["test"] * 3 + ["train"] + ["test"] * 2
+    assert moves == [
+        Move(ids=[rare[3].id], is_held_out=False, cause="untrained class", because_of=["b"])
+    ]
 
 
 def test_corrections_take_a_training_image_from_validation_before_the_held_out_set():
@@ -163,22 +168,22 @@ def test_corrections_take_a_training_image_from_validation_before_the_held_out_s
     entries = images("a", 5, 20) + rare
     before, _ = split(entries)
     [trained], [validated] = ([e.id for e in rare if before[e.id] == s] for s in ("train", "val"))
-    chosen, said = split(entries, corrections=Corrections(labels={trained: ("a",)}))
-    assert (chosen, said) == (before | {validated: "train"}, "")
-    chosen, said = split(
+    split_of, moves = split(entries, corrections=Corrections(labels={trained: ("a",)}))
+    assert (split_of, moves) == (before | {validated: "train"}, [])
+    split_of, moves = split(
         entries, corrections=Corrections(labels={trained: ("a",), validated: ("a",)})
     )
-    [moved] = held(before) - held(chosen)
-    assert moved in said and chosen[moved] == "train"
+    [moved] = held(before) - held(split_of)
+    assert [move.ids for move in moves] == [[moved]] and split_of[moved] == "train"
 
 
-@pytest.mark.parametrize(
-    ("held_out", "cause"), [(0, "no image was drawn"), (2, "validation would")]
-)
+@pytest.mark.parametrize(("held_out", "cause"), [(0, "empty test"), (2, "empty val")])
 def test_a_tiny_set_still_has_every_split(held_out, cause):
-    chosen, said = split(images("a", held_out, 3 - held_out) + images("b", held_out, 3 - held_out))
-    assert set(chosen.values()) == {"train", "val", "test"}
-    assert said.count(" moved ") == 1 and cause in said
+    split_of, moves = split(
+        images("a", held_out, 3 - held_out) + images("b", held_out, 3 - held_out)
+    )
+    assert set(split_of.values()) == {"train", "val", "test"}
+    assert [move.cause for move in moves] == [cause]
 
 
 def test_validation_and_folds_are_stratified_and_an_added_image_changes_few():
@@ -199,11 +204,11 @@ def test_validation_and_folds_are_stratified_and_an_added_image_changes_few():
 
 
 @pytest.mark.parametrize("own", [None, "train"])
-def test_exact_cuts_as_the_releases_did(own):
+def test_an_exact_held_out_set_is_cut_by_name_in_the_asked_proportion(own):
     entries = [image(n, split=own) for n in range(50)] + [image("v", split="val")] * bool(own)
-    chosen, _ = split(entries, held_out="exact")
-    assert chosen == split(entries, held_out="exact", split_by="name")[0]
-    assert len(held(chosen)) == 10
+    split_of, _ = split(entries, held_out="exact")
+    assert split_of == split(entries, held_out="exact", split_by="name")[0]
+    assert len(held(split_of)) == 10
 
 
 def held_out_of(result):

@@ -76,9 +76,8 @@ def test_colour_with_12_of_16_bits_used_keeps_its_levels(tmp_path, kind):
     rows = b"".join(b"\0" + row.tobytes() for row in pixels)
     content = png(4, 4, 16, 2, rows) if kind == "png" else tiff(pixels, "deflated" in kind)
     (tmp_path / "a").write_bytes(content)
-    assert (
-        pixels_of(tmp_path / "a", Preprocessing(size=16, fit="squash", white=4095)) == [255, 135, 7]
-    ).all()
+    twelve_bits = SQUASH.replace(window="bits", white=4095)
+    assert (pixels_of(tmp_path / "a", twelve_bits) == [255, 135, 7]).all()
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -121,18 +120,23 @@ def test_each_unreadable_file_gives_its_reason(put, source):
     (source / "empty.png").touch()
     (source / "page.png").write_text("<html>")
     (source / "huge.png").write_bytes(png(20_000, 20_000, 8, 0, b""))
-    put("signed.tif", np.full((4, 4), -5, np.int32))
     reasons = {
         "cut.jpg": "truncated",
         "empty.png": "empty file",
         "page.png": "not a known image format",
         "huge.png": "limit of 250,000,000 pixels",
-        "signed.tif": "negative",
         "absent.png": "no such file",
     }
     for name, reason in reasons.items():
         with pytest.raises(CalituneError, match=reason):
             pixels_of(source / name, SQUASH)
+
+
+def test_negative_values_are_refused_only_under_the_window_bits(put):
+    path = put("signed.tif", np.full((4, 4), -5, np.int32))
+    assert pixels_of(path, SQUASH).shape == (16, 16, 3)
+    with pytest.raises(CalituneError, match="negative"):
+        pixels_of(path, SQUASH.replace(window="bits"))
 
 
 @pytest.mark.parametrize("threads", ["1", "3"])
@@ -186,7 +190,7 @@ def test_memory_running_out_is_not_called_damage(put, monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 2, 8])
 @pytest.mark.parametrize("failing", ["the items", "the work"])
-def test_all_that_came_before_an_error_is_given(monkeypatch, threads, failing):
+def test_threaded_map_yields_every_result_before_an_error(monkeypatch, threads, failing):
     def checked(number):
         if number == 20:
             raise OSError("the camera is gone")

@@ -69,7 +69,7 @@ def test_labels_stay_distinct_text(run_table):
     assert result.manifest[FILES[11]] == ("'=1+1", "test")
 
 
-def test_named_columns_and_groups(run_table):
+def test_named_columns_are_read_and_groups_stay_in_one_split(run_table):
     lesions = [f"lesion {n // 2}" for n in range(12)]
     columns = {"path_column": "image_id", "label_column": "dx", "group_column": "lesion_id"}
     result = run_table(FILES, "aaaaaabbbbbb", lesions, header="image_id,dx,lesion_id", **columns)
@@ -80,14 +80,13 @@ def test_named_columns_and_groups(run_table):
         assert all(numbers.get(FILES[n]) == numbers.get(FILES[n + 1]) for n in range(0, 12, 2))
 
 
-def test_a_group_that_the_users_splits_tear_is_named(run_table):
+def test_a_group_that_spans_the_users_splits_is_named(run_table):
     splits = ["train"] * 6 + ["val"] * 3 + ["test"] * 3
     patients = ["Ada", *[""] * 10, "Ada"]
     header = "path,label,split,patient"
     result = run_table(FILES, LABELS, splits, patients, header=header, group_column="patient")
-    (finding,) = result.census["findings"]
-    assert finding["code"] == "group_overlap"
-    assert "Ada" in finding["message"]
+    (finding,) = result.findings
+    assert (finding.code, finding.by, finding.groups) == ("group_overlap", "group", ["Ada"])
     assert len(set(result.stores["train"].groups)) == 6  # no group is not one big group
 
 

@@ -6,11 +6,12 @@ import pytest
 from calitune.core.errors import CalituneError
 from calitune.dataset.params import DataParams
 from calitune.dataset.sources.suggest import suggest_options
+from calitune.reporting.findings import message_of
 from tests.dataset.writers import dicom, noise
 
 
 def findings(result):
-    return {finding["code"]: finding["message"] for finding in result.census["findings"]}
+    return {finding.code: finding for finding in result.findings}
 
 
 @pytest.mark.parametrize(
@@ -43,38 +44,43 @@ def test_a_stated_layout_takes_names_as_they_are(run, fill):
     assert run(layout="class").info.classes == ["label", "no_label"]
 
 
-def test_splits_below_the_classes(run, fill, source):
+def test_splits_below_the_classes_get_the_layout_that_keeps_them(run, fill, source):
     fill("set/cat/train", "set/cat/test", "set/dog/train", "set/dog/test")
-    message = findings(run())["ambiguous_layout"]
-    assert "data.layout to any/class/split" in message
-    assert suggest_options(source, DataParams()) == [message]
+    found = findings(run())["ambiguous_layout"]
+    assert (found.sign, found.folders) == ("splits inside", ["test", "train"])
+    assert "data.layout to any/class/split" in message_of(found)
+    assert suggest_options(source, DataParams()) == [found]
     result = run(layout="any/class/split")
     assert all(("/test/" in id) == (split == "test") for id, (_, split) in result.manifest.items())
     assert findings(result) == findings(run(layout="any/class")) == {}
 
 
-def test_classes_that_hold_the_same_folders(run, fill):
+def test_classes_that_hold_the_same_folders_are_an_ambiguous_layout(run, fill):
     fill("north/cat", "north/dog", "south/cat", "south/dog")
-    assert "cat, dog. If those are the classes" in findings(run())["ambiguous_layout"]
+    found = findings(run())["ambiguous_layout"]
+    assert (found.sign, found.folders) == ("same folders inside", ["cat", "dog"])
     assert run(layout="any/class").info.classes == ["cat", "dog"]
 
 
-def test_a_class_inside_another(run, fill, capsys):
+def test_a_class_inside_another_is_named_and_can_be_excluded(run, fill, capsys):
     fill("cat", "dog", "cat/dog")
-    assert "cat/dog" in findings(run())["ambiguous_layout"]
+    found = findings(run())["ambiguous_layout"]
+    assert (found.sign, found.folders) == ("class inside another", ["cat/dog"])
     result = run(exclude=["Cat/dog", "fox"])
     assert (len(result.manifest), findings(result)) == (10, {})
     assert "'fox' in data.exclude matches nothing" in capsys.readouterr().out
 
 
-def test_a_folder_a_patient_is_no_doubt(run, fill):
+def test_a_folder_per_patient_is_not_an_ambiguous_layout(run, fill):
     fill("cat/ann", "cat/bo", "dog/cy", "dog/ann")
     assert findings(run()) == {}
 
 
-def test_classes_named_after_splits(run, fill):
+def test_classes_named_after_splits_are_an_ambiguous_layout(run, fill):
     fill("cat_train", "cat_test", "dog_train", "dog_test")
-    assert "cat_test, cat_train" in findings(run())["ambiguous_layout"]
+    found = findings(run())["ambiguous_layout"]
+    assert found.sign == "named as splits"
+    assert found.folders == ["cat_test", "cat_train", "dog_test", "dog_train"]
 
 
 @pytest.mark.parametrize("ink", [1, 255])
@@ -82,7 +88,8 @@ def test_masks_beside_their_images_are_named(run, fill, put, ink):
     fill("cat", "dog")
     for number in range(1, 5):
         put(f"cat/{number}_seg.png", np.tri(8, k=number, dtype=np.uint8) * ink)
-    assert "cat/1_seg.png" in findings(run())["mask_like"]
+    found = findings(run())["mask_like"]
+    assert (found.images, found.examples) == (4, ["cat/1_seg.png"])
     result = run(exclude=["*_seg.png"])
     assert (len(result.manifest), len(result.census["skipped"]), findings(result)) == (10, 4, {})
 
@@ -93,12 +100,13 @@ def test_dicom_patients_are_groups_and_their_ids_are_written_nowhere(run, source
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(dicom(noise(number, 0, 999), PatientID=f"MRN{number % 10}"))
     ungrouped = run()
-    assert "data.group_column: PatientID" in findings(ungrouped)["group_overlap"]
+    overlap = findings(ungrouped)["group_overlap"]
+    assert overlap.by == "patient" and "data.group_column: PatientID" in message_of(overlap)
     grouped = run(group_column="PatientID")
     splits = {(int(id[2:-4]) % 10, split) for id, (_, split) in grouped.manifest.items()}
     assert len(splits) == 10
     assert findings(grouped) == {}
-    assert "MRN" not in capsys.readouterr().out
+    assert "MRN" not in capsys.readouterr().out + message_of(overlap)
     for content in [*ungrouped.files.values(), *grouped.files.values()]:
         assert b"MRN0" not in content and "MRN0".encode("utf-32-le") not in content
 

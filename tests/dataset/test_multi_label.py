@@ -1,4 +1,4 @@
-"""Several labels an image: every form of source, unknown cells, splits and corrections."""
+"""Multi-label data: every form of source, unknown cells, splits and corrections."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -9,6 +9,7 @@ import pytest
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.entries import Entry
+from calitune.dataset.facts import UnlearnableLabels
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import read_labelled
@@ -55,13 +56,13 @@ def test_cells_and_columns_give_the_same_files(run, run_columns, source, separat
     assert run(table="t.csv", label_separator=separator).files == expected.files
 
 
-def test_a_dataframe_of_lists(run, run_columns, source):
+def test_a_dataframe_may_hold_each_images_labels_as_a_list(run, run_columns, source):
     cells = [np.array(tags) if n % 2 else tags for n, tags in enumerate(LISTS)]
     frame = pd.DataFrame({"path": [source / name for name in NAMES], "label": cells})
     assert np.array_equal(targets(run(frame, task="multi")), FLAGS)
 
 
-def test_an_array_of_labels(run):
+def test_a_label_matrix_is_multi_label_unless_it_is_one_hot(run):
     images = np.random.default_rng(0).integers(0, 256, (30, 8, 8), dtype=np.uint8)
     labels = FLAGS.astype(float)
     labels[0, 0], labels[1, 1] = np.nan, -1
@@ -76,7 +77,7 @@ def test_an_array_of_labels(run):
 
 
 @pytest.mark.parametrize(("meaning", "value"), [("left_out", -1), ("absent", 0), ("present", 1)])
-def test_what_an_unknown_cell_means(run_columns, meaning, value, capsys):
+def test_unknown_labels_says_what_a_blank_or_minus_1_means(run_columns, meaning, value, capsys):
     cells, expected = FLAGS.astype(float), FLAGS.copy()
     cells[::4, 0], cells[1::4, 1] = np.nan, -1
     expected[::4, 0] = expected[1::4, 1] = value
@@ -89,8 +90,8 @@ def test_blanks_for_absent_are_not_taken_for_unknown_in_silence(run_columns):
     with pytest.raises(CalituneError, match=r"data\.unknown_labels to absent"):
         run_columns(ticks)
     ticks[:, :2] = FLAGS[:, :2]
-    (finding,) = run_columns(ticks).census["findings"]
-    assert "known to be without 'tree'" in finding["message"]
+    (finding,) = run_columns(ticks).findings
+    assert finding == UnlearnableLabels(never="absent", labels=["tree"])
 
 
 def test_a_label_of_one_image_trains_and_a_label_of_none_is_named(run_columns):
@@ -102,10 +103,10 @@ def test_a_label_of_one_image_trains_and_a_label_of_none_is_named(run_columns):
         assert result.info.folds == 5
     result = run_columns(FLAGS * [1, 1, 0])
     assert result.info.classes == ["car", "sea"]
-    assert "label 'tree'" in result.census["findings"][0]["message"]
+    assert result.findings[0] == UnlearnableLabels(never="present", labels=["tree"])
 
 
-def test_corrections(run_columns):
+def test_a_correction_replaces_all_known_labels_and_moves_no_image(run_columns):
     cells, table = FLAGS.copy(), Path("corrections.csv")
     cells[1] = 1, -1, -1
     before = run_columns(cells)
@@ -124,14 +125,16 @@ def test_corrections(run_columns):
 
 
 def test_another_source_is_read_under_the_models_labels(run_columns, source, tmp_path):
-    how = run_columns().info.preprocessing
+    preprocessing = run_columns().info.preprocessing
     params = DataParams(source=str(source), table="t.csv", label_columns=TAGS)
-    split, census = read_labelled(params, how, ["Tree", "boat", "sea", "car"], tmp_path, "multi")
+    split, census = read_labelled(
+        params, preprocessing, ["Tree", "boat", "sea", "car"], tmp_path, "multi"
+    )
     rows = [int(id.removesuffix(".png")) for id in split.ids]
     assert np.array_equal(split.targets, np.insert(FLAGS[rows, ::-1], 1, -1, axis=1))
-    assert census.size("test") == 30
+    assert census.images["test"] == 30
     with pytest.raises(CalituneError, match="multi-label"):
-        read_labelled(params, how, TAGS, tmp_path)
+        read_labelled(params, preprocessing, TAGS, tmp_path)
 
 
 def scenes(count, seed, per_group=None):

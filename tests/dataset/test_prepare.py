@@ -7,6 +7,7 @@ from PIL import Image
 from calitune.core import paths
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
+from calitune.dataset.facts import Duplicates
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.images import load_image
 from calitune.dataset.prepare import read_labelled
@@ -112,17 +113,17 @@ def test_copies_in_another_format_share_a_split(run, fill, source):
     assert all(
         result.manifest[f"a/{n}.png"] == result.manifest[f"a/again {n}.bmp"] for n in range(10)
     )
-    assert [finding["code"] for finding in result.census["findings"]] == ["held_out_moved"]
+    assert [finding.code for finding in result.findings] == ["held_out_moved"]
 
 
 def test_copies_across_the_users_splits_or_labels_are_named(run, fill, source):
     fill(*OWN_SPLITS, count=2)
     shutil.copy(source / "train/a/0.png", source / "test/a/leak.png")
     shutil.copy(source / "train/a/1.png", source / "train/b/twin.png")
-    leak, twin = run().census["findings"]
-    assert leak["code"] == twin["code"] == "duplicates"
-    assert "test/a/leak.png = train/a/0.png" in leak["message"]
-    assert "train/a/1.png = train/b/twin.png" in twin["message"]
+    assert run().findings == [
+        Duplicates(differ_in="split", copies=[["test/a/leak.png", "train/a/0.png"]]),
+        Duplicates(differ_in="label", copies=[["train/a/1.png", "train/b/twin.png"]]),
+    ]
 
 
 def test_a_hundred_classes_print_on_one_screen(run, fill, capsys):
@@ -153,16 +154,18 @@ def test_a_carriage_return_in_a_name_stays_in_its_row(run, fill, put):
 
 def test_another_source_is_read_whole_under_a_models_classes(fill, source, tmp_path):
     fill("train/Dog", "test/owl", count=2)
-    params, how = DataParams(source=str(source)), Preprocessing(size=16, fit="pad")
-    split, census = read_labelled(params, how, ["owl", "cat", "dog"], tmp_path)
+    params, preprocessing = DataParams(source=str(source)), Preprocessing(size=16, fit="pad")
+    split, census = read_labelled(params, preprocessing, ["owl", "cat", "dog"], tmp_path)
     assert split.targets.tolist() == [0, 0, 2, 2]
     assert census.counts == {"test": [2, 0, 2]}
-    assert np.array_equal(split.images[3], load_image(source / split.ids[3], how).pixels)
+    assert np.array_equal(split.images[3], load_image(source / split.ids[3], preprocessing).pixels)
     with pytest.raises(CalituneError, match="the class 'owl', which the model does not know"):
-        read_labelled(params, how, ["cat", "dog"], tmp_path)
+        read_labelled(params, preprocessing, ["cat", "dog"], tmp_path)
 
 
-def test_scoring_a_sources_training_images_is_said(run, fill, source, tmp_path):
+def test_the_census_warns_that_a_sources_training_images_are_scored_too(
+    run, fill, source, tmp_path
+):
     fill("train/a", "train/b", "test/a")
     info = run().info
     _, census = read_labelled(

@@ -1,4 +1,4 @@
-"""Splits by name, as the releases made them. test_held_out.py has those by content."""
+"""Splits under `data.split_by: name`. test_held_out.py has those by content."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -29,8 +29,8 @@ def splits(entries, digests=None, **params):
 
 
 def test_each_class_is_cut_in_the_asked_shares():
-    chosen = splits(images("a", 200) + images("b", 20) + images("c", 3))
-    assert Counter(f"{id[0]} {split}" for id, split in chosen.items()) == {
+    split_of = splits(images("a", 200) + images("b", 20) + images("c", 3))
+    assert Counter(f"{id[0]} {split}" for id, split in split_of.items()) == {
         **{"a train": 130, "a val": 30, "a test": 40},
         **{"b train": 13, "b val": 3, "b test": 4},
         **{"c train": 1, "c val": 1, "c test": 1},
@@ -66,27 +66,27 @@ def test_an_added_copy_follows_its_original():
 def test_neither_a_group_nor_a_picture_spans_two_splits(rows, seed):
     linked = [Entry(str(n), Path(), (row[0],), None, f"g{row[1]}") for n, row in enumerate(rows)]
     digests = {str(n): bytes([row[2]]) for n, row in enumerate(rows)}
-    chosen = splits(linked + images("a", 3) + images("b", 3), digests, split_seed=seed)
+    split_of = splits(linked + images("a", 3) + images("b", 3), digests, split_seed=seed)
     seen = defaultdict(set)
     for entry in linked:
-        seen[entry.group].add(chosen[entry.id])
-        seen[digests[entry.id]].add(chosen[entry.id])
+        seen[entry.group].add(split_of[entry.id])
+        seen[digests[entry.id]].add(split_of[entry.id])
     assert all(len(found) == 1 for found in seen.values())
-    assert set(chosen.values()) == {"train", "val", "test"}
+    assert set(split_of.values()) == {"train", "val", "test"}
 
 
 def test_a_rare_class_inside_mixed_groups_reaches_every_split():
     rare = [Entry(f"rare/{n}", Path(), ("rare",), None, f"a{n}") for n in range(3)]
-    chosen = splits(images("a", 200, per_group=5) + rare)
-    assert {chosen[entry.id] for entry in rare} == {"train", "val", "test"}
+    split_of = splits(images("a", 200, per_group=5) + rare)
+    assert {split_of[entry.id] for entry in rare} == {"train", "val", "test"}
 
 
 @pytest.mark.parametrize(("own", "missing", "count"), [("test", "val", 15), ("val", "test", 20)])
 def test_a_missing_split_comes_out_of_train(own, missing, count):
     kept = images("a", 7, start=100, split=own)
-    chosen = splits(images("a", 100, split="train") + kept, held_out="exact")
-    assert Counter(chosen.values()) == {"train": 100 - count, missing: count, own: 7}
-    assert {chosen[entry.id] for entry in kept} == {own}
+    split_of = splits(images("a", 100, split="train") + kept, held_out="exact")
+    assert Counter(split_of.values()) == {"train": 100 - count, missing: count, own: 7}
+    assert {split_of[entry.id] for entry in kept} == {own}
 
 
 def test_what_cannot_be_split_is_named():

@@ -140,7 +140,7 @@ def test_the_unlabelled_folder_inside_the_source_is_no_class(run, fill, source):
 
 
 @pytest.mark.parametrize("data", [{}, {"folds": 0}, {"split_by": "name", "held_out": "exact"}])
-def test_chosen_images_train_and_only_random_ones_judge(alone, pile, data):
+def test_chosen_images_only_train_and_random_ones_validate_or_are_held_out(alone, pile, data):
     drawn, free = pile(80)
     random, chosen = free[:30], free[30:50]
     rows = answers(random + drawn[1:], "random") + answers([*chosen[1:], drawn[0]], "chosen")
@@ -169,7 +169,7 @@ def test_answers_move_none_of_the_sources_images(run, fill, pile):
     assert {after[id][1] for id in free} == {"val"}
 
 
-def test_a_class_of_one_answer_trains_or_waits(alone, pile):
+def test_the_only_answer_of_a_class_trains_or_is_skipped_if_held_out(alone, pile):
     drawn, free = pile(60)
     rows = answers(free[:20] + drawn[:4], "random")
     rows += [(free[20], "chosen", "chosen"), (free[21], "drawn", "random")]
@@ -216,7 +216,7 @@ def test_a_broken_unlabelled_file_stops_a_run_only_once_it_has_a_label(alone, pi
         alone([*rows, ("unlabelled/broken.png", "a", "")])
 
 
-def test_several_labels_an_image(alone, pile):
+def test_multi_label_answers_need_the_task_multi(alone, pile):
     drawn, free = pile(40)
     cells = ["a|b", "no label", "b", "A"]
     rows = [(id, cells[n % 4], "random") for n, id in enumerate(free[:20] + drawn)]
@@ -226,7 +226,7 @@ def test_several_labels_an_image(alone, pile):
     assert Workspace().unlabelled().targets.shape == (len(free) - 20, 2)
 
 
-def test_two_examples_of_a_class_are_a_start(run, fill, pile):
+def test_a_class_of_two_source_images_is_accepted_and_they_only_train(run, fill, pile):
     fill("a", "b", count=2)
     drawn, free = pile(30)
     table = pd.DataFrame(answers(drawn + free, "random"), columns=["id", "new_label", "picked"])

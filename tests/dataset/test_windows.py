@@ -18,6 +18,9 @@ from tests.dataset.writers import dicom, noise, tiff
 
 pytestmark = pytest.mark.slow
 
+# As `migrations.bundles` gives a bundle that kept nothing of its window but white.
+OLD_BUNDLE = Preprocessing(size=16, fit="squash", white=4095, window="bits", revision=1)
+
 
 @pytest.fixture
 def train_on(run, source):
@@ -29,8 +32,8 @@ def train_on(run, source):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(make(number))
         result = run(held_out="exact", **data)
-        result.how = result.info.preprocessing
-        result.codes = [finding["code"] for finding in result.census["findings"]]
+        result.preprocessing = result.info.preprocessing
+        result.codes = [finding.code for finding in result.findings]
         return result
 
     return train_on
@@ -66,7 +69,7 @@ def test_contrast_survives_any_range_and_fill_value(
         for id, pixels in zip(store.ids, store.images, strict=True):
             expected = (tile(int(id[2:-4]))[1:].astype(float) - low) / (high - low) * 255
             assert np.abs(pixels[1:, :, 0] - expected).max() < 6
-            assert np.array_equal(pixels, load_image(source / id, result.how).pixels)
+            assert np.array_equal(pixels, load_image(source / id, result.preprocessing).pixels)
 
 
 def test_many_bands_need_a_choice_and_get_a_window_each(train_on, capsys):
@@ -80,12 +83,12 @@ def test_many_bands_need_a_choice_and_get_a_window_each(train_on, capsys):
         train_on(make, skip_unreadable=True)
     with pytest.raises(CalituneError, match="asks for band 14"):
         train_on(make, bands=[14])
-    how = train_on(make, bands=[4, 3, 2]).how
+    preprocessing = train_on(make, bands=[4, 3, 2]).preprocessing
     assert "window: [" in capsys.readouterr().out
-    picture = load_image(make(0), how)
+    picture = load_image(make(0), preprocessing)
     assert picture.unlike is None
     assert np.abs(picture.pixels - scene(0)[..., [3, 2, 1]] / [4, 3, 2] * 255 / 199).max() < 5
-    assert "12 bands" in load_image(scene(0)[..., :12], how).unlike
+    assert "12 bands" in load_image(scene(0)[..., :12], preprocessing).unlike
 
 
 @pytest.mark.parametrize(("dtype", "top"), [("u1", 250), ("u2", 4000)])
@@ -96,16 +99,16 @@ def test_near_infrared_tagged_as_alpha_is_no_transparency(train_on, dtype, top):
 
     with pytest.raises(CalituneError, match=r"4 bands.*unlike transparency.*\[1, 2, 3\]"):
         train_on(make)
-    pixels = load_image(make(0), train_on(make, bands=[1, 2, 3]).how).pixels
+    pixels = load_image(make(0), train_on(make, bands=[1, 2, 3]).preprocessing).pixels
     assert correlation(pixels, noise(0, 0, top, (16, 16, 4), dtype)[..., :3]) > 0.999
 
 
 def test_real_transparency_is_white_at_any_depth():
     values = np.full((16, 16, 4), [4095, 0, 2048, 65535], np.uint16)
     values[:8, :, 3] = 0
-    how = Preprocessing(size=16, fit="squash", white=4095)
+    preprocessing = Preprocessing(size=16, fit="squash", window="bits", white=4095)
     for content in (tiff(values, photometric="rgb"), bytes(imagecodecs.png_encode(values))):
-        pixels = load_image(content, how).pixels
+        pixels = load_image(content, preprocessing).pixels
         assert (pixels[:8] == 255).all() and (pixels[8:] == [255, 0, 128]).all()
 
 
@@ -117,10 +120,12 @@ def test_real_transparency_is_white_at_any_depth():
     ],
 )
 def test_files_in_which_zero_is_white_match_the_others(train_on, plain, inverted):
-    how = train_on(lambda n: (inverted if n % 3 else plain)(noise(n, 100, 1500))).how
+    preprocessing = train_on(
+        lambda n: (inverted if n % 3 else plain)(noise(n, 100, 1500))
+    ).preprocessing
     values = noise(99, 100, 1500)
-    pixels = load_image(inverted(values), how).pixels
-    assert np.array_equal(pixels, load_image(plain(values), how).pixels)
+    pixels = load_image(inverted(values), preprocessing).pixels
+    assert np.array_equal(pixels, load_image(plain(values), preprocessing).pixels)
     assert np.abs(pixels[..., 0] - (values - 100) / 1400 * 255).max() < 4
 
 
@@ -131,8 +136,8 @@ def test_a_given_window_is_in_hounsfield_units(train_on):
 
     result = train_on(make, ".dcm", window=[-160, 240])
     expected = ((noise(0, 0, 1500) - 1024.0 + 160) / 400 * 255).clip(0, 255)
-    assert np.abs(load_image(make(0), result.how).pixels[..., 0] - expected).max() <= 0.51
-    inverted = load_image(make(0, "MONOCHROME1"), result.how).pixels[..., 0]
+    assert np.abs(load_image(make(0), result.preprocessing).pixels[..., 0] - expected).max() <= 0.51
+    inverted = load_image(make(0, "MONOCHROME1"), result.preprocessing).pixels[..., 0]
     assert np.abs(255 - inverted - expected).max() <= 0.51
     assert result.codes == []
 
@@ -143,7 +148,7 @@ def test_detectors_of_different_depths_get_a_window_each(train_on, source):
         return dicom(noise(number, 0, 2**bits), bits=bits)
 
     result = train_on(make, suffix="")  # scanners give no extension
-    assert set(result.how.levels) == {"10-bit DICOM", "15-bit DICOM"}
+    assert set(result.preprocessing.levels) == {"10-bit DICOM", "15-bit DICOM"}
     assert all(100 < pixels.mean() < 155 for pixels in result.stores["test"].images)
     (source / "clip.mov").touch()
     assert len(list(find_images(source))) == 12
@@ -151,39 +156,40 @@ def test_detectors_of_different_depths_get_a_window_each(train_on, source):
 
 
 def test_a_model_of_8_bit_files_converts_or_names_deeper_ones(train_on):
-    how = train_on(lambda number: tiff(noise(number, 0, 256, dtype="u1")), window="auto").how
+    preprocessing = train_on(
+        lambda number: tiff(noise(number, 0, 256, dtype="u1")), window="auto"
+    ).preprocessing
     grey = noise(99, 0, 256, dtype="u1")
     for values in (grey / 255, grey.astype(np.int64), grey.astype(np.uint16) * 257):
-        picture = load_image(values, how)
+        picture = load_image(values, preprocessing)
         assert np.array_equal(picture.pixels[..., 0], grey)
         assert picture.converted and not picture.unlike
     for values in (grey.astype(np.uint16) * 16, grey / 255_000, grey - 100.0):
-        picture = load_image(values, how)
+        picture = load_image(values, preprocessing)
         assert "the training files have 8 bits" in picture.unlike
         assert correlation(picture.pixels[..., 0], grey) > 0.99
-    assert load_image(np.dstack([grey] * 3), how).unlike is None
-    assert "in colour" in load_image(noise(0, 0, 256, (16, 16, 3), "u1"), how).unlike
+    assert load_image(np.dstack([grey] * 3), preprocessing).unlike is None
+    assert "in colour" in load_image(noise(0, 0, 256, (16, 16, 3), "u1"), preprocessing).unlike
 
 
 def test_a_model_of_12_bit_files_names_other_scales(train_on):
-    how = train_on(lambda number: tiff(noise(number, 0, 4096))).how
+    preprocessing = train_on(lambda number: tiff(noise(number, 0, 4096))).preprocessing
     values = noise(99, 0, 4096)
     for alike in (values, values // 2, values.astype(np.float32)):
-        assert load_image(alike, how).unlike is None
+        assert load_image(alike, preprocessing).unlike is None
     for other in (values * 16, values // 16, values / 4095, values + 30_000, values.astype("u1")):
-        assert "training files" in load_image(other, how).unlike
+        assert "training files" in load_image(other, preprocessing).unlike
 
 
-def test_format_1_keeps_its_scaling_and_names_what_comes_out_black():
-    old = Preprocessing.model_validate({"size": 16, "fit": "squash", "white": 4095})
+def test_an_old_bundle_keeps_its_scaling_and_names_what_comes_out_black():
     values = noise(0, 0, 5000, (40, 30))
     resized = Image.fromarray(values.astype(np.float32)).resize((16, 16), Image.Resampling.BICUBIC)
-    picture = load_image(tiff(values), old)
+    picture = load_image(tiff(values), OLD_BUNDLE)
     assert np.array_equal(
         picture.pixels[..., 2], np.rint(np.asarray(resized) * (255 / 4095)).clip(0, 255)
     )
     assert picture.unlike is None
-    assert "4095 for white" in load_image(values / 5000, old).unlike
+    assert "4095 for white" in load_image(values / 5000, OLD_BUNDLE).unlike
 
 
 def test_held_out_files_do_not_move_the_window_and_are_named(run, put):
@@ -193,17 +199,16 @@ def test_held_out_files_do_not_move_the_window_and_are_named(run, put):
     put("test/b/0.png", noise(9, 0, 65536))
     after = run()
     assert all(after.files[name] == before[name] for name in ["dataset.json", "contact_sheet.jpg"])
-    messages = {finding["code"]: finding["message"] for finding in after.census["findings"]}
-    assert "test/b/0.png (its values run" in messages["unlike_files"]
+    [reasons] = [finding.reasons for finding in after.findings if finding.code == "unlike_files"]
+    assert reasons["test/b/0.png"].startswith("its values run")
 
 
 @pytest.mark.parametrize(
     ("window", "fault"), [([0, 900], "mostly clipped"), ([0, 1e6], "nearly constant")]
 )
 def test_a_window_that_loses_the_pictures_is_a_finding(train_on, window, fault):
-    (finding,) = train_on(lambda n: tiff(noise(n, 0, 4096)), window=window).census["findings"]
-    assert finding["code"] == "flat_pictures"
-    assert f"12 of the pictures came out {fault}" in finding["message"]
+    (finding,) = train_on(lambda n: tiff(noise(n, 0, 4096)), window=window).findings
+    assert (finding.code, finding.fault, len(finding.ids)) == ("flat_pictures", fault, 12)
 
 
 def test_the_contact_sheet_has_a_row_for_each_class(run, put):
@@ -228,16 +233,18 @@ def ct(stored, **tags):
 
 @pytest.mark.parametrize("window", ["auto", [-160, 240]])
 def test_a_model_of_ct_refers_stored_values_and_takes_hounsfield_units(train_on, window):
-    how = train_on(lambda number: ct(noise(number, 0, 2000)), ".dcm", window=window).how
+    preprocessing = train_on(
+        lambda number: ct(noise(number, 0, 2000)), ".dcm", window=window
+    ).preprocessing
     content = ct(noise(99, 0, 2000))
     data = pydicom.dcmread(io.BytesIO(content))
     stored = data.pixel_array
     for form in (stored, stored.astype("i2"), stored / 1, bytes(imagecodecs.png_encode(stored))):
-        assert "not known to be in Hounsfield units" in load_image(form, how).unlike
-    assert "it is 12-bit DICOM" in load_image(dicom(stored, bits=12), how).unlike
-    rescaled = load_image(apply_modality_lut(stored, data), how)
+        assert "not known to be in Hounsfield units" in load_image(form, preprocessing).unlike
+    assert "it is 12-bit DICOM" in load_image(dicom(stored, bits=12), preprocessing).unlike
+    rescaled = load_image(apply_modality_lut(stored, data), preprocessing)
     assert rescaled.unlike is None and "Hounsfield" in rescaled.converted
-    assert np.array_equal(rescaled.pixels, load_image(content, how).pixels)
+    assert np.array_equal(rescaled.pixels, load_image(content, preprocessing).pixels)
 
 
 @pytest.mark.parametrize("window", ["auto", "bits", [0, 4095]])
@@ -245,13 +252,15 @@ def test_dicom_of_another_depth_is_referred(train_on, window):
     def make(number, bits=12):
         return dicom(noise(number, 0, 2**bits), bits=bits)
 
-    how = train_on(make, ".dcm", window=window).how
-    # Of the window `bits`, formats 1 and 2 kept nothing but white.
-    for known in (how, Preprocessing(size=16, fit="squash", white=4095)):
+    preprocessing = train_on(make, ".dcm", window=window).preprocessing
+    for known in (preprocessing, OLD_BUNDLE):
         referred = [bits for bits in range(9, 17) if load_image(make(99, bits), known).unlike]
         assert referred == [9, 10, 11, 13, 14, 15, 16]
-    assert "10-bit DICOM, and the training files are 12-bit" in load_image(make(0, 10), how).unlike
-    assert "give the DICOM file" in load_image(noise(0, 0, 4096), how).unlike
+    assert (
+        "10-bit DICOM, and the training files are 12-bit"
+        in load_image(make(0, 10), preprocessing).unlike
+    )
+    assert "give the DICOM file" in load_image(noise(0, 0, 4096), preprocessing).unlike
 
 
 @pytest.mark.parametrize("window", ["auto", "bits", [0, 4095]])
@@ -264,23 +273,23 @@ def test_monochrome1_is_inverted_after_the_window(train_on, window, bits, dtype,
 
     result = train_on(make, ".dcm", window=window)
     values = noise(99, 0, 4096, dtype=dtype)
-    picture = load_image(dicom(values, "MONOCHROME1", bits), result.how)
+    picture = load_image(dicom(values, "MONOCHROME1", bits), result.preprocessing)
     assert picture.unlike is None and result.codes == []
     assert np.abs(picture.pixels[..., 0] - (255 - values / 4095 * 255)).max() < 4
     assert all(np.ptp(pixels) > 240 for pixels in result.stores["train"].images)
 
 
 @pytest.mark.parametrize("low", [0, 61440])  # beside MONOCHROME2 files, and without any
-def test_a_released_model_of_monochrome1_files_gets_the_pictures_that_it_knows(low):
+def test_an_old_bundle_of_monochrome1_files_gets_the_pictures_that_it_trained_on(low):
     levels = {"windows": [[low, 65535]] * 3, "darkest": low, "brightest": 65535}
-    how = Preprocessing(
+    preprocessing = Preprocessing(
         size=16,
         fit="squash",
-        window="auto",
+        revision=1,
         levels={"16-bit DICOM": levels | {"least_contrast": 4000}},
     )
     values = noise(0, 0, 4096)
-    picture = load_image(dicom(values, "MONOCHROME1"), how)
+    picture = load_image(dicom(values, "MONOCHROME1"), preprocessing)
     expected = (65535 - values - low) / (65535 - low) * 255
     assert picture.unlike is None and np.abs(picture.pixels[..., 0] - expected).max() <= 0.51
 
@@ -295,10 +304,13 @@ def test_an_angiogram_is_shown_without_its_modality_lut(train_on, tags):
     def make(number):
         return dicom(noise(number, 0, 1024), bits=10, ModalityLUTSequence=[table], **tags)
 
-    how, stored = train_on(make, ".dcm", window=[0, 1023]).how, noise(0, 0, 1024)
+    preprocessing, stored = (
+        train_on(make, ".dcm", window=[0, 1023]).preprocessing,
+        noise(0, 0, 1024),
+    )
     looked_up = intensities[stored].clip(0, 1023)
     shown = looked_up if tags["Modality"] == "CR" else stored
-    for record, values in [(how, shown), (how.replace(revision=1), looked_up)]:
+    for record, values in [(preprocessing, shown), (preprocessing.replace(revision=1), looked_up)]:
         assert np.abs(load_image(make(0), record).pixels[..., 0] - values / 1023 * 255).max() < 0.6
 
 
@@ -315,9 +327,9 @@ def test_a_range_of_padding_stays_out_of_the_window(train_on, padding):
         data.save_as(file := io.BytesIO())
         return file.getvalue()
 
-    how = train_on(make, ".dcm").how
-    assert how.levels["16-bit DICOM"].windows[0] == pytest.approx((-1024, 976), abs=30)
-    assert not load_image(make(0), how).pixels[:4].any()
+    preprocessing = train_on(make, ".dcm").preprocessing
+    assert preprocessing.levels["16-bit DICOM"].windows[0] == pytest.approx((-1024, 976), abs=30)
+    assert not load_image(make(0), preprocessing).pixels[:4].any()
 
 
 @pytest.mark.parametrize("photometric", ["rgb", "minisblack", "palette"])
@@ -330,8 +342,8 @@ def test_nodata_is_black_at_8_bits_unless_the_model_learnt_otherwise(train_on, p
             options["colormap"] = noise(0, 256, 65536, (3, 256))
         return tiff(values if photometric == "rgb" else values[..., 0], **options)
 
-    how = train_on(make).how
+    preprocessing = train_on(make).preprocessing
     whole = np.array(Image.open(io.BytesIO(make(0))).convert("RGB"))
-    assert np.array_equal(load_image(make(0), how.replace(revision=1)).pixels, whole)
+    assert np.array_equal(load_image(make(0), preprocessing.replace(revision=1)).pixels, whole)
     whole[:4] = 0
-    assert np.array_equal(load_image(make(0), how).pixels, whole)
+    assert np.array_equal(load_image(make(0), preprocessing).pixels, whole)

@@ -131,7 +131,7 @@ def test_from_no_labels_through_two_batches_and_a_restart_to_a_model(
     assert Project(Path()).json("metrics/summary.json")["shipped"]["val"]["accuracy"] > 0.9
 
 
-def test_undo_zoom_suspects_other_writers_and_a_failed_save(project, serve, visit):
+def test_the_page_handles_undo_zoom_suspects_other_writers_and_a_failed_save(project, serve, visit):
     classes = {f"unlabelled/{number}.png": f"kind {number}" for number in range(38)}
     text = "id,new_label\n" + "".join(f"{id},{name}\n" for id, name in classes.items())
     paths.CORRECTIONS.write_text(text)
@@ -175,7 +175,7 @@ def test_undo_zoom_suspects_other_writers_and_a_failed_save(project, serve, visi
     expect(page.locator("#done-text")).to_have_text("2 of 40")
 
 
-def test_several_labels_an_image(project, serve, visit):
+def test_the_page_toggles_the_labels_of_a_multi_label_image(project, serve, visit):
     paths.PARAMS.write_text(PARAMS % "multi")
     rows = "".join(
         f"unlabelled/{n}.png,{['red|round', 'green', 'round'][n % 3]}\n" for n in range(12)

@@ -73,7 +73,7 @@ def test_skipped_and_disputed_tasks_are_named_and_not_recorded(capsys):
     assert "no answer: unlabelled/2.png" in said
 
 
-def test_the_short_export_with_several_labels():
+def test_a_json_min_export_gives_multi_label_answers():
     paths.PARAMS.write_text(PARAMS % "multi")
     answers = [
         {"label": {"choices": ["b", "a"]}},
@@ -88,7 +88,7 @@ def test_the_short_export_with_several_labels():
 
 
 @pytest.mark.parametrize("text", ['{"a": 1}', '[{"data": {"image": "a.png"}}]', "[1]", "3"])
-def test_another_json_file_is_refused(text):
+def test_json_that_is_no_label_studio_export_is_refused(text):
     EXPORT.write_text(text)
     with pytest.raises(CalituneError, match="not Label Studio's JSON export"):
         label(EXPORT)

@@ -58,7 +58,7 @@ def test_unsure_images_lie_between_classes_and_suggestions_are_the_nearer_one():
         assert chosen.suggested == nearer
 
 
-def test_several_labels_an_image_are_suggested_together():
+def test_a_multi_label_suggestion_holds_all_of_an_images_labels():
     embedding, truth = clusters([100, 100, 100], noise=0.2)
     labelled = np.arange(0, 300, 10)
     labels = np.array([[1, 1, UNKNOWN], [0, 1, UNKNOWN], [0, 0, UNKNOWN]], np.int8)[truth[labelled]]

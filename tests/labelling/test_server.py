@@ -112,7 +112,7 @@ def test_a_file_that_cannot_be_read_is_named_and_left_alone(start):
     assert paths.CORRECTIONS.read_text() == text
 
 
-def test_several_labels_travel_as_lists(start):
+def test_multi_label_answers_are_sent_as_lists(start):
     paths.PARAMS.write_text(PARAMS % "multi")
     client = start()
     state = send(client, change(FIRST, ["b", "a, or c"]), change(SECOND, []))

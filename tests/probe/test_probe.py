@@ -88,11 +88,13 @@ def test_the_model_gives_the_logits_that_were_solved_for(tiny, pool, digits, sta
         torch.testing.assert_close(model.state_dict(), original.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("telling", "chosen"), [(slice(0, 10), "all"), (slice(-10, None), "last")])
-def test_auto_reads_every_stage_only_where_that_validates_better(tiny, pool, telling, chosen):
+@pytest.mark.parametrize(
+    ("telling", "expected"), [(slice(0, 10), "all"), (slice(-10, None), "last")]
+)
+def test_auto_reads_every_stage_only_where_that_validates_better(tiny, pool, telling, expected):
     features = np.random.default_rng(0).normal(size=(520, sum(tiny.widths))).astype(np.float32)
     features[:, telling] += 3 * np.eye(10)[pool.split.targets]
-    assert solve_probe(tiny, features, pool, "auto")[0].card.features == chosen
+    assert solve_probe(tiny, features, pool, "auto")[0].card.features == expected
 
 
 def test_under_folds_no_row_is_judged_by_a_head_that_saw_its_label(tiny, pool):

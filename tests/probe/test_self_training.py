@@ -1,6 +1,5 @@
 """Self-training: what it gains, and that no fold's labels reach the model that they judge."""
 
-import io
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,6 @@ from PIL import Image
 from sklearn.datasets import make_blobs
 
 import calitune
-from calitune.core import progress
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
@@ -26,7 +24,7 @@ from calitune.probe import self_training
 from calitune.probe.guessing import aligned, class_proportions, self_train, surest
 from calitune.probe.logistic import Solver
 from calitune.probe.probe import train_probe
-from calitune.probe.self_training import Scores, load_teachers, try_self_training
+from calitune.probe.self_training import beats, load_teachers, scores_of, try_self_training
 
 
 @pytest.fixture(scope="module")
@@ -87,11 +85,11 @@ def test_a_gain_on_the_common_class_does_not_make_up_for_the_rare_one():
     def scores(common, rare):
         margins = np.concatenate([common, rare])
         logits = np.stack([np.zeros(100), np.where(targets, margins, -margins)], axis=1)
-        return Scores.of(Outputs(logits, targets, numbered_rows(100), SingleLabel(("a", "b"))))
+        return scores_of(Outputs(logits, targets, numbered_rows(100), SingleLabel(("a", "b"))))
 
     fair, lopsided = scores([2] * 80 + [-1] * 15, [2] * 5), scores([2] * 95, [-1] * 5)
-    assert lopsided.nll < fair.nll and not lopsided.beats(fair)
-    assert scores([2] * 94 + [-1], [2] * 5).beats(fair)
+    assert lopsided.nll < fair.nll and not beats(lopsided, fair)
+    assert beats(scores([2] * 94 + [-1], [2] * 5), fair)
 
 
 def test_a_folds_own_labels_reach_neither_its_guesses_nor_its_logits(
@@ -123,8 +121,9 @@ def test_the_saved_model_is_the_one_that_validation_judged(_tiny, digits, unlabe
     logits = logits_of(probe.model, pool.split.take(pool.validation).images)
     assert logits == pytest.approx(probe.val.logits, abs=0.01)
     assert probe.model.card.training["self_training"] is True and len(learnt.models) == 1
-    before, after = plain.val.hits().mean(), probe.val.hits().mean()
-    assert f"from {before:.1%} to {after:.1%}" in learnt.findings[0].message
+    [found] = learnt.findings
+    assert found.before.accuracy == plain.val.hits().mean()
+    assert found.after.accuracy == probe.val.hits().mean()
 
 
 def test_no_fold_learns_from_the_groups_that_validate_it(plain, few, unlabelled, monkeypatch):
@@ -136,14 +135,15 @@ def test_no_fold_learns_from_the_groups_that_validate_it(plain, few, unlabelled,
     _, learnt = try_self_training(plain, grouped, unlabelled, True)
     guessed = [set(groups[model.guesses != UNKNOWN]) for model in learnt.models]
     assert guessed == [{1, 2, 3}, {0, 2, 3}, {0, 1, 3}, {0, 1, 2, 3}]
-    assert "100 of the 120 unlabelled images" in learnt.findings[0].message
+    [found] = learnt.findings
+    assert (found.used, found.unlabelled) == (100, 120)
 
 
 def test_auto_keeps_the_plain_probe_where_validation_prefers_it(plain, few, unlabelled):
     perfect = replace(plain.val, logits=np.eye(10)[plain.val.targets])
-    with progress.shown(said := io.StringIO()):
-        probe, learnt = try_self_training(replace(plain, val=perfect), few, unlabelled, "auto")
-    assert said.getvalue().startswith("auto: self_training=false. Self-training is off, as valid")
+    probe, learnt = try_self_training(replace(plain, val=perfect), few, unlabelled, "auto")
+    [found] = learnt.findings
+    assert not found.is_on and found.obstacle is None and found.before.accuracy == 1
     assert probe.val is perfect and probe.model.head is plain.model.head and not learnt.models
     assert probe.model.card.training["self_training"] is False
     assert "self_training" not in plain.model.card.training
@@ -158,25 +158,29 @@ def test_with_no_unlabelled_image_nothing_changes(plain, few, unlabelled, throug
 @pytest.mark.parametrize(
     ("setting", "images", "task", "reason"),
     [
-        (False, 120, "single", "is false"),
-        (True, 0, "single", "at least 50"),
-        ("auto", 120, "multi", "one label an image"),
+        (False, 120, "single", "turned off"),
+        (True, 0, "single", "too few images"),
+        ("auto", 120, "multi", "multi-label"),
     ],
 )
-def test_it_says_why_it_is_off(plain, few, unlabelled, setting, images, task, reason):
+def test_the_finding_says_why_self_training_was_not_tried(
+    plain, few, unlabelled, setting, images, task, reason
+):
     probe = replace(plain, model=plain.model.rebuilt(task_name=task))
     _, learnt = try_self_training(probe, few, unlabelled.take(np.arange(images)), setting)
-    assert not learnt.models and reason in learnt.findings[0].message
+    [found] = learnt.findings
+    assert not learnt.models and not found.is_on
+    assert (found.obstacle, found.unlabelled) == (reason, images)
 
 
-def test_epochs_take_turns_over_the_guesses(few, unlabelled, monkeypatch):
+def test_successive_epochs_cycle_through_the_pseudo_labels(few, unlabelled, monkeypatch):
     monkeypatch.setattr(loop, "GUESSES_PER_EPOCH", 50)
     epochs = [loop.with_guesses(few.split, unlabelled, 0, epoch) for epoch in range(3)]
     assert all(len(e) == 110 and (e.ids[:60] == few.split.ids).all() for e in epochs)
     assert {name for epoch in epochs for name in epoch.ids[60:]} == set(unlabelled.ids)
 
 
-def test_the_parameter_is_true_false_or_auto():
+def test_model_self_training_is_true_false_or_auto():
     for typed, meant in [(True, True), (False, False), ("Auto", "auto")]:
         assert parse_params({"model": {"self_training": typed}}).model.self_training == meant
     with pytest.raises(CalituneError, match="it accepts true, false, or auto"):
