@@ -1,1 +1,1 @@
-"""From a user's files to packed stores: sources, decoding and splits. No torch."""
+"""From a user's files to one array per split: sources, decoding and splits. No torch."""

@@ -18,7 +18,7 @@ from calitune.core.task import Task, TaskName
 from calitune.dataset.entries import Entry, Relabelled, Skipped, by_key
 
 CLASSES_SHOWN = 30  # in the terminal
-SHEET_ROWS, SHEET_COLUMNS = 20, 8  # a row a class
+SHEET_ROWS, SHEET_COLUMNS = 20, 8  # one row per class
 SIDE, GAP, CAPTION = 112, 4, 22  # pixels on the sheet
 
 
@@ -37,7 +37,7 @@ class Census(Record):
 
 
 def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
-    """A census of the splits that `entries` have, which has nothing else to say yet."""
+    """A census with the counts per split and class. The caller adds findings and choices."""
     counts = Counter((entry.split, label) for entry in entries for label in entry.labels)
     sizes = Counter(entry.split for entry in entries)
     splits = [split for split in SPLITS if sizes[split]]
@@ -85,7 +85,7 @@ def _count_table(census: Census) -> list[str]:
 
 def write_contact_sheet(path: Path, pool: Split, task: Task) -> None:
     classes, flags = task.classes, task.one_hot(pool.targets)
-    shown = _spread(np.arange(len(classes)), SHEET_ROWS)
+    shown = _evenly_spaced(np.arange(len(classes)), SHEET_ROWS)
     row_height = CAPTION + SIDE + GAP
     sheet = Image.new(
         "RGB", (GAP + SHEET_COLUMNS * (SIDE + GAP), len(shown) * row_height), "#e8e8e8"
@@ -97,12 +97,12 @@ def write_contact_sheet(path: Path, pool: Split, task: Task) -> None:
         caption = name if name.isascii() else f"class {label + 1} of {len(classes)}"
         pen.text((GAP, row * row_height + GAP), caption, "black", font)
         has_it = flags[:, label] == 1
-        for place, index in enumerate(_spread(np.flatnonzero(has_it), SHEET_COLUMNS)):
+        for place, index in enumerate(_evenly_spaced(np.flatnonzero(has_it), SHEET_COLUMNS)):
             picture = Image.fromarray(pool.images[index]).resize((SIDE, SIDE))
             sheet.paste(picture, (GAP + place * (SIDE + GAP), row * row_height + CAPTION))
     with atomic(path) as scratch:
         sheet.save(scratch, "JPEG", quality=88)
 
 
-def _spread(items: np.ndarray, most: int) -> np.ndarray:
+def _evenly_spaced(items: np.ndarray, most: int) -> np.ndarray:
     return items[np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]

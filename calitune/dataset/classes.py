@@ -1,6 +1,6 @@
 """The classes of a source: their names, their order, and what they need in order to train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -14,7 +14,7 @@ NAMES_SHOWN = 30
 
 
 def name_classes(listing: Listing, names: list[str]) -> None:
-    """Put `names` in the place of labels that are numbered from 0."""
+    """Replace the labels 0, 1, 2, ... with `names`."""
     by_number = {str(number): name for number, name in enumerate(names)}
     if len(set(names)) < len(names) or not all(names):
         raise CalituneError(f"each class needs a name of its own, and these are {abridge(names)}.")
@@ -31,7 +31,7 @@ def name_classes(listing: Listing, names: list[str]) -> None:
 
 
 def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Task:
-    """Only images that are, or may become, training images give it its classes."""
+    """The task with the classes of the images that may train. Refuses labels that cannot."""
     classes = sorted(labels_among(entry for entry in entries if entry.is_trainable))
     if not classes:
         raise CalituneError(f"{source} has no labelled images to train on.")
@@ -40,7 +40,7 @@ def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Ta
             f"{source} has {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
             f"Are {abridge(map(repr, classes), 3)} really classes?"
         )
-    _refuse_lookalikes(labels_among(entries))
+    _refuse_case_clashes(labels_among(entries))
     labelling_for(listing.task_name).check(entries, classes, source)
     if len(classes) == 1:
         refusal = f"{source} has one class only, {classes[0]!r}; it takes at least two."
@@ -53,7 +53,7 @@ def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Ta
 
 
 def within(classes: Sequence[str], entries: Sequence[Entry]) -> list[Entry]:
-    """The entries without any other label, and with their own in the order of `classes`."""
+    """The entries with only the labels that are in `classes`, in that order."""
     places = {name: place for place, name in enumerate(classes)}
 
     def kept(labels: Sequence[str]) -> tuple[str, ...]:
@@ -63,14 +63,14 @@ def within(classes: Sequence[str], entries: Sequence[Entry]) -> list[Entry]:
 
 
 def unknown_to_model(classes: Sequence[str], listing: Listing) -> list[str]:
-    """Another source's labels that are none of a trained model's `classes`, in any letter case."""
+    """The listing's labels that are not among a trained model's `classes`, ignoring case."""
     known = {name.casefold() for name in classes}
     spellings = by_key((label.casefold(), label) for label in sorted(labels_among(listing.entries)))
     return [names[0] for folded, names in spellings.items() if folded not in known]
 
 
 def misspelt(unknown: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
-    """Of the first few `unknown` names, those that nearly are one of the `classes`, and which."""
+    """Map each of the first few `unknown` names to the class that it seems to misspell, if any."""
 
     def letters(name: str) -> str:
         return "".join(filter(str.isalnum, name.casefold()))
@@ -84,30 +84,26 @@ def misspelt(unknown: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
     return meant
 
 
-def about_misspellings(meant: Mapping[str, str]) -> str:
-    return "".join(
-        f" {name!r} looks like a misspelling of {known!r}: if so, rename it."
-        for name, known in meant.items()
-    )
-
-
 def refuse_unknown(unknown: Sequence[str], classes: Sequence[str], source: str) -> None:
     if unknown:
         raise CalituneError(
             f"{source} has the class {abridge(map(repr, unknown))}, which the model does not know. "
             f"Its classes are {abridge(map(repr, classes), 30)}. Rename or leave out the others."
-            + about_misspellings(misspelt(unknown, classes))
+            + "".join(
+                f" {name!r} looks like a misspelling of {known!r}: if so, rename it."
+                for name, known in misspelt(unknown, classes).items()
+            )
         )
 
 
 def spelt_as(classes: Sequence[str], listing: Listing) -> list[Entry]:
-    """Another source's entries, with their labels in the letter case of `classes`."""
+    """The listing's entries, with their labels in the letter case of `classes`."""
     spellings = {name.casefold(): name for name in classes}
     entries = [e.renamed(lambda x: spellings.get(x.casefold(), x)) for e in listing.entries]
     return within(classes, entries)
 
 
-def _refuse_lookalikes(labels: set[str]) -> None:
+def _refuse_case_clashes(labels: set[str]) -> None:
     spellings = by_key((label.casefold(), repr(label)) for label in sorted(labels))
     if clashes := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         raise CalituneError(

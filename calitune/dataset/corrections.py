@@ -34,22 +34,22 @@ PICKED = "picked"
 RANDOM, CHOSEN, SUSPECT = "random", "chosen", "suspect"
 LEAVE_OUT = "leave out"
 CANNOT_TELL = "cannot tell"  # leaves an unlabelled image out, and a labelled one as it is
-LEAST_LIKENESS = 0.75  # of a class's name and its misspelling
+MIN_SIMILARITY = 0.75  # difflib's ratio between a class's name and its misspelling
 
 
 @dataclass(frozen=True)
 class Corrections:
-    """Everything is by id."""
+    """What the table changes, by image id."""
 
     left_out: dict[str, Skipped] = field(default_factory=dict)
     relabelled: dict[str, Relabelled] = field(default_factory=dict)
-    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the new ones, and answers
-    idle: list[str] = field(default_factory=list)  # ids whose new label is their old one
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # corrected or answered
+    redundant: list[str] = field(default_factory=list)  # ids whose new label is their old one
     cells: dict[str, str] = field(default_factory=dict)  # every new_label, as calitune spells it
     picked: dict[str, str] = field(default_factory=dict)
 
     def apply(self, entries: Sequence[Entry]) -> list[Entry]:
-        """A label that was unknown, and that the correction does not name, stays unknown."""
+        """The entries relabelled, less those left out. Unknown labels stay so unless named."""
         kept = [entry for entry in entries if entry.id not in self.left_out]
         for place, entry in enumerate(kept):
             if (labels := self.labels.get(entry.id)) is not None:
@@ -58,7 +58,7 @@ class Corrections:
         return kept
 
     def answered(self, unlabelled: Sequence[Entry]) -> list[Entry]:
-        """Those of these images that have a label now. One that was not drawn counts as chosen."""
+        """The images that now have a label, marked as chosen unless they were picked at random."""
         return [
             replace(entry, labels=self.labels[entry.id], chosen=self.picked[entry.id] != RANDOM)
             for entry in unlabelled
@@ -77,7 +77,7 @@ class Corrections:
         return kept
 
     def remarks(self, entries: Sequence[Entry]) -> list[str]:
-        """`entries` are the source's. They have their splits, and are not yet corrected."""
+        """Notes on held-out and redundant corrections. `entries` are split, but not corrected."""
         changed = self.left_out.keys() | self.relabelled.keys()
         remarks = []
         if held_out := [e.id for e in entries if e.split == "test" and e.id in changed]:
@@ -85,8 +85,8 @@ class Corrections:
                 f"Corrections touch {len(held_out):,} held-out images ({abridge(held_out, 3)}). "
                 "If a model's mistakes pointed you to them, the scores are flattered."
             )
-        if self.idle:
-            remarks.append(f"Corrections that repeat the source's label: {abridge(self.idle, 5)}.")
+        if ids := self.redundant:
+            remarks.append(f"Corrections that repeat the source's label: {abridge(ids, 5)}.")
         return remarks
 
 
@@ -116,7 +116,11 @@ class CorrectionsReader:
         return next(filter(None, map(self._by_id.get, spellings)), None)
 
     def read(self, table: pd.DataFrame, more_classes: Iterable[str] = ()) -> Corrections:
-        """A row typed for a labelled image cannot make a new class, which would be a slip."""
+        """Parse and check the table.
+
+        Only a row with `picked`, or for an unlabelled image, may add a class. In any other row
+        an unknown class is more likely a typo.
+        """
         ids, cells = column(table, "id"), [tidy(cell) for cell in column(table, "new_label")]
         picks = column(table, PICKED) if title_of(table, PICKED) else [""] * len(table)
         picks = [picked.casefold() for picked in picks]
@@ -178,7 +182,7 @@ class CorrectionsReader:
         return {posixpath.basename(entry.id): entry.id for entry in self._by_id.values()}
 
     def _names_in(self, cell: str, spellings: "_Spellings") -> Sequence[str] | None:
-        """As they were typed. None where the cell names no labels."""
+        """The cell's labels as they were typed, or None if it names none."""
         if spellings.of(cell):
             return [cell]
         if not cell or cell.casefold() in (LEAVE_OUT, CANNOT_TELL):
@@ -194,7 +198,7 @@ class CorrectionsReader:
         typed = self._names_in(cell, spellings)
         names = [spellings.of(name) for name in typed or []]
         if typed is None and (JOINER in cell or cell.casefold() == NO_LABEL):
-            raise CalituneError(f"{cell!r} is for several labels an image: set data.task to multi")
+            raise CalituneError(f"{cell!r} is a multi-label answer: set data.task to multi")
         if typed is None or not all(names):
             raise CalituneError(f"{cell!r} is no class")
         labels = tuple(sorted(set(names)))
@@ -216,11 +220,11 @@ class CorrectionsReader:
             corrections.labels[id] = labels
             corrections.relabelled[id] = Relabelled(id, entry.label or NO_LABEL, text)
         elif not corrections.picked[id]:  # a suspect's label may well be confirmed
-            corrections.idle.append(id)
+            corrections.redundant.append(id)
 
 
 class _Spellings:
-    """The classes, however their case is typed, and behind a spreadsheet's apostrophe too."""
+    """Looks up a typed class name, ignoring case and a spreadsheet's leading apostrophe."""
 
     def __init__(self, classes: Iterable[str]) -> None:
         self.classes: list[str] = []
@@ -230,7 +234,7 @@ class _Spellings:
             self._add(name)
 
     def of(self, typed: str) -> str:
-        """Empty where it is no class."""
+        """The class's own spelling, or "" if there is no such class."""
         return self._exact.get(typed) or self._folded.get(typed.casefold(), "")
 
     def learn(self, names: Iterable[str]) -> None:
@@ -248,17 +252,17 @@ def misspellings(counts: Mapping[str, int], doubted: Iterable[str]) -> Iterator[
     """Name each `doubted` class that is spelt nearly as a larger one. `counts` are of images."""
     for name in sorted(doubted):
         for words in get_close_matches(
-            name.casefold(), [CANNOT_TELL, LEAVE_OUT], 1, LEAST_LIKENESS
+            name.casefold(), [CANNOT_TELL, LEAVE_OUT], 1, MIN_SIMILARITY
         ):
             yield f"{name!r} was taken for a class. If {words!r} was meant, spell it so."
-        # Names that differ in their numbers, such as grade 1 and grade 2, are meant to.
+        # Names with different numbers, such as grade 1 and grade 2, are no misspellings.
         larger = {
             other.casefold(): other
             for other, count in counts.items()
             if (count, name) > (counts[name], other)
             and re.findall(r"\d+", other) == re.findall(r"\d+", name)
         }
-        for match in get_close_matches(name.casefold(), larger, 1, LEAST_LIKENESS):
+        for match in get_close_matches(name.casefold(), larger, 1, MIN_SIMILARITY):
             other = larger[match]
             yield (
                 f"The class {name!r} ({counts[name]:,} labelled) is spelt nearly as {other!r} "

@@ -1,6 +1,6 @@
 """The slow half of `prepare`: decode every image, split the source, and settle the preprocessing.
 
-No answer for an unlabelled image changes any of it, so labelling does it once for all its rounds.
+None of it depends on the answers for unlabelled images, so labelling reuses it between rounds.
 """
 
 from collections.abc import Sequence
@@ -48,16 +48,16 @@ def decode(
     scratch: Path,
     cache: DecodedCache | None,
 ) -> Decoded:
-    """`params.task` is the listing's."""
+    """Decode and split the listing's images. `params.task` must be the listing's, not auto."""
     listed = hold_out_val(listing.entries) if params.held_out == "val" else listing.entries
     listed = corrections.before_splitting(listed, labelling_for(listing.task_name))
     listed, unlabelled = with_contents(listed, cache), with_contents(listing.unlabelled, cache)
     given = {entry.split for entry in listed}
     if any(entry.id.startswith(PREFIX) for entry in unlabelled):
-        listed = _with_examples(listed, listing)
+        listed = _with_tiny_classes_in_train(listed, listing)
 
     def training(splits: Splits, others: Sequence[Entry]) -> list[Entry]:
-        """What the size and the window are taken from."""
+        """The images that set the size and the window: training ones, or else unlabelled ones."""
         undrawn = (entry for entry in others if not is_drawn(entry.key, params))
         return of_split("train", corrections.apply(splits.entries)) or list(undrawn)
 
@@ -75,9 +75,8 @@ def decode(
     unlabelled = [entry for entry in unlabelled if entry.id in images.digests]
     splits = assign_splits(listed, images.digests, params, corrections)
     if (size := _image_size(training(splits, unlabelled), params)) != draft.size:
-        images = DecodedImages(
-            scratch / "pixels", listed + unlabelled, draft.replace(size=size), cache
-        )
+        draft = draft.replace(size=size)
+        images = DecodedImages(scratch / "pixels", listed + unlabelled, draft, cache)
 
     preprocessing = images.preprocessing(training(splits, unlabelled))
     decoded = Decoded(
@@ -86,8 +85,8 @@ def decode(
     return _with_unlabelled(decoded, unlabelled, params, scratch) if unlabelled else decoded
 
 
-def _with_examples(entries: Sequence[Entry], listing: Listing) -> list[Entry]:
-    """One or two examples of a class are a start for labelling. They only train."""
+def _with_tiny_classes_in_train(entries: Sequence[Entry], listing: Listing) -> list[Entry]:
+    """Mark classes too small to split as chosen, so that labelling can start from one example."""
     too_small = labelling_for(listing.task_name).too_small_to_split(entries)
     return [replace(e, chosen=True) if e.label in too_small and not e.split else e for e in entries]
 
@@ -109,12 +108,10 @@ def _with_unlabelled(
 
 
 def stored_pictures(entries: Sequence[Entry], decoded: Decoded, folder: Path) -> Pictures:
-    """The entries' pictures, mapped from a file in `folder`."""
-    preprocessing = decoded.preprocessing
-    pictures, no_targets = decoded.images.pictures(entries, preprocessing), np.zeros(len(entries))
-    return write_store(
-        folder, pictures, preprocessing.size, no_targets, rows_of(entries, [])
-    ).images
+    """The entries' pictures, memory-mapped from a file in `folder`."""
+    pictures = decoded.images.pictures(entries, decoded.preprocessing)
+    size, no_targets = decoded.preprocessing.size, np.zeros(len(entries))
+    return write_store(folder, pictures, size, no_targets, rows_of(entries, [])).images
 
 
 def _image_size(training: Sequence[Entry], params: DataParams) -> int:

@@ -54,11 +54,11 @@ class Entry:
     fold: int | None = None
     unknown: tuple[str, ...] = ()  # the labels that it may or may not have
     content: str = ""  # a digest of its file's bytes or its array's values, once they are read
-    chosen: bool = False  # not drawn at random, so it may train and must never judge
+    chosen: bool = False  # not picked at random, so it only trains: never validation or held out
 
     @property
     def key(self) -> str:
-        """What it is split by under `data.split_by: content`."""
+        """What is hashed to split it under `data.split_by: content`: its group, or its content."""
         return f"group {self.group}" if self.group else self.content or self.id
 
     @property
@@ -68,7 +68,7 @@ class Entry:
 
     @property
     def strata(self) -> tuple[str, ...]:
-        """What splits and folds spread evenly. Having no label is one such thing."""
+        """The labels to stratify on. Having no label is a stratum too."""
         return self.labels or ("",)
 
     @property
@@ -117,7 +117,7 @@ def labels_in_flags(flags: np.ndarray, names: Sequence[str], params: DataParams)
 
 
 def choose_task(rows: Sequence[Labels], places: Iterable[str], params: DataParams) -> TaskName:
-    """`places` says where each row is, for a message."""
+    """Multi-label if a row has several labels. `places` locate the rows, for the error."""
     several = [
         f"{place} ({' and '.join(row.present)})"
         for place, row in zip(places, rows, strict=True)
@@ -126,7 +126,7 @@ def choose_task(rows: Sequence[Labels], places: Iterable[str], params: DataParam
     if several and params.task == "single":
         raise CalituneError(
             f"data.task is single, and the source is multi-label: {abridge(several, 3)}. Set "
-            "data.task to auto, or keep one label an image."
+            "data.task to auto, or keep one label per image."
         )
     return "multi" if several or params.task == "multi" else "single"
 
@@ -140,7 +140,7 @@ def why_unusable(row: Labels, task: TaskName, columns: Sequence[str] | None) -> 
 
 
 def is_unlabelled(row: Labels, columns: Sequence[str] | None) -> bool:
-    """Of a row that is unusable. Columns that all hold 0 say that it has none of the classes."""
+    """Whether an unusable row is blank, and not marked with a 0 for some class."""
     return len(row.unknown) == len(columns or ())
 
 
@@ -155,7 +155,7 @@ def split_named(name: str) -> str | None:
 
 
 def split_in_path(path: str) -> str | None:
-    """The split that the first such folder, or else the file's name, stands for."""
+    """The split named by the first part of the path that names one."""
     return next(filter(None, map(split_named, path.split("/"))), None)
 
 
@@ -176,5 +176,5 @@ def by_key(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
 
 
 def tidy(label: str) -> str:
-    """Drop the differences that nobody can see."""
+    """Normalise whitespace and Unicode (NFC), so that names that look equal are equal."""
     return unicodedata.normalize("NFC", " ".join(label.split()))

@@ -12,9 +12,9 @@ Options = dict[str, str | list[str]]  # changes to the `data` parameters
 
 class AmbiguousLayout(Facts):
     sign: Literal["splits inside", "class inside another", "same folders inside", "named as splits"]
-    layout: str  # that was taken
+    layout: str  # the data.layout that auto inferred
     classes: list[str]
-    folders: list[str]  # that show the sign
+    folders: list[str]  # those that raise the doubt
 
 
 class MaskLike(Facts):
@@ -52,7 +52,7 @@ class Duplicates(Facts):
 
 
 class LargeGroup(Facts):
-    placeholder: str | None  # its name, where that is such as NA
+    placeholder: str | None  # the group's name, if it is a placeholder such as NA
     example: str
     images: int
     total: int

@@ -15,22 +15,22 @@ PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing"
 def check_images(entries: Sequence[Entry], properties: Mapping[str, FileProperties]) -> list[Facts]:
     return [
         *_copies(entries, properties),
-        *_torn_groups(entries, properties),
+        *_group_overlaps(entries, properties),
         *_large_groups(entries),
         *_masks(entries, properties),
     ]
 
 
 def check_pictures(faults: Mapping[str, str], unlike: Mapping[str, str]) -> Iterator[Facts]:
-    """Both map ids to what is the matter with their pictures."""
+    """Findings from each id's `Picture.fault` and `Picture.unlike`."""
     for fault, ids in sorted(by_key((fault, id) for id, fault in faults.items()).items()):
         yield facts.FlatPictures(fault=fault, ids=ids)
     if unlike:
         yield facts.UnlikeFiles(reasons=dict(unlike))
 
 
-def _sets(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
-    """The entries that share a key, among those that have one."""
+def _grouped_by(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+    """The entries grouped by key, without those that have none."""
     return list(by_key((key(entry), entry) for entry in entries if key(entry)).values())
 
 
@@ -44,33 +44,33 @@ def _disagree(copies: Sequence[Entry]) -> bool:
 
 
 def _copies(entries: Sequence[Entry], properties: Mapping[str, FileProperties]) -> Iterator[Facts]:
-    copies = _sets(entries, lambda entry: properties[entry.id].digest)
+    copies = _grouped_by(entries, lambda entry: properties[entry.id].digest)
     if leaked := [[entry.id for entry in same] for same in copies if _spans_splits(same)]:
         yield facts.Duplicates(differ_in="split", copies=leaked)
     if disputed := [[entry.id for entry in same] for same in copies if _disagree(same)]:
         yield facts.Duplicates(differ_in="label", copies=disputed)
 
 
-def _torn_groups(
+def _group_overlaps(
     entries: Sequence[Entry], properties: Mapping[str, FileProperties]
 ) -> Iterator[Facts]:
     def name(group: Sequence[Entry]) -> str:
-        """Findings go into git, so a DICOM patient is named by files, never by their id."""
+        """The group's name or, for a DICOM patient, file names: findings go into git."""
         if all(properties[entry.id].patient is None for entry in group):
             return str(group[0].group)
         return " with ".join({entry.split: entry.id for entry in group}.values())
 
-    groups = _sets(entries, lambda entry: entry.group)
-    if torn := [name(group) for group in groups if _spans_splits(group)]:
-        yield facts.GroupOverlap(by="group", groups=torn)
-    patients = _sets(entries, lambda entry: properties[entry.id].patient)
-    torn = [name(patient) for patient in patients if _spans_splits(patient)]
-    if torn and not groups and len(patients) > 1:  # anonymising may give every file one id
-        yield facts.GroupOverlap(by="patient", groups=torn)
+    groups = _grouped_by(entries, lambda entry: entry.group)
+    if leaked := [name(group) for group in groups if _spans_splits(group)]:
+        yield facts.GroupOverlap(by="group", groups=leaked)
+    patients = _grouped_by(entries, lambda entry: properties[entry.id].patient)
+    leaked = [name(patient) for patient in patients if _spans_splits(patient)]
+    if leaked and not groups and len(patients) > 1:  # anonymising may give every file one id
+        yield facts.GroupOverlap(by="patient", groups=leaked)
 
 
 def _large_groups(entries: Sequence[Entry]) -> Iterator[Facts]:
-    groups = _sets(entries, lambda entry: entry.group)
+    groups = _grouped_by(entries, lambda entry: entry.group)
     usual = median(map(len, groups)) if groups else 0
     largest = min(len(entries) / 2, max(len(entries) / 5, 10 * usual))
     for group in groups:

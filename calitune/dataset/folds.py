@@ -1,7 +1,7 @@
 """Cross-validation folds over the training and validation images together.
 
-Folds are stratified, and a group or a set of copies stays in one. Held-out images play no part,
-and chosen ones are in no fold.
+As in StratifiedGroupKFold, classes are spread evenly and a unit (a group, or a set of copies) stays
+in one fold. Held-out images play no part, and images chosen for labelling train in every fold.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ from calitune.dataset.units import ranked_units
 
 AUTO_FOLDS = 5
 ENOUGH_VALIDATION = 200  # rows or groups
-ATTEMPTS = 20  # orders to deal in, since groups of mixed classes can defeat any one
+ATTEMPTS = 20  # orders to try, since greedy assignment can fail on groups of mixed classes
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Folds:
 def assign_folds(
     entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams, own_val: bool
 ) -> Folds:
-    """`own_val` says that the user made the validation split."""
+    """Give each image a fold, and resolve data.folds. `own_val`: the user made the val split."""
     pool = [entry for entry in entries if entry.split != "test" and not entry.chosen]
     chosen = [entry for entry in entries if entry.chosen]
     units = ranked_units(pool, digests, params)
@@ -43,9 +43,9 @@ def assign_folds(
         )
     count = asked or min(AUTO_FOLDS, len(units))
     contents = [Counter(label for entry in unit for label in entry.strata) for unit in units]
-    folds, confined = _best_deal(contents, count, params.split_seed)
+    folds, confined = _stratified(contents, count, params.split_seed)
     if params.splits_by_content:
-        folds = _in_runs(contents, folds)
+        folds = _contiguous(contents, folds)
     confined = sorted(set(confined) - labels_among(chosen))  # which train in every fold
     if params.task == "multi":
         confined = []  # one rare label is no reason to give up the others' folds
@@ -74,10 +74,10 @@ def assign_folds(
     return Folds(entries, count, choice)
 
 
-def _in_runs(units: Sequence[Counter[str]], folds: Sequence[int]) -> list[int]:
-    """Units with the same classes swap folds, so that each fold has one run of their ranks.
+def _contiguous(units: Sequence[Counter[str]], folds: Sequence[int]) -> list[int]:
+    """Swap folds among units with the same classes, so that each fold is a contiguous range.
 
-    An added image then moves only those at the ends of runs. Dealt in turn, most would move.
+    An added image then moves only the units at the ends of ranges. Round-robin would move most.
     """
     alike = by_key((frozenset(unit.items()), index) for index, unit in enumerate(units))
     swapped = list(folds)
@@ -87,29 +87,31 @@ def _in_runs(units: Sequence[Counter[str]], folds: Sequence[int]) -> list[int]:
     return swapped
 
 
-def _best_deal(units: Sequence[Counter[str]], count: int, seed: int) -> tuple[list[int], list[str]]:
-    """Each unit's fold, and the classes that one fold has to itself."""
+def _stratified(
+    units: Sequence[Counter[str]], count: int, seed: int
+) -> tuple[list[int], list[str]]:
+    """Each unit's fold, and the classes that could not be spread over two folds or more."""
     holders = Counter(label for unit in units for label in unit)
-    hopeless = sum(held == 1 for held in holders.values())
+    in_one_unit = sum(held == 1 for held in holders.values())
 
-    def urgency(index: int) -> tuple[int, str, int]:
+    def priority(index: int) -> tuple[int, str, int]:
         """Rare classes go first, and large units, while there is still room to even things out."""
         return *min((holders[label], label) for label in units[index]), -units[index].total()
 
-    order = sorted(range(len(units)), key=urgency)
+    order = sorted(range(len(units)), key=priority)
     random = np.random.default_rng(seed)
     for _ in range(ATTEMPTS):
-        folds, confined = _deal(units, order, count)
-        if len(confined) == hopeless:
+        folds, confined = _assign_greedily(units, order, count)
+        if len(confined) == in_one_unit:
             break
         order = random.permutation(len(units)).tolist()
     return folds, confined
 
 
-def _deal(
+def _assign_greedily(
     units: Sequence[Counter[str]], order: Sequence[int], count: int
 ) -> tuple[list[int], list[str]]:
-    """Give each unit in turn to the fold that has the smallest proportion of its classes."""
+    """Put each unit, in `order`, into the fold that has the smallest proportion of its classes."""
     totals = Counter(label for unit in units for label in unit.elements())
     held = {label: np.zeros(count) for label in sorted(totals)}  # its images in each fold
     sizes = np.zeros(count)

@@ -1,7 +1,7 @@
 """A held-out set that stays held out: each image is drawn by a hash of its own content or group.
 
-Three things overrule the draw, and each moves as few images as it can: copies stay together,
-every class keeps a training image, and no split is empty. A finding names what they moved.
+Three constraints override the draw, each moving as few images as it can: copies stay together,
+every class keeps a training image, and no split is empty. A finding lists the moved images.
 """
 
 from collections import Counter
@@ -16,9 +16,9 @@ from calitune.dataset.units import Unit, is_drawn
 
 
 def is_held_out(unit: Unit, params: DataParams) -> bool:
-    """Where the draws of copies differ, the fewer files yield. In a tie the unit is held out.
+    """The majority vote of the draws of the unit's files. In a tie it is held out.
 
-    A further copy of the same bytes has no vote, so it moves nothing.
+    Files with the same bytes vote once, so adding an exact copy moves nothing.
     """
     files = {(entry.key, entry.content) for entry in unit}
     drawn = sum(is_drawn(key, params) for key, _ in files)
@@ -26,15 +26,15 @@ def is_held_out(unit: Unit, params: DataParams) -> bool:
 
 
 class Placement:
-    """Ranked units, with their corrected labels, and the split of each as it is mended."""
+    """The split of each ranked, corrected unit, while the constraints are enforced."""
 
     def __init__(self, units: Sequence[Unit], splits: Sequence[str]) -> None:
         self.units, self.splits = units, list(splits)
         self.labels = [labels_among(unit) for unit in units]
-        self.causes: dict[int, tuple[str, list[str]]] = {}  # by place; as a `Move` has them
+        self.causes: dict[int, tuple[str, list[str]]] = {}  # cause and because_of, by unit
 
     def keep_each_class_in_train(self) -> None:
-        """Validation gives a unit if it can, and else the held-out set gives its smallest."""
+        """Give train a unit of each class it lacks: from val, or else the smallest held out."""
         holders = by_key((label, i) for i, labels in enumerate(self.labels) for label in labels)
         untrained = holders.keys() - self._trained().keys()
 
@@ -49,7 +49,7 @@ class Placement:
                 untrained -= self.labels[place]
 
     def fill(self, split: str) -> None:
-        """A handful of images may leave a split empty. It gets the smallest unit that is spare."""
+        """If `split` is empty, as with tiny data, give it the smallest unit that can be spared."""
         sizes = Counter(now for now, unit in zip(self.splits, self.units, strict=True) if unit)
         if sizes[split]:
             return
@@ -67,7 +67,7 @@ class Placement:
             self._move(place, split, f"empty {split}")
 
     def findings(self, params: DataParams) -> Iterator[Facts]:
-        """Name the images that are not where their own draw puts them."""
+        """Name the images that were moved into or out of the held-out set, against their draw."""
         moves = []
         for place, (unit, split) in enumerate(zip(self.units, self.splits, strict=True)):
             moved = [e.id for e in unit if is_drawn(e.key, params) != (split == "test")]

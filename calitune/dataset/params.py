@@ -94,5 +94,5 @@ class DataParams(Section):
 
     @property
     def splits_by_content(self) -> bool:
-        """Exact proportions cannot be drawn image by image, so they are always cut by name."""
+        """False under `held_out: exact`, since independent draws cannot give exact proportions."""
         return self.split_by == "content" and self.held_out != "exact"

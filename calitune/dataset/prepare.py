@@ -16,12 +16,7 @@ from calitune.core.files import scratch_folder
 from calitune.core.split import Split
 from calitune.core.tables import write_table
 from calitune.core.task import UNKNOWN, TaskName
-from calitune.dataset.census import (
-    Census,
-    count_images,
-    describe,
-    write_contact_sheet,
-)
+from calitune.dataset.census import Census, count_images, describe, write_contact_sheet
 from calitune.dataset.classes import (
     refuse_unknown,
     spelt_as,
@@ -62,15 +57,15 @@ def prepare(
     corrections: Path | pd.DataFrame | None = None,
     cache: DecodedCache | None = None,
 ) -> Prepared:
-    """Write each split's arrays, the manifest, the two records and the contact sheet into `folder`.
+    """Write each split's arrays, the manifest, dataset.json, the census and the contact sheet.
 
     `frame` is a label table in memory, which takes the place of data.source.
     """
     inputs = {"source": params.source if frame is None else None, "unlabelled": params.unlabelled}
-    for key, images in inputs.items():
-        if images and folder.resolve().is_relative_to(Path(images).resolve()):
+    for key, path in inputs.items():
+        if path and folder.resolve().is_relative_to(Path(path).resolve()):
             raise CalituneError(
-                f"data.{key} is {images}, which holds the pipeline's own {folder}. "
+                f"data.{key} is {path}, which holds the pipeline's own {folder}. "
                 "Keep the images in a folder of their own."
             )
     # A fixed name, so that the next run removes what a killed one left.
@@ -79,7 +74,7 @@ def prepare(
             folder, params, *_decode_and_split(params, scratch, frame, corrections, cache)
         )
     progress.say(describe(prepared.census))
-    if cache and cache.reused:  # not in the census, which no earlier run may change
+    if cache and cache.reused:  # not in the census, which must not depend on the cache
         progress.say(f"{len(cache.reused):,} decoded images came from {cache.folder}.")
     return prepared
 
@@ -124,7 +119,7 @@ def read_labelled(
 
     The pictures are mapped from a file in `scratch`. The census counts them all as `test`, and
     `rows["unlike"]` marks the files that prediction would refer as unlike the training files.
-    Other classes are refused or, if it `keeps_unknown`, follow `classes` in the census and targets.
+    Unknown classes are refused or, with `keeps_unknown`, are appended to `classes`.
     """
     params = params.model_copy(update={"task": task_name})
     labelling = labelling_for(task_name)
@@ -170,7 +165,7 @@ def _decode_and_split(
     given_corrections: Path | pd.DataFrame | None,
     cache: DecodedCache | None,
 ) -> tuple[list[Entry], list[Entry], Decoded, DatasetInfo, Census]:
-    """The labelled images come first, and then the unlabelled ones that may be learnt from."""
+    """Returns the labelled entries first, and then the unlabelled ones for self-training."""
     source = params.source if frame is None else "the DataFrame"
     listing = list_images(params, scratch, frame)
     asked, params = params, params.model_copy(update={"task": listing.task_name})
@@ -285,7 +280,7 @@ def _write(
 
 
 def _with_pictures(census: Census, images: DecodedImages, labelled: Sequence[Entry]) -> Census:
-    """Add what showed only once the pictures were made."""
+    """The census with the conversions and faults that `DecodedImages.pictures` recorded."""
     by_conversion = by_key((conversion, id) for id, conversion in images.converted.items())
     said = [
         f"In {len(ids):,} files, {what}: {abridge(ids, 3)}" for what, ids in by_conversion.items()

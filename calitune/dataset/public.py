@@ -14,7 +14,7 @@ from calitune.core.errors import CalituneError
 
 
 def write_digits(folder: Path) -> None:
-    """The 1,797 handwritten digits that ship with scikit-learn, 8 pixels a side."""
+    """The 1,797 handwritten digits that ship with scikit-learn, of 8 × 8 pixels."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -48,7 +48,7 @@ def download(dataset: Callable[..., Any], **options: Any) -> Any:
     except (OSError, HTTPException, RuntimeError) as error:  # RuntimeError: a wrong checksum
         raise CalituneError(
             f"could not download {dataset.__name__}: {error}. Check the connection, or get the "
-            "images another way and put them in a folder a class."
+            "images another way and put them in one folder per class."
         ) from None
 
 

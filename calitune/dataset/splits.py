@@ -6,7 +6,7 @@ of each class is ranked by the same hash, and cut into val | train.
 By name, each class is ranked by a hash of its ids and cut into test | val | train. The proportions
 are exact, but the cuts shift as images are added.
 
-An image of several labels, like a group of several classes, is ranked with the rarest of them.
+A multi-label image, like a group of several classes, is stratified by its rarest label.
 """
 
 from collections import Counter, defaultdict
@@ -33,7 +33,7 @@ from calitune.dataset.units import (
 )
 
 Proportions = Mapping[str, float]  # of the splits that the source lacks: test, then val
-Chosen = dict[str, str]  # from ids to splits
+SplitById = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def assign_splits(
     if params.task != "multi":
         _refuse_scarce_classes(units, needed=len(proportions) + 1)
     if params.splits_by_content:
-        chosen, findings = _by_content(units, proportions, params, corrections or Corrections())
+        split_of, findings = _by_content(units, proportions, params, corrections or Corrections())
     else:
-        chosen, findings = _by_name(units, proportions, params), []
-    return Splits([replace(e, split=chosen.get(e.id, e.split)) for e in entries], findings)
+        split_of, findings = _by_name(units, proportions, params), []
+    return Splits([replace(e, split=split_of.get(e.id, e.split)) for e in entries], findings)
 
 
 def hold_out_val(entries: Sequence[Entry]) -> list[Entry]:
@@ -102,8 +102,8 @@ def split_choices(params: DataParams, given: set[str | None], census: Census) ->
         yield "data.held_out is exact, so images are split by name, and added ones can move others."
     counts = zip(census.classes, census.counts["test"], strict=True)
     absent = [repr(name) for name, count in counts if not count]
-    by_lot = params.splits_by_content or (missing == ["test"] and params.held_out == "stable")
-    if absent and by_lot:
+    is_random = params.splits_by_content or (missing == ["test"] and params.held_out == "stable")
+    if absent and is_random:
         yield (
             f"No image of {abridge(absent)} is held out, so the held-out scores leave that out. "
             "Add images, or set data.held_out to exact, which takes some of each class."
@@ -112,7 +112,7 @@ def split_choices(params: DataParams, given: set[str | None], census: Census) ->
 
 def _by_content(
     units: Sequence[Unit], proportions: Proportions, params: DataParams, corrections: Corrections
-) -> tuple[Chosen, list[Facts]]:
+) -> tuple[SplitById, list[Facts]]:
     draws = "test" in proportions
     rest = [unit for unit in units if not (draws and is_held_out(unit, params))]
     of_rest = {}
@@ -129,7 +129,7 @@ def _by_content(
     return _by_id([units], [placement.splits]), list(placement.findings(params)) if draws else []
 
 
-def _by_name(units: Sequence[Unit], proportions: Proportions, params: DataParams) -> Chosen:
+def _by_name(units: Sequence[Unit], proportions: Proportions, params: DataParams) -> SplitById:
     strata = _strata(units, params, splits=len(proportions) + 1)
     cuts = [cut_into_splits(stratum, proportions) for stratum in strata]
     if list(proportions) == ["test"] and params.held_out == "stable":
@@ -142,18 +142,18 @@ def _by_name(units: Sequence[Unit], proportions: Proportions, params: DataParams
         ]
         if any("test" in splits for splits in stable):  # a handful of images may all miss it
             cuts = stable
-    chosen = _by_id(strata, cuts)
+    split_of = _by_id(strata, cuts)
     if params.task == "multi":
-        _keep_each_label_in_train(units, chosen)
-    return chosen
+        _keep_each_label_in_train(units, split_of)
+    return split_of
 
 
-def _by_id(strata: Sequence[Sequence[Unit]], cuts: Sequence[Sequence[str]]) -> Chosen:
-    chosen = {}
+def _by_id(strata: Sequence[Sequence[Unit]], cuts: Sequence[Sequence[str]]) -> SplitById:
+    split_of = {}
     for stratum, splits in zip(strata, cuts, strict=True):
         for unit, split in zip(stratum, splits, strict=True):
-            chosen.update({entry.id: split for entry in unit})
-    return chosen
+            split_of.update({entry.id: split for entry in unit})
+    return split_of
 
 
 def _refuse_scarce_classes(units: Sequence[Unit], needed: int) -> None:
@@ -170,10 +170,10 @@ def _refuse_scarce_classes(units: Sequence[Unit], needed: int) -> None:
 
 
 def _strata(units: Sequence[Unit], params: DataParams, splits: int) -> list[list[Unit]]:
-    """Each unit goes with the class that needs it most.
+    """Group the units by their rarest label.
 
-    What rarer labels leave of a label may be a few units, whose cuts would jump about as images
-    are added. Under multi-label, such remnants share one stratum.
+    In multi-label data a label may keep only a few units, because most also have a rarer one.
+    Such remnants share one stratum, since their cuts would jump about as images are added.
     """
     holders = count_holders(units)
     rarest = [min(strata_of(unit), key=lambda label: (holders[label], label)) for unit in units]
@@ -185,12 +185,12 @@ def _strata(units: Sequence[Unit], params: DataParams, splits: int) -> list[list
     return list(strata.values())
 
 
-def _keep_each_label_in_train(units: Sequence[Unit], chosen: Chosen) -> None:
-    """A label that the cuts left no training image gets its highest-ranked unit."""
-    trained = {x for unit in units if chosen[unit[0].id] == "train" for x in strata_of(unit)}
+def _keep_each_label_in_train(units: Sequence[Unit], split_of: SplitById) -> None:
+    """For each label without a training image, move its last-ranked unit to train."""
+    trained = {x for unit in units if split_of[unit[0].id] == "train" for x in strata_of(unit)}
     for unit in reversed(units):
         if strata_of(unit) - trained:
-            chosen.update({entry.id: "train" for entry in unit})
+            split_of.update({entry.id: "train" for entry in unit})
             trained |= strata_of(unit)
 
 

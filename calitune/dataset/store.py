@@ -1,7 +1,7 @@
-"""Decode every image into a spool file, then write one array file per split.
+"""Decode every image into a scratch file, then write one array file per split.
 
-The spool is there because the splits and the window are known only after the last image. A file
-of more than 8 bits leaves only a sample of its values there, and is read again under the window.
+It takes two steps because the splits and the window are known only after the last image. A file of
+more than 8 bits leaves only a sample of its values in the scratch file, and is decoded again later.
 Both files get ordinary writes: under a writable memory map, a full disk kills the process.
 """
 
@@ -26,19 +26,19 @@ from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.formats import Source
 from calitune.dataset.pixels.images import (
     FileProperties,
+    checked_picture,
     decode_file,
-    finish,
     load_images,
     threaded_map,
 )
-from calitune.dataset.pixels.window import measure
+from calitune.dataset.pixels.window import measure_levels
 from calitune.dataset.units import rank
 
 WINDOW_SAMPLE = 1000  # training images of each kind
 
 
 class DecodedImages:
-    """The decoded pictures of `entries` on disk, and what decoding found out about them, by id."""
+    """Decodes `entries` into the scratch file `path`, and keeps each one's properties by id."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class DecodedImages:
         self.properties: dict[str, FileProperties] = {}
         self.unreadable: list[Skipped] = []
         self._places: dict[str, tuple[int, tuple[int, ...], np.dtype]] = {}  # offset, shape, type
-        # These three fill as `pictures` are taken.
+        # `pictures` fills these three.
         self.faults: dict[str, str] = {}
         self.unlike: dict[str, str] = {}
         self.converted: dict[str, str] = {}
@@ -73,10 +73,10 @@ class DecodedImages:
                 file.write(array.tobytes())
         if cache:
             cache.trim()
-        self.digests = {id: properties.digest for id, properties in self.properties.items()}
+        self.digests = {id: file.digest for id, file in self.properties.items()}
 
     def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:
-        """The draft, completed by what the training files are like."""
+        """The draft, with the windows, depths and band counts measured on the training files."""
         shuffled = sorted((entry.id for entry in train), key=lambda id: rank(id, 0))
         by_kind = by_key((kind, id) for id in shuffled if (kind := self.properties[id].kind))
         deep = [id for ids in by_kind.values() for id in ids]
@@ -84,7 +84,7 @@ class DecodedImages:
         for kind in sorted(by_kind, key=lambda kind: -len(by_kind[kind])):
             ids = by_kind[kind][:WINDOW_SAMPLE]
             mirrors = [self.properties[id].mirror for id in ids]
-            levels[kind] = measure([self._array(id) for id in ids], mirrors)
+            levels[kind] = measure_levels([self._array(id) for id in ids], mirrors)
         if self.draft.window == "bits":
             # The top of the fewest bits that hold every peak: 4095 for 12 bits, 1 for floats.
             peak = max((self.properties[id].peak for id in deep), default=65535)
@@ -102,12 +102,10 @@ class DecodedImages:
         deep = [entry.image for entry in entries if self.properties[entry.id].kind]
         windowed = progress.track(load_images(deep, preprocessing), "scaling", len(deep))
         for entry in entries:
-            properties = self.properties[entry.id]
-            picture = (
-                next(windowed)
-                if properties.kind
-                else finish(properties, self._array(entry.id), preprocessing)
-            )
+            if (properties := self.properties[entry.id]).kind:
+                picture = next(windowed)
+            else:
+                picture = checked_picture(properties, self._array(entry.id), preprocessing)
             if isinstance(picture, CalituneError):
                 raise CalituneError(f"{entry.id} changed while it was being read: {picture}.")
             if picture.fault:
@@ -124,7 +122,7 @@ class DecodedImages:
 
 
 def with_contents(entries: Sequence[Entry], cache: DecodedCache | None = None) -> list[Entry]:
-    """The entries with a digest of each image as it is stored, which no setting changes."""
+    """Set each `Entry.content`: a hash of the undecoded image, which no parameter changes."""
 
     def content(image: Source) -> str:
         if isinstance(image, Image.Image):  # a palette's indices are not its colours

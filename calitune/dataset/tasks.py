@@ -1,4 +1,4 @@
-"""What preparing a data set does differently for one label an image and for several.
+"""The steps of preparing a data set that differ between single-label and multi-label data.
 
 The listing of a source settles its task. `labelling_for` then picks one of these two classes.
 """
@@ -22,7 +22,7 @@ from calitune.dataset.sources.label_cells import split_cell
 NO_LABEL = "no label"  # as a correction, and wherever an image without labels is described
 
 
-class OneLabel:
+class SingleLabelling:
     correction_form = "a class"
 
     def check(self, entries: Sequence[Entry], classes: Sequence[str], source: str) -> None:
@@ -49,7 +49,7 @@ class OneLabel:
     def findings(
         self, entries: Sequence[Entry], classes: Sequence[str], listing: Listing
     ) -> Iterator[Facts]:
-        """`entries` have their splits, and all their labels still."""
+        """Findings on the labels. `entries` are split, and still have labels beyond `classes`."""
         negative = [name for name in classes if re.fullmatch(r"[-−]\d+(\.0*)?", name)]
         others = {name.strip("+").removesuffix(".0") for name in classes if name not in negative}
         if len(negative) == 1 and others != {"1"}:  # -1 and 1 are a usual pair of classes
@@ -67,7 +67,7 @@ class OneLabel:
         return np.array([indices[entry.label] for entry in entries], dtype=np.int64)
 
 
-class SeveralLabels:
+class MultiLabelling:
     correction_form = f"all the image's labels with {JOINER} between them, the words {NO_LABEL!r}"
 
     def check(self, entries: Sequence[Entry], classes: Sequence[str], source: str) -> None:
@@ -120,7 +120,7 @@ class SeveralLabels:
         auto = " (auto)" if params.task == "auto" else ""
         average = sum(len(entry.labels) for entry in entries) / len(entries)
         without = sum(not entry.labels for entry in entries)
-        yield f"task: multi{auto}; {average:.1f} labels an image, and {without:,} images have none"
+        yield f"task: multi{auto}; {average:.1f} labels per image, and {without:,} images have none"
         if unknown := sum(len(entry.unknown) for entry in entries):
             proportion = unknown / (len(entries) * len(classes))
             yield f"unknown_labels: left_out; {unknown:,} cells ({proportion:.0%}) are blank or -1"
@@ -136,11 +136,11 @@ class SeveralLabels:
         return targets
 
 
-Labelling = OneLabel | SeveralLabels
+Labelling = SingleLabelling | MultiLabelling
 
 
 def labelling_for(task_name: TaskName) -> Labelling:
-    return SeveralLabels() if task_name == "multi" else OneLabel()
+    return MultiLabelling() if task_name == "multi" else SingleLabelling()
 
 
 def _never_absent(entries: Sequence[Entry], classes: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Whether two pictures are one, resized or recompressed, judged by small grey thumbnails."""
+"""Near-duplicate detection: finds resized or recompressed copies by small grey thumbnails."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ from calitune.core.split import Pictures
 
 CHUNK = 256  # rows compared at a time
 CANDIDATES = 30
-THUMBNAIL = 16  # pixels a side: too coarse for resizing or compression to show
+THUMBNAIL = 16  # pixels per side: too coarse for resizing or compression to show
 LARGEST_DIFFERENCE = 0.25  # between a copy's thumbnails, as a proportion of their contrast
 LARGEST_DETAIL_DIFFERENCE = 0.7  # the same without the lighting; unrelated details give 1.4
 LARGEST_RATIO = 0.3  # of the difference to that from an ordinary neighbour
@@ -27,7 +27,7 @@ def copies_of(rows: Sequence[int], pictures: Pictures) -> Iterator[tuple[int, in
     half_lengths, count = (points**2).sum(1) / 2, min(CANDIDATES, len(points) - 1)
     for start in range(0, len(rows) if count else 0, CHUNK):
         chunk = list(rows[start : start + CHUNK])
-        distances = half_lengths - points[chunk] @ points.T  # but for a constant in each row
+        distances = half_lengths - points[chunk] @ points.T  # squared, less a constant per row
         distances[np.arange(len(chunk)), chunk] = np.inf
         nearest = np.argpartition(distances, count - 1, axis=1)[:, :count]
         for row, candidates in zip(chunk, nearest, strict=True):
@@ -36,13 +36,16 @@ def copies_of(rows: Sequence[int], pictures: Pictures) -> Iterator[tuple[int, in
 
 
 def thumbnail(image: np.ndarray, side: int) -> np.ndarray:
-    """Grey, since compression spoils colour first."""
+    """(side, side) floats. It is grey, since compression spoils colour first."""
     grey = Image.fromarray(np.asarray(image)).convert("F")
     return np.asarray(grey.resize((side, side), Image.Resampling.BILINEAR))
 
 
 def are_copies(own: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """A copy is close in itself, in its details too, and far closer than others usually come."""
+    """Which of the `candidates` are copies of the thumbnail `own`.
+
+    A copy differs little, with the lighting and without, and far less than an ordinary neighbour.
+    """
     changes = (candidates - own).reshape(len(candidates), -1)
     # Resizing a tiny picture blurs it, which adds a multiple of its Laplacian. Take that out.
     blur = laplace(own, mode="nearest").ravel()
@@ -58,7 +61,7 @@ def are_copies(own: np.ndarray, candidates: np.ndarray) -> np.ndarray:
 
 
 def _detail(thumbnails: np.ndarray) -> np.ndarray:
-    """What is left without the lighting, which may be most of the contrast of a plain surface."""
+    """Residuals of a polynomial fit to the lighting, which can dominate a plain surface."""
     inner = thumbnails[:, 1:-1, 1:-1]  # at the border, resizing bends an even gradient
     axis = np.linspace(-1, 1, THUMBNAIL - 2)
     x, y = np.meshgrid(axis, axis)

@@ -15,14 +15,14 @@ def rank(name: str, seed: int) -> bytes:
 
 
 def is_drawn(key: str, params: DataParams) -> bool:
-    """Whether an image with this `Entry.key` is held out, which no label or other image decides."""
+    """Whether the hash of an `Entry.key` holds it out. No label or other image affects that."""
     return int.from_bytes(rank(key, params.split_seed)) < params.test_fraction * 2**256
 
 
 def ranked_units(
     entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams
 ) -> list[Unit]:
-    """`digests` maps ids to a hash of their pixels, by which copies are known."""
+    """The units, shuffled by a seeded hash. `digests` (of pixels, by id) identify copies."""
     name = _least_key if params.splits_by_content else shortest_name
     return sorted(_units(entries, digests), key=lambda unit: rank(name(unit), params.split_seed))
 
@@ -37,20 +37,20 @@ def count_holders(units: Sequence[Unit]) -> Counter[str]:
 
 
 def _units(entries: Sequence[Entry], digests: Mapping[str, bytes]) -> list[Unit]:
-    """Join images that share a group or their pixels, also through a chain of such links."""
-    leaders = list(range(len(entries)))
+    """The connected components, by union-find, of images linked by a group or equal pixels."""
+    parents = list(range(len(entries)))
 
-    def leader(row: int) -> int:
-        while leaders[row] != row:
-            leaders[row] = leaders[leaders[row]]
-            row = leaders[row]
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
         return row
 
     first_with: dict[Hashable, int] = {}
     for row, entry in enumerate(entries):
         for link in filter(None, (entry.group, digests.get(entry.id))):
-            leaders[leader(row)] = leader(first_with.setdefault(link, row))
-    return list(by_key((leader(row), entry) for row, entry in enumerate(entries)).values())
+            parents[root(row)] = root(first_with.setdefault(link, row))
+    return list(by_key((root(row), entry) for row, entry in enumerate(entries)).values())
 
 
 def _least_key(unit: Unit) -> str:
@@ -58,6 +58,6 @@ def _least_key(unit: Unit) -> str:
 
 
 def shortest_name(unit: Unit) -> str:
-    """A name that lasts as the unit grows: its group's, or else `a.png` before `a copy.png`."""
+    """The unit's shortest group name, or else id, which survives adding `a copy.png` to `a.png`."""
     names = [entry.group for entry in unit if entry.group] or [entry.id for entry in unit]
     return min(names, key=lambda name: (len(name), name))

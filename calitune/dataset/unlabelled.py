@@ -1,7 +1,7 @@
 """Which unlabelled images may be learnt from, and which split an answered one joins.
 
-An unlabelled image's split is settled before it has a label, so no answer can move it. Chosen
-images are the hard ones, so they only train. Only those drawn at random judge a model.
+Whether an image is held out is settled before it has a label, so no answer can change that. Images
+chosen by active learning are a biased sample, so only random picks validate or are held out.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +21,7 @@ Digests = Mapping[str, bytes]  # from ids to a hash of their pixels, by which co
 @dataclass(frozen=True)
 class Placed:
     entries: list[Entry]  # every image that has a label, the source's first
-    unused: list[Skipped]  # answers that can neither train nor judge
+    unused: list[Skipped]  # answers that no split can take
 
 
 def tie_to_splits(
@@ -31,8 +31,9 @@ def tie_to_splits(
     params: DataParams,
     draws: bool,
 ) -> list[Entry]:
-    """An image goes with its group or its copy in the source. Else, if calitune `draws` the
-    held-out set, it may be drawn. The others have no split yet.
+    """Give each unlabelled image the split of its group or its copy in the source, if it has one.
+
+    If calitune `draws` the held-out set, the others may be held out. The rest have no split yet.
     """
     split_of: dict[str, str | None] = {}
     for unit in ranked_units([*source, *unlabelled], digests, params):
@@ -63,9 +64,9 @@ def still_unlabelled(
 
 
 def validating_proportion(params: DataParams, has_source: bool, own_val: bool) -> float:
-    """Of the random answers that are not held out, and where there are no folds.
+    """The proportion that joins val, of the random answers that are not held out.
 
-    Folds let all of them validate. Without folds they all do if the source has enough to train on.
+    It is 1 where the source has images to train on and there is no cross-validation.
     """
     if has_source and (params.folds == 0 or (own_val and params.folds == "auto")):
         return 1.0
@@ -80,7 +81,7 @@ def place_answers(
     params: DataParams,
     own_val: bool,
 ) -> Placed:
-    """`source` has its splits and is not yet corrected. `unlabelled` is from `tie_to_splits`."""
+    """Correct the already split `source`, and split the answers for `tie_to_splits`' images."""
     answers = corrections.answered(unlabelled)
     units = ranked_units([e for e in answers if not e.chosen and not e.split], digests, params)
     proportion = validating_proportion(params, bool(source), own_val)
@@ -97,14 +98,14 @@ def place_answers(
         for entry in [*corrections.apply(source), *answers]
     ]
     new_classes = labels_among(entries) - labels_among(source) if params.task != "multi" else set()
-    entries = _with_trainers(entries, new_classes, digests, params)
+    entries = _with_rare_classes_in_train(entries, new_classes, digests, params)
     return _without_unusable(entries, new_classes, digests)
 
 
-def _with_trainers(
+def _with_rare_classes_in_train(
     entries: Sequence[Entry], classes: Collection[str], digests: Digests, params: DataParams
 ) -> list[Entry]:
-    """A class that is too rare to be split or folded gives its first image to training alone."""
+    """Mark a unit as chosen, so that it always trains, for each class too rare to be split."""
     if not classes:
         return list(entries)
     pool = [entry for entry in entries if entry.split != "test"]
@@ -112,24 +113,24 @@ def _with_trainers(
     holders, trained = count_holders(units), labels_among(of_split("train", pool))
     lacking = {name for name in classes if holders[name] == 1 or name not in trained}
     lacking -= labels_among(entry for entry in pool if entry.chosen)
-    trainers = set()
+    train_only = set()
     for unit in units:
-        trainers |= {entry.id for entry in unit if entry.label in lacking}
+        train_only |= {entry.id for entry in unit if entry.label in lacking}
         lacking -= strata_of(unit)
-    return [replace(entry, chosen=True) if entry.id in trainers else entry for entry in entries]
+    return [replace(entry, chosen=True) if entry.id in train_only else entry for entry in entries]
 
 
 def _without_unusable(
     entries: Sequence[Entry], new_classes: Collection[str], digests: Digests
 ) -> Placed:
-    judging = {digests[entry.id] for entry in entries if not entry.chosen}
+    of_unchosen = {digests[entry.id] for entry in entries if not entry.chosen}
     kept, unused = [], []
     for entry in entries:
         if not entry.chosen:
             kept.append(entry)
         elif entry.split == "test":
             unused.append(Skipped(entry.id, "held out, and so to be labelled only when drawn"))
-        elif digests[entry.id] in judging:
+        elif digests[entry.id] in of_unchosen:
             unused.append(Skipped(entry.id, "a chosen copy of an image that has a label"))
         else:
             kept.append(replace(entry, split="train"))

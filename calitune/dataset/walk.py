@@ -51,7 +51,7 @@ def id_of(path: str) -> str:
 
 
 def find_images(folder: Path) -> Iterator[Path]:
-    """A folder that cannot be read is among them, so that it is named as an unreadable image is."""
+    """The image files below `folder`, and any unreadable folder, so that it is reported too."""
     return (path for id, path in walk(folder) if id.endswith("/") or is_image(path))
 
 
@@ -62,7 +62,7 @@ def other_files(folder: Path) -> Iterator[Path]:
 
 
 def is_image(path: Path) -> bool:
-    """By its name. Scanners name their DICOM files IM0001 or 1.2.840.7, so those are opened."""
+    """Judged by extension, or else by DICOM's signature: scanners use names such as IM0001."""
     if path.name.lower().endswith(SUFFIXES):
         return True
     if is_paperwork(path) or not os.access(path, os.R_OK) or not path.is_file():
@@ -84,7 +84,7 @@ def is_excluded(id: str, patterns: Sequence[str]) -> bool:
 
 
 def tables_among(ids: Iterable[str]) -> list[str]:
-    """The likeliest first: a source may also have a text or JSON file for every image."""
+    """The possible label tables, likeliest first, as every image may have a text or JSON file."""
     tables = [id for id in ids if id.lower().endswith(_TABLES)]
     tables = [id for id in tables if not (id.lower().startswith(_NOTES) and id.endswith(".txt"))]
     return sorted(tables, key=lambda id: (id.lower().endswith((".txt", ".json")), id.count("/")))

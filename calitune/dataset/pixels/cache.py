@@ -1,7 +1,6 @@
 """What decoding gave for a file, kept between runs so that only new files are decoded.
 
-A kept result is named by all that decides it: the file's content, the preprocessing, this
-package's code and the decoders' versions.
+The key is the file's content, the preprocessing, this package's code and the decoders' versions.
 """
 
 import json
@@ -30,7 +29,7 @@ class DecodedCache(Cache):
         self._decoder = code_digest(("dataset",), DECODERS)
 
     def sha256(self, file: Path) -> str:
-        """Its digest, which `decode_file` then takes over unless the file has changed."""
+        """The file's digest, which `decode_file` reuses unless the file has changed."""
         stamp = _stamp(file)
         self._hashed[file, stamp] = content = sha256(file)
         return content
@@ -68,12 +67,8 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 
 def _packed(properties: FileProperties, array: np.ndarray) -> bytes:
-    header = [
-        asdict(properties) | {"digest": properties.digest.hex()},
-        array.shape,
-        array.dtype.str,
-    ]
-    return json.dumps(header).encode() + b"\n" + array.tobytes()
+    fields = asdict(properties) | {"digest": properties.digest.hex()}
+    return json.dumps([fields, array.shape, array.dtype.str]).encode() + b"\n" + array.tobytes()
 
 
 def _unpacked(body: bytes) -> tuple[FileProperties, np.ndarray]:

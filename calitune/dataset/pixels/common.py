@@ -30,7 +30,7 @@ _NETPBM = re.compile(rb"P([356])%b(\d+)%b(\d+)%b(\d+)\s" % (_GAP, _GAP, _GAP))
 
 
 def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -> Header:
-    """Without `own_units`, JPEG 2000 and PPM are stretched to 8 or 16 bits, as Pillow does it."""
+    """Read the header. Without `own_units`, Pillow stretches JPEG 2000 and PPM to 8 or 16 bits."""
     start = file.read(4096)
     file.seek(0)
     if re.match(_HEIC, start, re.DOTALL):
@@ -49,19 +49,19 @@ def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -
     def read() -> Raster:
         if name == "Png" and re.match(_DEEP_COLOUR_PNG, start, re.DOTALL):
             return _deep_png(file, picture)
-        moves = getattr(picture, "is_animated", False)
+        is_animation = getattr(picture, "is_animated", False)
         if size:
             picture.draft(None, (size, size))  # a JPEG decodes faster at down to 1/8 of its size
         picture.load()
         with suppress(Exception):  # viewers show a picture whose EXIF block is broken; so do we
             ImageOps.exif_transpose(picture, in_place=True)
-        return as_raster(picture, "only the first frame is used" if moves else None)
+        return as_raster(picture, "only the first frame is used" if is_animation else None)
 
     return Header((picture.height, picture.width), read)
 
 
 def open_image(picture: Image.Image) -> Header:
-    """A caller's own image, which stays as it is."""
+    """The header of a caller's Pillow image, which is not modified."""
     shape = (picture.height, picture.width)
     return Header(shape, lambda: as_raster(ImageOps.exif_transpose(picture)))
 
@@ -77,7 +77,7 @@ def as_raster(picture: Image.Image, note: str | None = None) -> Raster:
 
 
 def _heic(file: BinaryIO) -> Header:
-    """Its opener is not registered with Pillow, whose settings belong to the host program."""
+    """Open HEIC without registering it with Pillow, whose settings belong to the host program."""
     try:
         import pillow_heif
     except ImportError:

@@ -20,7 +20,7 @@ def open_file(file: BinaryIO, revision: int) -> Header:
     if "Rows" not in tags:
         raise CalituneError("a DICOM file without a picture")
     if (frames := int(tags.get("NumberOfFrames") or 1)) > 1:
-        raise CalituneError(f"a multi-frame DICOM file ({frames} frames); save one frame a file")
+        raise CalituneError(f"a multi-frame DICOM file ({frames} frames); save one frame per file")
     shape = (tags.Rows, tags.Columns)
     return Header(shape, lambda: _read(_read_tags(file), revision), _patient_of(tags))
 
@@ -38,7 +38,7 @@ def _read_tags(file: BinaryIO, stop_before_pixels: bool = False) -> Any:
 
 
 def _patient_of(tags: Any) -> str:
-    """A digest keeps the id out of plain sight. It is no secret: short ids can be enumerated."""
+    """A hash of PatientID. That hides it from view, but short ids can be brute-forced."""
     patient = str(tags.get("PatientID") or "").strip()
     return patient and hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:16]
 
@@ -107,7 +107,7 @@ def _decode_rare_syntaxes(tags: Any) -> None:
 
 
 def _padding(stored: np.ndarray, tags: Any, revision: int) -> np.ndarray | None:
-    """Where a scanner has filled in what it did not measure, with one value or a range of them."""
+    """A mask of the pixel padding: the value, or range, that fills what was not scanned."""
     prefix = {"float32": "Float", "float64": "DoubleFloat"}.get(stored.dtype.name, "")
     value, limit = (tags.get(f"{prefix}PixelPadding{name}") for name in ("Value", "RangeLimit"))
     if not isinstance(value, int | float):

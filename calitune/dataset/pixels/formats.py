@@ -37,10 +37,9 @@ Source = Path | bytes | np.ndarray | Image.Image | CalituneError
 
 @contextmanager
 def opened(source: Source, preprocessing: Preprocessing | None = None) -> Iterator[Header]:
-    """An error gives the reason alone: the caller names the file.
+    """Open an image and read its header. An error gives only the reason: callers name the file.
 
-    With `preprocessing`, the file is read as a model's training files were, and a JPEG may come
-    smaller.
+    With `preprocessing`, it is read as the training files were, and a JPEG may be downscaled.
     """
     with _decoders_errors():
         if isinstance(source, CalituneError):
@@ -60,7 +59,7 @@ def opened(source: Source, preprocessing: Preprocessing | None = None) -> Iterat
 
 
 def take_image(image: object, *, read_file: bool = False) -> Source:
-    """A caller's image as our own: whatever the caller changes or closes later cannot reach it.
+    """A defensive copy of a caller's image, which they may then change or close.
 
     It takes a path, the bytes of a file, a binary file object, a Pillow image, an array, or
     Hugging Face's `{"bytes": ..., "path": ...}`, and refuses anything else. A path stays a path

@@ -29,14 +29,16 @@ Result = TypeVar("Result")
 @dataclass(frozen=True)
 class Picture:
     pixels: np.ndarray  # (size, size, 3) uint8
-    unlike: str | None = None  # how the file differs from the training files, beyond mending
+    unlike: str | None = (
+        None  # how the file differs from the training files, if it must be referred
+    )
     converted: str | None = None  # what was assumed, or done to make it like them
     fault: str | None = None  # "nearly constant" or "mostly clipped"
 
 
 @dataclass(frozen=True, slots=True)
 class FileProperties:
-    """What a file shows of itself before the training files are known."""
+    """What decoding finds out about one file, without reference to the training files."""
 
     digest: bytes  # of the pixels before resizing: equal for copies, whatever their metadata
     band_count: int
@@ -50,11 +52,11 @@ class FileProperties:
 
 
 def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
-    """An error gives the reason alone: the caller names the file."""
+    """Decode and preprocess one image. An error gives only the reason: callers name the file."""
     picked = _read(source, preprocessing)
     raster = picked.raster
     if raster.values.dtype == np.uint8:
-        return finish(*_decode_8_bits(picked, preprocessing), preprocessing)
+        return checked_picture(*_decode_8_bits(picked, preprocessing), preprocessing)
     sample = sample_of(raster)
     window = window_for(raster, sample, preprocessing)
     pixels = apply_window(picked, window, preprocessing)
@@ -80,7 +82,7 @@ def load_images(
 
 
 def decode_file(source: Source, preprocessing: Preprocessing) -> tuple[FileProperties, np.ndarray]:
-    """With the traits comes an 8-bit file's picture, or a sample of a deeper file's values."""
+    """A file's properties, with its pixels if it has 8 bits, or else a sample of its values."""
     picked = _read(source, preprocessing)
     raster = picked.raster
     if raster.values.dtype == np.uint8:
@@ -97,15 +99,17 @@ def decode_file(source: Source, preprocessing: Preprocessing) -> tuple[FilePrope
     return properties, sample
 
 
-def finish(properties: FileProperties, pixels: np.ndarray, preprocessing: Preprocessing) -> Picture:
-    """An 8-bit file's picture, held against the training files."""
+def checked_picture(
+    properties: FileProperties, pixels: np.ndarray, preprocessing: Preprocessing
+) -> Picture:
+    """An 8-bit file's pixels as a `Picture`, after comparison with the training files."""
     unlike, assumed = compare_with_training(pixels, properties.band_count, None, preprocessing)
     fault = "nearly constant" if properties.is_flat else None
     return Picture(pixels, unlike, assumed or properties.note, fault)
 
 
 def short_side(source: Source) -> int:
-    """From the header alone."""
+    """The smaller of height and width, read from the header alone."""
     with opened(source) as header:
         return min(header.shape[:2])
 

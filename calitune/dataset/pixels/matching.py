@@ -21,28 +21,23 @@ def compare_with_training(
 ) -> tuple[str | None, str | None]:
     """Why the file is unlike the training files or, if it is not, what had to be assumed.
 
-    `deep` is what made the `pixels`, for a file of more than 8 bits.
+    `deep` is the raster and the window behind the `pixels`, for a file of more than 8 bits.
     """
-    scale = (
-        (_units(*deep, preprocessing) or _range(*deep, preprocessing))
-        if deep
-        else _8_bits(preprocessing)
-    )
-    if unlike := scale or _bands(pixels, band_count, preprocessing):
+    if deep:
+        scale = _other_units(*deep, preprocessing) or _other_range(*deep, preprocessing)
+    else:
+        scale = _unexpected_8_bits(preprocessing)
+    if unlike := scale or _other_bands(pixels, band_count, preprocessing):
         return unlike, None
-    if (
-        deep
-        and deep[0].kind == PLAIN
-        and CT in preprocessing.levels
-        and PLAIN not in preprocessing.levels
-    ):
+    trained = preprocessing.levels
+    if deep and deep[0].kind == PLAIN and CT in trained and PLAIN not in trained:
         return None, "values are taken for Hounsfield units, as the darkest are those of air"
     if band_count == 1 and preprocessing.band_counts and 1 not in preprocessing.band_counts:
         return None, "the one band stands for red, green and blue"
     return None, None
 
 
-def _8_bits(preprocessing: Preprocessing) -> str | None:
+def _unexpected_8_bits(preprocessing: Preprocessing) -> str | None:
     full_scales = [[(0, top)] * 3 for top in FULL_SCALES]
     kept_full_scale = preprocessing.window == "auto" and all(
         levels.windows in full_scales for levels in preprocessing.levels.values()
@@ -52,8 +47,8 @@ def _8_bits(preprocessing: Preprocessing) -> str | None:
     return "it has 8 bits, by an unknown window, and the training files have more"
 
 
-def _units(raster: Raster, window: Window, preprocessing: Preprocessing) -> str | None:
-    """Values in other units, or of another depth, may well lie in the training files' range."""
+def _other_units(raster: Raster, window: Window, preprocessing: Preprocessing) -> str | None:
+    """How the file's units or depth differ from training, which its range alone may not show."""
     if not preprocessing.levels or raster.kind in preprocessing.levels:
         return None
     trained = f"the training files are {' and '.join(preprocessing.levels)}"
@@ -66,11 +61,11 @@ def _units(raster: Raster, window: Window, preprocessing: Preprocessing) -> str 
     return f"it is not known to be in Hounsfield units, and {trained}; give the DICOM file itself"
 
 
-def _range(raster: Raster, window: Window, preprocessing: Preprocessing) -> str | None:
+def _other_range(raster: Raster, window: Window, preprocessing: Preprocessing) -> str | None:
     found = f"its values run from {window.dark:.6g} to {window.bright:.6g}"
     if preprocessing.window == "bits":
         trained = f"the model takes {preprocessing.white} for white"
-        return None if _fits(raster, window, preprocessing) else f"{found}, and {trained}"
+        return None if _suits_white(raster, window, preprocessing) else f"{found}, and {trained}"
     if levels := preprocessing.levels_for(raster.kind):
         trained = f"the training files' from {levels.darkest:.6g} to {levels.brightest:.6g}"
         return None if _is_within(window, levels) else f"{found}, and {trained}"
@@ -79,7 +74,7 @@ def _range(raster: Raster, window: Window, preprocessing: Preprocessing) -> str 
 
 
 def _is_within(window: Window, levels: Levels) -> bool:
-    """Whether an image is on the training images' scale. Each of those always is."""
+    """Whether an image is on the training images' scale. True of every training image."""
     dark, bright = window.dark, window.bright
     span = levels.brightest - levels.darkest
     overlaps = bright >= levels.darkest - span / 10 and dark <= levels.brightest + span / 10
@@ -88,7 +83,7 @@ def _is_within(window: Window, levels: Levels) -> bool:
     return overlaps and not overflows and not is_faint
 
 
-def _fits(raster: Raster, window: Window, preprocessing: Preprocessing) -> bool:
+def _suits_white(raster: Raster, window: Window, preprocessing: Preprocessing) -> bool:
     """Whether a file's values suit the window `bits`, judged by the value of white alone."""
     if raster.top is not None and not preprocessing.levels:
         is_shallower = 2 * raster.top < preprocessing.white
@@ -99,7 +94,7 @@ def _fits(raster: Raster, window: Window, preprocessing: Preprocessing) -> bool:
     )
 
 
-def _bands(pixels: np.ndarray, count: int, preprocessing: Preprocessing) -> str | None:
+def _other_bands(pixels: np.ndarray, count: int, preprocessing: Preprocessing) -> str | None:
     if not preprocessing.band_counts or count in preprocessing.band_counts:
         return None
     if preprocessing.bands:

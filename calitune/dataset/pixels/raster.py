@@ -63,8 +63,8 @@ def pick_bands(raster: Raster, bands: Sequence[int] | None) -> Picked:
         if max(bands) > count:
             has = "one band" if count == 1 else f"{count} bands"
             raise CalituneError(f"has {has}, and data.bands asks for band {max(bands)}")
-        chosen = raster.with_bands([band - 1 for band in bands])
-        return Picked(chosen, None, count - (raster.alpha == "yes"))
+        selected = raster.with_bands([band - 1 for band in bands])
+        return Picked(selected, None, count - (raster.alpha == "yes"))
     if raster.alpha == "perhaps" and _is_transparency(values[..., -1]):
         raster = replace(raster, alpha="yes", note=f"band {count} is taken for transparency")
     if raster.alpha == "yes":
@@ -86,7 +86,7 @@ def opaque_value(alpha: np.ndarray) -> float:
 
 
 def _is_transparency(band: np.ndarray) -> bool:
-    """Much of what shows is fully opaque, which a measurement such as near-infrared never is."""
+    """Whether a band looks like alpha: often at its maximum, as near-infrared never is."""
     opaque = np.count_nonzero(band == opaque_value(band))
     is_even_veil = band.dtype == np.uint8 and band.min() == band.max()
     return bool(is_even_veil or opaque >= np.count_nonzero(band) / 4)

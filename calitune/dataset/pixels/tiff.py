@@ -30,14 +30,14 @@ def open_file(file: BinaryIO) -> Header:
     paged = set(axes) - set("YXS")
     if len(axes) > 3 or paged & set("ZT"):
         size = " × ".join(map(str, shape))
-        raise CalituneError(f"a volume or several frames ({size}); save one picture a file")
+        raise CalituneError(f"a volume or several frames ({size}); save one picture per file")
     order = sorted(range(len(axes)), key=lambda place: {"Y": 0, "X": 1}.get(axes[place], 2))
 
     if _is_for_screens(page) and paged:
         pages = sum(len(series) for series in alike)
         raise CalituneError(
             f"a TIFF of {pages} pages in {page.photometric.name} colours, which cannot be bands; "
-            "save one picture a file"
+            "save one picture per file"
         )
     if _is_for_screens(page):
         return _through_pillow(file, page)
@@ -66,7 +66,7 @@ def open_file(file: BinaryIO) -> Header:
 
 
 def _own_series(file: BinaryIO) -> list[Any]:
-    """Without the sibling files that microscopes name, which tifffile would open and join."""
+    """The file's own series, without the sibling files of an OME-TIFF, which tifffile joins."""
     import tifffile
 
     open_alone = partial(tifffile.TiffFile, is_mmstack=False, is_ndtiff=False)
@@ -78,7 +78,7 @@ def _own_series(file: BinaryIO) -> list[Any]:
     channels = max(map(int, re.findall(r"SizeC=.(\d+)", xml)), default=1)
     if len(opened.pages) > channels:
         raise CalituneError(
-            f"a volume or several frames ({len(opened.pages)} pages); save one picture a file"
+            f"a volume or several frames ({len(opened.pages)} pages); save one picture per file"
         )
     file.seek(0)
     return open_alone(file, is_ome=False).series
@@ -116,7 +116,7 @@ def _axes(series: Any, count: int) -> tuple[str, tuple[int, ...]]:
 
 
 def _is_for_screens(page: Any) -> bool:
-    """Palettes, CMYK, YCbCr, fax and the like, which Pillow turns into the colours they mean."""
+    """Whether it is a palette, CMYK, YCbCr, fax or the like, which Pillow converts to RGB."""
     return page.bitspersample <= 8 and (
         page.photometric not in (_ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB)
         or page.bitspersample < 8

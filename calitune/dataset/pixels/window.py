@@ -21,7 +21,7 @@ class Window:
     """The window for one file."""
 
     bands: Sequence[tuple[float, float]]  # three of (low, high), rising with brightness
-    dark: float  # the `ends` of the file's values, as they compare with the training files'
+    dark: float  # the `robust_range` of the file's values, as they compare with the training files'
     bright: float
     converted: str | None = None
 
@@ -33,18 +33,18 @@ def sample_of(raster: Raster) -> np.ndarray:
         places = np.arange(SAMPLE) % (height * width)
     else:
         places = np.random.default_rng(0).integers(height * width, size=SAMPLE)
-    chosen = places // width, places % width
-    sample = raster.values[chosen].astype(np.float64)
+    indices = places // width, places % width
+    sample = raster.values[indices].astype(np.float64)
     sample[~np.isfinite(sample)] = np.nan
     if raster.nodata is not None:
-        sample[raster.nodata[chosen]] = np.nan
+        sample[raster.nodata[indices]] = np.nan
     if raster.mirror is not None:
         sample = raster.mirror - sample
     return sample.repeat(3 // bands, axis=1)
 
 
-def ends(values: np.ndarray) -> tuple[float, float]:
-    """The dark and the bright end of some values, without nodata and outliers."""
+def robust_range(values: np.ndarray) -> tuple[float, float]:
+    """The low and the high `PERCENTILES` of the values, without nodata and fill values."""
     values = values[np.isfinite(values)]
     if not len(values):
         return 0.0, 0.0
@@ -58,11 +58,11 @@ def ends(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def measure(samples: Sequence[np.ndarray], mirrors: Sequence[float | None]) -> Levels:
-    """Of training files of one kind, from `sample_of` each and its `Raster.mirror`."""
+def measure_levels(samples: Sequence[np.ndarray], mirrors: Sequence[float | None]) -> Levels:
+    """The automatic window and the range of training files of one kind, from `sample_of` each."""
     samples = _on_one_scale(samples, mirrors)
     pooled = np.concatenate(samples)
-    windows = np.array([ends(band) for band in pooled.T])
+    windows = np.array([robust_range(band) for band in pooled.T])
     low, high = windows.min(), windows.max()
     for top in FULL_SCALES:
         if low >= 0 and high <= top and high - low > top / 2:
@@ -70,7 +70,7 @@ def measure(samples: Sequence[np.ndarray], mirrors: Sequence[float | None]) -> L
     for window in windows:
         if window[0] == window[1]:  # a constant band
             window[:] = min(window[0], 0), max(window[1], 1)
-    of_images = np.array([ends(sample) for sample in samples])
+    of_images = np.array([robust_range(sample) for sample in samples])
     contrasts = [bright - dark for dark, bright in of_images if bright > dark]
     return Levels(
         windows=windows.tolist(),
@@ -83,23 +83,23 @@ def measure(samples: Sequence[np.ndarray], mirrors: Sequence[float | None]) -> L
 def _on_one_scale(
     samples: Sequence[np.ndarray], mirrors: Sequence[float | None]
 ) -> Sequence[np.ndarray]:
-    """Undo the inversion of files in which zero is white, where it parts them from the others.
+    """Undo the inversion of files in which zero is white, if it moves them to another range.
 
-    It does where files state more bits than they use: 0 to 4095 of 16 bits would become 61440 to
-    65535. `window_for` then inverts them after the window.
+    That happens where files state more bits than they use: 0 to 4095 of 16 bits would become 61440
+    to 65535. `window_for` then inverts them after the window.
     """
     centres = [mirror / 2 for mirror in mirrors if mirror is not None]
     if len(centres) in (0, len(samples)):
         return samples
     pairs = zip(samples, mirrors, strict=True)
     stored = [sample if mirror is None else mirror - sample for sample, mirror in pairs]
-    extremes = np.array([ends(sample) for sample in stored])
+    extremes = np.array([robust_range(sample) for sample in stored])
     spans_centre = any(extremes.min() < centre < extremes.max() for centre in set(centres))
     return samples if spans_centre else stored
 
 
 def window_for(raster: Raster, sample: np.ndarray, preprocessing: Preprocessing) -> Window:
-    dark, bright = ends(sample)
+    dark, bright = robust_range(sample)
     mirror = raster.mirror
     stored = (dark, bright) if mirror is None else (mirror - bright, mirror - dark)
     if preprocessing.window == "bits":
@@ -110,9 +110,8 @@ def window_for(raster: Raster, sample: np.ndarray, preprocessing: Preprocessing)
     levels = preprocessing.levels_for(raster.kind)
     inverts_last = levels and _is_among(stored, levels) and not _is_among((dark, bright), levels)
     if preprocessing.window != "auto":
-        return Window(
-            _as_given(raster, *preprocessing.window), *(stored if inverts_last else (dark, bright))
-        )
+        bands = _as_given(raster, *preprocessing.window)
+        return Window(bands, *(stored if inverts_last else (dark, bright)))
     if levels and inverts_last:
         said = "zero is white, and the picture is inverted after the window"
         return Window(_as_given(raster, *levels.windows[0]), *stored, said)
@@ -124,19 +123,19 @@ def window_for(raster: Raster, sample: np.ndarray, preprocessing: Preprocessing)
     return Window([(dark, bright if bright > dark else dark + 1)] * 3, dark, bright)
 
 
-def _is_among(file_ends: tuple[float, float], levels: Levels) -> bool:
-    return levels.darkest <= sum(file_ends) / 2 <= levels.brightest
+def _is_among(file_range: tuple[float, float], levels: Levels) -> bool:
+    return levels.darkest <= sum(file_range) / 2 <= levels.brightest
 
 
 def _as_given(raster: Raster, low: float, high: float) -> list[tuple[float, float]]:
-    """A window in the file's own units applies before the picture is inverted, as DICOM's does."""
+    """Each band's window from one in the file's units, which applies before any inversion."""
     if raster.mirror is not None:
         low, high = raster.mirror - high, raster.mirror - low
     return [(low, high)] * 3
 
 
 def _evident_top(raster: Raster, dark: float, bright: float) -> int | None:
-    """White, where only one scale fits. A 12-bit file, for one, could be a dark 16-bit file."""
+    """The value of white, or None if it is ambiguous: 12 bits could also be a dark 16 bits."""
     if raster.kind != PLAIN or dark < 0:
         return None
     if raster.values.dtype.itemsize == 2 and raster.values.dtype.kind in "ui":
@@ -172,12 +171,12 @@ def apply_window(picked: Picked, window: Window, preprocessing: Preprocessing) -
 
 
 def fault_of(sample: np.ndarray, window: Window) -> str | None:
-    """What the window has cost this picture, if it is most of it."""
+    """Whether the window leaves the picture "mostly clipped" or "nearly constant"; else None."""
     lows, highs = np.array(window.bands).T
     levels = (sample - lows) / (highs - lows) * 255
     known = np.count_nonzero(np.isfinite(levels))
     # A narrow window rightly leaves much of a scan black: the air around the body.
     if np.count_nonzero(levels > 256) > 0.5 * known or np.count_nonzero(levels < -1) > 0.9 * known:
         return "mostly clipped"
-    contrast = max(bright - dark for dark, bright in map(ends, levels.T))
+    contrast = max(bright - dark for dark, bright in map(robust_range, levels.T))
     return "nearly constant" if contrast <= FLAT else None

@@ -30,7 +30,7 @@ from calitune.dataset.pixels.formats import COLOUR_BANDS, MAX_PIXELS
 
 
 def list_arrays(source: Path, scratch: Path, params: DataParams) -> Listing:
-    """Ids count through the training, validation and held-out arrays, in that order."""
+    """List the file's images. Ids are row numbers, counted through train, val and then test."""
     listing, rows, columns = Listing(), [], set()
     with _opened(source) as archive:
         names = _array_names(archive)
@@ -159,7 +159,7 @@ def _labels_of(images_name: str) -> str:
 
 
 def _unpack(archive: ZipFile, name: str, scratch: Path) -> np.ndarray:
-    """Through a file, because `np.load` would read a whole array of an archive into memory."""
+    """Extract and memory-map an array, which `np.load` would read whole into memory."""
     try:
         return np.asarray(np.load(archive.extract(f"{name}.npy", scratch), mmap_mode="r"))
     except ValueError as error:
@@ -180,7 +180,7 @@ def _check_images(shape: tuple[int, ...], dtype: np.dtype, name: str) -> None:
 def _as_labels(array: np.ndarray, name: str) -> list[str]:
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise CalituneError(
-            f"{name} has shape {array.shape}; it must hold one class an image, as (N,) or (N, 1), "
+            f"{name} has shape {array.shape}; it must hold one class per image, as (N,) or (N, 1), "
             "or a column of 0 and 1 for each label, as (N, K)."
         )
     labels = array.ravel()

@@ -26,13 +26,13 @@ _ID_TITLE = re.compile(r"(?!.*(class|label|categor|annotat|updated))(.* (id|uid|
 
 
 def splits_in_paths(paths: Sequence[str]) -> list[str | None]:
-    """The folders that all paths share say nothing about any of them."""
+    """The split that each path names, ignoring the folders that all paths share."""
     shared = len(posixpath.commonprefix([path.split("/")[:-1] for path in paths]))
     return [split_in_path("/".join(path.split("/")[shared:])) for path in paths]
 
 
 def splits_in_column(title: str, cells: Sequence[str]) -> list[str | None]:
-    """A column holds the splits' names, or true and false under a title such as `is_valid`."""
+    """Each cell's split, from its name or from true and false under a title such as `is_valid`."""
     if (marked := split_named(_words(title))) and holds_flags(cells):
         other = "test" if marked == "train" else "train"
         by_flag: dict[int | None, str] = {1: marked, 0: other}
@@ -43,7 +43,7 @@ def splits_in_column(title: str, cells: Sequence[str]) -> list[str | None]:
 
 
 def holds_splits(cells: Sequence[str]) -> bool:
-    """Not so for classes such as `train` and `bus`."""
+    """Whether the cells name splits, and not classes such as `train` and `bus`."""
     splits = splits_in_column("", cells)
     return _are_splits(splits) or all(splits)
 
@@ -63,7 +63,7 @@ def split_columns(table: pd.DataFrame, titles: Collection[str]) -> dict[str, boo
 
 
 def group_columns(table: pd.DataFrame, titles: Collection[str]) -> list[str]:
-    """Those that are titled as a patient, a scene or the like. The largest groups come first."""
+    """The columns titled as a patient, a scene or the like, with the largest groups first."""
     found = [title for title in titles if _GROUP_TITLE.fullmatch(_words(title))]
     repeating = [title for title in found if _could_group(table[title])]
     return sorted(repeating, key=lambda title: table[title].nunique())
@@ -79,7 +79,7 @@ def unused_titles(table: pd.DataFrame, params: DataParams) -> list[str]:
 
 
 def unused_splits(table: pd.DataFrame, ids: Sequence[str], params: DataParams) -> Iterator[Facts]:
-    """For a table that calitune splits. `ids` are the files that its rows name."""
+    """Findings on columns, or on the paths `ids`, that name splits which calitune did not use."""
     found = split_columns(table, unused_titles(table, params))
     if not any(found.values()) and _are_splits(splits := splits_in_paths(ids)):
         found[params.path_column] = all(splits)
@@ -95,10 +95,10 @@ def unused_splits(table: pd.DataFrame, ids: Sequence[str], params: DataParams) -
 def unused_groups(
     table: pd.DataFrame, labels: Sequence[object], params: DataParams
 ) -> Iterator[Facts]:
-    """For a table without data.group_column."""
+    """A finding on columns that look like groups, for a table without data.group_column."""
 
     def looks_like_groups(title: str) -> bool:
-        """It holds ids, or many values whose rows always share their labels."""
+        """Whether it holds ids, or many values whose rows always share their labels."""
         if _ID_TITLE.fullmatch(_words(title)):
             return _could_group(table[title])
         pairs = {(cell, row) for cell, row in zip(table[title], labels, strict=True) if cell}

@@ -25,7 +25,7 @@ class Place:
     label: str
     split: str | None
     layout: Sequence[str]  # what each folder from the source down is: any, split or class
-    below: Sequence[str]  # the folders under those, such as one a patient
+    below: Sequence[str]  # the folders under those, such as one per patient
 
 
 def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) -> Listing:
@@ -44,7 +44,7 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
 
     if layout == "auto":
         places = _without_unlabelled(_find_places(source, folders))
-        listing.findings += _other_readings([p for p in places.values() if isinstance(p, Place)])
+        listing.findings += _layout_doubts([p for p in places.values() if isinstance(p, Place)])
     else:
         places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
     for id, place in places.items():
@@ -67,7 +67,7 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
 
 
 def _is_unlabelled(folders: Sequence[str], why_skipped: str) -> bool:
-    """Of an image without a class. Masks are no images to learn from, nor is a test folder."""
+    """Whether an image without a class may be learnt from: not a mask, nor in a test folder."""
     if "test" in map(split_named, folders) or any(map(_MASKS.fullmatch, folders[1:])):
         return False
     return why_skipped == _NO_CLASS or any(map(_NO_LABEL.fullmatch, folders))
@@ -102,7 +102,7 @@ def _find_places(source: Path, folders: Mapping[str, list[str]]) -> dict[str, Pl
 
 
 def _count_wrappers(folders: Sequence[list[str]]) -> int:
-    """The lone folders that unpacking an archive leaves around the real layout."""
+    """How many lone folders wrap the real layout, as unpacking an archive leaves them."""
     depth = 0
     while len({above[depth] for above in folders if len(above) > depth}) == 1 and any(
         len(above) > depth + 1 for above in folders
@@ -148,7 +148,7 @@ def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | 
     return {id: judged(place) for id, place in places.items()}
 
 
-def _other_readings(places: Sequence[Place]) -> list[Facts]:
+def _layout_doubts(places: Sequence[Place]) -> list[Facts]:
     inside: dict[str, set[str]] = defaultdict(set)  # a class -> the folders directly in it
     for place in places:
         inside[place.label].update(place.below[:1])

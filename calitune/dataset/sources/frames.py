@@ -24,7 +24,7 @@ DIGEST_LENGTH = 16  # hexadecimal digits in the id of an image in memory
 
 
 def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
-    """An id depends on its own row alone, so that added rows move no image to another split."""
+    """List the rows. An id depends on its own row alone, so added rows move no other image."""
     frame = frame.rename(columns=lambda title: str(title).strip())
     holders = [title for title, cells in frame.items() if any(map(_is_image, cells))]
     without_images = frame.copy(deep=False)
@@ -51,7 +51,7 @@ def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
 
 
 def _is_image(cell: object) -> bool:
-    """An image itself, not its path or a vector of labels."""
+    """Whether the cell holds an image itself, not its path or a vector of labels."""
     is_vector = isinstance(cell, np.ndarray) and cell.ndim < 2
     return is_one_image(cell) and not is_vector and not isinstance(cell, str | os.PathLike)
 
@@ -72,7 +72,7 @@ def _take_images(
             name = id = id if copies[id] == 1 else f"{id}-{copies[id]}"
         else:
             name = os.fspath(cell) if isinstance(cell, str | os.PathLike) else ""
-            # Unlike Path.is_file, this takes a name that is too long for no file.
+            # Path.is_file would raise for a name that is too long.
             id = _id_of_file(name, source) if os.path.isfile(name) else ""  # noqa: PTH113
             image = _absolute(name)
         references.append(Reference(name, [id] if id else []))

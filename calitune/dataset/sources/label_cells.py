@@ -77,7 +77,7 @@ def _labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
 
 
 def _are_lists(cells: Sequence[str]) -> bool:
-    """Lists, perhaps among bare labels, which is how Label Studio writes a single choice."""
+    """Whether cells hold lists, perhaps among bare labels, as Label Studio writes one choice."""
     lists = set(filter(_PLAINLY_LIST.fullmatch, set(cells)))
     return bool(lists) and not separator_in([cell for cell in cells if cell not in lists])
 
@@ -91,15 +91,15 @@ def split_cell(cell: str, separator: str) -> tuple[str, ...]:
 
 
 def separator_in(cells: Sequence[str]) -> tuple[str, str] | None:
-    """The sign that seems to part several labels, and the first cell that shows it."""
+    """The separator that multi-label cells seem to use, and the first cell that shows it."""
     distinct = dict.fromkeys(cells)
     if _vectors(cells, None):
         return None
     for separator in (JOINER, ";", ",", "+", " "):
         parts = {cell: split_cell(cell, separator) for cell in distinct}
         several = [cell for cell in distinct if len(parts[cell]) > 1]
-        # Any sign but the bar is common in a class's name, so the parts must look like labels:
-        # they also stand alone, or a few of them come in ever other numbers and mixes.
+        # Any separator but | is common inside a class's name, so the parts must look like labels:
+        # they also occur alone, or a few of them occur in many combinations.
         alone = [cell for cell in several if all(part in distinct for part in parts[cell])]
         are_few = len(set().union(*parts.values())) < len(distinct) / 2
         are_mixed = are_few and {len(found) for found in parts.values()} >= {1, 2, 3}

@@ -101,7 +101,7 @@ def _refuse_columns(params: DataParams) -> None:
 
 
 def with_patient(entry: Entry) -> Entry:
-    """Its DICOM PatientID as its group, unless it has one."""
+    """The entry with its hashed DICOM PatientID as its group, unless it has a group."""
     if not entry.group:
         with suppress(CalituneError), opened(entry.image) as header:  # decoding names bad files
             return replace(entry, group=header.patient or None)
@@ -122,7 +122,7 @@ def _group_by_patient(listing: Listing) -> None:
 
 
 def _group_augmented_copies(listing: Listing) -> None:
-    """Roboflow's copies of one picture become a group, with the original if it is there too."""
+    """Group Roboflow's augmented copies of each picture, with the original if it is there."""
     names = [posixpath.basename(entry.id) for entry in listing.entries]
     originals = {name: match[1] for name in names if (match := _AUGMENTED.match(name))}
     keys = (originals.get(name) or name.replace(".", "_") for name in names)

@@ -33,7 +33,7 @@ class FileFinder:
 
     @cached_property
     def names(self) -> set[str]:
-        """With and without the extension. They spare most searches the making of `by_ending`."""
+        """File names with and without extension: a quick test before `by_ending` is built."""
         names = {_loose(id.rpartition("/")[2]) for id in self.images}
         return names | {name.rpartition(".")[0] for name in names}
 
@@ -57,7 +57,7 @@ class FileFinder:
         return {_loose(folder) for id in self.images for folder in id.split("/")[:-1]}
 
     def find(self, reference: str, table: str) -> list[str]:
-        """`table` is the path below the source of the table that holds `reference`."""
+        """The ids that a cell may mean. `table` is its table's path below the source."""
         for spelling in self._spellings(reference):
             if matches := self._find_path(spelling, posixpath.dirname(table)):
                 return matches if len(matches) == 1 else preferring(split_in_path(table), matches)
@@ -105,14 +105,14 @@ class FileFinder:
 
 
 def preferring(split: str | None, ids: list[str]) -> list[str]:
-    """Of train/0.png and test/0.png, a row of the training split means the first."""
+    """The ids under the folder of `split`, or else all: train/0.png, not test/0.png, for train."""
     if split and len(ids) > 1:
         return [id for id in ids if split_in_path(id) == split] or ids
     return ids
 
 
 def splits_that_share_names(ids: Iterable[str]) -> set[str | None]:
-    """Such as train and test, where the folder of each has a file 0.png."""
+    """The splits whose folders hold files of the same name, such as train/0.png and test/0.png."""
     by_name = by_key((name, folder) for folder, _, name in (id.rpartition("/") for id in ids))
     places = {frozenset(folders) for folders in by_name.values() if len(folders) > 1}
     splits = (set(map(split_in_path, folders)) - {None} for folders in places)
@@ -120,10 +120,10 @@ def splits_that_share_names(ids: Iterable[str]) -> set[str | None]:
 
 
 def _upload_name(name: str) -> str:
-    """As Label Studio stores it: `IMG 001 (1).jpg` becomes `IMG_001_1.jpg`."""
+    """The name as Label Studio stores it: `IMG 001 (1).jpg` becomes `IMG_001_1.jpg`."""
     return re.sub(r"[^-\w.]", "", _loose(name).strip().replace(" ", "_"))
 
 
 def _loose(name: str) -> str:
-    """Windows ignores case, and macOS stores é as two characters."""
+    """Case-folded and NFC, since Windows ignores case and macOS stores é as two characters."""
     return unicodedata.normalize("NFC", name).casefold()

@@ -1,4 +1,4 @@
-"""A look at a source before anything is decoded: which parameters would fit it.
+"""Suggest the `data` parameters that fit a source, without decoding any image.
 
 Where a source can be read in several ways, each is listed and none is recommended.
 """
@@ -107,7 +107,7 @@ def frame_options(table: pd.DataFrame, params: DataParams) -> list[str]:
 
 
 def unused_tables(finder: FileFinder, listing: Listing, params: DataParams) -> Iterator[Facts]:
-    """The splits and groups of the tables that data.table does not name."""
+    """Findings on splits and groups in the tables that data.table does not name."""
     if not set(tables_among(finder.files)) - set(params.table_names):
         return
     candidates = list(_candidates(finder, params))
@@ -156,7 +156,7 @@ def _candidates(finder: FileFinder, params: DataParams) -> Iterator[Candidate]:
 
 def _path_column(table: pd.DataFrame, find: Find, params: DataParams) -> str | None:
     def score(title: str) -> tuple[int, int]:
-        """Numbers such as a tool's row ids match 1.png by chance, so whole names win a tie."""
+        """How many cells match files, then their length: row numbers match 1.png by chance."""
         cells = set(table[title][:ROWS_TRIED])
         are_names = len(cells) > min(len(table), ROWS_TRIED) / 4  # and no labels
         return sum(bool(find(cell)) for cell in cells) if are_names else 0, len("".join(cells))
@@ -220,7 +220,7 @@ def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
 
 
 def _has_labels(table: pd.DataFrame, params: DataParams) -> bool:
-    """A competition's test table may hold one value in their place."""
+    """Whether the label columns exist and vary. A competition's test table may hold a constant."""
     if not all(title_of(table, name) for name in [params.path_column, *params.label_titles]):
         return False
     return any(len(set(column(table, name))) > 1 for name in params.label_titles)

@@ -24,16 +24,16 @@ def read_label_table(path: Path, required: Sequence[str], find: Find) -> pd.Data
     try:
         table = read_table(path, required)
     except CalituneError:
-        mended = _with_header(read_table(path, []), find)
-        if mended is None or not all(title_of(mended, name) for name in required):
+        repaired = _with_header(read_table(path, []), find)
+        if repaired is None or not all(title_of(repaired, name) for name in required):
             raise
-        return mended
-    mended = None if len(required) > 1 else _with_header(table, find)
-    return table if mended is None else mended
+        return repaired
+    repaired = None if len(required) > 1 else _with_header(table, find)
+    return table if repaired is None else repaired
 
 
 def _with_header(table: pd.DataFrame, find: Find) -> pd.DataFrame | None:
-    """A table that lacks a header, or has only spaces between two columns. None for any other."""
+    """Repair a table that has no header, or only spaces between two columns. Else None."""
     rows = [list(table.columns), *table.head(ROWS_TRIED).to_numpy().tolist()]
     is_spaced = table.shape[1] == 1 and not any(find(cell) for [cell] in rows)
     columns = list(zip(*(map(_cut_at_spaces, rows) if is_spaced else rows), strict=True))
@@ -49,11 +49,11 @@ def _with_header(table: pd.DataFrame, find: Find) -> pd.DataFrame | None:
     if lacks_header:
         lines = [table.attrs["header_line"], *table.index]
         titles = _titles(table.attrs["name"], list(zip(*rows, strict=True)), paths)
-        mended = pd.DataFrame(rows, lines, titles, dtype=object)
+        repaired = pd.DataFrame(rows, lines, titles, dtype=object)
     else:
-        mended = pd.DataFrame(rows[1:], table.index, rows[0], dtype=object)
-    mended.attrs = table.attrs
-    return mended
+        repaired = pd.DataFrame(rows[1:], table.index, rows[0], dtype=object)
+    repaired.attrs = table.attrs
+    return repaired
 
 
 def _cut_at_spaces(row: list[str]) -> list[str]:
@@ -67,7 +67,7 @@ def _look_alike(first: str, last: str) -> bool:
 
 
 def _titles(name: str, columns: Sequence[Sequence[str]], paths: int) -> list[str]:
-    """The header that a table lacks. `paths` is the place of the column that names files."""
+    """Infer the header that a table lacks. `paths` is the index of the column that names files."""
     titles = ["split" if holds_splits(cells) else "label" for cells in columns]
     titles[paths] = "path"
     titles = [title if any(cells) else "" for title, cells in zip(titles, columns, strict=True)]
@@ -89,7 +89,7 @@ def _read_records(path: Path) -> pd.DataFrame:
     try:
         return pd.read_json(path, lines=True, dtype=False, encoding="utf-8-sig")
     except (ValueError, TypeError, AttributeError) as error:
-        raise CalituneError(f"{path} is not one JSON object a line: {reason(error)}.") from None
+        raise CalituneError(f"{path} is not one JSON object per line: {reason(error)}.") from None
 
 
 def _annotations(task: Any) -> Iterator[dict[str, object]]:

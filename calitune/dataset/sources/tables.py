@@ -49,7 +49,7 @@ class Reference:
 
     cell: str
     ids: list[str]
-    split: str | None = None  # that which the name or folder of the row's table stands for
+    split: str | None = None  # the one that the table's own name or folder stands for
 
     @property
     def path(self) -> str:
@@ -133,7 +133,7 @@ def _table_path(finder: FileFinder, name: str) -> Path:
 
 
 def _join(tables: Mapping[str, pd.DataFrame], params: DataParams) -> pd.DataFrame:
-    """One table of the columns that have a title, whose lines say which table they are in."""
+    """Concatenate the tables' titled columns. The index gives each row's line and table."""
     spellings: dict[str, str] = {}
     parts = []
     for name, table in tables.items():
@@ -161,7 +161,7 @@ def list_rows(
     images: Mapping[str, Source],
     params: DataParams,
 ) -> Listing:
-    """`references` has an item for each row, and `images` are by id."""
+    """Turn a table's rows into entries. `references` has one per row, and `images` are by id."""
     labels, columns = labels_in_table(table, params)
     task = choose_task(labels, (f"line {line}" for line in table.index), params)
     reasons = [why_unusable(row, task, columns) for row in labels]
@@ -227,7 +227,7 @@ def _shortened(cell: str) -> str:
 
 
 def _cells(table: pd.DataFrame, name: str | None) -> list[str]:
-    """A column that may be absent."""
+    """A column's cells, or blanks if it is absent."""
     return column(table, name) if name and title_of(table, name) else [""] * len(table)
 
 
@@ -237,7 +237,7 @@ def _read_splits(
     unusable: Sequence[str | None],
     params: DataParams,
 ) -> list[str | None]:
-    """From the split column, which may be that of the paths, or else from the tables' names."""
+    """Each row's split, from the split column (perhaps the paths), or else its table's name."""
     if not params.split_column:
         return [None] * len(table)
     cells = _cells(table, params.split_column)

@@ -25,7 +25,7 @@ Images at the last run: """
 
 
 def list_images(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
-    """A source that is data.unlabelled itself has no labels, unless a table gives it some."""
+    """List both. If the source is data.unlabelled itself, only a table can give it labels."""
     folder = Path(params.unlabelled).resolve() if params.unlabelled else None
     source = Path(params.source).resolve()
     has_class_folders = frame is None and not params.table
@@ -50,7 +50,7 @@ def _leave_out_of_source(listing: Listing, below: str) -> None:
 
 
 def _announce_those_of_source(listing: Listing) -> None:
-    """A source lists them as skipped too, which is all that they are to `calitune evaluate`."""
+    """Report the source's unlabelled images as such. Only `calitune evaluate` skips them."""
     ids = {entry.id for entry in listing.unlabelled}
     for why, some in by_key((f.reason, f.id) for f in listing.skipped if f.id in ids).items():
         listing.choices.append(f"Took {len(some):,} as unlabelled ({why}): {abridge(some, 5)}")
@@ -98,10 +98,10 @@ def readme(count: int = 0) -> str:
 
 
 def complete_own_folder(project: Path) -> None:
-    """Give data/unlabelled the images of the `project` that the working folder may be a copy of.
+    """Copy data/unlabelled from `project` if this is a copy of it, and put the count in its README.
 
-    DVC runs a temporary or queued experiment in a copy that has only what git tracks. The count
-    keeps it from taking that copy for an empty folder, and restoring an empty folder's results.
+    DVC runs a temporary or queued experiment in a copy that has only what git tracks. Without the
+    count, it would see a folder with no images and restore the cached results for that.
     """
     original, note = project / paths.UNLABELLED, paths.UNLABELLED_README
     if original.is_dir() and original.resolve() != paths.UNLABELLED.resolve():
