@@ -1,7 +1,7 @@
 """Which labels may be wrong, from the probe's out-of-fold logits. It changes no label.
 
-A model that never saw a row's label has no reason to agree with a wrong one. So the rows are
-ranked by how little probability their own label gets.
+Rows are ranked by self-confidence, the probability of their own label: a model that never saw a
+row's label has no reason to agree with a wrong one.
 """
 
 from pathlib import Path
@@ -27,12 +27,12 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
 
     The finding sends its reader to `table_path`, where the caller saves that table.
     """
-    choices, row_of_choice = CHOICES[out_of_fold.task.name](out_of_fold)
-    # Chosen images are the hard ones, and would pass for noise. They are only ranked.
-    ordinary = choices.take(np.flatnonzero(~out_of_fold.chosen[row_of_choice]))
+    given, row_of_label = _as_single_label(out_of_fold)
+    # Active learning chooses hard images, which would pass for noise. They are only ranked.
+    ordinary = given.take(np.flatnonzero(~out_of_fold.chosen[row_of_label]))
     temperature, wrong_proportion, is_significant = _fit_noise(ordinary)
-    nll = np.zeros(len(out_of_fold))  # of each row's least likely choice
-    np.maximum.at(nll, row_of_choice, choices.nll(temperature))
+    nll = np.zeros(len(out_of_fold))  # of each row's least likely label
+    np.maximum.at(nll, row_of_label, given.nll(temperature))
     task, targets = out_of_fold.task, out_of_fold.targets
     suggested = np.where(targets == UNKNOWN, UNKNOWN, task.most_probable(out_of_fold.logits))
     columns = {
@@ -46,14 +46,14 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     disputed = table[table["label"] != table["suggested"]].head(SUSPECTS_SHOWN)
     suspects = [Suspect(row=row, **cells) for row, cells in disputed.iterrows()]
 
-    wrong = round(wrong_proportion * len(choices))
+    wrong = round(wrong_proportion * len(given))
     findings: list[Facts] = []
     if is_significant and wrong_proportion >= SMALLEST_PROPORTION:
         found = SuspectLabels(
-            labels=len(choices),
+            labels=len(given),
             proportion=wrong_proportion,
             wrong=wrong,
-            most=max(wrong, _firmly_disputed(choices, temperature)),
+            most=max(wrong, _confident_learning_count(given, temperature)),
             table=table_path.as_posix(),
         )
         findings.append(found)
@@ -61,44 +61,40 @@ def audit_labels(out_of_fold: Outputs, table_path: Path) -> tuple[Audit, pd.Data
     return audit, table
 
 
-def _rows_as_choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
-    return outputs, np.arange(len(outputs))
+def _as_single_label(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
+    """A single-label row per given label, and each one's original row.
 
-
-def _cells_as_choices(outputs: Outputs) -> tuple[Outputs, np.ndarray]:
-    """With several labels an image, each known cell is a choice between absent and present."""
+    Each known cell of multi-label data becomes a row of two classes, absent and present.
+    """
+    if outputs.task.exclusive:
+        return outputs, np.arange(len(outputs))
     rows, labels = np.nonzero(outputs.targets != UNKNOWN)
     logits = np.column_stack([np.zeros(len(rows)), outputs.logits[rows, labels]])
     targets, task = outputs.targets[rows, labels], SingleLabel(("absent", "present"))
     return Outputs(logits, targets, numbered_rows(len(rows)), task), rows
 
 
-# Each choice that whoever gave the labels made, and its row.
-CHOICES = {"single": _rows_as_choices, "multi": _cells_as_choices}
+def _confident_learning_count(outputs: Outputs, temperature: float) -> int:
+    """The off-diagonal sum of the confident joint (Northcutt et al., 2021).
 
-
-def _firmly_disputed(outputs: Outputs, temperature: float) -> int:
-    """Rows that suit another class as well as that class's own rows do, on average.
-
-    This is the count of confident learning (Northcutt et al., 2021). It includes some of the
-    model's own mistakes, so it errs on the high side.
+    It counts rows that suit another class as well as that class's own rows do on average. That
+    includes some of the model's own mistakes, so it errs on the high side.
     """
     probabilities = outputs.task.probabilities(outputs.logits, temperature)
     of_label = np.exp(-outputs.nll(temperature))
     classes = len(outputs.classes)
     rows = np.bincount(outputs.targets, minlength=classes)
-    usual = np.bincount(outputs.targets, of_label, classes) / np.maximum(rows, 1)
-    firm = np.where(probabilities >= usual, probabilities, 0)
-    return int((firm.any(axis=1) & (firm.argmax(axis=1) != outputs.targets)).sum())
+    thresholds = np.bincount(outputs.targets, of_label, classes) / np.maximum(rows, 1)
+    confident = np.where(probabilities >= thresholds, probabilities, 0)
+    return int((confident.any(axis=1) & (confident.argmax(axis=1) != outputs.targets)).sum())
 
 
 def _fit_noise(outputs: Outputs) -> tuple[float, float, bool]:
     """A temperature, the proportion of wrong labels, and whether it is statistically significant.
 
-    Counting disagreements would blame the labels for a weak model's mistakes. So each label is
-    taken to follow the model's probabilities or else, at some rate, to be drawn at random, and
-    the likeliest rate is found. Only labels that a calibrated model would not give raise it,
-    so it errs on the low side where people confuse the same classes as the model.
+    A mixture is fitted by maximum likelihood: a label follows the model's probabilities or, at
+    some rate, the class frequencies. Counting disagreements would blame the labels for a weak
+    model's mistakes. The rate errs low where people confuse the same classes as the model.
     """
     frequencies = np.bincount(outputs.targets) / len(outputs)
     at_random = frequencies[outputs.targets]

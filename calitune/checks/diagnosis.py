@@ -1,4 +1,4 @@
-"""Naming the ways in which a fine-tune fails without an error, from validation data."""
+"""Diagnose a fine-tune's silent failures, such as feature drift, from validation data."""
 
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -22,7 +22,7 @@ from calitune.evaluation.metrics import main_score
 from calitune.finetune.stored import DIAGNOSED_IMAGES, BatchLosses, Changes
 from calitune.probe.ridge import as_head_reads, fresh_probe, gram_matrix
 
-# Alarms lie between planted faults and healthy runs: docs/results.md has both.
+# The thresholds lie between planted faults and healthy runs: docs/results.md has both.
 LOWEST_EARLY_SIMILARITY = 0.5
 LARGEST_WEIGHT_CHANGE = 0.5
 SMALLEST_LOSS_GAP = 0.2
@@ -111,15 +111,15 @@ def _bn_collapse(losses: BatchLosses, sample: Split) -> Facts | None:
 
 def _advice(recipe: Settings, changes: Changes) -> Settings:
     """Overrides that undo the likeliest causes or, failing those, lower the learning rate."""
-    sound = changes.default_recipe
-    base_lr, sound_lr = recipe["base_lr"], sound["base_lr"]
-    assert isinstance(base_lr, float) and isinstance(sound_lr, float)
+    default = changes.default_recipe
+    base_lr, default_lr = recipe["base_lr"], default["base_lr"]
+    assert isinstance(base_lr, float) and isinstance(default_lr, float)
     overrides: Settings = {}
-    if not 1 / 2 < base_lr / sound_lr < 2:
-        overrides["base_lr"] = sound_lr
+    if not 1 / 2 < base_lr / default_lr < 2:
+        overrides["base_lr"] = default_lr
     for key in ("lr_scheme", "decay", "bn_policy", "head_init"):
-        if recipe[key] != sound[key]:
-            overrides[key] = sound[key]
+        if recipe[key] != default[key]:
+            overrides[key] = default[key]
     if not changes.has_batchnorm:
         overrides.pop("bn_policy", None)
     overrides = overrides or {"base_lr": float(f"{base_lr / 3:.1g}")}

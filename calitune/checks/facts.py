@@ -11,7 +11,7 @@ class SuspectLabels(Facts):
     labels: int
     proportion: float  # that is estimated to be wrong
     wrong: int
-    most: int  # if the wrong labels are of classes that look alike
+    most: int  # the high estimate, by confident learning, for classes that look alike
     table: str  # where the suspects are listed
 
 

@@ -1,4 +1,4 @@
-"""A project's corrections.csv, read and added to. A change is saved at once, and whole."""
+"""A project's corrections.csv, read and added to. Each change is saved at once, atomically."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -40,11 +40,11 @@ class Answers:
         self.lock = FileLock(LOCK)  # a caller that holds it can read and then record undisturbed
 
     def read(self) -> Corrections:
-        """As the file is now, since a user or another command may have edited it."""
+        """Read the file afresh, since a user or another command may have edited it."""
         return self.reader.read(self._table())
 
     def counts(self, corrections: Corrections) -> Counter[str]:
-        """The images of each class, the source's among them."""
+        """The number of labelled images per class, including the source's."""
         of_source = {entry.id: entry.labels for entry in self.listing.entries}
         return Counter(
             name for labels in (of_source | corrections.labels).values() for name in labels
@@ -71,7 +71,7 @@ class Answers:
                 self._save(dict.fromkeys(ids))
 
     def record(self, answers: Mapping[str, str]) -> list[str]:
-        """From ids to new_label cells. Returns what the user should know."""
+        """Save new_label cells, given by id. Returns notes for the user."""
         table = pd.DataFrame(list(answers.items()), range(1, len(answers) + 1), list(COLUMNS))
         table.attrs["name"] = "the answers"
         return self._record(table)[1]
@@ -100,7 +100,7 @@ class Answers:
 
     def _changes(self, table: pd.DataFrame, before: Corrections) -> dict[str, str]:
         given = pd.DataFrame({name: column(table, name) for name in COLUMNS}, table.index)
-        given[PICKED] = SUSPECT  # whatever it is, it lets a row make a new class
+        given[PICKED] = SUSPECT  # any value here lets a row add a class
         given.attrs = table.attrs
         cells = self.reader.read(given, self.counts(before)).cells
         return {id: cell for id, cell in cells.items() if cell != before.cells.get(id)}
@@ -151,7 +151,7 @@ class Answers:
         ]
 
     def _save(self, cells: Cells) -> Corrections:
-        """Other rows, their order, and any columns of the user's own stay as they are."""
+        """Write or delete these rows. Other rows, their order and the user's columns are kept."""
         table = self._table()
         if not title_of(table, PICKED):
             table[PICKED] = ""

@@ -1,4 +1,4 @@
-"""What labelling needs to know of every image. No answer changes it, so it is kept between rounds.
+"""Every image's split, digest and embedding, cached between rounds since no answer changes them.
 
 It is made again when an image, a parameter or calitune changes. The folder can be deleted.
 """
@@ -45,7 +45,7 @@ class Catalogue:
 
 
 def catalogue_of(listing: Listing, corrections: Corrections, params: Params) -> Catalogue:
-    """`params.data.task` is the listing's."""
+    """Load the catalogue, or build it if it is stale. `params.data.task` must be the listing's."""
     key = _fingerprint(listing, params)
     with FileLock(LOCK):
         with suppress(CalituneError, OSError):  # a missing or damaged one is made again
@@ -114,7 +114,7 @@ def _load(listing: Listing, key: str) -> Catalogue | None:
 
 
 def _fingerprint(listing: Listing, params: Params) -> str:
-    """Files are known by their sizes and times, so that none has to be read."""
+    """The cache key. It takes the files' sizes and times, so that none has to be read."""
     weights = Path(params.model.weights)
     parts: list[object] = [params.seed, params.data, params.model, source_digest([paths.PACKAGE])]
     parts += map(_stamp, [Path(params.data.source), weights, *sorted(weights.rglob("*"))])

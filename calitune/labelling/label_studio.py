@@ -28,7 +28,7 @@ SIDE = 768  # pixels
 
 
 def write_tasks(session: Session, picks: Sequence[Pick], path: Path) -> Path:
-    """Returns the path of their labelling config, which is written beside them."""
+    """Write the tasks, and their labelling config beside them. Returns the config's path."""
     if path.exists() and path.stat().st_size and not _holds_only_tasks(path):
         raise CalituneError(f"{path} is no earlier batch, or holds answers. Name another file.")
     config = path.with_suffix(".xml")
@@ -45,16 +45,16 @@ def _holds_only_tasks(path: Path) -> bool:
 
 
 def _config(session: Session) -> str:
-    several = session.task_name == "multi"
+    is_multi = session.task_name == "multi"
     view = Element("View")
     SubElement(view, "Image", name=IMAGE, value=f"${IMAGE}", zoom="true", zoomControl="true")
-    choice = "multiple" if several else "single"
+    choice = "multiple" if is_multi else "single"
     choices = SubElement(
         view, "Choices", name=CHOICES, toName=IMAGE, choice=choice, showInline="true"
     )
-    for name in [*session.classes, *([NO_LABEL] if several else []), CANNOT_TELL]:
+    for name in [*session.classes, *([NO_LABEL] if is_multi else []), CANNOT_TELL]:
         SubElement(choices, "Choice", value=name)
-    prompt = "One more label" if several else "Another class, in place of those above"
+    prompt = "One more label" if is_multi else "Another class, in place of those above"
     SubElement(view, "TextArea", name=TYPED, toName=IMAGE, placeholder=prompt, rows="1")
     indent(view)
     return tostring(view, encoding="unicode") + "\n"
@@ -82,7 +82,7 @@ def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str
     try:
         for task in read_json(path):
             data = task.get("data", task)
-            given = (_cell(chosen, typed, task_name) for chosen, typed in _annotations(task))
+            given = (_cell(ticked, typed, task_name) for ticked, typed in _annotations(task))
             cells.setdefault(data[ID], set()).update(filter(None, given))
             picked[data[ID]] = data.get(PICKED, "")
     except (AttributeError, KeyError, TypeError):
@@ -108,8 +108,8 @@ def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str
 
 
 def _annotations(task: Any) -> Iterator[tuple[list[str], list[str]]]:
-    """What each person chose, and what they typed."""
-    if "data" not in task:  # the form JSON-MIN, which has one entry an annotation
+    """What each person ticked, and what they typed."""
+    if "data" not in task:  # the form JSON-MIN, which has one entry per annotation
         yield _texts(task.get(CHOICES, [])), _texts(task.get(TYPED, []))
     for annotation in task.get("annotations", []):
         if not annotation.get("was_cancelled"):
@@ -123,11 +123,11 @@ def _texts(value: Any) -> list[str]:
     return list(filter(None, map(tidy, [value] if isinstance(value, str) else value)))
 
 
-def _cell(chosen: list[str], typed: list[str], task_name: TaskName) -> str:
-    """A suggestion may arrive ticked, so whatever a person adds to it goes first."""
+def _cell(ticked: list[str], typed: list[str], task_name: TaskName) -> str:
+    """An annotation as a new_label cell. What was added overrides a pre-ticked suggestion."""
     if task_name == "single":
-        return JOINER.join(typed or chosen)
-    if CANNOT_TELL in chosen:
+        return JOINER.join(typed or ticked)
+    if CANNOT_TELL in ticked:
         return CANNOT_TELL
-    names = {*chosen, *typed}
+    names = {*ticked, *typed}
     return JOINER.join(sorted(names - {NO_LABEL} or names))

@@ -45,7 +45,7 @@ class Change(BaseModel):
 
 class State(BaseModel):
     name: str
-    several: bool  # labels an image
+    several: bool  # whether the task is multi-label
     classes: list[tuple[str, int]]  # with their numbers of images, the oldest class first
     answers: dict[str, Labels]
     checked: list[str]
@@ -65,7 +65,7 @@ def create_app(session: Session, token: str, batch_size: int) -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(web.token_check(token))])
     app.mount("/static", StaticFiles(directory=STATIC))  # the same in every project, so no secret
     app.middleware("http")(_refuse_other_sites)
-    # A site can point its own name at this machine, and would then pass for the same origin.
+    # Against DNS rebinding: a site that points its name at this machine passes for same-origin.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[web.LOOPBACK, "localhost"])
     app.add_exception_handler(CalituneError, _as_reply)
     app.add_exception_handler(OSError, _as_reply)
@@ -79,7 +79,7 @@ def create_app(session: Session, token: str, batch_size: int) -> FastAPI:
     def picture(id: str, size: Literal["small", "large"]) -> Response:
         file = io.BytesIO()
         pixels = session.picture(id, SIDES[size], whole=size == "large")
-        Image.fromarray(pixels).save(file, "PNG", compress_level=0)  # it has not far to go
+        Image.fromarray(pixels).save(file, "PNG", compress_level=0)  # for speed: it stays local
         return Response(file.getvalue(), media_type="image/png")
 
     @app.post("/batch")

@@ -1,6 +1,6 @@
 """Which images to label next (active learning), from their embedding alone.
 
-Chosen images teach the most, but they are the hard ones, so they cannot say how good a model is.
+Chosen images teach the most, but they are a biased sample, so they cannot measure a model.
 Part of each batch is therefore drawn at random (session.py), and only that part validates.
 """
 
@@ -51,7 +51,7 @@ def pick_batch(
     candidates = np.random.default_rng([seed, len(labelled)]).permutation(choosable)
     if len(labelled) and task.classes:
         return _informative(embedding, labelled, labels, task, candidates, count)
-    typical = _varied(embedding, candidates[:MOST_CLUSTERED], count)
+    typical = _nearest_to_centres(embedding, candidates[:MOST_CLUSTERED], count)
     return [Choice(index, "typical") for index in typical.tolist()]
 
 
@@ -63,17 +63,17 @@ def _informative(
     candidates: np.ndarray,
     count: int,
 ) -> list[Choice]:
-    """Images unlike any labelled one, and images that a head on the labels is unsure of."""
+    """Diversity sampling far from the labelled images, plus clustered margin sampling."""
     head = Solver(embedding[labelled], labels, task).solve(INVERSE_PENALTY)
     logits = head.logits(embedding)
     can_be_unsure = len(np.unique(labels, axis=0)) > 1
     unfamiliar_count = round(UNFAMILIAR_PROPORTION * count) if can_be_unsure else count
-    unfamiliar = _unfamiliar(embedding, labelled, candidates, unfamiliar_count)
+    unfamiliar = _facility_location(embedding, labelled, candidates, unfamiliar_count)
 
     rest, unsure_count = candidates[~np.isin(candidates, unfamiliar)], count - len(unfamiliar)
-    confidence = _confidence(logits, task)
-    least_sure = rest[np.argsort(confidence[rest], kind="stable")]
-    unsure = _varied(embedding, least_sure[: SHORTLIST * unsure_count], unsure_count)
+    margins = _margins(logits, task)
+    least_sure = rest[np.argsort(margins[rest], kind="stable")]
+    unsure = _nearest_to_centres(embedding, least_sure[: SHORTLIST * unsure_count], unsure_count)
 
     suggested = task.one_hot(task.most_probable(logits))
     picks = []
@@ -82,10 +82,10 @@ def _informative(
         for index in indices.tolist():
             names = tuple(task.classes[k] for k in np.flatnonzero(suggested[index]))
             picks.append(Choice(index, reason, names))
-    return sorted(picks, key=lambda pick: (pick.suggested, -confidence[pick.index]))
+    return sorted(picks, key=lambda pick: (pick.suggested, -margins[pick.index]))
 
 
-def _confidence(logits: np.ndarray, task: Task) -> np.ndarray:
+def _margins(logits: np.ndarray, task: Task) -> np.ndarray:
     """(N,) from 0 to 1: the margin between the likeliest answer and the next."""
     probabilities = task.probabilities(logits)
     if not task.exclusive:
@@ -94,12 +94,12 @@ def _confidence(logits: np.ndarray, task: Task) -> np.ndarray:
     return ranked[:, -1] - ranked[:, -2]
 
 
-def _unfamiliar(
+def _facility_location(
     embedding: np.ndarray, labelled: np.ndarray, candidates: np.ndarray, count: int
 ) -> np.ndarray:
-    """One after another, the image that most raises all images' similarity to a labelled one.
+    """Greedy facility location: picks that most raise each image's similarity to a labelled one.
 
-    That is the centre of a cluster without labels, and never a lone outlier.
+    That finds the centres of clusters without labels, and not lone outliers.
     """
     points = embedding[candidates[:MOST_CLUSTERED]]
     similarity, nearest = points @ points.T, (points @ embedding[labelled].T).max(1)
@@ -118,8 +118,8 @@ def _unfamiliar(
     return candidates[picked]
 
 
-def _varied(embedding: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
-    """The candidate nearest to the centre of each of `count` clusters."""
+def _nearest_to_centres(embedding: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
+    """The candidate nearest to the centre of each of `count` k-means clusters."""
     if not 0 < count < len(candidates):
         return candidates[:count]
     points = embedding[candidates]

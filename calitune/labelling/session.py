@@ -1,4 +1,4 @@
-"""A project as someone who labels it sees it: what to label next, and how far they have come."""
+"""A labelling session: the next batch, the suspect labels, and the progress so far."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ MOST_RESERVED, RESERVED_PROPORTION = 500, 0.25
 class Pick:
     id: str
     path: str  # absolute; empty for a row of an .npz file
-    suggested: str | None  # as a new_label cell. A random pick has none, to keep its judge fair
+    suggested: str | None  # as a new_label cell. None for a random pick, not to bias its label
     is_random: bool
     label: str | None = None  # a suspect's present label
 
@@ -80,7 +80,7 @@ def open_session() -> Iterator["Session"]:
 
 
 class Session:
-    """The first one decodes the images and extracts their features. Later ones reuse that."""
+    """Picks images and records answers. The first session extracts features; later ones reuse."""
 
     def __init__(self, listing: Listing, params: Params) -> None:
         self.task_name, self._params = listing.task_name, params
@@ -97,7 +97,7 @@ class Session:
         return self.file.read().cells
 
     def record(self, answers: Mapping[str, str]) -> list[str]:
-        """From ids to new_label cells: all are saved, or none. Returns notes for the user."""
+        """Save new_label cells, given by id: all of them, or none. Returns notes for the user."""
         return self.file.record(answers)
 
     def labels_in(self, cell: str | None) -> list[str] | None:
@@ -195,7 +195,7 @@ class Session:
     def _random_needed(
         self, corrections: Corrections, waiting: Sequence[Entry], target: float
     ) -> int:
-        """The fewest with which a model that makes no mistake on them would show the target."""
+        """How many more random answers a model with no mistakes needs to show `target` accuracy."""
         catalogue, data = self._catalogue, self._params.data
         source, own_val = catalogue.source, catalogue.own_val
         placed = place_answers(
@@ -213,7 +213,7 @@ class Session:
 
 
 def _in_order_of_drawing(entries: Sequence[Entry], seed: int) -> list[Entry]:
-    """A random order in which held-out images are evenly spread, so that a short run has some."""
+    """A seeded shuffle, stratified by being held out, so that even the first few include some."""
     shuffled = sorted(entries, key=lambda entry: rank(f"drawn {entry.content}", seed))
     places: dict[str, float] = {}
     for part in by_key((entry.split == "test", entry) for entry in shuffled).values():

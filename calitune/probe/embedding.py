@@ -1,4 +1,4 @@
-"""Features in a form where similar images lie close together. It needs no label, and no torch."""
+"""Partly whitened PCA of the features, for nearest neighbours. It needs no labels, nor torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ SAMPLE = 4096  # images that are enough to find the components, and few enough t
 
 @dataclass(frozen=True)
 class Projection:
-    """Onto the principal components. It is linear, so a head on them is one on the features."""
+    """The PCA as an affine map, so that a head on the components converts to one on features."""
 
     centre: np.ndarray  # (D,)
     matrix: np.ndarray  # (D, at most COMPONENTS)
 
     @classmethod
     def fit(cls, features: np.ndarray, widths: Sequence[int]) -> "Projection":
-        """`widths` says how many features each backbone stage has. Every stage weighs the same."""
+        """Fit on a sample. `widths` counts each backbone stage's features; stages weigh equally."""
         from sklearn.utils.extmath import randomized_svd  # slow, and most fine-tunes need none
 
         sample = features[np.sort(np.random.default_rng(0).permutation(len(features))[:SAMPLE])]
@@ -40,7 +40,7 @@ class Projection:
 
 
 def unit_length(rows: np.ndarray) -> np.ndarray:
-    """A dot product of these is a cosine."""
+    """L2-normalised rows, whose dot products are cosine similarities."""
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from calitune.core.facts import Facts
 from calitune.core.records import Record
 
-FEWEST_IMAGES = 50  # without a label, for their neighbours to mean anything
+FEWEST_IMAGES = 50  # unlabelled ones; with fewer, nearest neighbours mean little
 
 Obstacle = Literal["turned off", "multi-label", "too few images"]
 

@@ -1,7 +1,7 @@
-"""Self-training: a head guesses the unlabelled images, and is solved again on its surest guesses.
+"""Self-training: refit the head on its most confident pseudo-labels ("guesses"), for a few rounds.
 
-Alone, that would only confirm the head's mistakes. Two things correct the guesses first: similar
-images should have one class, and the classes should be about as common as among the labels.
+Alone, that would only confirm the head's mistakes. So the probabilities are first corrected by
+label spreading over nearest neighbours, and by aligning them with the labels' class distribution.
 """
 
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 KEPT = (0.5, 0.7, 0.9)  # the proportion of each class's guesses that each round learns from
 LABEL_WEIGHT = 5.0  # of a true label, where a guess weighs 1
-INVERSE_PENALTY = 0.02  # fixed, so that no validation label has a say in the guesses
+INVERSE_PENALTY = 0.02  # scikit-learn's C; fixed, so that no validation label affects the guesses
 NEIGHBOURS = 10
-SMOOTHING, SMOOTHING_STEPS = 0.8, 10  # the neighbours' part in an image's probabilities
+SMOOTHING, SMOOTHING_STEPS = 0.8, 10  # the neighbours' weight: LabelSpreading's alpha
 ALIGNMENT, ALIGNMENT_STEPS = 0.5, 10  # only half way: the labels' proportions may be wrong
 
 
@@ -39,7 +39,7 @@ def self_train(
     task: Task,
     proportions: np.ndarray,
 ) -> Guessed:
-    """`labelled` and `unlabelled` are features. `proportions` are the classes' expected ones."""
+    """Self-train on `labelled` and `unlabelled` features. `proportions` is the class prior."""
     features = np.concatenate([labelled, unlabelled])
     projection = Projection.fit(features, widths)
     components = projection(features)
@@ -58,14 +58,14 @@ def self_train(
         graph = neighbour_graph(others)
         for kept in KEPT:
             probabilities = smoothed(task.probabilities(head.logits(others)), graph)
-            guesses = surest(aligned(probabilities, proportions), kept)
+            guesses = most_confident(aligned(probabilities, proportions), kept)
             head = solve(guesses)
     weight = head.weight @ projection.matrix.T
     return Guessed(Head(weight, head.bias - weight @ projection.centre), guesses)
 
 
 def neighbour_graph(components: np.ndarray) -> "csr_matrix":
-    """(N, N) the product with which takes the mean over each image's nearest neighbours."""
+    """(N, N) the cosine k-nearest-neighbour graph, symmetrised and then row-normalised."""
     from sklearn.neighbors import kneighbors_graph  # slow, and most fine-tunes need none
     from sklearn.preprocessing import normalize
 
@@ -82,7 +82,7 @@ def smoothed(probabilities: np.ndarray, graph: "csr_matrix") -> np.ndarray:
 
 
 def aligned(probabilities: np.ndarray, proportions: np.ndarray) -> np.ndarray:
-    """Scale each class's probabilities, so that their mean moves towards its proportion."""
+    """Distribution alignment: scale each class's probabilities towards a mean of its proportion."""
 
     def scaled(scales: np.ndarray) -> np.ndarray:
         unnormalised = probabilities * scales + 1e-30
@@ -94,8 +94,11 @@ def aligned(probabilities: np.ndarray, proportions: np.ndarray) -> np.ndarray:
     return scaled(scales**ALIGNMENT)
 
 
-def surest(probabilities: np.ndarray, kept: float) -> np.ndarray:
-    """Class by class, so that the easy classes do not crowd out the hard ones."""
+def most_confident(probabilities: np.ndarray, kept: float) -> np.ndarray:
+    """The most confident proportion `kept` of each class's pseudo-labels; UNKNOWN for the rest.
+
+    It goes class by class, so that the easy classes do not crowd out the hard ones.
+    """
     guesses, confidence = probabilities.argmax(1), probabilities.max(1)
     for label in np.unique(guesses):
         members = np.flatnonzero(guesses == label)
@@ -105,12 +108,12 @@ def surest(probabilities: np.ndarray, kept: float) -> np.ndarray:
 
 
 def class_proportions(counts: np.ndarray) -> np.ndarray:
-    """(K,) those of the `counts`, evened out by as much as chance explains of their differences.
+    """(K,) the class prior: the proportions of `counts`, shrunk towards uniform.
 
-    A class with a count of 0 stays at 0.
+    The shrinkage is the part of their chi-square that chance explains. A count of 0 stays at 0.
     """
     present = counts[counts > 0]
     chi_square = ((present - present.mean()) ** 2).sum() / present.mean()
-    by_chance = min(1.0, (len(present) - 1) / max(chi_square, 1e-9))
-    evened = np.where(counts > 0, counts + by_chance * (present.mean() - counts), 0)
-    return evened / evened.sum()
+    shrinkage = min(1.0, (len(present) - 1) / max(chi_square, 1e-9))
+    shrunk = np.where(counts > 0, counts + shrinkage * (present.mean() - counts), 0)
+    return shrunk / shrunk.sum()

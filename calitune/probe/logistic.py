@@ -26,7 +26,7 @@ class Head:
 
 
 class Softmax:
-    """A regression over exclusive classes. Each fit starts from the one before."""
+    """Multinomial logistic regression, warm-started from the previous fit."""
 
     def __init__(self, targets: np.ndarray, classes: int, weights: np.ndarray | None) -> None:
         from sklearn.linear_model import LogisticRegression  # slow, and most fine-tunes need none
@@ -43,7 +43,7 @@ class Softmax:
         if len(present) > 1:
             self.regression.set_params(C=inverse_penalty)
             with warnings.catch_warnings():
-                # With one or two images a class, scikit-learn suspects a regression problem.
+                # With one or two images per class, scikit-learn suspects a regression problem.
                 warnings.filterwarnings("ignore", "The number of unique classes is greater")
                 fit = self.regression.fit(features, self.targets, self.weights)
             # scikit-learn gives two classes one logit, the second's less the first's.
@@ -54,7 +54,7 @@ class Softmax:
 
 
 class Sigmoids:
-    """For each label, a regression of absent against present on the rows where it is known."""
+    """One-vs-rest logistic regressions, each on the rows where its label is known."""
 
     def __init__(self, targets: np.ndarray, classes: int, weights: np.ndarray | None) -> None:
         self.known = targets.T != UNKNOWN
@@ -77,12 +77,12 @@ REGRESSIONS: dict[str, type[Softmax | Sigmoids]] = {"single": Softmax, "multi": 
 
 @cache
 def _thread_pools() -> ThreadpoolController:
-    """Finding them takes longer than a fit."""
+    """The thread pools' controller, cached because finding them takes longer than a fit."""
     return ThreadpoolController()
 
 
 class Solver:
-    """Solves for one set of rows, at one L2 penalty after another."""
+    """Fits logistic regression on fixed rows and sample `weights`, at one C after another."""
 
     def __init__(
         self,
@@ -91,16 +91,15 @@ class Solver:
         task: Task,
         weights: np.ndarray | None = None,
     ) -> None:
-        """`weights` says how much each row counts; by default, once."""
         self.centre = features.mean(0, dtype=np.float64).astype(np.float32)
         self.features = features - self.centre
-        # One scale for all: a scale each would give nearly dead features huge weights.
+        # One scale for all: a scale per feature would give nearly dead features huge weights.
         self.scale = float(self.features.std(0, ddof=min(1, len(features) - 1)).mean()) or 1.0
         self.features /= self.scale
         self.regression = REGRESSIONS[task.name](targets, len(task.classes), weights)
 
     def solve(self, inverse_penalty: float) -> Head:
-        """The head for the features as they were given."""
+        """The head at this C, for the original features: centring and scaling are folded in."""
         with _thread_pools().limit(limits=1):  # on products this small, threads only get in the way
             head = self.regression.fit(self.features, inverse_penalty)
         weight = head.weight / self.scale
@@ -112,7 +111,7 @@ class Validated:
     """One penalty, tried on every fold of a pool."""
 
     inverse_penalty: float
-    heads: list[Head]  # one a fold
+    heads: list[Head]  # one per fold
     outputs: Outputs
 
     @property
@@ -126,7 +125,7 @@ def best_penalty(
     task: Task,
     candidates: Sequence[float] | np.ndarray = INVERSE_PENALTIES,
 ) -> Validated:
-    """Try ever weaker penalties until validation NLL rises. `features` are the pool's."""
+    """The C with the lowest validation NLL, trying ever weaker penalties until it rises."""
     targets = pool.split.targets
     solvers = [Solver(features[f.training], targets[f.training], task) for f in pool.folds]
     tried: list[Validated] = []
@@ -141,10 +140,9 @@ def best_penalty(
 
 
 def standardisation(features: np.ndarray, widths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's centre and spread, where `widths` says how many each backbone stage has.
+    """Each feature's mean and standard deviation. `widths` counts each backbone stage's features.
 
-    A tenth of its stage's mean deviation is added to a feature's own, so that nearly dead
-    features stay small.
+    A tenth of the stage's mean deviation is added to each, so that nearly dead features stay small.
     """
     by_stage = np.split(features.std(0, dtype=np.float64), np.cumsum(widths)[:-1])
     spread = np.concatenate(

@@ -20,8 +20,8 @@ from calitune.network.feature_cache import frozen_features
 from calitune.network.heads import Standardise
 from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
 
-# The deviation at which the head sees each standardised feature. Adam moves every weight by about
-# the learning rate, so at a deviation of 1 one that suits the backbone would throw the head about.
+# The standard deviation of the head's standardised inputs. Adam moves every weight by about the
+# learning rate, so at a deviation of 1 a rate that suits the backbone would destabilise the head.
 DEVIATION = 0.3
 
 
@@ -81,10 +81,10 @@ def pool_features(
 def solve_probe(
     blank: Classifier, features: np.ndarray, pool: Pool, stages: str
 ) -> tuple[Classifier, Validated]:
-    """Validation chooses the penalty and, for `auto`, the backbone stages that the head reads."""
+    """Fit the head. Validation NLL selects C and, for `auto`, the backbone stages that it reads."""
     task, training = blank.card.task, pool.training
     choices = ["last", "all"] if stages == "auto" else [stages]
-    models = {choice: _reading(blank, choice, features[training]) for choice in choices}
+    models = {choice: _on_stages(blank, choice, features[training]) for choice in choices}
     tried = {
         choice: best_penalty(head_inputs(model, features), pool, task)
         for choice, model in models.items()
@@ -120,7 +120,7 @@ def head_inputs(model: Classifier, features: np.ndarray) -> np.ndarray:
     return model.head_input(torch.from_numpy(features).to(model.device)).cpu().numpy()
 
 
-def _reading(blank: Classifier, stages: str, training_features: np.ndarray) -> Classifier:
+def _on_stages(blank: Classifier, stages: str, training_features: np.ndarray) -> Classifier:
     """A classifier whose head reads these backbone stages."""
     model = blank.rebuilt(features=stages, head_width=0, head_dropout=0.0)
     if stages == "all":

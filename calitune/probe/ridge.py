@@ -10,22 +10,22 @@ from calitune.probe.logistic import standardisation
 
 
 def fresh_probe(features: np.ndarray, split: Split, task: Task, penalty: float = 1.0) -> Outputs:
-    """Each row's scores from a ridge regression on all rows but itself and those of its group.
+    """Leave-one-out scores of a ridge classifier, or leave-one-group-out where there are groups.
 
-    They rank the classes as logits do, and want a temperature before they are probabilities.
+    They rank the classes as logits do, but need temperature scaling to give probabilities.
     """
     gram = gram_matrix(features.astype(np.float64)) + 1.0  # the constant is an intercept
     cells = task.one_hot(split.targets)
-    wanted = np.where(cells == UNKNOWN, 0.0, 2.0 * cells - 1)
+    signs = np.where(cells == UNKNOWN, 0.0, 2.0 * cells - 1)
     inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
     # For ridge regression, the errors of rows that are left out have this closed form.
-    weights = inverse @ wanted
+    weights = inverse @ signs
     errors = weights / inverse.diagonal()[:, None]
     if (groups := split.groups) is not None:
         for group in np.flatnonzero(np.bincount(groups) > 1):
             rows = np.flatnonzero(groups == group)
             errors[rows] = np.linalg.solve(inverse[np.ix_(rows, rows)], weights[rows])
-    return Outputs(wanted - errors, split.targets, split.rows, task)
+    return Outputs(signs - errors, split.targets, split.rows, task)
 
 
 def as_head_reads(card: Card, features: np.ndarray, stages: str | None = None) -> np.ndarray:
@@ -37,7 +37,7 @@ def as_head_reads(card: Card, features: np.ndarray, stages: str | None = None) -
 
 
 def gram_matrix(values: np.ndarray) -> np.ndarray:
-    """Of the centred rows, scaled to a mean diagonal of 1; zero where all rows are alike."""
+    """The linear kernel of the centred rows, scaled to a mean diagonal of 1 unless it is zero."""
     centred = values - values.mean(0)
     gram = centred @ centred.T
     return gram / (gram.diagonal().mean() or 1.0)

@@ -1,6 +1,6 @@
 """Self-train the probe in each fold, and let validation say whether that helped.
 
-A fold's guesses come from its own training labels alone, so its validation labels can judge them.
+A fold's pseudo-labels come from its training labels alone, so nothing leaks from its validation.
 """
 
 import copy
@@ -35,7 +35,7 @@ Setting = bool | Literal["auto"]
 
 @dataclass(frozen=True)
 class SelfTrained:
-    """`models` has one entry a fold, and last the final model's. It is empty when this is off."""
+    """`models` has one per fold and then the final one, or none where self-training is off."""
 
     models: Sequence[Guessed] = ()
     findings: Sequence[SelfTraining] = ()
@@ -56,7 +56,7 @@ class Teacher:
     """What a self-trained probe hands to one run of the fine-tune."""
 
     head: Head
-    guessed: Split  # the images that it is surest of, with its guesses as their targets
+    guessed: Split  # the confidently pseudo-labelled images, with those labels as targets
 
     def digest(self) -> str:
         parts = self.head.weight, self.guessed.targets, self.guessed.rows["content"].to_numpy(str)
@@ -64,7 +64,7 @@ class Teacher:
 
 
 def load_teachers(workspace: Workspace) -> list[Teacher]:
-    """As `SelfTrained.models`: one a fold, and last the final model's; or none."""
+    """One teacher for each of the saved `SelfTrained.models`."""
     with reading(workspace / paths.GUESSES), np.load(workspace / paths.GUESSES) as arrays:
         stored = list(zip(arrays["weights"], arrays["biases"], arrays["guesses"], strict=True))
     teachers = []
@@ -79,7 +79,7 @@ def load_teachers(workspace: Workspace) -> list[Teacher]:
 def try_self_training(
     probe: Probe, pool: Pool, unlabelled: Split, setting: Setting, cache: Path | None = None
 ) -> tuple[Probe, SelfTrained]:
-    """The probe to go on with, and how that was decided. `setting` is `model.self_training`."""
+    """The self-trained probe if `model.self_training` or validation says so, else the plain one."""
     task = probe.model.card.task
     if not len(unlabelled) and setting is not True:
         return probe, SelfTrained()
@@ -124,7 +124,7 @@ def try_self_training(
 
 
 def images_used(setting: Setting, task: Task, unlabelled: int) -> int:
-    """How many of so many unlabelled images self-training would be tried on."""
+    """How many of the unlabelled images self-training would use."""
     return 0 if _obstacle(setting, task, unlabelled) else min(unlabelled, MOST_IMAGES)
 
 
@@ -137,7 +137,7 @@ def _obstacle(setting: Setting, task: Task, images: int) -> Obstacle | None:
 
 
 def _self_train(probe: Probe, pool: Pool, training: np.ndarray, unlabelled: np.ndarray) -> Guessed:
-    """On the backbone stages that the probe's head reads."""
+    """Self-train on the rows `training`, with the backbone stages that the probe's head reads."""
     model, targets = probe.model, pool.split.targets[training]
     task, read = model.card.task, slice(-model.width, None)
     widths = model.widths if model.card.features == "all" else model.widths[-1:]
@@ -165,7 +165,7 @@ def beats(new: ValidationScores, old: ValidationScores) -> bool:
 def _concluded(
     probe: Probe, models: list[Guessed], found: SelfTraining
 ) -> tuple[Probe, SelfTrained]:
-    """Note the decision on the model's card."""
+    """The result, with the decision noted on the model's card."""
     model = copy.copy(probe.model)
     model.update_card(training=model.card.training | {"self_training": found.is_on})
     return replace(probe, model=model), SelfTrained(models, [found])

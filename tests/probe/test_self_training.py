@@ -21,7 +21,7 @@ from calitune.network.inference import logits_of
 from calitune.pipeline.params import parse_params
 from calitune.planning.timing import Job, Speed
 from calitune.probe import self_training
-from calitune.probe.guessing import aligned, class_proportions, self_train, surest
+from calitune.probe.guessing import aligned, class_proportions, most_confident, self_train
 from calitune.probe.logistic import Solver
 from calitune.probe.probe import train_probe
 from calitune.probe.self_training import beats, load_teachers, scores_of, try_self_training
@@ -75,7 +75,7 @@ def test_proportions_are_evened_out_only_as_far_as_chance_explains():
 def test_a_class_that_is_seldom_guessed_gets_more_guesses_and_keeps_its_surest():
     rare = np.linspace(0.01, 0.55, 100)
     probabilities = np.stack([1 - rare, rare, np.zeros(100)], axis=1)
-    assert np.flatnonzero(surest(probabilities, 0.5) == 1).tolist() == [95, 96, 97, 98, 99]
+    assert np.flatnonzero(most_confident(probabilities, 0.5) == 1).tolist() == [95, 96, 97, 98, 99]
     assert 15 < (aligned(probabilities, np.array([0.5, 0.5, 0])).argmax(1) == 1).sum() < 50
 
 

@@ -90,7 +90,7 @@ function answerAndAdvance(labels) {
   drawAndScroll();
 }
 
-/** With several labels an image, a class is switched on or off, and the cursor stays. */
+/** For multi-label data, a class is switched on or off, and the cursor stays. */
 function chooseClass(name) {
   if (!sheet) return;
   if (!project.state.several) return answerAndAdvance([name]);
