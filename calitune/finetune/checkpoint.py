@@ -1,4 +1,4 @@
-"""What a fine-tune has done so far, so that a killed one goes on where it stopped."""
+"""Checkpoints, so that a killed fine-tune resumes where it stopped."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ from calitune.finetune import processes
 from calitune.network.classifier import Classifier, serialise
 from calitune.network.feature_cache import weights_digest
 
-OWN_CODE = ("core", "network", "probe", "finetune")  # the folders that a fine-tune imports
+OWN_CODE = ("core", "migrations", "network", "probe", "finetune")  # all that a fine-tune imports
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scikit-learn")
 
 Tensors = dict[str, Tensor]
@@ -39,7 +39,7 @@ class TrainingProgress(Record):
 
 
 def fingerprint(probe: Classifier, pool: Pool, settings: object) -> str:
-    """A name for everything that decides the result: data, probe, settings and code."""
+    """A digest of everything that affects the result: data, probe, settings and code."""
     digest = hashlib.sha256()
     start, code = (probe.card, weights_digest(probe)), code_digest(OWN_CODE, LIBRARIES)
     digest.update(repr((settings, start, code, processes.count())).encode())
@@ -91,7 +91,7 @@ def _checksum(tensors: Tensors, text: str) -> str:
 def checkpoint_in(folder: Path, name: str) -> Iterator[Checkpoint]:
     """A checkpoint that is deleted, with its folds', once the block has succeeded.
 
-    Queued experiments with the same inputs have the same name, so they take turns.
+    Queued experiments with the same inputs have the same name, so a lock runs them one by one.
     """
     is_first = processes.is_first()
     if is_first:
