@@ -23,18 +23,18 @@ from calitune.network.device import seeded, with_gradients
 from calitune.network.inference import batch_size, features_of, noise
 from calitune.network.overlays import MAPS_KEPT
 
-# In start-ups of a DVC stage that builds a network.
-PROBE_STARTUPS = 2  # probe and logits
-FINETUNE_STARTUPS = 2  # finetune and logits
-OTHER_STARTUPS = 4  # all the stages without a network, and DVC, together
+# The fixed cost of a run's seven processes, in start-ups of a stage that imports torch.
+PROBE_STARTUPS = 2  # probe, and logits, which serves both models
+FINETUNE_STARTUPS = 1  # finetune, which imports torch only if it has epochs
+OTHER_STARTUPS = 2.5  # the stages without torch, and DVC, together
 # Small parts, for which a typical laptop's figure is good enough.
-SECONDS_A_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
-SECONDS_A_GUESS = 2e-4  # of one unlabelled image in one fold: its neighbours, and the heads
-SECONDS_A_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
+SECONDS_PER_FEATURE = 1.2e-6  # of one image: solving the heads, and the statistics of the bundle
+SECONDS_PER_GUESS = 2e-4  # of one unlabelled image in one fold: its neighbours, and the heads
+SECONDS_PER_BYTE = 8e-9  # of the prepared pictures: resizing, writing and hashing
 SECONDS_A_FILE = 3e-4  # for DVC to hash a small one
-# What training on an image costs, in passes over it, until a real step has been timed.
-PASSES_A_STEP = {"float32": 3.5, "bfloat16": 2.2}
-PASSES_A_HEATMAP = 3
+# What training on an image costs, in forward passes, until a real step has been timed.
+PASSES_PER_STEP = {"float32": 3.5, "bfloat16": 2.2}
+PASSES_PER_HEATMAP = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Estimate:
-    """In seconds, for any number of epochs."""
+    """The parts of a run's time in seconds, which give the total for any number of epochs."""
 
     probe: float  # a whole run without a fine-tune
     overhead: float  # what a fine-tune of any length adds, outside training
@@ -81,10 +81,10 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Speed:
-    """Of one model at one size."""
+    """The inference speed of one model at one image size."""
 
     size: int
-    an_image: float  # seconds of a pass, in batches
+    an_image: float  # seconds per image of a batched forward pass
     features: int
 
     @property
@@ -92,23 +92,23 @@ class Speed:
         return 1000 * self.an_image
 
     def at(self, size: int) -> "Speed":
-        """A guess: the time goes with the number of pixels."""
+        """The speed extrapolated to another size, taking time to be proportional to pixels."""
         return Speed(size, self.an_image * (size / self.size) ** 2, self.features)
 
     def estimate(self, job: Job, recipe: Recipe, epoch: float | None = None) -> Estimate:
-        """`epoch` is its measured seconds. Without it they are guessed."""
+        """Estimate the run's times. `epoch` is an epoch's measured seconds, if there are any."""
         pool = job.pool
         images = len(pool.split) + job.held_out
         folds = len(pool.folds) if pool.is_cross_validated else 0
         starting = (PROBE_STARTUPS + OTHER_STARTUPS) * job.startup
-        storing = SECONDS_A_BYTE * images * 3 * self.size**2
-        solving = SECONDS_A_FEATURE * self.features * len(pool.split) * max(1, folds)
-        every_image = self.an_image * (images + PASSES_A_HEATMAP * min(job.held_out, MAPS_KEPT))
+        storing = SECONDS_PER_BYTE * images * 3 * self.size**2
+        solving = SECONDS_PER_FEATURE * self.features * len(pool.split) * max(1, folds)
+        every_image = self.an_image * (images + PASSES_PER_HEATMAP * min(job.held_out, MAPS_KEPT))
         flip_test = self.an_image * len(FLIPS) * min(len(pool.validation), FLIP_TEST_IMAGES)
         refits = recipe.head_init == "probe" and recipe.policy.before_first_step
         if epoch is None:
-            epoch = self.an_image * PASSES_A_STEP[recipe.precision] * len(pool.training)
-        self_training = job.unlabelled * (self.an_image + SECONDS_A_GUESS * (folds + 1))
+            epoch = self.an_image * PASSES_PER_STEP[recipe.precision] * len(pool.training)
+        self_training = job.unlabelled * (self.an_image + SECONDS_PER_GUESS * (folds + 1))
         epoch *= 1 + min(GUESSES_PER_EPOCH, job.unlabelled) / len(pool.training)
         return Estimate(
             probe=job.preparing + starting + storing + every_image + solving + self_training,
@@ -122,7 +122,7 @@ class Speed:
 
 
 def time_a_pass(model: Classifier) -> float:
-    """Seconds an image."""
+    """The seconds per image of a batched forward pass."""
     size = model.card.backbone.size
     pictures = noise(max(4, batch_size(size, model.device) // 4), size)
     return _seconds(partial(features_of, model, pictures)) / len(pictures)
@@ -130,7 +130,7 @@ def time_a_pass(model: Classifier) -> float:
 
 @with_gradients()
 def time_an_epoch(model: Classifier, recipe: Recipe, pool: Pool) -> float:
-    """The mean over the run, from real steps with each set of backbone stages that trains."""
+    """The mean seconds per epoch, from real steps with each set of unfrozen stages."""
     images = len(pool.training)
     count = recipe.steps_per_epoch(images)
     rows, draws = batches(images, count, seed=0, epoch=0)[0]
