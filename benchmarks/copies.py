@@ -66,7 +66,7 @@ def _simulated(folder: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _seconds_of_a_pass(images: np.ndarray) -> float:
-    """For each image, through ResNet-18. A run makes two such passes, and its epochs cost more."""
+    """CPU seconds per image of ResNet-18's forward pass. A run makes two, and then its epochs."""
     info = DatasetInfo(classes=["a", "b"], preprocessing=Preprocessing(size=SIDE, fit="squash"))
     params = ModelParams(backbone="timm:resnet18", weights="random")
     model = fuse_batchnorm(Classifier.create(params, info, seed=0).place())

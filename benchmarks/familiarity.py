@@ -3,7 +3,7 @@
     python -m benchmarks.familiarity DATA CACHE
 
 DATA holds the folders eurosat, flowers, cifar10, cinic10 and dermamnist. The baseline is the
-measure of 0.2.0, the distance alone, on the same features and at the same `unfamiliar_share`.
+Mahalanobis distance alone, on the same features and at the same `unfamiliar_share`.
 """
 
 import argparse
@@ -47,9 +47,11 @@ class Trained:
         rows = [
             np.flatnonzero(labels.notna() & (data.table["split"] == x)) for x in ("train", "val")
         ]
-        train, val = (Split(each, targets[each], numbered_rows(len(each))) for each in rows)
-        pool = Pool.of(train, val)
-        known = PoolFeatures(pool, data.values[np.concatenate(rows)], data.widths)
+        pooled = np.concatenate(rows)
+        about = numbered_rows(len(pooled)).assign(fold=np.arange(len(pooled)) % 5)
+        split = Split(pooled, targets[pooled], about)
+        train, val = map(split.take, np.split(np.arange(len(pooled)), [len(rows[0])]))
+        known = PoolFeatures(Pool.of(train, val), data.values[pooled], data.widths)
         fitted = known.fit(SHARE)
         baseline = choose_thresholds(
             known.out_of_fold_novelty(known.for_thresholds(SHARE)), None, SHARE, False

@@ -41,10 +41,10 @@ def _extract(folder: Path, table: pd.DataFrame, backbone: str) -> tuple[np.ndarr
     from calitune.network.inference import features_of, fuse_batchnorm
     from calitune.network.params import ModelParams
 
-    how = Preprocessing(size=SIZES.get(folder.name, 64), fit="squash")
-    info = DatasetInfo(classes=sorted(set(table["label"])), preprocessing=how)
+    preprocessing = Preprocessing(size=SIZES.get(folder.name, 64), fit="squash")
+    info = DatasetInfo(classes=sorted(set(table["label"])), preprocessing=preprocessing)
     model = Classifier.create(ModelParams(backbone=backbone), info, seed=0).place()
-    pictures = [load_image(folder / path, how).pixels for path in table["path"]]
+    pictures = [load_image(folder / path, preprocessing).pixels for path in table["path"]]
     return features_of(fuse_batchnorm(model), pictures), model.widths
 
 

@@ -1,4 +1,4 @@
-"""24 labels a class: accuracy, referral and time, and how often the referral keeps its promise."""
+"""24 labels per class: accuracy, referral and time, and how often the target accuracy is met."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from calitune.network.inference import features_of, logits_from
 from calitune.network.params import ModelParams
 from calitune.probe.probe import solve_probe
 
-LABELS = 24  # a class
+LABELS = 24  # per class
 TARGET = 0.9
 RUNS, PROBES = 3, 40  # draws
 
@@ -50,7 +50,7 @@ def _whole_runs(scratch: Path, options: Options) -> None:
 
 
 def _probes(scratch: Path, table: Path) -> None:
-    """Every draw's features come from one pass."""
+    """How often a probe's referral threshold meets the target, over many draws of the labels."""
     prepared = prepare(DataParams(source=str(table.parent), table=table.name), scratch / "prepared")
     everything, held_out = Split.join(prepared.train, prepared.val), prepared.test
     blank = Classifier.create(ModelParams(), prepared.info, seed=0).place()

@@ -40,7 +40,7 @@ def show(what: str, figure: float, detail: str, least: float = -inf, most: float
 
 
 def fastest(*works: Callable[[], object], rounds: int = 3) -> list[float]:
-    """Each work's best seconds. They take turns, so a slow spell of the machine hits them all."""
+    """Each function's best time in seconds. Rounds are interleaved, so a slow spell hits all."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(rounds):
         for own, work in zip(times, works, strict=True):

@@ -89,16 +89,16 @@ def _picked(images: Images, truth: dict[str, str], draw: int) -> Iterator[dict[s
                 shutil.rmtree(paths.PREPARED, ignore_errors=True)
                 prepare.main(params, workspace)
                 probe.main(params, workspace)
-                yield {"model": PICKED, "answers": answers} | _judge("probe", images, params)
+                yield {"model": PICKED, "answers": answers} | _scores("probe", images, params)
 
 
 def _fine_tuned(images: Images) -> dict[str, object]:
     params = load_params(paths.PARAMS)
     finetune.main(params, Workspace())
-    return {"model": "fine-tune", "answers": ANSWERS[-1]} | _judge("finetune", images, params)
+    return {"model": "fine-tune", "answers": ANSWERS[-1]} | _scores("finetune", images, params)
 
 
-def _judge(regime: str, images: Images, params: Params) -> dict[str, float]:
+def _scores(regime: str, images: Images, params: Params) -> dict[str, float]:
     trained = Trained.load(Workspace(), regime)
     model, val = trained.model, trained.val
     if model.card.classes != images.blank.card.classes:
@@ -118,7 +118,7 @@ def _judge(regime: str, images: Images, params: Params) -> dict[str, float]:
 
 
 def _random(images: Images, draw: int) -> Iterator[dict[str, object]]:
-    """As many answers are held out here as a project would hold out."""
+    """Accuracy from random labels, less as many as a project would hold out."""
     for answers in (*ANSWERS, *MORE_ANSWERS):
         labels = round(answers * (1 - DataParams().test_fraction))
         probes = images.probes(labels, draw, [False, "auto"] if answers in ANSWERS else [False])

@@ -39,10 +39,10 @@ def read_table(table: Path) -> list[Split]:
     with table.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     classes = sorted({name for row in rows for name in row["label"].split("|")} - {""})
-    several = any("|" in row["label"] for row in rows)
+    multi = any("|" in row["label"] for row in rows)
 
     def target(cell: str) -> object:
-        return [float(c in cell.split("|")) for c in classes] if several else classes.index(cell)
+        return [float(c in cell.split("|")) for c in classes] if multi else classes.index(cell)
 
     if not any(row["split"] == "val" for row in rows):
         for row in [row for row in rows if row["split"] == "train"][::5]:
@@ -103,9 +103,7 @@ def read_images(files: list[Path], largest: int) -> Tensor:
 def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
     x, val_x, test_x = (read_images(files, options.size) for files, _ in splits)
     y, val_y, test_y = (labels.to(DEVICE) for _, labels in splits)
-    net = Network(
-        options.backbone, options.size, int(y.max()) + 1
-    ).eval()  # eval freezes the statistics
+    net = Network(options.backbone, options.size, int(y.max()) + 1).eval()  # freezes BatchNorm
     net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     start_head(net.head, net.embed_all(x), y, net.embed_all(val_x), val_y)
     seconds = train(net, x, y, partial(cross_entropy, label_smoothing=0.1), options)
@@ -126,7 +124,7 @@ def bce(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
 def train(
     net: Network, x: Tensor, y: Tensor, loss_of: Callable[..., Tensor], options: argparse.Namespace
 ) -> float:
-    """Returns its seconds."""
+    """Train with AdamW, warm-up and cosine annealing. Returns the seconds that it took."""
     has_batchnorm = any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules())
     rate = options.rate or (5e-4 if has_batchnorm else 5e-5)
     optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=0.01, fused=True)
@@ -145,8 +143,8 @@ def train(
         for rows in torch.randperm(len(x), device=DEVICE)[: per_epoch * count].view(-1, count):
             batch = x[rows]
             for flip in options.flips:
-                chosen = torch.rand(count, 1, 1, 1, device=DEVICE) < 0.5
-                batch = torch.where(chosen, FLIPS[flip](batch), batch)
+                flipped = torch.rand(count, 1, 1, 1, device=DEVICE) < 0.5
+                batch = torch.where(flipped, FLIPS[flip](batch), batch)
             loss = loss_of(net.head(net.embed(batch)), y[rows])
             loss.backward()
             optimizer.step()

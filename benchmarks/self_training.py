@@ -42,7 +42,7 @@ class Images:
         return cls(blank, Split.join(prepared.train, prepared.val), prepared.test, features, cache)
 
     def probes(self, labels: int, draw: int, settings: list[Setting]) -> list[Probe]:
-        """From random labels in five folds, for each value of `model.self_training`."""
+        """A probe per value of `model.self_training`, from random labels in five folds."""
         order = np.random.default_rng(draw).permutation(len(self.others))
         drawn = self.others.take(order[:labels])
         drawn = drawn.take(np.argsort(drawn.targets, kind="stable"))  # which stratifies the folds

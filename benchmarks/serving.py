@@ -105,7 +105,7 @@ def latency(server: Server, predictor: calitune.Predictor, contents: Sequence[by
             times.append(time.perf_counter() - start)
         return 1000 * median(times)
 
-    # Not by turns, since the threads of one process spin for a while after its work is done.
+    # Not interleaved, since the threads of one process spin for a while after its work is done.
     direct = milliseconds(predictor.predict_one)
     with server.client() as post:
         served = milliseconds(post)

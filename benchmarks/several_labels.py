@@ -1,4 +1,4 @@
-"""Several labels an image, joined by `|`: against a plain loop, and against one label an image."""
+"""A multi-label table (labels joined by `|`), against a plain loop and a single-label run."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from benchmarks.harness import Options, peer, show
 def on_table(scratch: Path, options: Options) -> None:
     table = pd.read_csv(options.table, dtype=str, keep_default_na=False)
     if not table["label"].str.contains("|", regex=False).any():
-        print("  This table has one label an image.")
+        print("  This table is single-label.")
         return
     project = options.project(scratch / "several", "data.label_separator='|'")
     wall, scores = project.run("dvc", "repro").seconds, project.held_out()

@@ -36,19 +36,19 @@ def subset_table(name: str) -> Path:
 
 
 def eurosat(folder: Path) -> list[Row]:
-    return list(_deal(folder, {"train": 200, "val": 50, "test": 200}, _alike_for_each_class))
+    return list(_assign(folder, {"train": 200, "val": 50, "test": 200}, _alike_for_each_class))
 
 
 def cifar10(folder: Path) -> list[Row]:
     return [
-        *_deal(folder / "train", {"train": 200, "val": 50}, _alike_for_each_class),
-        *_deal(folder / "test", {"test": 200}, _alike_for_each_class),
+        *_assign(folder / "train", {"train": 200, "val": 50}, _alike_for_each_class),
+        *_assign(folder / "test", {"test": 200}, _alike_for_each_class),
     ]
 
 
 def flowers(folder: Path) -> list[Row]:
     counts = {"test": 100, "unused": 130, "train": 50}
-    rows = _deal(folder, counts, np.random.default_rng(0).permutation)
+    rows = _assign(folder, counts, np.random.default_rng(0).permutation)
     return [(file, label, split) for file, label, split in rows if split != "unused"]
 
 
@@ -56,7 +56,7 @@ def _alike_for_each_class(count: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(count)
 
 
-def _deal(folder: Path, counts: Mapping[str, int], shuffle: Shuffle) -> Iterator[Row]:
+def _assign(folder: Path, counts: Mapping[str, int], shuffle: Shuffle) -> Iterator[Row]:
     splits = [split for split, count in counts.items() for _ in range(count)]
     for label in sorted(path.name for path in folder.iterdir() if path.is_dir()):
         names = sorted(path.name for path in (folder / label).iterdir())
@@ -65,7 +65,7 @@ def _deal(folder: Path, counts: Mapping[str, int], shuffle: Shuffle) -> Iterator
 
 
 def _download_cifar10(folder: Path) -> None:
-    """Under the pictures' own names, which `calitune fetch` replaces by numbers."""
+    """Write CIFAR-10 under its own file names, which `calitune fetch` replaces by numbers."""
     from torchvision.datasets import CIFAR10
 
     batches = {"train": CIFAR10.train_list, "test": CIFAR10.test_list}

@@ -8,7 +8,7 @@ from calitune.dataset.public import write_digits
 
 
 def just_its_images(table: Path, folder: Path) -> Path:
-    """DVC hashes a whole folder, and the peer reads only what the table lists."""
+    """Copy the table and only its images, since DVC hashes a whole folder and the peer does not."""
     rows = []
     for number, row in enumerate(read_rows(table)):
         source = table.parent / row["path"]

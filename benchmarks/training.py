@@ -1,4 +1,4 @@
-"""The table of results: calitune beside its last release, an expert's own script and fastai.
+"""The table of results: calitune beside a fixed baseline, an expert's own script and fastai.
 
 calitune's seconds are those of a whole `dvc repro`. An expert knows what size and flips suit the
 images, so the script and fastai get those that calitune chose, and the same weights.
@@ -37,7 +37,7 @@ def on_table(scratch: Path, options: Options) -> None:
         print("  fastai is not installed, so it is left out.")
         rivals.remove("fastai")
     runs = []
-    for seed in options.seeds:  # the rivals take turns, so a slow spell hits them all
+    for seed in options.seeds:  # the rivals are interleaved, so a slow spell hits them all
         contest = Contest(scratch / str(seed), options, seed)
         for name in ("defaults", *rivals):
             figures = contest.run(name)

@@ -39,7 +39,7 @@ from calitune.finetune.batchnorm import POLICIES
 from calitune.reporting.charts import BLUE, GREY, ORANGE
 
 PICTURES = Path(__file__).parents[1] / "docs/pictures"
-IMAGES_A_CLASS = {"train": 30, "val": 30, "test": 60}
+IMAGES_PER_CLASS = {"train": 30, "val": 30, "test": 60}
 SETTINGS = (
     "model.backbone=timm:resnet18.a1_in1k",
     "data.image_size=64",
@@ -79,7 +79,7 @@ class Runs:
             return baseline
         if not kept.exists():
             self._run("git", "restore", ".")
-            self._run("dvc", "exp", "run", "-S", setting, "diagnose")
+            self._run("dvc", "exp", "run", "-S", setting, "evaluate")
             shutil.copytree(
                 self.project, kept, ignore=shutil.ignore_patterns(".*", "*.safetensors")
             )
@@ -105,7 +105,7 @@ class Runs:
         for folder in filter(Path.is_dir, self.eurosat.iterdir()):
             files = sorted(folder.glob("*.jpg"))
             random.Random(0).shuffle(files)
-            for split, count in IMAGES_A_CLASS.items():
+            for split, count in IMAGES_PER_CLASS.items():
                 (subset / split / folder.name).mkdir(parents=True, exist_ok=True)
                 for _ in range(count):
                     shutil.copy(files.pop(), subset / split / folder.name)

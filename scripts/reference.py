@@ -97,8 +97,7 @@ def findings() -> str:
 
 def stages() -> str:
     pipeline = yaml.safe_load((ROOT / "dvc.yaml").read_bytes())["stages"]
-    steps = {name: stage.get("do", stage) for name, stage in pipeline.items()}
-    return table(["Stage", "What it does"], ([f"`{n}`", s["desc"]] for n, s in steps.items()))
+    return table(["Stage", "What it does"], ([f"`{n}`", s["desc"]] for n, s in pipeline.items()))
 
 
 TABLES = {make.__name__: make for make in (parameters, commands, api, findings, stages)}
