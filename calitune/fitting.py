@@ -158,7 +158,7 @@ def _settings(source: AnyPath | pd.DataFrame | None, changes: Mapping[str, objec
 
 
 def _check_free(out: Path) -> None:
-    """Only an earlier fit's results make way for new ones."""
+    """Refuse an `out` in which anything but an earlier fit's results would be overwritten."""
     if out.exists() and not out.is_dir():
         raise CalituneError(f"{out} is a file; fit needs a folder to write into.")
     has_earlier_fit = (out / RECORD).is_file() or (out / paths.BUNDLE.name / INDEX).is_file()
@@ -171,7 +171,7 @@ def _check_free(out: Path) -> None:
 
 @contextmanager
 def _scratch_in(out: Path) -> Iterator[Path]:
-    """Beside the results, so that they can be moved into place. One fit at a time uses `out`."""
+    """Lock `out`, and yield a scratch folder inside it, from which results can be renamed."""
     out.mkdir(parents=True, exist_ok=True)
     lock = FileLock(out / ".partial-fit.lock", timeout=0)
     try:
@@ -189,7 +189,7 @@ def _scratch_in(out: Path) -> Iterator[Path]:
 
 
 def _publish(workspace: Workspace, out: Path) -> str | None:
-    """Replace the earlier results by the new ones. What is not as fit wrote it is moved aside.
+    """Replace the earlier results by the new ones. Any that the user has changed is moved aside.
 
     Every old file leaves before a new one comes, so not even a kill leaves a mixture.
     Returns what the caller should be told about files that were moved aside.
@@ -211,6 +211,6 @@ def _publish(workspace: Workspace, out: Path) -> str | None:
 
 
 def _digests(path: Path) -> dict[str, str]:
-    """Of a file, or of each file below a folder."""
+    """The SHA-256 of a file, or of each file below a folder."""
     files = filter(Path.is_file, [path, *path.rglob("*")])
     return {file.relative_to(path).as_posix(): sha256(file) for file in files}

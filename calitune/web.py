@@ -1,6 +1,6 @@
 """What the commands that serve a page share: a port, a token, and running until told to stop.
 
-The libraries of the `web` extra are imported on use, so that `require_extra` can miss them.
+The libraries of the `web` extra are imported on use, so `require_extra` can name a missing one.
 """
 
 import errno
@@ -27,7 +27,7 @@ def require_extra(command: str) -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any free one. Clients can connect from now on, and wait until `run` starts."""
+    """Open a listening socket; port 0 takes any free one. Clients wait there until `run` starts."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -50,7 +50,7 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def token_check(token: str) -> Callable[..., Awaitable[None]]:
-    """A FastAPI dependency. It wants `Authorization: Bearer TOKEN`, or `?token=` in the address."""
+    """A FastAPI dependency that requires `Authorization: Bearer TOKEN`, or `?token=` in the URL."""
     from fastapi import Depends, HTTPException, Request
     from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 

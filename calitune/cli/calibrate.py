@@ -8,8 +8,8 @@ from typer import Argument, Option, echo
 
 
 def calibrate(
-    val: Annotated[Path, Argument(help="Validation logits, which choose everything.")],
-    test: Annotated[Path | None, Option(help="Held-out logits, which only judge.")] = None,
+    val: Annotated[Path, Argument(help="Validation logits, on which everything is fitted.")],
+    test: Annotated[Path | None, Option(help="Held-out logits, for scores only.")] = None,
     json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
     probabilities: Annotated[
         bool, Option("--probabilities", help="The files hold probabilities, not logits.")
@@ -22,9 +22,9 @@ def calibrate(
         str | None,
         Option(metavar="NAME", help="The true labels' column or array, or 0/1 columns: A,B,C."),
     ] = None,
-    task: Annotated[str, Option(help="single, or multi for a sigmoid for each label.")] = "auto",
+    task: Annotated[str, Option(help="single (softmax), or multi (sigmoids).")] = "auto",
     label_separator: Annotated[
-        str | None, Option(help="What parts several labels in a cell.", show_default="|")
+        str | None, Option(help="The separator in a multi-label cell.", show_default="|")
     ] = None,
     groups: Annotated[
         str | None, Option(metavar="NAME", help="The column or array of patients or scenes.")
@@ -49,7 +49,7 @@ def calibrate(
 ) -> None:
     """Fit a temperature to any model's logits, and say whether it helps.
 
-    A file is an .npz with `logits` and `labels`, or a CSV with `label` and a column a class.
+    A file is an .npz with `logits` and `labels`, or a CSV with `label` and one column per class.
     """
     from calitune.core import progress
     from calitune.core.callers import LogitsCaller, advising

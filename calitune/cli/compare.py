@@ -18,7 +18,7 @@ def compare(
         ),
     ] = None,
     held_out: Annotated[
-        bool, Option("--held-out", help="Show held-out figures too. They never choose a run.")
+        bool, Option("--held-out", help="Show held-out figures too. They never rank the runs.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -154,7 +154,7 @@ def _check_project() -> None:
 
 
 def _check_replaceable(out: Path, answers: "Answers") -> None:
-    """Only an earlier batch makes way, and only once its answers are recorded."""
+    """Refuse to overwrite anything but an earlier batch whose answers are all recorded."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
     if out.resolve() == paths.CORRECTIONS.resolve():

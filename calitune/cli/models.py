@@ -30,7 +30,7 @@ def predict(
         bool, Option("--details", help="Add each referral's reason, and the prediction set.")
     ] = False,
     heatmaps: Annotated[
-        Path | None, Option(metavar="DIR", help="Draw where the model looked, in a new folder.")
+        Path | None, Option(metavar="DIR", help="Save a heatmap per image, in a new folder.")
     ] = None,
 ) -> None:
     """Write calibrated predictions. Exits with 1 if some images were unreadable."""
@@ -69,7 +69,7 @@ def export(
         bool, Option("--details", help="Add the label, the referral and the set as outputs.")
     ] = False,
     int8: Annotated[
-        bool, Option("--int8", help="In the bundle's project: a faster graph of 8-bit numbers.")
+        bool, Option("--int8", help="In the bundle's project: a faster graph, quantised to int8.")
     ] = False,
 ) -> None:
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""

@@ -7,7 +7,7 @@ from typer import Option
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Minutes = Annotated[
     float | None,
-    Option(min=0, help="Race backbones and sizes for the best run that, with the race, fits this."),
+    Option(min=0, help="A time budget, planning included. Backbones and sizes are raced for it."),
 ]
 Overrides = Annotated[
     list[str] | None,

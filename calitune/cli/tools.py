@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from calitune.core.workspace import Workspace
     from calitune.pipeline.params import Params
 
-# A stage's start-up, in times that its imports take: DVC checks it, and it builds a network too.
+# A stage's start-up as a multiple of its import time: DVC checks it, and it builds a network too.
 STARTUP = 1.35
 
 Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
@@ -39,7 +39,7 @@ def plan(
         list[str] | None, Option(help="One more backbone to race, such as timm:convnext_small.")
     ] = None,
     max_ms: Annotated[
-        float, Option(min=0, show_default=False, help="The model's most milliseconds an image.")
+        float, Option(min=0, show_default=False, help="Most milliseconds per image to allow.")
     ] = math.inf,
     domain: Annotated[
         Literal["near", "far"] | None,
@@ -80,8 +80,8 @@ def show_plan(
     limit = math.inf if minutes is None else minutes
     budget = Budget(limit, started, max_ms, candidates, given, startup)
     result = make_plan(params, budget, workspace, domain)
-    chosen = {key: "null" if value is None else value for key, value in result.overrides.items()}
-    assignments = [f"{key}={value}" for key, value in (given | chosen).items()]
+    planned = {key: "null" if value is None else value for key, value in result.overrides.items()}
+    assignments = [f"{key}={value}" for key, value in (given | planned).items()]
     command = " ".join(["dvc exp run", *(f"-S {shlex.quote(each)}" for each in assignments)])
     if apply:
         write_values(paths.PARAMS, assignments)

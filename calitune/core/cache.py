@@ -1,7 +1,7 @@
-"""A folder of results that are kept between runs, each under a name for all that decides it.
+"""An on-disk LRU cache of bytes. An entry's name must cover every input that affects its value.
 
-One that is missing or damaged is computed again, so the folder can be deleted at any time. A full
-or read-only disk only costs time, and several processes may use the folder at once.
+A missing or damaged entry is a cache miss, so the folder can be deleted at any time. A full or
+read-only disk only costs time, and several processes may use the folder at once.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ class Cache:
         if checksum != _checksum(path, body):
             return None
         with suppress(OSError):
-            os.utime(path)  # `trim` goes by this
+            os.utime(path)  # `trim` evicts by modification time
         self._used_bytes += len(body)
         return body
 
@@ -49,7 +49,7 @@ class Cache:
             scratch.replace(path)
 
     def trim(self) -> None:
-        """Remove what was used longest ago, until the rest is within the limit."""
+        """Evict the least recently used entries until the rest are within the limit."""
         with suppress(OSError):  # another run may be trimming too
             files = [(file.stat(), file) for file in self.folder.iterdir()]
             total = 0

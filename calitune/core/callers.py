@@ -1,6 +1,6 @@
-"""Who is being advised: someone in a project, in Python, or with a bundle at another site.
+"""Commands to suggest in messages, worded for how calitune was called: DVC, Python or the CLI.
 
-A message that names a way to change a parameter, or a command, asks `caller()` for the words.
+A message that suggests a command or a change of parameter gets its text from `caller()`.
 """
 
 import json
@@ -19,7 +19,7 @@ Changes = Mapping[str, object]  # parameters by their dotted keys
 
 
 class Caller:
-    """Someone who runs DVC in a project. The other callers are described by how they differ."""
+    """The default: a user who runs DVC in a project. Subclasses override what differs."""
 
     has_dvc = True
     trains = True
@@ -41,7 +41,7 @@ class Caller:
         return " ".join(f"-S {shlex.quote(each)}" for each in assignments)
 
     def trying(self, changes: Changes) -> str:
-        """As a finding says it. One that is stored in a bundle must hold no path."""
+        """How to try these parameter values, in the short form that findings quote."""
         return f"dvc exp run {self.overrides(changes)}"
 
     def run_again(self, changes: Changes | None = None) -> str:
@@ -171,7 +171,7 @@ def advising(someone: Caller) -> Iterator[None]:
 
 
 def as_typed(value: object) -> str:
-    """A parameter's value, as both YAML and DVC's own `-S` read it."""
+    """A parameter's value as text that both YAML and DVC's `-S` parse back to that value."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
     if not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""What is saved beside a model's weights: enough to rebuild it, and what training took."""
+"""Records saved with a model: the card that rebuilds it, its training cost and its history."""
 
 from typing import Annotated, Literal
 
@@ -15,11 +15,11 @@ PerChannel = Field(min_length=1, max_length=3)
 
 class BackboneSpec(Record):
     name: str = Field(pattern=r"^(timm|torchvision|hf):.+")
-    size: PositiveInt  # the side that the network sees: the pictures', rounded to whole patches
+    size: PositiveInt  # the network's input side: the prepared size, rounded to whole patches
     mean: Annotated[list[float], PerChannel]
     std: Annotated[list[PositiveFloat], PerChannel]
     bgr: bool = False  # it takes blue first; `mean` and `std` are in that order too
-    own_pooling: bool = False  # the tower's trained summary stands in for its class token
+    own_pooling: bool = False  # use the model's trained pooler in place of its class token
     revision: str | None = None  # the commit on the Hugging Face Hub that the weights came from
     config: dict[str, JsonValue] = Field(default={})  # its library's own, to rebuild it
 
@@ -32,7 +32,7 @@ class Card(Versioned):
     classes: list[str] = Field(min_length=2)
     task_name: TaskName = "single"
     taps: list[str] = Field(default=[])  # the modules that end the stages below the top one
-    # How many features each tap gives, and last the backbone itself.
+    # The number of features from each tap, then from the backbone's final output.
     widths: list[PositiveInt] = Field(default=[])
     features: Literal["last", "all"] = "last"  # the stages that the head reads
     head_width: NonNegativeInt = 0  # hidden units; 0 is a linear head

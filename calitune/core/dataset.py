@@ -21,9 +21,9 @@ ValueRange = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class Levels(Record):
-    """The values of the training files of one kind that has more than 8 bits."""
+    """Intensity statistics of the training files of one kind that has more than 8 bits."""
 
-    windows: list[ValueRange] = Field(min_length=3, max_length=3)  # the automatic one, band by band
+    windows: list[ValueRange] = Field(min_length=3, max_length=3)  # the `auto` window, per band
     darkest: float  # of any one image, outliers aside
     brightest: float
     least_contrast: float
@@ -37,7 +37,7 @@ class Preprocessing(Record):
     white: PositiveInt = 65535  # under the window `bits`, the value that becomes 255
     bands: list[PositiveInt] | None = None
     window: Literal["bits", "auto"] | ValueRange = "auto"
-    # Of the readers. A model that was trained on revision 1's pictures goes on getting them.
+    # The version of the image readers. A model is always served by the one that it trained with.
     # Revision 2 shows 8-bit nodata and DICOM's padding range as black, and angiograms as stored.
     revision: Literal[1, 2] = REVISION
     # What the training files were like.
@@ -53,12 +53,12 @@ class Preprocessing(Record):
         return bands
 
     def levels_for(self, kind: str) -> Levels | None:
-        """Those of the training files of this kind or, if there were none, of the commonest."""
+        """The training files' levels for this kind or, if there were none, for the commonest."""
         return self.levels.get(kind) or next(iter(self.levels.values()), None)
 
 
 class DatasetInfo(Versioned):
-    """Taken from the training images alone, so stages that train may depend on it."""
+    """Classes and preprocessing, from the training images alone so that no held-out data leaks."""
 
     FORMAT = 3
 

@@ -19,7 +19,7 @@ class CalituneError(ValueError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch and ONNX Runtime report it as an ordinary error, known only by its words."""
+    # PyTorch and ONNX Runtime raise a generic error, so only its message tells.
     signs = ("can't allocate memory", "out of memory", "bad_alloc", "failed to allocate memory")
     return (
         isinstance(error, MemoryError)

@@ -1,4 +1,4 @@
-"""A finding as a stage stores it: a code and typed facts. reporting/findings/ words it."""
+"""A finding as a stage stores it: a code and typed facts. reporting/findings/ makes its message."""
 
 from typing import Annotated, Any
 

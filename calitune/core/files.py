@@ -53,7 +53,7 @@ def _beside(target: Path, kind: str = "") -> Path:
 
 
 def ours_to_replace(path: Path, mark: str, what: str) -> Path:
-    """Where a file that a user named goes, past any link. An earlier one must hold `mark`."""
+    """Resolve a user's output path. Refuse to overwrite a file that lacks the text `mark`."""
     target = Path(os.path.realpath(path))
     is_free = not target.exists() or (target.is_file() and target.stat().st_size == 0)
     if not is_free and target.is_file():
@@ -184,7 +184,7 @@ def _rounded(value: Any) -> Any:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name `path` as damaged if the block cannot make sense of its arrays."""
+    """Turn the block's errors in parsing arrays into a message that `path` is damaged."""
     try:
         yield
     except (ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:

@@ -11,7 +11,7 @@ SOURCE_SUFFIXES = (".py", ".yaml", ".html", ".css", ".js")
 
 
 def text_digest(content: bytes) -> str:
-    """A digest that is the same whichever line ends git has checked the file out with."""
+    """A digest that treats CRLF as LF, since git may check a file out with either."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 

@@ -60,6 +60,6 @@ class Outputs(Labelled):
 
 
 def load_features(path: Path, mapped: bool = False) -> np.ndarray:
-    """`mapped` ones cannot be changed, and a row is read only when it is used."""
+    """With `mapped`, the array is a read-only memory map."""
     with reading(path):
         return np.asarray(np.load(path, mmap_mode="r" if mapped else None))

@@ -28,8 +28,8 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_typed(cls, value: object, info: ValidationInfo) -> object:
-        """Keywords may be typed in any case. Other text, such as a path, keeps its own."""
+    def _normalise(cls, value: object, info: ValidationInfo) -> object:
+        """Lower-case keywords such as AUTO, but not paths. Refuse a bool for a number."""
         field = cls.model_fields[str(info.field_name)]
         if isinstance(value, bool) and bool not in (field.annotation, *get_args(field.annotation)):
             raise ValueError("true and false are not 1 and 0")

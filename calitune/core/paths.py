@@ -65,10 +65,7 @@ def calibration(regime: str) -> Path:
 
 
 def features(regime: str, split: str) -> Path:
-    """`split` is "test", or "pool" for the training rows followed by the validation rows.
-
-    A fine-tune also has "folds": the pool's features from each fold's own model.
-    """
+    """`split` is "test", "pool" (train, then val), or "folds" (the pool, by each fold's model)."""
     return Path("data/features", regime, f"{split}.npy")
 
 

@@ -1,4 +1,4 @@
-"""The rows that are not held out, and which of them train and validate."""
+"""The pool: every labelled row that is not held out, with its training and validation folds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Pool:
-    """One validation split is the case of one fold, so the same code serves both."""
+    """Rows and their folds. A single validation split is one fold, so one code path serves both."""
 
     split: Split  # the training rows, then the validation rows
     folds: list[Fold]
@@ -36,10 +36,10 @@ class Pool:
         return self._in_folds(self._fold_numbers())
 
     def audited(self) -> "Pool":
-        """Folds in which the chosen rows take a turn too: to check their labels, not a model."""
+        """Folds in which chosen rows are validated too: for checking labels, not for scoring."""
         numbers = self._fold_numbers()
-        turns = np.arange(len(numbers)) % max(2, numbers.max() + 1)
-        return self._in_folds(np.where(self.chosen, turns, numbers))
+        round_robin = np.arange(len(numbers)) % max(2, numbers.max() + 1)
+        return self._in_folds(np.where(self.chosen, round_robin, numbers))
 
     def _fold_numbers(self) -> np.ndarray:
         return np.where(self.chosen, NO_FOLD, self.split.rows["fold"])
@@ -50,7 +50,7 @@ class Pool:
 
     @property
     def chosen(self) -> np.ndarray:
-        """(N,) whether a row was chosen to be labelled. Those are hard, so they never validate."""
+        """(N,) whether active learning picked a row. Such rows would bias validation."""
         return self.split.chosen
 
     def unrelated(self, others: Split, fold: Fold) -> np.ndarray:
@@ -61,7 +61,7 @@ class Pool:
         return Pool(self.split, [fold])
 
     def cut_down(self) -> "Pool":
-        """The first fold, with just enough images for a rough probe, and every class among them."""
+        """A stratified subsample of the first fold, just large enough for a rough probe."""
         train = self.split.take(self.folds[0].training)
         val = self.split.take(self.folds[0].validation)
         classes = len(np.unique(strata(train.targets)))
@@ -85,7 +85,7 @@ class Pool:
         return self.validation[self.split.take(self.validation).sample_indices(count)]
 
     def outputs(self, logits: Sequence[np.ndarray], task: Task) -> Outputs:
-        """Each fold's logits on its own validation rows, put together in the pool's order."""
+        """Out-of-fold logits: each fold's on its own validation rows, in the pool's order."""
         order = np.argsort(np.concatenate([fold.validation for fold in self.folds]))
         val = self.split.take(self.validation)
         # The column tells later stages that these logits are out of fold.
@@ -96,10 +96,10 @@ class Pool:
 
 
 def _fold(split: Split, validates: np.ndarray) -> Fold:
-    """A chosen row sits out where its group validates. `prepare` keeps other groups whole."""
+    """Train on the other rows, less any chosen row whose group is validated, which would leak."""
     validation = np.flatnonzero(validates)
-    sits_out = split.chosen & _in_groups_of(split, split, validation)
-    return Fold(np.flatnonzero(~validates & ~sits_out), validation)
+    would_leak = split.chosen & _in_groups_of(split, split, validation)
+    return Fold(np.flatnonzero(~validates & ~would_leak), validation)
 
 
 def _in_groups_of(asked: Split, split: Split, rows: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How library code tells a person anything, and times itself. It is silent unless a caller asks."""
+"""Progress messages, progress bars and a stopwatch. Nothing is printed outside a `shown` block."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator

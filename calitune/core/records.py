@@ -1,4 +1,4 @@
-"""Records as JSON files. A damaged or newer file gets a message that names it."""
+"""Pydantic records as JSON files. A damaged file, or one of another format, is named in errors."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,14 +21,14 @@ class Record(BaseModel):
 
     @classmethod
     def load(cls, path: Path, migrate: Callable[[Any], Any] = lambda values: values) -> Self:
-        """`migrate`, from calitune/migrations, updates the values of a record that users keep."""
+        """Read and validate `path`. `migrate` first updates values that are in an older format."""
         return parse(cls, migrate(read_json(path)), path)
 
     def save(self, path: Path, *, exact: bool = True) -> None:
         write(path, self, exact=exact)
 
     def replace(self, **changes: object) -> Self:
-        """A copy with some fields changed, checked as a new record is."""
+        """A validated copy with some fields changed."""
         return type(self)(**dict(self) | changes)
 
 
@@ -62,7 +62,7 @@ def read(kind: type[Value], path: Path) -> Value:
 
 
 def parse(kind: type[Value], values: object, name: object) -> Value:
-    """Check plain `values`. `name` says where they came from, for the message."""
+    """Validate plain `values`. `name` says where they came from, for the message."""
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:

@@ -1,12 +1,12 @@
 """What is known about each image besides its pixels, and how it is kept in an .npz file.
 
-`rows` is a DataFrame with one row an image. Only `id` is always there.
+`rows` is a DataFrame with one row per image. Only `id` is always there.
 
     id             text that names the image in its source
     content        a digest of its file or array, whatever its name
     group          text; rows of one group are not independent
     fold           the cross-validation fold, from 0; held-out rows have none
-    chosen         true where it was not picked at random, and so only trains; its fold is NO_FOLD
+    chosen         true if picked for labelling, not at random; it only trains, its fold is NO_FOLD
     subgroup:NAME  text from the user's column NAME
 """
 
@@ -55,7 +55,7 @@ class Labelled:
 
     @property
     def chosen(self) -> np.ndarray:
-        """(N,) whether a row may only train."""
+        """(N,) whether a row was picked for labelling, not at random, and so may only train."""
         if "chosen" not in self.rows:
             return np.zeros(len(self), bool)
         return self.rows["chosen"].eq(True).to_numpy(bool)  # a joined split leaves gaps
@@ -113,7 +113,7 @@ def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
 
 
 def numbered_rows(count: int) -> pd.DataFrame:
-    """Rows of which nothing is known but their order."""
+    """Rows whose only column is an `id` that counts from 0."""
     return pd.DataFrame({"id": np.arange(count).astype(str)})
 
 
@@ -151,11 +151,11 @@ class Split(Labelled):
 
     def batch(self, indices: np.ndarray | None = None) -> np.ndarray:
         """The pictures of these rows, or of all, in memory: (n, size, size, 3)."""
-        chosen = range(len(self)) if indices is None else indices
-        return np.stack([self.images[index] for index in chosen])
+        rows = range(len(self)) if indices is None else indices
+        return np.stack([self.images[index] for index in rows])
 
     def sample(self, count: int) -> "Split":
-        """At most `count` rows, in the classes' proportions; always the same ones."""
+        """A stratified sample of at most `count` rows, with a fixed seed."""
         return self if count >= len(self) else self.take(self.sample_indices(count))
 
     def sample_indices(self, count: int) -> np.ndarray:

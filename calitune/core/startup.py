@@ -1,4 +1,4 @@
-"""Settings for a process that is calitune's own: a stage or a command, never a caller's program."""
+"""Process-wide settings for a stage or a command. Library calls leave their process alone."""
 
 import atexit
 import ctypes
@@ -20,17 +20,17 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def begin_process() -> None:
-    """Call this before the libraries are imported, since they read their settings only then."""
+    """Turn telemetry off and tune memory. Libraries read their settings on import: call first."""
     os.environ.update(NO_TELEMETRY)
     spare_garbage_collection()
     keep_freed_memory()
 
 
 def spare_garbage_collection() -> None:
-    """Keep the garbage collector from scanning again and again all that importing torch makes.
+    """Make full garbage collections rare, and skip those at exit.
 
-    Those full scans, and the ones at exit, are a third of a stage's start-up. Young garbage,
-    which may hold images, is still collected.
+    Scanning the objects that importing torch makes is a third of a stage's start-up. Young
+    generations, which may hold images, are still collected.
     """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)
@@ -38,7 +38,7 @@ def spare_garbage_collection() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc would give each batch's activations back to Linux, and fault them in for the next."""
+    """Make glibc reuse freed memory, or every batch would page-fault its activations in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts

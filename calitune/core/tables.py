@@ -63,7 +63,7 @@ def as_table(
 
 
 def title_of(table: pd.DataFrame, name: str) -> str | None:
-    """The column that `name` means, in whatever case it was typed."""
+    """The title of the column that matches `name` case-insensitively, or None."""
     found = [title for title in table.columns if _key(title) == _key(name)]
     if len(found) > 1:
         raise CalituneError(
@@ -125,7 +125,7 @@ def _as_cell(value: object) -> object:
 
 def _as_text(value: Any) -> str:
     value = value.tolist() if hasattr(value, "tolist") else value  # an array or a tensor
-    if pd.api.types.is_list_like(value) and not isinstance(value, dict):  # several labels
+    if pd.api.types.is_list_like(value) and not isinstance(value, dict):  # multi-label
         items = sorted(value, key=str) if isinstance(value, AbstractSet) else value
         return json.dumps([_as_text(item) for item in items], ensure_ascii=False)
     if pd.api.types.is_scalar(value) and pd.isna(value):

@@ -1,4 +1,4 @@
-"""What a model is asked to do, and so what its logits mean."""
+"""The single-label (softmax) and multi-label (sigmoid) tasks: probabilities, losses and labels."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ MAIN_SCORE = {"single": "accuracy", "multi": "mean average precision"}  # that c
 
 @dataclass(frozen=True)
 class SingleLabel:
-    """One class an image. Logits are (N, K), and targets (N,) indices into `classes`."""
+    """Exactly one class per image. Logits are (N, K), and targets (N,) indices into `classes`."""
 
     name: ClassVar[TaskName] = "single"
     exclusive: ClassVar[bool] = True  # whether one class rules the others out
@@ -38,31 +38,29 @@ class SingleLabel:
         return np.exp(self.log_probabilities(logits, temperature))
 
     def nll(self, logits: np.ndarray, targets: np.ndarray, temperature: float = 1.0) -> np.ndarray:
-        """(N,) minus the log of the probability that each row's own class gets."""
+        """(N,) each row's negative log-likelihood."""
         of_targets = self.log_probabilities(logits, temperature)[np.arange(len(targets)), targets]
         return 0.0 - of_targets  # not -0.0
 
     def hits(self, logits: Array, targets: Array) -> Array:
-        """(N,) whether each row is classified rightly."""
+        """(N,) whether each row is classified correctly."""
         return logits.argmax(1) == targets
 
     def most_probable(self, logits: np.ndarray) -> np.ndarray:
-        """The targets that these logits favour."""
         return logits.argmax(1)
 
     def leading_class(self, labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-        """(N,) the one class that stands for each row's answer, as in a heatmap."""
+        """(N,) the class to show for each row where only one can be shown, as in a heatmap."""
         return labels
 
     def one_hot(self, targets: np.ndarray) -> np.ndarray:
-        """(N, K) 1 where a row has the class, and 0 elsewhere."""
         return (targets[:, None] == np.arange(len(self.classes))).astype(np.int8)
 
     def as_text(self, targets: np.ndarray) -> list[str]:
         return [self.classes[target] for target in targets]
 
     def leads(self, logits: "Tensor") -> "Tensor":
-        """(N, K) how much the logits speak for each class. A softmax sees only differences."""
+        """(N, K) the logits centred per row, since a softmax ignores their mean."""
         return logits - logits.mean(1, keepdim=True)
 
     def training_loss(self, logits: "Tensor", targets: "Tensor", smoothing: float) -> "Tensor":
@@ -74,7 +72,7 @@ class SingleLabel:
 
 @dataclass(frozen=True)
 class MultiLabel:
-    """Any number of labels an image. Logits are (N, K), and targets (N, K) 1, 0 or UNKNOWN."""
+    """Any number of labels per image. Logits are (N, K), and targets (N, K) 1, 0 or UNKNOWN."""
 
     name: ClassVar[TaskName] = "multi"
     exclusive: ClassVar[bool] = False
@@ -89,17 +87,17 @@ class MultiLabel:
     def cell_nll(
         self, logits: np.ndarray, targets: np.ndarray, temperature: float = 1.0
     ) -> np.ndarray:
-        """(N, K) minus the log of the probability that each cell's value gets; 0 if unknown."""
+        """(N, K) each cell's binary cross-entropy; 0 where its target is unknown."""
         for_target = np.where(targets == 1, logits, -logits)
         return np.where(targets == UNKNOWN, 0.0, -self.log_probabilities(for_target, temperature))
 
     def nll(self, logits: np.ndarray, targets: np.ndarray, temperature: float = 1.0) -> np.ndarray:
-        """(N,) each row's part of the NLL: the mean over rows is the mean over known cells."""
+        """(N,) each row's NLL, scaled so that the mean over rows is the mean over known cells."""
         known_per_row = max(1, int((targets != UNKNOWN).sum())) / len(targets)
         return self.cell_nll(logits, targets, temperature).sum(axis=1) / known_per_row
 
     def hits(self, logits: Array, targets: Array) -> Array:
-        """(N,) whether all of a row's known labels are right, at even odds."""
+        """(N,) exact match: whether all of a row's known labels are right at a threshold of 0.5."""
         return (((logits > 0) == (targets == 1)) | (targets == UNKNOWN)).all(1)
 
     def most_probable(self, logits: np.ndarray) -> np.ndarray:
@@ -144,7 +142,7 @@ def strata(targets: np.ndarray) -> np.ndarray:
 
 
 def as_flags(values: ArrayLike, name: str) -> np.ndarray:
-    """Multi-label targets. NaN is another way to write UNKNOWN."""
+    """Validate multi-label targets as a matrix of 1, 0 and UNKNOWN. NaN becomes UNKNOWN."""
     matrix = as_matrix(values, name)
     flags = np.where(np.isnan(matrix), UNKNOWN, matrix) if matrix.dtype.kind == "f" else matrix
     if len(faulty := np.argwhere(~np.isin(flags, (1, 0, UNKNOWN)))):

@@ -68,7 +68,7 @@ class Workspace:
         return load_features(self / paths.features(regime, split), mapped)
 
     def fold_features(self, regime: str) -> list[np.ndarray]:
-        """The pool's features from each fold's own fine-tune. The probe has one backbone."""
+        """The pool's features per fold's model. The probe's folds share a backbone: none."""
         return [] if regime == "probe" else list(self.features(regime, "folds"))
 
     def history(self) -> list[Epoch]:

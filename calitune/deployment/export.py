@@ -139,7 +139,7 @@ def _traced(module: nn.Module, batch: Tensor, name: str, outputs: list[str]) -> 
 
 @contextmanager
 def quietly(logger_name: str) -> Iterator[None]:
-    """The exporter and the quantiser warn of their own workings, which a user cannot change."""
+    """Silence the exporter's and the quantiser's warnings, which a user cannot act on."""
     logger = logging.getLogger(logger_name)
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -152,7 +152,7 @@ def quietly(logger_name: str) -> Iterator[None]:
 
 @torch.no_grad()
 def _verify(engine: OnnxEngine, images: Tensor, decider: Decider, features: Tensor) -> None:
-    """As `Predictor` runs it, and at another batch size than the traced one."""
+    """Check the graph against the model, at another batch size than the traced one."""
     scored = engine.score(images.numpy())
     probabilities, *_, distances, ratios, _ = (part.numpy() for part in decider(features))
     error = np.abs(scored.decisions(engine.bundle).probabilities - probabilities).max()

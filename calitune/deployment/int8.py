@@ -1,10 +1,10 @@
-"""An 8-bit graph, with all that follows the backbone fitted again on its own features.
+"""Static int8 quantisation of the backbone, with all that follows it refitted on its features.
 
-Rounding moves the features, and a head that was trained on the exact ones loses several points. A
-linear correction, fitted to give the float model's logits back, wins them again. It needs no
-labels, so it serves any head and either task.
+Quantising moves the features, and a head that was trained on the float ones loses several points
+of accuracy. A ridge regression onto the float model's logits recovers them. It needs no labels, so
+it serves any head and either task.
 
-What it cannot win back comes mostly from the first layers, whose few channels differ widely in
+The remaining error comes mostly from the first layers, whose few channels differ widely in
 range and share one scale. So as many of those stay in float as validation shows to be needed.
 """
 
@@ -100,7 +100,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Measured:
-    milliseconds: float  # an image, on one thread
+    milliseconds: float  # per image, on one thread
     megabytes: float
     val: DecidedRows
 
@@ -137,7 +137,7 @@ def export_int8(
         calibration=fit_calibration(val, old.calibration.decision),
         provenance=old.provenance.replace(quantised=True),
     )
-    # As with the logits, each fold's features get the error that rounding makes in their row.
+    # As with the logits, each fold's features get their row's quantisation error.
     by_fold = [exact + (features - training.features) for exact in training.fold_features]
     new, statistics = with_familiarity(calibrated, pool, features, model.widths, by_fold)
     scorer = _Corrected(model, statistics)
@@ -163,7 +163,7 @@ def comparison(exact: Measured, int8: Measured, bins: int) -> str:
     task, settings = exact.val.calibrated.task.name, CalibrationParams(bins=bins)
     columns = {
         name: {
-            "ms an image, one thread": f"{each.milliseconds:.2f}",
+            "ms per image, one thread": f"{each.milliseconds:.2f}",
             "megabytes": f"{each.megabytes:.1f}",
             **decision_figures(task, score_decisions(each.val, settings)),
         }
@@ -186,7 +186,7 @@ def comparison(exact: Measured, int8: Measured, bins: int) -> str:
 
 
 def _quantise(network: onnx.ModelProto, model: Classifier, training: Training) -> _Quantised:
-    """With the fewest layers in float that keep the validation logits near the float model's."""
+    """Quantise, leaving in float the fewest first layers that keep the validation logits close."""
     pool, exact = training.pool, training.val.logits
     pictures = pool.split.take(pool.training).sample(RANGE_IMAGES).batch()
     for proportion in FLOAT_PROPORTIONS:
@@ -194,7 +194,7 @@ def _quantise(network: onnx.ModelProto, model: Classifier, training: Training) -
         session = open_session(quantised.SerializeToString())
         batches = batches_of(pool.split.images, batch_size(pictures.shape[1]))
         features = np.concatenate([session.run(None, {"images": x})[0] for x in batches])
-        correction, val = _correct(model, features, training)
+        correction, val = _fit_correction(model, features, training)
         error = np.linalg.norm(val.logits - exact) / np.linalg.norm(exact - exact.mean(0))
         in_float = f"the first {proportion:.0%} of the layers" if proportion else "no layer"
         progress.say(f"With {in_float} kept in float, the validation logits move by {error:.1%}.")
@@ -214,9 +214,9 @@ class _Batches(CalibrationDataReader):
 def _nodes_to_quantise(graph: onnx.GraphProto, float_proportion: float) -> list[onnx.NodeProto]:
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in sizes]
-    # Where linear layers hold most of the weights, as in a transformer or a ConvNeXt, a few huge
-    # values run through the sums, beside which the others would round to nothing. So only the
-    # inputs of those layers are rounded, and the sums stay exact.
+    # Where linear layers hold most of the weights, as in a transformer or a ConvNeXt, the residual
+    # stream has huge outliers, beside which other values would round to zero. So only the inputs
+    # of those layers are quantised, and the residual sums stay in float.
     if 2 * sum(sizes[node.input[1]] for node in nodes) <= sum(sizes.values()):
         nodes = [node for node in graph.node if node.op_type in OF_CONVOLUTIONS]
     layers = [place for place, node in enumerate(nodes) if node.op_type in ("Conv", "MatMul")]
@@ -250,19 +250,19 @@ def _quantised_graph(
 
 
 @torch.no_grad()
-def _correct(
+def _fit_correction(
     model: Classifier, features: np.ndarray, training: Training
 ) -> tuple[nn.Linear, Outputs]:
-    """The correction for the head on these quantised features, and its validation logits."""
+    """A ridge fit to the logits' quantisation error, and the corrected validation logits."""
     pool, inputs = training.pool, model.head_input(torch.from_numpy(features)).numpy()
-    lost = logits_from(model, training.features) - logits_from(model, features)
+    residuals = logits_from(model, training.features) - logits_from(model, features)
 
     def fitted(rows: np.ndarray) -> RidgeCV:
-        return RidgeCV(PENALTIES).fit(inputs[rows].astype(np.float64), lost[rows])
+        return RidgeCV(PENALTIES).fit(inputs[rows].astype(np.float64), residuals[rows])
 
     fits = [fitted(fold.training) for fold in pool.folds]
     errors = [
-        fit.predict(inputs[fold.validation]) - lost[fold.validation]
+        fit.predict(inputs[fold.validation]) - residuals[fold.validation]
         for fit, fold in zip(fits, pool.folds, strict=True)
     ]
     # Under cross-validation the model has trained on every row, so its own logits are too sure.
@@ -271,14 +271,14 @@ def _correct(
     val = Outputs(training.val.logits + left.logits, left.targets, left.rows, left.task)
 
     final = fitted(pool.training) if pool.is_cross_validated else fits[0]
-    correction = nn.Linear(inputs.shape[1], lost.shape[1])
+    correction = nn.Linear(inputs.shape[1], residuals.shape[1])
     correction.weight.copy_(torch.from_numpy(final.coef_))
     correction.bias.copy_(torch.from_numpy(final.intercept_))
     return correction, val
 
 
 def _milliseconds(graphs: list[Path], pictures: np.ndarray, rounds: int = 5) -> list[float]:
-    """Each graph's best time for an image. They take turns, so a slow spell hits them all."""
+    """Each graph's best time per image. Rounds are interleaved, so a slow spell hits them all."""
     engines, best = [OnnxEngine(graph, threads=1) for graph in graphs], [np.inf] * len(graphs)
     for _ in range(rounds):
         for place, engine in enumerate(engines):

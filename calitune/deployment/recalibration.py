@@ -1,4 +1,4 @@
-"""Three ways from a bundle to one for another site. Each says what it did, and what it assumes."""
+"""Recalibrating a bundle for a new site, from labels, unlabelled images or stated prevalences."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -53,17 +53,17 @@ VERDICTS = {
 
 
 def from_labels(asked: SiteCaller, out: Path) -> None:
-    """Fit the temperature, class offsets and thresholds again, as far as the labels go."""
+    """Refit the temperature, class offsets and thresholds, as far as the labels support each."""
     with new_folder(out) as folder, scratch_folder() as scratch:
         old, engine = _open(asked.bundle), load_engine(asked.bundle)
         params = site_params(old, asked, refits=True)
-        new, images, advice = _on_site(old, read_site(engine, params, scratch), params)
+        new, images, advice = _refit_bundle(old, read_site(engine, params, scratch), params)
         _save(folder, new, asked.bundle, "labelled", asked.data, images)
     _conclude(out, new, advice)
 
 
 def from_unlabelled(parent: Path, out: Path, source: Path) -> None:
-    """Shift to the prevalences that the model finds among these images."""
+    """Correct for prior shift, with prevalences estimated from the predictions on `source`."""
     with new_folder(out) as folder:
         old = _open(parent)
         tally, count = Tally(old), count_images([source])
@@ -102,8 +102,8 @@ def _open(folder: Path) -> Bundle:
     return Bundle.load(folder / INDEX, migrations.bundle_to_recalibrate)
 
 
-def _on_site(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, int, str]:
-    """The new bundle, the number of images, and advice in case it decides nothing."""
+def _refit_bundle(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, int, str]:
+    """The refitted bundle, the number of images, and advice in case it refers every image."""
     old, outputs = bundle.calibration, site.outputs
     kinds = len(np.unique(outputs.targets, axis=0))
     if independent_units(outputs.groups, len(outputs)) < FEWEST or kinds < 2:
@@ -116,7 +116,7 @@ def _on_site(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, int, s
     advice = ""
     if new.thresholds.referral is None:
         after = replace(after, referred=np.ones(len(outputs), bool))  # whatever a fold's fit did
-        advice = _how_to_decide(new, outputs, after)
+        advice = _referral_advice(new, outputs, after)
     if not after.hits.all():  # the fit may have removed mistakes that new images would show
         findings = [each for each in new.findings if each.code != "temperature_unidentified"]
         new = new.replace(findings=findings)
@@ -150,7 +150,7 @@ def _what_changed(old: Calibration, new: Calibration, site: Outputs) -> str:
     return f"{said} The images support class offsets.{seldom if absent else ''}"
 
 
-def _how_to_decide(new: Calibration, site: Outputs, after: DecidedRows) -> str:
+def _referral_advice(new: Calibration, site: Outputs, after: DecidedRows) -> str:
     target = new.decision.target_accuracy
     said = [f"These {len(site):,} images cannot support a target accuracy of {100 * target:g}%."]
     if lower := reachable_target(new, site):
@@ -183,7 +183,7 @@ def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:
 
 
 def _with_new_familiarity(bundle: Bundle, site: Site, old: Calibration) -> Bundle:
-    """The site's own images become ordinary: they choose what is unfamiliar, and what drift is."""
+    """Refit the out-of-distribution threshold and the drift reference on the site's images."""
     decision = bundle.calibration.decision
     proportion = decision.unfamiliar_share
     if bundle.familiarity is None:

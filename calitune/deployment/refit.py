@@ -1,4 +1,4 @@
-"""A calibration fitted again to a site's labelled rows, and how it does on unseen ones."""
+"""Refitting a calibration to a site's labelled rows, and cross-validating that refit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ MOST_ROWS = 5000  # that anyone is advised to label
 
 
 def refit(old: Calibration, site: Outputs, decision: DecisionParams) -> Calibration:
-    """What `site` measures is fitted again, and the rest stays as it was in `old`."""
+    """Refit on `site`, with class offsets only if they help. What it cannot measure stays `old`."""
     site = replace(site, rows=site.rows.assign(**{AT_SITE: True}))
     drafts = CALIBRATORS[site.task.name].refit_probabilities(old, site, decision)
     takes_offsets = len(drafts) > 1 and _offsets_help(old, site, decision)
@@ -32,11 +32,11 @@ def refit(old: Calibration, site: Outputs, decision: DecisionParams) -> Calibrat
 def out_of_fold(
     old: Calibration, site: Outputs, decision: DecisionParams
 ) -> tuple[DecidedRows, DecidedRows]:
-    """The rows before and after. Each fold gets all of `refit`, so no choice flatters the gain."""
+    """Decisions before and after `refit`, which is nested in each fold so the gain is unbiased."""
     before, after = [], []
-    for _, judged, others in _folds(site):
-        before.append(DecidedRows.of(old, judged))
-        after.append(DecidedRows.of(refit(old, others, decision), judged))
+    for _, held_out, others in _folds(site):
+        before.append(DecidedRows.of(old, held_out))
+        after.append(DecidedRows.of(refit(old, others, decision), held_out))
     return DecidedRows.join(before), DecidedRows.join(after)
 
 
@@ -44,50 +44,48 @@ def reachable_target(new: Calibration, site: Outputs) -> float | None:
     """The highest of the usual target accuracies under which some images would be decided."""
     for target in LOWER_TARGETS:
         decision = new.decision.model_copy(update={"target_accuracy": target})
-        if _decides(new.replace(decision=decision), site):
+        if _has_referral_threshold(new.replace(decision=decision), site):
             return target
     return None
 
 
 def rows_that_would_do(new: Calibration, after: DecidedRows) -> int | None:
-    """About how many would support a referral threshold, if they fared as those `after` did."""
+    """About how many labelled rows would support a referral threshold, by replicating `after`."""
     rows, plain = after.calibrated, new.replace(temperature=1.0, offsets=None, scales=None)
     group = numbered(rows.groups, len(rows))
     # Groups stay whole, and each repeat of one counts as a new group.
     order = np.argsort(np.random.default_rng(0).permutation(group.max() + 1)[group])
     counts = (round(growth * len(rows)) for growth in GROWTHS)
     for count in filter(lambda count: count <= MOST_ROWS, counts):
-        chosen = np.resize(order, count)
-        more = rows.take(chosen)
-        more.rows["group"] = group[chosen] + np.arange(count) // len(rows) * len(rows)
-        if _decides(plain, more):
+        repeated = np.resize(order, count)
+        more = rows.take(repeated)
+        more.rows["group"] = group[repeated] + np.arange(count) // len(rows) * len(rows)
+        if _has_referral_threshold(plain, more):
             return count
     return None
 
 
-def _decides(calibration: Calibration, rows: Outputs) -> bool:
+def _has_referral_threshold(calibration: Calibration, rows: Outputs) -> bool:
     return CALIBRATORS[rows.task.name].choose_thresholds(calibration, rows).referral is not None
 
 
 def _offsets_help(old: Calibration, site: Outputs, decision: DecisionParams) -> bool:
     """Whether new class offsets lower the cross-validated NLL significantly."""
     without_offsets, with_offsets = nll = np.empty((2, len(site)))
-    for rows, judged, others in _folds(site):
+    for rows, held_out, others in _folds(site):
         drafts = CALIBRATORS[site.task.name].refit_probabilities(old, others, decision)
-        nll[:, rows] = [site.task.nll(d.applied(judged.logits), judged.targets) for d in drafts]
-    return (
-        compare(with_offsets, without_offsets, site.groups, higher_is_better=False).verdict
-        == "better"
-    )
+        nll[:, rows] = [site.task.nll(d.applied(held_out.logits), held_out.targets) for d in drafts]
+    change = compare(with_offsets, without_offsets, site.groups, higher_is_better=False)
+    return change.verdict == "better"
 
 
 def _folds(site: Outputs) -> Iterator[tuple[np.ndarray, Outputs, Outputs]]:
-    """Each fold's rows, its outputs, and the others'. Groups are dealt whole, class by class."""
+    """Stratified group k-fold: each fold's row indices, its outputs, and the other folds'."""
     group = numbered(site.groups, len(site))
     _, first_rows = np.unique(group, return_index=True)
     shuffled = np.random.default_rng(0).permutation(len(first_rows))
-    dealt = np.lexsort((shuffled, strata(site.targets)[first_rows]))
-    fold_of_row = np.argsort(dealt)[group] % FOLDS
+    order = np.lexsort((shuffled, strata(site.targets)[first_rows]))
+    fold_of_row = np.argsort(order)[group] % FOLDS
     for fold in range(FOLDS):
         rows, others = np.flatnonzero(fold_of_row == fold), np.flatnonzero(fold_of_row != fold)
         yield rows, site.take(rows), site.take(others)

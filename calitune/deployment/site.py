@@ -1,4 +1,4 @@
-"""A bundle on another site's labelled images, judged by the calls that the pipeline makes."""
+"""Evaluating a bundle on another site's labelled images, with the pipeline's own evaluation."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +47,7 @@ SETTLED = (
 
 @dataclass(frozen=True)
 class Site:
-    """Labelled images of a bundle's classes, and what its model makes of them."""
+    """Labelled images of a bundle's classes, and its model's outputs on them."""
 
     split: Split
     census: Census
@@ -66,7 +66,7 @@ class SiteResult:
 
 
 def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
-    """The bundle's own targets, and each -S. Only a caller that `refits` may change those."""
+    """The bundle's `decision` parameters with each -S. Only one who `refits` may change those."""
     settled = SETTLED if refits else (*SETTLED, "decision")
     keys = [override.partition("=")[0] for override in asked.given]
     if idle := [key for key in keys if key in settled or key.partition(".")[0] in settled]:
@@ -84,7 +84,7 @@ def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
 
 
 def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool = False) -> Site:
-    """The pictures are mapped from a file in `scratch`: let go of the result before it goes."""
+    """Read and score the images. They are memory-mapped from `scratch`, so drop them first."""
     bundle = engine.bundle
     whole, census = read_labelled(
         params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name, keeps_unknown
@@ -128,16 +128,16 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
             site.drift,
         )
         if report:
-            heatmaps = _mistakes_drawn(engine, site, evaluation)
-            run = Contents(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
-            write_text(report, render(run))
+            heatmaps = _mistake_heatmaps(engine, site, evaluation)
+            page = Contents(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
+            write_text(report, render(page))
         return SiteResult(evaluation, findings, site.unknown, bundle.classes)
 
     with scratch_folder() as scratch:
         return scored(read_site(engine, params, scratch, keeps_unknown=True))
 
 
-def _mistakes_drawn(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
+def _mistake_heatmaps(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
     """By row, heatmaps of the mistakes that the report shows."""
     assert evaluation.shipped is not None
     mistakes = evaluation.shipped.mistakes

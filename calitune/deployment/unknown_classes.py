@@ -1,4 +1,4 @@
-"""What becomes of a site's images of classes that the bundle lacks."""
+"""A site's images of classes that the bundle lacks: left out of the scores, and counted."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ def known_part(split: Split, task: Task) -> tuple[np.ndarray, Split]:
 def count_unknown(
     task: Task, known: int, targets: np.ndarray, referred: np.ndarray
 ) -> dict[str, UnknownClass]:
-    """For each of the task's classes after the first `known`."""
+    """The rows and the referral rate of each of the task's classes after the first `known`."""
     counted = {}
     for label, name in enumerate(task.classes[known:], known):
         members = targets == label if task.exclusive else targets[:, label] == 1

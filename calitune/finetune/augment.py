@@ -19,7 +19,7 @@ FLIPS: dict[str, Callable[[Tensor], Tensor]] = {
     "upside_down": lambda pictures: pictures.flip(1),
     "transpose": lambda pictures: pictures.transpose(1, 2),
 }
-DRAWS = len(FLIPS) + 2  # random numbers a picture
+DRAWS = len(FLIPS) + 2  # random numbers per picture
 FLIP_TEST_IMAGES = 300
 SCORE_NAMES = {"single": "accuracy", "multi": "F1"}  # of what `_f1` computes
 
@@ -47,7 +47,7 @@ def augment(pictures: Tensor, draws: Tensor, flips: Sequence[str], shift: float)
 
 
 def safe_flips(probe: Trained, pool: Pool, cache: Path | None = None) -> list[str]:
-    """Each image is judged by a head that did not train on it. `cache` keeps the features."""
+    """The flips that keep the probe's out-of-fold score. `cache` keeps the features."""
     rows = pool.validation_sample(FLIP_TEST_IMAGES)
     sample, task = pool.split.take(rows), probe.val.task
     pictures = torch.from_numpy(sample.batch())
@@ -76,7 +76,7 @@ def safe_flips(probe: Trained, pool: Pool, cache: Path | None = None) -> list[st
 
 
 def survives(given: np.ndarray, given_flipped: np.ndarray, truth: np.ndarray) -> bool:
-    """The score keeps 94% of itself, and no class is ruined, as b is by d among many letters.
+    """Whether a flip keeps 94% of the F1, and a third of each class's recall (b flips to d).
 
     Each argument is (N, K), with 1 where an image has a class.
     """
@@ -86,6 +86,6 @@ def survives(given: np.ndarray, given_flipped: np.ndarray, truth: np.ndarray) ->
 
 
 def _f1(given: np.ndarray, truth: np.ndarray) -> float:
-    """Over all known cells. With one class an image, this is the accuracy."""
-    said, has = (given == 1) & (truth != UNKNOWN), truth == 1
-    return float(2 * (said & has).sum() / max(1, said.sum() + has.sum()))
+    """Micro-averaged F1 over the known cells. For a single-label task, this is the accuracy."""
+    predicted, actual = (given == 1) & (truth != UNKNOWN), truth == 1
+    return float(2 * (predicted & actual).sum() / max(1, predicted.sum() + actual.sum()))

@@ -45,7 +45,7 @@ def automatic_policy(pretrained: bool, images: int) -> str:
 
 
 def safe_policy(pretrained: bool) -> str:
-    """One that does not depend on batches, for a run whose statistics went wrong."""
+    """A policy that uses no batch statistics, to suggest for a run whose statistics went wrong."""
     return "frozen_stats" if pretrained else "groupnorm"
 
 
@@ -54,9 +54,9 @@ def uses_batch_statistics(model: nn.Module, policy: Policy) -> bool:
 
 
 def learning_rate_factor(model: nn.Module, policy: Policy, steps: float) -> float:
-    """New statistics disturb the features, and a short run needs larger steps to recover.
+    """A multiplier from 1 to 4, since a short run needs larger steps to adapt to new statistics.
 
-    A long run must not keep them: weights wander with the square root of the number of steps.
+    It falls with the square root of `steps`, which is how far the weights drift.
     """
     if not uses_batch_statistics(model, policy):
         return 1
@@ -74,7 +74,7 @@ def check_batch_size(model: nn.Module, policy: Policy, batch_size: int) -> None:
 def prepare(
     model: Classifier, policy: Policy, training: Split, stages: list[Part], keeps_head: bool
 ) -> bool:
-    """Do what comes before the first step, which trains `stages`. True if the features changed."""
+    """Re-estimate the statistics of `stages`, or swap in GroupNorm. True if features changed."""
     if not policy.before_first_step or not batch_norms(model):
         return False
     sample = training.sample(max(16, SAMPLE_PIXELS // model.card.backbone.size**2))
@@ -89,17 +89,14 @@ def prepare(
 
 
 def frozen_parameters(model: nn.Module, policy: Policy) -> set[Tensor]:
-    """Those that stay as they are, even in a backbone stage that trains."""
+    """The BatchNorm scales and shifts that stay frozen, even in a backbone stage that trains."""
     if policy.trains_scale_and_shift:
         return set()
     return {parameter for norm in batch_norms(model).values() for parameter in norm.parameters()}
 
 
 def set_training_mode(model: nn.Module, policy: Policy) -> None:
-    """Call this in place of `model.train()`, which makes every BatchNorm update its statistics.
-
-    A frozen backbone stage keeps its statistics under any policy.
-    """
+    """`model.train()`, but BatchNorm stays in eval mode if the policy or its stage is frozen."""
     model.train()
     for norm in batch_norms(model).values():
         is_learning = all(parameter.requires_grad for parameter in norm.parameters())
@@ -120,7 +117,7 @@ def estimate_statistics(model: nn.Module, norms: list[BatchNorm], images: Tensor
 
 @torch.no_grad()
 def convert_to_groupnorm(model: Classifier, images: Tensor) -> None:
-    """Swap the layers, then set each one's scale and shift to give its old mean and deviation.
+    """Replace BatchNorm by GroupNorm, scaled and shifted to the old output's mean and deviation.
 
     The swap alone ruins a pretrained network. Layers are fitted in the order of one forward pass,
     each on the input that the layers fitted before it really give, so errors do not pile up.
@@ -157,7 +154,7 @@ def convert_to_groupnorm(model: Classifier, images: Tensor) -> None:
 def logits_with_batch_statistics(
     model: Classifier, split: Split, batch_size: int, frozen_stages: int
 ) -> np.ndarray:
-    """As in training: shuffled batches, each normalised by its own statistics.
+    """Logits with BatchNorm in training mode: shuffled batches use their own statistics.
 
     Where these logits are far better than the usual ones, the running statistics are wrong.
     """

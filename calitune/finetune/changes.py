@@ -1,4 +1,4 @@
-"""Measuring what a fine-tune changed, while both networks are at hand. `diagnose` judges it."""
+"""Measuring what a fine-tune changed, while both networks are loaded, for checks/diagnosis.py."""
 
 from collections.abc import Iterator
 
@@ -41,7 +41,7 @@ def _stage_changes(probe: Classifier, model: Classifier, recipe: Recipe) -> Iter
 
 
 def weight_change(before: Part, after: Part) -> float | None:
-    """The distance that a stage's weight matrices moved, relative to their size."""
+    """The L2 norm of the change in a stage's weight matrices, over their norm before."""
     names = [name for name, p in before.parameters.items() if p.ndim > 1]
     if not names or any(name not in after.parameters for name in names):
         return None

@@ -1,4 +1,4 @@
-"""What `auto` knows of each family of pretrained networks, from trials on validation images."""
+"""Default hyperparameters per family of pretrained networks, tuned on validation images."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -27,7 +27,7 @@ TRANSFORMER = Family(relative_lr=0.002, lr_scheme="layer", stage_decay=0.5, leng
 
 
 def family_of(model: nn.Module) -> Family:
-    """The layers decide, not the name, so a backbone of any library finds its nearest family."""
+    """The nearest family by the types of layers, not by name, so that any library's model works."""
     if batch_norms(model):
         convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
         has_depthwise = any(1 < conv.groups == conv.in_channels for conv in convolutions)

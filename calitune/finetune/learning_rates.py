@@ -1,4 +1,4 @@
-"""Learning rates: across the network's depth, and over the run."""
+"""Discriminative learning rates (layer-wise decay), and their schedule over the run."""
 
 import math
 
@@ -27,8 +27,8 @@ def peak_learning_rates(
 
 
 def schedule(step: int, steps: int, warmup: float) -> float:
-    """The proportion of every peak at `step`: a linear rise, then half a cosine."""
-    rise = int(warmup * steps)
-    if step < rise:
-        return (step + 1) / rise
-    return 0.5 + 0.5 * math.cos(math.pi * (step - rise) / (steps - rise))
+    """The multiplier of every peak rate at `step`: linear warm-up, then cosine annealing."""
+    warmup_steps = int(warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return 0.5 + 0.5 * math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))

@@ -58,7 +58,7 @@ def train(
     """Train a copy of `probe`. The result is the last epoch, not the best, so a failure shows.
 
     A cross-validated pool trains on every row, which leaves none to validate on. Each epoch
-    also takes some of the `guessed` images, whose targets are a self-trained probe's guesses.
+    also takes some of the `guessed` images, whose targets are the probe's pseudo-labels.
     """
     training = pool.split.take(pool.training)
     val = None if pool.is_cross_validated else pool.split.take(pool.validation)
@@ -120,30 +120,30 @@ def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
         # A ResNet with a head on its last stage was tuned without this.
         is_plain_resnet = model.card.features == "last" and family_of(probe) is RESNET
         if recipe.label_smoothing and not is_plain_resnet:
-            _soften(solved)
+            _shrink_logits(solved)
         start_from(model.head, solved)
     model.update_card(training=recipe.model_dump())
     return model
 
 
 @torch.no_grad()
-def _soften(head: nn.Linear) -> None:
-    """Label smoothing asks for smaller logits than a probe gives, and changes no label by that.
+def _shrink_logits(head: nn.Linear) -> None:
+    """Scale the head's logits down to the size that label smoothing favours. No label changes.
 
-    Left to the optimizer, the first steps would bend the backbone to shrink them.
+    Otherwise the first steps would distort the backbone's features to shrink them.
     """
     head.weight.mul_(SMOOTHED_SCALE)
     head.bias.mul_(SMOOTHED_SCALE)
 
 
 def with_guesses(training: Split, guessed: Split | None, seed: int, epoch: int) -> Split:
-    """An epoch's images: every labelled one, and the guessed ones whose turn it is."""
+    """An epoch's images: every labelled one, and the next slice of the pseudo-labelled ones."""
     if not guessed:
         return training
     count = min(GUESSES_PER_EPOCH, len(guessed))
     order = np.random.default_rng(seed).permutation(len(guessed))
-    turn = order.take(range(epoch * count, (epoch + 1) * count), mode="wrap")
-    return Split.join(training, guessed.take(turn))
+    rows = order.take(range(epoch * count, (epoch + 1) * count), mode="wrap")
+    return Split.join(training, guessed.take(rows))
 
 
 def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.ndarray, Tensor]]:
@@ -161,7 +161,7 @@ def train_one_epoch(
     """Returns the mean loss, with label smoothing, and the accuracy on the augmented batches."""
     recipe, device = trainer.recipe, trainer.model.device
     count = recipe.steps_per_epoch(len(training))
-    # Seeded afresh each epoch, so that dropout in a resumed run repeats an unbroken run's.
+    # Seeded afresh each epoch, so that dropout in a resumed run matches an unbroken run's.
     [epoch_seed] = np.random.SeedSequence([seed, epoch, processes.rank()]).generate_state(1)
     sums = torch.zeros(2, device=device)
     epoch_batches = batches(len(training), count, seed, epoch)

@@ -17,7 +17,7 @@ _is_joined = ContextVar("is_joined", default=False)
 
 @contextmanager
 def joined(is_own_program: bool = True) -> Iterator[None]:
-    """A program that calls `calitune.fit` may have processes of its own, which are left alone."""
+    """Join torchrun's process group. Not under `calitune.fit`, whose caller may have its own."""
     if not is_own_program or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
@@ -48,7 +48,7 @@ def rank() -> int:
 
 
 def is_first() -> bool:
-    """The first process alone prints and writes."""
+    """Whether this is rank 0, which alone prints and writes."""
     return rank() == 0
 
 

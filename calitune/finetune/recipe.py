@@ -18,7 +18,7 @@ from calitune.network.norms import batch_norms
 
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
 LARGE_SIZE = 128  # pixels; from here on images are like those of pretraining, and need less change
-ENOUGH_FOR_BFLOAT16 = 2**17  # pixels a batch; with fewer, converting weights eats a CPU's gain
+ENOUGH_FOR_BFLOAT16 = 2**17  # pixels per batch; with fewer, converting weights eats a CPU's gain
 
 
 class Recipe(FinetuneParams):
@@ -32,10 +32,9 @@ class Recipe(FinetuneParams):
     shift: float
     precision: Literal["float32", "bfloat16"]
     flips: list[str]  # type: ignore[assignment]
-    # Of each fold's run, under cross-validation.
-    fold_epochs: int = 0
+    fold_epochs: int = 0  # of each fold's run, under cross-validation
     fold_freeze_stages: int = 0  # only a record, and equal to `freeze_stages`
-    self_training: bool = False  # only a record: whether the probe's guesses were trained on
+    self_training: bool = False  # only a record: whether pseudo-labels were trained on
 
     @property
     def policy(self) -> batchnorm.Policy:
@@ -45,15 +44,15 @@ class Recipe(FinetuneParams):
         return self.model_copy(update={"epochs": self.fold_epochs})
 
     def steps_per_epoch(self, images: int) -> int:
-        """Batches are of even size, so no image is dropped and none is left alone in a batch."""
+        """The number of near-equal batches, such that no image is dropped or alone in a batch."""
         most = images if self.batch_size == 1 else images // 2
         return max(1, min(math.ceil(images / self.batch_size), most))
 
     def stages_at(self, step: int, images: int, stages: int) -> range:
-        """Which of the backbone `stages`, the head being the last, train at `step`."""
+        """The indices of the stages that are unfrozen at `step`. The head is the last stage."""
         lowest, head = self.freeze_stages, stages - 1
         if self.unfreeze == "progressive" and lowest < head:
-            # One more stage an epoch, or sooner if the run would end before the last.
+            # One more stage per epoch, or sooner if the run would end before the last.
             steps_per_epoch = self.steps_per_epoch(images)
             steps, stages_to_open = max(1, self.epochs) * steps_per_epoch, head - lowest
             opened_by_epochs = step // steps_per_epoch
@@ -71,7 +70,7 @@ def resolve(
     cross_validated: bool = False,
     size: int | None = None,
 ) -> Recipe:
-    """Numbers stay exactly as given. docs/method.md gives the reason for each `auto`.
+    """Replace each `auto` in `params`, and keep all else. docs/method.md gives the reasons.
 
     `size` asks what the recipe would be at another image size than the model's.
     """
@@ -112,8 +111,8 @@ def resolve(
 def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     """What each `auto` became, for the terminal."""
     values = recipe.model_dump() | {"flips": "+".join(recipe.flips) or "none"}
-    chosen = [f"{key}={values[key]}" for key, value in params if value == "auto"]
-    lines = ["auto: " + ", ".join(chosen)] if chosen else []
+    resolved = [f"{key}={values[key]}" for key, value in params if value == "auto"]
+    lines = ["auto: " + ", ".join(resolved)] if resolved else []
     if recipe.fold_epochs:
         lines.append(
             f"Epochs: {recipe.fold_epochs} for each fold, and then {recipe.epochs} for the bundled "
@@ -131,7 +130,7 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
 def _epochs(
     model: Classifier, images: int, batch_size: int, size: int, cross_validated: bool
 ) -> tuple[int, int]:
-    """Of the run, and the most that a fold gets. Both are first worked out for a ResNet."""
+    """The final run's epochs and a fold's most: a ResNet's numbers, scaled by the family."""
     fold_epochs = 7 if size < LARGE_SIZE else 5
     most = 2 * fold_epochs if cross_validated else 20  # the folds take time too
     fewest = 8 if images < MANY_IMAGES else 6

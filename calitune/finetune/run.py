@@ -1,4 +1,4 @@
-"""The fine-tune: one run of the loop or, under cross-validation, one a fold and a last on all."""
+"""The fine-tune: one run of the loop or, under cross-validation, one per fold and one on all."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -55,9 +55,9 @@ def finetune(
     checkpoints: Path | None = None,
     teachers: Sequence[Teacher] = (),
 ) -> Finetuned:
-    """Given a folder for `checkpoints`, a second call goes on where a killed one stopped.
+    """Fine-tune each fold's model, then the final one. A killed run resumes from `checkpoints`.
 
-    A self-trained probe gives `teachers`: one a fold, and last the final model's.
+    `teachers` hold a self-trained probe's pseudo-labels: one per fold, then the final model's.
     """
     guessed = teachers[-1].guessed if teachers else None
     if guessed:
@@ -100,7 +100,7 @@ def _fold(
     checkpoint: Checkpoint | None,
     teachers: Sequence[Teacher],
 ) -> _FoldResult:
-    """Only this result is kept, so a fold's model is never written to disk."""
+    """Fine-tune on one fold. Only its logits and features are checkpointed, never its model."""
     name = f"fold {number + 1} of {len(pool.folds)}"
     kept = checkpoint.of_fold(number) if checkpoint else None
     if kept and (saved := kept.load()):
@@ -124,7 +124,7 @@ def _fold(
 
 
 def _pool_features(run: TrainingRun, pool: Pool) -> np.ndarray:
-    """The last epoch's validation has given some of them already."""
+    """The pool's features, reusing those that the last epoch's validation computed."""
     features = np.empty((len(pool.split), sum(run.model.widths)), np.float32)
     rest = np.arange(len(features))
     if run.val_features is not None:
@@ -135,7 +135,7 @@ def _pool_features(run: TrainingRun, pool: Pool) -> np.ndarray:
 
 
 def _mean_history(runs: list[TrainingProgress], pool: Pool) -> list[Epoch]:
-    """Folds count by their validation rows, so the last figures are those of all the logits."""
+    """The folds' mean history, weighted by validation rows to match the pooled logits' scores."""
     rows = [len(fold.validation) for fold in pool.folds]
     names = [name for name in Epoch.model_fields if name != "epoch"]
     history = []

@@ -1,4 +1,4 @@
-"""What the diagnosis needs to know of the two networks, so that it need not load them or torch."""
+"""Stored measurements of a fine-tune against its probe, so that the diagnosis needs no torch."""
 
 from pydantic import Field
 

@@ -31,7 +31,7 @@ class Trainer:
         self.optimizer = _optimizer(recipe)
 
     def open_stages(self, stages: range) -> None:
-        """Make these backbone stages trainable. Those already open keep their optimizer state."""
+        """Unfreeze these backbone stages. Those already unfrozen keep their optimizer state."""
         new = [index for index in stages if index not in self.open]
         for index in new:
             groups: dict[tuple[float, float], list[Tensor]] = {}
@@ -96,7 +96,7 @@ class Trainer:
 
 
 def _optimizer(recipe: Recipe) -> torch.optim.Optimizer:
-    """It starts with no parameters: `open_stages` adds them."""
+    """An optimizer with no parameters yet: `open_stages` adds them."""
     empty: list[dict] = [{"params": [], "peak": 0.0}]
     optimizer: torch.optim.Optimizer
     if recipe.optimizer == "sgd":

@@ -29,7 +29,7 @@ BODY_STAGES = 4
 
 @dataclass(frozen=True)
 class Part:
-    """A backbone stage, a layer, or the head."""
+    """A named group of parameters: a backbone stage, a layer, or the head."""
 
     name: str
     parameters: dict[str, nn.Parameter]
@@ -82,7 +82,7 @@ class Classifier(nn.Module):
             return type(self)(self.backbone, self.card.replace(**changes))
 
     def stage_features(self, pictures: Tensor) -> list[Tensor]:
-        """The pooled output of each tap, and last the backbone's own features."""
+        """The pooled output of each tap, then the backbone's final features."""
         with listening(self.backbone, self.card.taps) as outputs:
             final = self.backbone(self.normalised(pictures))
         # At the end of the stem, a class token has not yet seen the image.
@@ -90,7 +90,7 @@ class Classifier(nn.Module):
         return [*lower, final]
 
     def embed(self, pictures: Tensor) -> Tensor:
-        """(N, sum of `widths`): every stage's features side by side, whichever the head reads."""
+        """(N, sum of `widths`): all stages' features concatenated, even if the head reads one."""
         return torch.cat(self.stage_features(pictures), dim=1)
 
     def head_input(self, embedded: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class Classifier(nn.Module):
         return self.classify(self.embed(pictures))
 
     def normalised(self, pictures: Tensor) -> Tensor:
-        """(N, 3, size, size), as the backbone takes them."""
+        """The pictures as the backbone takes them: normalised floats (N, 3, size, size)."""
         if self.card.backbone.bgr:
             pictures = pictures.flip(3)
         x = ((pictures.float() - self.mean) / self.std).permute(0, 3, 1, 2)
@@ -163,14 +163,14 @@ class Classifier(nn.Module):
         return [*parts, Part("head", dict(self.head.named_parameters("head")))]
 
     def find_taps(self) -> list[str]:
-        """One for each stage below the top one, whose output is the backbone's own features."""
+        """The module that ends each stage but the top one, whose output the backbone returns."""
         lower_stages = [stage.parameters.values() for stage in self.stages()[:-2]]
         return find_taps(self.backbone, lower_stages, self.normalised(self._black_and_white()))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Our files hold tensors alone. MNASNet also demands its version, as `state_dict` notes."""
+        """Add the layers' version metadata, which our files lack and MNASNet demands."""
         versioned = self.state_dict()
         versioned.clear()
         versioned.update(state_dict)
@@ -187,7 +187,7 @@ class Classifier(nn.Module):
         """Load a saved model or a bundle's onto the CPU, with no download."""
         card = Card.load(folder / CARD, migrations.card)
         try:
-            with seeded(0):  # building draws random numbers, which are the caller's to draw
+            with seeded(0):  # or initialising the layers would advance the caller's RNG
                 model = cls(rebuild_backbone(card.backbone), card)
         except CalituneError:
             raise
@@ -205,6 +205,6 @@ class Classifier(nn.Module):
 
 
 def serialise(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """Bytes for Python to write, so that a full disk is an ordinary OSError."""
+    """The tensors as safetensors bytes. Python writes them, so a full disk is a plain OSError."""
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, metadata)

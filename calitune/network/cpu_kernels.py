@@ -17,9 +17,9 @@ SAFE_CHANNELS = 16  # a whole vector register of them, under AVX-512
 
 
 def use_faster_kernels(model: nn.Module) -> None:
-    """Parameters and their names stay as they are."""
+    """Swap layers for faster equivalents, in place. Parameters and their names do not change."""
     for layer in model.modules():
-        if type(layer) is nn.Conv2d and _suits(layer):
+        if type(layer) is nn.Conv2d and _is_wide_3x3(layer):
             layer.__class__ = SmallMapConv2d
         elif type(layer) is nn.Conv2d and _is_large_depthwise(layer):
             layer.__class__ = LargeDepthwiseConv2d
@@ -27,37 +27,36 @@ def use_faster_kernels(model: nn.Module) -> None:
             layer.__class__ = LinearByConvolution
 
 
-def _suits(conv: nn.Conv2d) -> bool:
+def _is_wide_3x3(conv: nn.Conv2d) -> bool:
     plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
     square = conv.kernel_size == (3, 3) and conv.padding == (1, 1) and len(set(conv.stride)) == 1
     return plain and square and conv.in_channels >= FEWEST_CHANNELS
 
 
 class SmallMapConv2d(nn.Conv2d):
-    """For the tiny feature maps at the top of a network on small images.
+    """A 3×3 convolution as one matrix product per kernel offset, for tiny feature maps.
 
     At 64 px a ResNet's last stage works on 2×2 maps. There most of a 3×3 kernel lies on padding,
-    and the stock kernel's time goes into repacking weights. One matrix product for each position
-    of the kernel, over just the pixels that it reaches, gives the same sums sooner.
+    which these products skip, and the stock kernel's time goes into repacking weights.
     """
 
     def forward(self, x: Tensor) -> Tensor:
         largest = LARGEST_SIDE["training" if torch.is_grad_enabled() else "inference"]
         if not x.is_cpu or x.shape[2] != x.shape[3] or x.shape[2] > largest * self.stride[0]:
             return super().forward(x)
-        y = _ByTaps.apply(x, self.weight.to(x.dtype), self.stride[0])  # x may be bfloat16
+        y = _ByOffsets.apply(x, self.weight.to(x.dtype), self.stride[0])  # x may be bfloat16
         return y if self.bias is None else y + self.bias[:, None, None]
 
 
-def _taps(side: int, stride: int) -> list[tuple[tuple[int, int], Any, Any]]:
-    """Each position of the kernel, the outputs that it adds to and the inputs that it reads."""
+def _kernel_offsets(side: int, stride: int) -> list[tuple[tuple[int, int], Any, Any]]:
+    """Each offset in the kernel, the outputs that it adds to and the inputs that it reads."""
     spans = []
-    for tap in range(3):
-        outputs = [o for o in range(-(-side // stride)) if 0 <= o * stride + tap - 1 < side]
+    for offset in range(3):
+        outputs = [o for o in range(-(-side // stride)) if 0 <= o * stride + offset - 1 < side]
         if outputs:
             first, last = outputs[0], outputs[-1]
-            inputs = slice(first * stride + tap - 1, last * stride + tap, stride)
-            spans.append((tap, slice(first, last + 1), inputs))
+            inputs = slice(first * stride + offset - 1, last * stride + offset, stride)
+            spans.append((offset, slice(first, last + 1), inputs))
     return [
         ((i, j), (slice(None), out_y, out_x), (slice(None), in_y, in_x))
         for (i, out_y, in_y), (j, out_x, in_x) in product(spans, spans)
@@ -68,31 +67,32 @@ def _by_pixel(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1)  # (N, H, W, C)
 
 
-def _by_tap(weight: Tensor) -> Tensor:
+def _by_offset(weight: Tensor) -> Tensor:
     return weight.permute(2, 3, 0, 1)  # (3, 3, out, in)
 
 
-class _ByTaps(torch.autograd.Function):
+class _ByOffsets(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.taps = _taps(x.shape[2], stride)
+        ctx.offsets = _kernel_offsets(x.shape[2], stride)
         side = -(-x.shape[2] // stride)
         shape = (len(x), len(weight), side, side)
         y = torch.empty(shape, dtype=x.dtype, memory_format=torch.channels_last).zero_()
-        for tap, outputs, inputs in ctx.taps:
-            _by_pixel(y)[outputs].add_(_by_pixel(x)[inputs].contiguous() @ _by_tap(weight)[tap].T)
+        for offset, outputs, inputs in ctx.offsets:
+            read = _by_pixel(x)[inputs].contiguous()
+            _by_pixel(y)[outputs].add_(read @ _by_offset(weight)[offset].T)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         x_grad, weight_grad = torch.zeros_like(x), torch.zeros_like(weight)
-        for tap, outputs, inputs in ctx.taps:
+        for offset, outputs, inputs in ctx.offsets:
             grad = _by_pixel(grads[0])[outputs].contiguous()
             read = _by_pixel(x)[inputs].flatten(0, 2)
-            _by_tap(weight_grad)[tap].addmm_(grad.flatten(0, 2).T, read)
-            _by_pixel(x_grad)[inputs].add_(grad @ _by_tap(weight)[tap])
+            _by_offset(weight_grad)[offset].addmm_(grad.flatten(0, 2).T, read)
+            _by_pixel(x_grad)[inputs].add_(grad @ _by_offset(weight)[offset])
         return x_grad, weight_grad, None
 
 
@@ -105,9 +105,9 @@ def _is_large_depthwise(conv: nn.Conv2d) -> bool:
 
 
 class LargeDepthwiseConv2d(nn.Conv2d):
-    """For ConvNeXt's 7×7 kernels, whose stock backward pass is half of a training step at 64 px.
+    """A depthwise convolution whose gradients are computed as (fast) forward convolutions.
 
-    Both gradients of a convolution are convolutions too, and the forward kernel is fast.
+    The stock backward pass of ConvNeXt's 7×7 kernels is half of a training step at 64 px.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -142,13 +142,13 @@ def _stacked(images: Tensor, gap: int) -> Tensor:
 
 
 def has_slow_matrix_products() -> bool:
-    """PyTorch's are Intel MKL's, which run at half the speed that AVX-512 allows on AMD's CPUs."""
+    """Whether this is an AMD CPU with AVX-512, where Intel MKL's products run at half speed."""
     cpu = torch.cpu.get_capabilities()
     return "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
 
 
 class LinearByConvolution(nn.Linear):
-    """The same sums as a 1×1 convolution, which oneDNN runs at full speed, as it does bfloat16."""
+    """A linear layer computed as a 1×1 convolution, so that oneDNN runs it in place of MKL."""
 
     def forward(self, x: Tensor) -> Tensor:
         few_rows = x.shape[:-1].numel() < FEWEST_ROWS
@@ -162,11 +162,10 @@ class LinearByConvolution(nn.Linear):
 
 
 def subsample_before_convolving(model: nn.Module) -> None:
-    """A way around a crash in oneDNN, PyTorch's CPU kernels (uxlfoundation/oneDNN#6035).
+    """Run each strided 1×1 convolution on few channels as subsampling, then a stride of 1.
 
-    The weight gradient of a strided 1×1 convolution on a few channels, stored channels last, is
-    written out of bounds. The stems of RepVGG, MobileOne and FastViT have such a convolution.
-    Reading every n-th pixel at a stride of 1 gives the same sums.
+    In channels-last layout oneDNN, PyTorch's CPU kernels, writes its weight gradient out of bounds
+    (uxlfoundation/oneDNN#6035). The stems of RepVGG, MobileOne and FastViT have one.
     """
     for conv in model.modules():
         if isinstance(conv, nn.Conv2d) and _at_risk(conv):

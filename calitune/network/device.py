@@ -1,4 +1,4 @@
-"""Where a model runs, and settings that last only while it does: the process may be a caller's."""
+"""Choosing a device, and scoped seeds and kernel settings that restore a caller's own on exit."""
 
 import os
 import re
@@ -25,7 +25,7 @@ ATTENTION_KERNELS = (
 
 
 def choose_device() -> torch.device:
-    """CUDA, else MPS, else the CPU. CALITUNE_DEVICE overrules that, and is no parameter."""
+    """CUDA, else MPS, else the CPU. The environment variable CALITUNE_DEVICE overrides that."""
     devices = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),
@@ -48,7 +48,7 @@ def choose_device() -> torch.device:
 
 
 def _too_old(device: torch.device) -> str | None:
-    """PyTorch calls a card available even where it has no kernels for it."""
+    """Why this build of PyTorch cannot run on the GPU, which it still calls available, or None."""
     built_for = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     oldest = divmod(min(map(int, built_for), default=0), 10)  # a ROCm build lists none
     own = torch.cuda.get_device_capability(device)
@@ -61,13 +61,13 @@ def _too_old(device: torch.device) -> str | None:
 
 
 def layout_for(device: torch.device) -> torch.memory_format:
-    """On Apple's GPUs, channels-last BatchNorm has had wrong gradients (pytorch/pytorch#175189)."""
+    """Channels last, except on MPS, where BatchNorm's gradients break (pytorch/pytorch#175189)."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Inside the block torch draws from `seed`. After it, the caller's draws go on as before."""
+    """Seed torch's generators inside the block, and restore the caller's state after it."""
     device = choose_device()
     accelerators = [] if device.type == "cpu" else [device.index or 0]
     with torch.random.fork_rng(accelerators, device_type=device.type):
@@ -81,10 +81,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def with_gradients() -> Iterator[None]:
-    """Undo a caller's `no_grad` or `inference_mode`, whose tensors could never be trained.
-
-    It decorates whatever builds, copies or differentiates a model.
-    """
+    """Undo a caller's `no_grad` or `inference_mode`, to build, copy or train a model."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -120,7 +117,7 @@ class _KernelSettings:
 
 
 class _OpenBlocks:
-    """The blocks of `exact_kernels` in all threads. The strictest holds until the last has left."""
+    """The open `exact_kernels` blocks of all threads. The strictest one's settings apply."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -144,7 +141,7 @@ class _OpenBlocks:
         if not self.needs:
             return self.callers_settings
         need, attention = max(self.needs), self.callers_settings.attention
-        # Under warn_only, fused attention keeps a backward pass that does not repeat.
+        # Under warn_only, fused attention keeps its non-deterministic backward pass.
         if need == REPEATABLE_GRADIENTS:
             attention = (True, False, False, False)
         repeats = need >= REPEATABLE
@@ -163,7 +160,7 @@ _open_blocks = _OpenBlocks()
 
 @contextmanager
 def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[None]:
-    """On CUDA: no TF32, so that logits match the CPU's, and if asked, kernels that repeat.
+    """On CUDA: no TF32, so that logits match the CPU's, and if asked, deterministic kernels.
 
     An operation that has no such kernel still runs, and PyTorch warns of it by name.
     """
@@ -175,7 +172,7 @@ def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is several times slower than float32."""
+    """Whether the hardware has bfloat16. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -47,18 +47,18 @@ def frozen_features(
             features[row] = np.frombuffer(kept, np.float32)
         else:
             missing.append(row)
-    seconds_an_image = cache.load(extractor)  # only an extractor that passed the check has these
-    if stopwatch and seconds_an_image:
-        stopwatch.seconds += float(seconds_an_image) * (len(images) - len(missing))
+    seconds_per_image = cache.load(extractor)  # only an extractor that passed the check has these
+    if stopwatch and seconds_per_image:
+        stopwatch.seconds += float(seconds_per_image) * (len(images) - len(missing))
     if missing:
         fast, step, extraction = fuse_batchnorm(model), _batch_size(model), Stopwatch()
-        may_keep = seconds_an_image or _is_the_same_throughout_a_batch(fast, len(images[0]))
+        may_keep = seconds_per_image or _is_batch_invariant(fast, len(images[0]))
         with extraction.running():
             for row, values in _extracted(fast, images, missing, label):
                 features[row] = values
                 if may_keep:
                     cache.save(names[row], values.tobytes())
-        if may_keep and not seconds_an_image:
+        if may_keep and not seconds_per_image:
             with_repeats = step * math.ceil(len(missing) / step)
             cache.save(extractor, str(extraction.seconds / with_repeats).encode())
         cache.trim()
@@ -77,7 +77,7 @@ def apply_model(
 def _extracted(
     model: Classifier, images: Pictures, rows: Sequence[int], label: str
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """PyTorch chooses its kernels by a batch's size, so the last batch is filled with repeats."""
+    """Each row and its features. The last batch is padded, since its size picks the kernels."""
     step = _batch_size(model)
     starts = range(0, len(rows), step)
     for start in progress.track(starts, label, len(starts)):
@@ -87,22 +87,22 @@ def _extracted(
 
 
 def _batch_size(model: Classifier) -> int:
-    """A power of two, so that a batch's values fill whole vector registers."""
+    """The batch size for extraction: a power of two, so that a batch fills whole SIMD registers."""
     most = min(LARGEST_BATCH, batch_size(model.card.backbone.size, model.device))
     return 2 ** int(math.log2(most))
 
 
-def _is_the_same_throughout_a_batch(model: Classifier, side: int) -> bool:
-    """Some activations, such as SiLU, round the values beyond the last whole register otherwise.
+def _is_batch_invariant(model: Classifier, side: int) -> bool:
+    """Whether an image's features are bit-identical at every position in a batch.
 
-    An image's last digits then depend on its place in a batch, and a rerun must extract them all.
+    If not, they cannot be cached. SiLU, for one, rounds differently past the last SIMD register.
     """
     features = features_of(model, noise(1, side).repeat(_batch_size(model), axis=0))
     return bool((features == features[0]).all())
 
 
 def extractor_digest(model: Classifier) -> str:
-    """A name for all that decides an image's features, other than its pixels."""
+    """A digest of the network, machine and code: all that affects features but the pixels."""
     device = model.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     machine = hardware, dict(torch.cpu.get_capabilities()), torch.get_num_threads()

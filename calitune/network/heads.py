@@ -7,7 +7,7 @@ from calitune.core.errors import CalituneError
 
 
 class Standardise(nn.Module):
-    """Brings the features of several stages to one scale. It is fixed: training leaves it alone."""
+    """Standardises several stages' features, as a StandardScaler that training leaves fixed."""
 
     centre: Tensor
     spread: Tensor
@@ -22,7 +22,7 @@ class Standardise(nn.Module):
 
 
 def new_head(features: int, classes: int, width: int = 0, dropout: float = 0.0) -> nn.Module:
-    """One linear layer or, with a `width`, a hidden layer with dropout before it."""
+    """One linear layer or, with a `width`, an MLP with one hidden layer and dropout."""
     if not width:
         return nn.Linear(features, classes)
     return nn.Sequential(

@@ -1,8 +1,7 @@
-"""Which parts of a picture speak for a class, for any backbone.
+"""Class activation maps for any backbone, like Grad-CAM (Selvaraju et al., 2017).
 
-At the end of each backbone stage, the gradient says how much the class's lead would fall if one
-position held only the picture's average (compare Grad-CAM, Selvaraju et al., 2017). The last stage
-alone has 2 × 2 positions at 64 px, so the maps of all stages are added.
+A position's heat is the gradient of the class's logit times the activations there, less their
+spatial mean. The last stage has only 2 × 2 positions at 64 px, so all stages' maps are added.
 """
 
 import math
@@ -24,7 +23,7 @@ SIDE = 64  # of a map
 
 
 def of_worst_mistakes(model: Classifier, split: Split, outputs: Outputs) -> Heatmaps:
-    """Maps for the rows in which a wrong class is most probable, of that class's evidence."""
+    """Heatmaps for the rows that give a wrong class the most probability, each for that class."""
     wrong = outputs.task.log_probabilities(outputs.logits)
     wrong[outputs.task.one_hot(outputs.targets) != 0] = -np.inf
     rows = np.argsort(-wrong.max(axis=1), kind="stable")[:MAPS_KEPT]
@@ -42,13 +41,13 @@ def heat_of(model: Classifier, images: Pictures, labels: np.ndarray) -> np.ndarr
     for start in range(0, len(images), step):
         part = slice(start, start + step)
         pictures = send(np.asarray(images[part]), model.device)
-        evidence = _evidence(model, taps, pictures, send(labels[part], model.device)).relu()
+        evidence = _attribution(model, taps, pictures, send(labels[part], model.device)).relu()
         strongest = evidence.amax((1, 2), keepdim=True).clamp(min=1e-12)
         heat[part] = (255 * evidence / strongest).round().cpu().numpy()
     return heat
 
 
-def _evidence(model: Classifier, taps: list[str], pictures: Tensor, labels: Tensor) -> Tensor:
+def _attribution(model: Classifier, taps: list[str], pictures: Tensor, labels: Tensor) -> Tensor:
     with listening(model.backbone, taps) as outputs:
         pixels = pictures.float().requires_grad_()
         lead = model.card.task.leads(model(pixels)).gather(1, labels[:, None]).sum()
@@ -59,7 +58,7 @@ def _evidence(model: Classifier, taps: list[str], pictures: Tensor, labels: Tens
     for stage, gradient in zip(stages, gradients, strict=True):
         values = _as_map(stage.detach())
         effect = (_as_map(gradient) * (values - values.mean((2, 3), keepdim=True))).sum(1)
-        # Each position's proportion of the whole, whatever the number of positions.
+        # Scaled by the number of positions, so that fine and coarse stages weigh alike.
         density = effect[:, None] * effect[0].numel()
         total += interpolate(density.cpu(), SIDE, mode="bilinear", antialias=True)[:, 0].to(total)
     return total

@@ -1,4 +1,4 @@
-"""Fetching the weights of a backbone that calitune chose itself, and can do without."""
+"""Downloading an optional backbone's weights, failing fast so that a caller can fall back."""
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub import try_to_load_from_cache as cached

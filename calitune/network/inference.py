@@ -18,13 +18,13 @@ from calitune.network.taps import hooked
 
 
 def batch_size(side: int, device: torch.device) -> int:
-    """On a CPU, about as many pixels as keep the activations in cache."""
+    """Images per inference batch: on a CPU, about as many as keep the activations in cache."""
     pixels = 2**18 if device.type == "cpu" else 2**22
     return max(4, min(512, pixels // side**2))
 
 
 def noise(count: int, side: int) -> np.ndarray:
-    """Random pictures, always the same ones."""
+    """Random pictures, from a fixed seed."""
     return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
 
 
@@ -34,7 +34,7 @@ def in_batches(
     images: Pictures,
     label: str | None = None,
 ) -> np.ndarray:
-    """`function`, which runs `model`, of all `images`. A `label` asks for a progress bar."""
+    """Apply `function` to batches of `images`, with `model` in eval mode. `label` names a bar."""
     step = batch_size(len(images[0]), model.device)
     starts = range(0, len(images), step)
     result = np.empty(0)
@@ -88,7 +88,7 @@ def fuse_batchnorm(model: Classifier) -> Classifier:
 def _features_and_pairs(model: Classifier, pictures: Pictures) -> tuple[np.ndarray, dict[str, str]]:
     """The features, and each convolution's name with that of the BatchNorm that reads it.
 
-    Watching a pass needs no knowledge of the architecture.
+    Forward hooks find the pairs, so this needs no knowledge of the architecture.
     """
     convolved: list[tuple[Tensor, str]] = []
     norm_after: dict[str, str] = {}
@@ -107,7 +107,7 @@ def _features_and_pairs(model: Classifier, pictures: Pictures) -> tuple[np.ndarr
 @contextmanager
 def _evaluating(model: Classifier) -> Iterator[None]:
     modes = {layer: layer.training for layer in model.modules()}
-    switches = any(modes.values())  # which is slow beside one small picture
+    switches = any(modes.values())  # switching modes is slow beside one small picture
     if switches:
         model.eval()
     try:

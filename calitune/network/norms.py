@@ -1,4 +1,4 @@
-"""What loading and fusing need to know of norm layers. Training's is in finetune/batchnorm.py."""
+"""Finding BatchNorm layers and swapping in GroupNorm. The policy is in finetune/batchnorm.py."""
 
 import math
 
@@ -14,7 +14,7 @@ def batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
 
 
 def activation_of(norm: nn.Module) -> nn.Module:
-    """timm keeps a block's dropout and activation inside some norm layers, as children."""
+    """The dropout and activation that timm keeps inside some norm layers, as children."""
     return nn.Sequential(*norm.children())
 
 
@@ -32,7 +32,7 @@ class GroupNormAct(nn.GroupNorm):
 
 
 def swap_in_groupnorm(model: nn.Module) -> None:
-    """Each new layer keeps the scale and shift of the BatchNorm that it replaces."""
+    """Replace each BatchNorm2d in place by a GroupNorm with the same scale and shift."""
     for name, old in batch_norms(model).items():
         if isinstance(old, nn.BatchNorm2d):
             model.set_submodule(name, GroupNormAct(old))

@@ -1,4 +1,4 @@
-"""Where a model looked. They are kept with its logits, so that showing them takes no torch."""
+"""Stored heatmaps, and drawing them over pictures. The report can show them without torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ class Heatmaps:
     def overlays(
         self, images: "Pictures", rows: list[int], labels: list[int]
     ) -> dict[int, np.ndarray]:
-        """By row, pictures of the split `images`, for those rows and labels that have a map."""
+        """The overlay on `images[row]`, by row, for each pair of row and label that has a map."""
         wanted = set(zip(rows, labels, strict=True))
         kept = zip(self.rows.tolist(), self.labels.tolist(), self.heat, strict=True)
         return {
@@ -45,7 +45,7 @@ class Heatmaps:
 
 
 def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    """Red where it is hot. The picture is grey, so that no colour of its own passes for heat."""
+    """The heat in red over the picture in grey, so that no colour of its own passes for heat."""
     size = (max(len(pixels), SHOWN_SIDE),) * 2
     smooth = Image.Resampling.BICUBIC
     grey = Image.fromarray(np.array(pixels)).convert("L").resize(size, smooth).convert("RGB")

@@ -7,7 +7,7 @@ from pydantic import Field
 from calitune.core.params import Auto, OptionalText, Section, or_auto
 
 DEFAULT_BACKBONE = "timm:convnext_tiny.fb_in22k"  # which `init` and `fit` write into the parameters
-RESNET_18 = "timm:resnet18.a1_in1k"  # where they cannot, and where a params.yaml names none
+RESNET_18 = "timm:resnet18.a1_in1k"  # the fallback, and the default where params.yaml names none
 
 
 class ModelParams(Section):

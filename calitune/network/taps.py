@@ -69,7 +69,7 @@ def find_taps(
 
 
 def _shows_two_images(output: Tensor) -> bool:
-    """As features, tokens or square maps, and not as attention heads or the like."""
+    """Whether it is two images' distinct features, tokens or maps, and not attention heads."""
     is_map = output.ndim == 4 and output.shape[2] in (output.shape[1], output.shape[3])
     return (is_map or output.ndim in (2, 3)) and len(output) == 2 and not torch.equal(*output)
 

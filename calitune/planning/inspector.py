@@ -120,7 +120,7 @@ def _mode(layer: nn.Module) -> str | None:
 
 
 def first_step(params: Params, workspace: Workspace) -> tuple[Trainer, str]:
-    """The trainer, and what each `auto` became."""
+    """The trainer as it is before the first step, and a note of what each `auto` became."""
     pool = workspace.pool()
     model = Classifier.create(params.model, workspace.dataset(), params.seed).place()
     if params.model.features == "auto":  # it sets the head's size, and only a probe can settle it

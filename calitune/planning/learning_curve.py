@@ -24,8 +24,8 @@ from calitune.probe.probe import train_probe
 class Point:
     images: int
     regime: str
-    accuracy: float  # with several labels an image, the mean average precision
-    balanced_accuracy: float | None  # None with several labels an image
+    accuracy: float  # for a multi-label task, the mean average precision
+    balanced_accuracy: float | None  # None for a multi-label task
     cost: Cost
 
 
@@ -34,14 +34,14 @@ def default_sizes(images: int, classes: int) -> list[int]:
 
 
 def trace(params: Params, workspace: Workspace, sizes: Sequence[int] | None) -> Iterator[Point]:
-    """Each size's images include the smaller sizes'. Points come as they are measured."""
+    """Train each regime on nested subsets of these sizes, yielding points as they are measured."""
     info, train, val = workspace.dataset(), workspace.split("train"), workspace.split("val")
     sizes = sizes or default_sizes(len(train), len(info.classes))
     if params.model.weights == "random":
         raise CalituneError("a learning curve compares with pretrained weights: set model.weights.")
     if outside := [size for size in sizes if not len(info.classes) <= size <= len(train)]:
         raise CalituneError(
-            f"--size accepts {len(info.classes)} (one image a class) to {len(train)}, "
+            f"--size accepts {len(info.classes)} (one image per class) to {len(train)}, "
             f"not {outside[0]}."
         )
     pretrained = Classifier.create(params.model, info, params.seed).place()

@@ -1,4 +1,4 @@
-"""The learning rate at which each backbone stage, trained alone, starts to make the model worse."""
+"""The learning-rate range test: the rate at which each backbone stage, trained alone, diverges."""
 
 import copy
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ from calitune.network.inference import logits_of
 from calitune.pipeline.params import Params
 from calitune.probe.probe import train_probe
 
-LEARNING_RATES = np.logspace(-6, 1, 29)  # one step at each, four to a factor of ten
-WATCHED_IMAGES = 64
+LEARNING_RATES = np.logspace(-6, 1, 29)  # one step at each, four per factor of ten
+VALIDATION_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class StageRange:
 
 
 def project_ranges(params: Params, workspace: Workspace) -> list[StageRange]:
-    """From a rough probe on part of the images, under the recipe that all of them would get."""
+    """Run the test from a rough probe on a subsample, with the full data's recipe."""
     pool = workspace.pool()
     quick = pool.cut_down()
     blank = Classifier.create(params.model, workspace.dataset(), params.seed).place()
@@ -48,9 +48,9 @@ def project_ranges(params: Params, workspace: Workspace) -> list[StageRange]:
 
 @with_gradients()
 def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> list[StageRange]:
-    """The loss is that of fixed validation images, so a noisy batch cannot pass for divergence."""
+    """Test each stage. The loss is on fixed validation images, as a batch's is too noisy."""
     training = pool.split.take(pool.training)
-    watched = pool.split.take(pool.validation).sample(WATCHED_IMAGES)
+    val = pool.split.take(pool.validation).sample(VALIDATION_IMAGES)
     flat = recipe.model_copy(update={"base_lr": 1.0, "decay": 1.0, "lr_scheme": "stage"})
     ranges = []
     with seeded(seed):
@@ -60,7 +60,7 @@ def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> lis
         for index, stage in enumerate(progress.track(stages, "backbone stages", len(stages))):
             trainer = Trainer(copy.deepcopy(start), flat)
             trainer.open_stages(range(index, index + 1))
-            losses, diverges_at = _raise_learning_rate(trainer, training, watched, seed)
+            losses, diverges_at = _raise_learning_rate(trainer, training, val, seed)
             peak = max(planned[name] for name in stage.parameters)
             rates = LEARNING_RATES[: len(losses)].tolist()
             ranges.append(StageRange(stage.name, peak, diverges_at, rates, losses))
@@ -68,7 +68,7 @@ def find_ranges(probe: Classifier, recipe: Recipe, pool: Pool, seed: int) -> lis
 
 
 def _raise_learning_rate(
-    trainer: Trainer, training: Split, watched: Split, seed: int
+    trainer: Trainer, training: Split, val: Split, seed: int
 ) -> tuple[list[float], float | None]:
     """The loss after a step at each learning rate, and the one at which it shot up."""
     model = trainer.model
@@ -76,10 +76,10 @@ def _raise_learning_rate(
     losses: list[float] = []
     for step, learning_rate in enumerate(LEARNING_RATES.tolist()):
         trainer.step(training, *steps[step % len(steps)], learning_rate)
-        logits = logits_of(model, watched.images)
+        logits = logits_of(model, val.images)
         if not np.isfinite(logits).all():
             return losses, learning_rate
-        losses.append(float(model.card.task.nll(logits, watched.targets).mean()))
+        losses.append(float(model.card.task.nll(logits, val.targets).mean()))
         if losses[-1] > 1.5 * min(losses) + 0.2:
             return losses, learning_rate
     return losses, None

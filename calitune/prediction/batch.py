@@ -19,13 +19,13 @@ from calitune.prediction.predictor import Prediction
 
 COLUMNS = ["path", "label", "confidence", "refer"]
 DETAILS = ["reason", "set"]
-ROWS_A_PART = 1000
+ROWS_PER_PART = 1000
 
 
 def write_csv(
     path: Path, classes: list[str], predictions: Iterable[Prediction], details: bool = False
 ) -> None:
-    """A row for each prediction that has a label."""
+    """Write one row per readable image, a part at a time."""
     columns = COLUMNS + DETAILS if details else COLUMNS
     if {name.casefold() for name in classes} & set(columns):
         classes = [f"p_{name}" for name in classes]  # or two columns would have one name
@@ -38,14 +38,14 @@ def write_csv(
     def parts() -> Iterator[pd.DataFrame]:
         rows = (cells(each) for each in predictions if each.error is None)
         yield pd.DataFrame(columns=columns + classes)
-        while part := list(islice(rows, ROWS_A_PART)):
+        while part := list(islice(rows, ROWS_PER_PART)):
             yield pd.DataFrame(part, columns=columns + classes, dtype=object)
 
     write_table(path, parts())
 
 
 def saving_heatmaps(folder: Path, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
-    """Pass the predictions on. Each picture's name starts with its row of the table, from 1."""
+    """Yield the predictions, saving each heatmap under its row number in the CSV, from 1."""
     row = 0
     for each in predictions:
         if each.heatmap is not None:
@@ -68,7 +68,7 @@ class Tally:
         self._batch = self.bundle.new_batch()
 
     def counting(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
-        """Pass the predictions on. An unreadable image is named at once."""
+        """Yield the predictions, counting them. An unreadable image is reported at once."""
         for each in predictions:
             if each.error is not None:
                 self.unreadable += 1

@@ -1,4 +1,4 @@
-"""Whether a batch of predictions has drifted. It needs NumPy alone, as a small install has."""
+"""Whether a batch of predictions has drifted. It needs only NumPy, so no full install."""
 
 from collections.abc import Iterable
 

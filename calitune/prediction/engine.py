@@ -14,7 +14,7 @@ from calitune.familiarity.mahalanobis import Novelty, joined
 
 @dataclass(frozen=True)
 class Scored:
-    """What a model makes of N pictures, before calibration."""
+    """A model's uncalibrated logits and Mahalanobis distances for N pictures."""
 
     logits: np.ndarray  # (N, K)
     novelty: Novelty[np.ndarray]  # 0 where the bundle does not measure it
@@ -40,7 +40,7 @@ def batches_of(pictures: Sequence[np.ndarray] | np.ndarray, size: int) -> Iterat
 
 
 def scores_of(engine: Engine, pictures: Sequence[np.ndarray] | np.ndarray) -> Scored:
-    """Of any number of pictures, a batch at a time."""
+    """Score any number of pictures, a batch at a time."""
     parts = [engine.score(batch) for batch in batches_of(pictures, engine.batch_size)]
     logits = np.concatenate([part.logits for part in parts])
     return Scored(logits, joined([part.novelty for part in parts]))

@@ -31,28 +31,28 @@ class Named(NamedTuple):
 
 
 def gather(images: Images) -> Iterator[Named]:
-    """Files keep their paths as given. What is in memory is named by its place: #0, #1.
+    """Iterate over named images: a file by its path as given, one in memory by index (#0, #1).
 
     One image, or a list of them, is copied by this call. An iterator's image is copied, and its
-    file read, before the next is asked for. What stays on disk until its turn, so that memory is
-    flat, is a list's files, a folder, an .npz file and a memory-mapped batch.
+    file read, before the next is asked for. A list's files, a folder, an .npz file and a
+    memory-mapped batch are read lazily, so that memory stays flat.
     """
     return chain.from_iterable(gather_runs(images))
 
 
 def gather_runs(images: Images) -> Iterator[Iterator[Named]]:
-    """The same images, in runs that may share batches. Only an iterator has more than one."""
+    """As `gather`, in runs of images that may be batched. Only an iterator gives several runs."""
     # An array of text or objects is a list of paths or images, as a DataFrame's column gives.
     if isinstance(images, np.ndarray) and images.dtype.kind in "UO":
         images = images.ravel().tolist()
     is_series = hasattr(images, "iloc")  # prediction does without pandas
     runs: Iterable[Iterable[Iterable[Named]]]
     if is_one_image(images) or isinstance(images, IOBase) or not isinstance(images, Iterable):
-        runs = [[_taken(images, read_files=not _is_folder(images))]]
+        runs = [[_images_of(images, read_files=not _is_folder(images))]]
     elif isinstance(images, list | tuple | set | deque | ValuesView) or is_series:
-        runs = [[_taken(item, read_files=False) for item in images]]
+        runs = [[_images_of(item, read_files=False) for item in images]]
     else:
-        runs = ((_taken(item, read_files=True) for item in run) for run in runs_of(images))
+        runs = ((_images_of(item, read_files=True) for item in run) for run in runs_of(images))
     places = count()
 
     def named(image: Named) -> Named:
@@ -73,7 +73,7 @@ def count_images(paths: Sequence[AnyPath]) -> int:
     return sum(map(count_in, paths))
 
 
-def _taken(item: object, read_files: bool) -> Iterable[Named]:
+def _images_of(item: object, read_files: bool) -> Iterable[Named]:
     if isinstance(item, np.ndarray):
         pictures = _pictures_in(item)
         copies = (Named("", take_image(picture)) for picture in pictures)

@@ -1,8 +1,8 @@
-"""Which of a generator's images may share a batch, so that a camera's frame waits for no other.
+"""Splitting a generator's images into batchable runs, so that a camera's frame waits for no other.
 
 Only asking tells whether a generator has its next image, and asking blocks. A thread could do the
 waiting, but a camera or a database may belong to the caller's thread. So the generator's pace so
-far decides: it is taken for live until it has given many images in a row without a wait.
+far decides: its images are batched only after many in a row have come without a wait.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ _PAUSE = object()
 
 
 def runs_of(source: Iterable[Item]) -> Iterator[Iterator[Item]]:
-    """Answer each run before taking the next. The end of one asks nothing of a live `source`."""
+    """Yield runs, each to be consumed before the next. Ending one never blocks on a live source."""
     marked: Iterator = _with_pauses(source)
     for first in marked:
         yield chain([first], takewhile(lambda item: item is not _PAUSE, marked))

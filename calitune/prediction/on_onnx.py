@@ -17,7 +17,7 @@ from calitune.prediction.engine import Scored
 # The graph's own names for some of its inner tensors.
 LOGITS = "calitune_logits"
 NOVELTY = {part: f"calitune_{part}" for part in ("distances", "ratios", "nearest")}
-PIXELS_A_BATCH = 2**17
+PIXELS_PER_BATCH = 2**17
 
 
 class OnnxEngine:
@@ -63,7 +63,7 @@ class OnnxEngine:
 
 
 def batch_size(side: int) -> int:
-    return max(1, PIXELS_A_BATCH // side**2)
+    return max(1, PIXELS_PER_BATCH // side**2)
 
 
 def open_session(content: bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
@@ -74,7 +74,7 @@ def open_session(content: bytes, threads: int | None = None) -> onnxruntime.Infe
 
 
 def _as_outputs(*names: str) -> bytes:
-    """Bytes that, after a model's own, add these inner tensors to its outputs.
+    """Bytes to append to a serialised model, which make these inner tensors outputs too.
 
     Protocol Buffers merge messages that follow one another, and append to their lists.
     """

@@ -15,7 +15,7 @@ from calitune.prediction.engine import Scored
 
 
 class Scorer(nn.Module):
-    """Maps the features of every stage to logits and novelty, so one pass gives both."""
+    """Maps every stage's features to logits and Mahalanobis distances, so one pass gives both."""
 
     def __init__(self, model: Classifier, statistics: FeatureStatistics[np.ndarray] | None) -> None:
         super().__init__()

@@ -26,15 +26,14 @@ class Prediction:
     probabilities: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     reason: Literal["unsure", "unfamiliar"] | None = None  # why it is referred
-    set: list[str] = field(default_factory=list)  # the classes that cannot be ruled out
-    distance: float | None = None  # from the training images, if the bundle measures it
+    set: list[str] = field(default_factory=list)  # the conformal prediction set
+    distance: float | None = None  # Mahalanobis, from the training images, if it is measured
     unlike: str | None = None  # how the file differs from the training files, which refers it
     converted: str | None = None  # what was done to make it like them
     heatmap: np.ndarray | None = field(default=None, compare=False, repr=False)  # uint8 RGB
-    # If the bundle measures them: `distance` over the average distance to all classes, which is
-    # near 1 for an image that fits no class better than another; and the nearest of their means.
+    # `distance` over the mean distance to all classes: near 1 if no class fits better than another.
     distance_ratio: float | None = None
-    nearest_mean: int | None = None
+    nearest_mean: int | None = None  # the index of the nearest class mean
 
 
 class Predictor:

@@ -15,18 +15,18 @@ _MODULES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_
 
 
 def create_backbone(params: ModelParams, size: int) -> Backbone:
-    """One that is seen to work on images of `size`, or of the nearest whole number of patches."""
+    """Build a backbone and test it on images of `size`, rounded to a whole number of patches."""
     try:
-        backbone = _working(params, size)
+        backbone = _create_and_test(params, size)
     except NotFetched:
         raise
     except CalituneError:
         # Networks fail in many ways at a size that they cannot take. The sure sign is that
         # all goes well at their own; if not, that failure is the one to report.
-        own_size = _kind(params.backbone).own_size(params)
+        own_size = _backbone_class(params.backbone).own_size(params)
         if own_size in (None, size):
             raise
-        _working(params, own_size)
+        _create_and_test(params, own_size)
         raise CalituneError(
             f"{params.backbone} cannot take images of {size} px. "
             f"Set data.image_size to {own_size}, the size that it was made for."
@@ -41,14 +41,14 @@ def create_backbone(params: ModelParams, size: int) -> Backbone:
 
 def rebuild_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture alone, with no download, ready for saved weights."""
-    backbone = _kind(spec.name)(spec)
+    backbone = _backbone_class(spec.name)(spec)
     subsample_before_convolving(backbone)
     return backbone
 
 
-def _working(params: ModelParams, size: int) -> Backbone:
+def _create_and_test(params: ModelParams, size: int) -> Backbone:
     try:
-        backbone = _kind(params.backbone).create(params, size).eval()
+        backbone = _backbone_class(params.backbone).create(params, size).eval()
         subsample_before_convolving(backbone)
         side = backbone.spec.size
         image = torch.linspace(-1, 1, 3 * side * side).view(1, 3, side, side)
@@ -68,5 +68,5 @@ def _working(params: ModelParams, size: int) -> Backbone:
     return backbone
 
 
-def _kind(name: str) -> type[Backbone]:
+def _backbone_class(name: str) -> type[Backbone]:
     return import_module(f"{__name__}.{_MODULES[name.partition(':')[0]]}").LibraryBackbone

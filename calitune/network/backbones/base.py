@@ -50,7 +50,7 @@ class Backbone(nn.Module):
         """
         blocks = _repeated_blocks(self.net)
         if not blocks:
-            return _chain(self.net, coarse)
+            return _groups_without_blocks(self.net, coarse)
         if coarse:
             runs = list(dict.fromkeys(block.rpartition(".")[0] for block in blocks))
             blocks = runs if len(runs) > 1 else blocks
@@ -66,15 +66,15 @@ class Backbone(nn.Module):
 
 
 def _repeated_blocks(net: nn.Module) -> list[str]:
-    """Without what only shrinks the map between two runs of them, as Swin's patch merging does."""
+    """The blocks' names, without embeddings or downsampling such as Swin's patch merging."""
     blocks = [block for block in _blocks(net) if "embed" not in block]
     runs = {block.rpartition(".")[0] for block in blocks}
     outer = {run.rpartition(".")[0] for run in runs}
     return [block for block in blocks if block.rpartition(".")[0] not in outer]
 
 
-def _chain(net: nn.Module, coarse: bool) -> Groups:
-    """VGG and AlexNet have no blocks. Each convolution is a layer, and pooling ends a stage."""
+def _groups_without_blocks(net: nn.Module, coarse: bool) -> Groups:
+    """Groups for a net with no blocks, such as VGG: per convolution, or per pooling if coarse."""
     groups: Groups = [[]]
     after_pooling = False
     for name, module in net.named_modules():
@@ -102,10 +102,10 @@ def whole_patches(size: int, patch: int | None) -> int:
 
 
 def unknown_name(name: str, known: Iterable[str]) -> CalituneError:
-    return CalituneError(f"model.backbone is {name}, which is not known.{_close(name, known)}")
+    return CalituneError(f"model.backbone is {name}, which is not known.{_matches(name, known)}")
 
 
-def _close(name: str, known: Iterable[str]) -> str:
+def _matches(name: str, known: Iterable[str]) -> str:
     library, _, model = name.partition(":")
     close = get_close_matches(model.lower(), set(known))
     if not close or model in close:
@@ -123,7 +123,7 @@ def fetching(name: str, revision: str | None = None, similar: Iterable[str] = ()
         pinned = "" if revision in (None, "main") else f" at model.revision {revision}"
         raise NotFetched(
             f"model.backbone: {name}{pinned} could not be fetched ({reason(error)})."
-            f"{_close(name, similar)} To use local weights, copy them into weights/ and set "
+            f"{_matches(name, similar)} To use local weights, copy them into weights/ and set "
             "model.weights to their path."
         ) from None
 
@@ -157,7 +157,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def require_fit(backbone: Backbone, misfits: list[str]) -> None:
-    """Libraries skip tensors that they cannot place, which would leave random layers unnoticed."""
+    """Refuse weights with missing or misshapen tensors, which libraries would leave random."""
     misfits = [name for name in misfits if not name.endswith("num_batches_tracked")]
     if misfits:
         raise CalituneError(

@@ -58,7 +58,7 @@ class LibraryBackbone(base.Backbone):
         if not known.hf_hub_id or known.custom_load == "hf":  # timm's own ways to fetch and read
             with base.fetching(spec.name):
                 return cls(spec, pretrained=True)
-        repository, revision = _located(known.hf_hub_id, revision)
+        repository, revision = _split_hub_id(known.hf_hub_id, revision)
         # Fetched first, so that weights which do not fit this size are no failed download.
         with base.fetching(spec.name, revision):
             file = known.hf_hub_filename or "pytorch_model.bin"  # timm prefers its safetensors
@@ -90,7 +90,7 @@ def _describe(params: ModelParams) -> tuple[PretrainedCfg, dict]:
     name = params.backbone
     model = name.partition(":")[2]
     if model.startswith(HUB):
-        repository, revision = _located(model.removeprefix(HUB), params.revision)
+        repository, revision = _split_hub_id(model.removeprefix(HUB), params.revision)
         with base.fetching(name, revision):
             values, architecture, arguments = load_model_config_from_hf(f"{repository}@{revision}")
             return PretrainedCfg(**values), arguments | {"model_name": architecture}
@@ -103,8 +103,8 @@ def _describe(params: ModelParams) -> tuple[PretrainedCfg, dict]:
     return known, {}
 
 
-def _located(hub_id: str, revision: str | None) -> tuple[str, str]:
-    """timm writes REPOSITORY@REVISION. `model.revision` comes before a revision in the name."""
+def _split_hub_id(hub_id: str, revision: str | None) -> tuple[str, str]:
+    """Split timm's REPOSITORY@REVISION. `model.revision` overrides a revision in the name."""
     repository, _, named = hub_id.partition("@")
     return repository, revision or named or "main"
 

@@ -35,7 +35,7 @@ _SUGGESTIONS = [
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers would warn of the unused ImageNet head, which is expected."""
+    """Silence transformers, which would warn of the unused ImageNet head."""
     logging = transformers.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""The server's addresses, and their description in OpenAPI."""
+"""The server's routes, and their description in OpenAPI."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -84,12 +84,12 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Health:
-        """Drift leaves the status as it is, since a restart would not mend it."""
+        """Report liveness and drift. Drift leaves the status ok: a restart would not mend it."""
         return Health(status="ok", images=monitor.images, drift=monitor.drift())
 
     @app.get("/metrics", dependencies=guards, response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
-        """For Prometheus."""
+        """Metrics in Prometheus's format."""
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(monitor.registry), media_type=media_type)
 

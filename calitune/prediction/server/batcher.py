@@ -1,4 +1,4 @@
-"""One model for all requests. Pictures that arrive while it runs share its next batch."""
+"""Dynamic batching: pictures that arrive while the model runs share its next batch."""
 
 from concurrent.futures import Future
 from contextlib import suppress
@@ -28,8 +28,7 @@ class Batcher:
         Thread(target=self._run, daemon=True).start()  # idle once the last request is answered
 
     def submit(self, job: Job) -> None:
-        """From any thread."""
-        self._queue.put(job)
+        self._queue.put(job)  # safe from any thread
 
     def _run(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""Let a refusal reach a client that is still sending.
+"""A lingering close, so that an error response reaches a client that is still sending.
 
 Many clients, such as Python's urllib, read the answer only once they have sent the whole body. If
 the connection closed before that, they would report a broken pipe in place of 401, 413 or 503.

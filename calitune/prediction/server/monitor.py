@@ -18,7 +18,7 @@ TEST_EVERY = 50  # images, so that the log tells of drift though nobody asks
 
 
 class Monitor:
-    """Only the event loop's thread may use it."""
+    """Request metrics and a sliding window for drift. Only the event loop's thread may use it."""
 
     def __init__(self, bundle: Bundle, log: Callable[[str], object]) -> None:
         self._bundle, self._log = bundle, log
@@ -71,8 +71,8 @@ class Monitor:
             return
         self.images += 1
         self._images.inc()
-        has_several = self._bundle.task_name == "multi"
-        labels = prediction.label.split(JOINER) if has_several else [prediction.label]
+        is_multi_label = self._bundle.task_name == "multi"
+        labels = prediction.label.split(JOINER) if is_multi_label else [prediction.label]
         for label in filter(None, labels):
             self._labels.labels(label).inc()
         if prediction.reason:
@@ -83,7 +83,7 @@ class Monitor:
             self.drift()
 
     def drift(self) -> str | None:
-        """The warning for the latest images, if any. The log gets its coming and its going."""
+        """The drift warning for the latest images, if any. Its start and its end are logged."""
         if self._untested:
             warning = drift_warning(self._bundle, self._window)
             if warning and not self._warning:

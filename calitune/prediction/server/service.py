@@ -1,4 +1,4 @@
-"""The way of one request: a place in the queue, its files, their pictures, their predictions."""
+"""Handling one request: admit it to the queue, read its files, decode them and predict."""
 
 import asyncio
 from collections.abc import Iterator
@@ -22,23 +22,20 @@ MOST_DECODERS = 4  # each may hold an image of the largest size
 class Service:
     def __init__(self, engine: Engine, limits: Limits, monitor: Monitor) -> None:
         self._batcher = Batcher(engine)
-        self._preprocessing, self._limits, self._monitor = (
-            engine.bundle.preprocessing,
-            limits,
-            monitor,
-        )
+        self._preprocessing = engine.bundle.preprocessing
+        self._limits, self._monitor = limits, monitor
         self._decoders = ThreadPoolExecutor(min(thread_count(), MOST_DECODERS))
         self._accepted = 0  # images; a request counts as one until its body has arrived
 
     async def answer(self, request: Request) -> list[Prediction]:
-        with self._places(1):
+        with self._queue_slots(1):
             body = await uploads.read_body(request, self._limits)
             if uploads.is_form(request):
                 form = request.headers["content-type"], body, self._limits
                 files = await asyncio.to_thread(uploads.files_of_form, *form)
             else:
                 files = [("#0", body)]
-        with self._places(len(files)):
+        with self._queue_slots(len(files)):
             answers = [self._submit(name, content) for name, content in files]
             predictions = [await asyncio.wrap_future(answer) for answer in answers]
         for prediction in predictions:
@@ -46,8 +43,8 @@ class Service:
         return predictions
 
     @contextmanager
-    def _places(self, count: int) -> Iterator[None]:
-        """One free place admits a whole form, or a large one could never be served."""
+    def _queue_slots(self, count: int) -> Iterator[None]:
+        """Hold queue slots, or raise 503. One free slot admits a whole form, however large."""
         if self._accepted >= self._limits.queue:
             problem = f"The server is busy with {self._accepted} images (--max-queue). Try again."
             raise HTTPException(503, problem, headers={"Retry-After": "1"})
@@ -58,7 +55,7 @@ class Service:
             self._accepted -= count
 
     def _submit(self, name: str, content: bytes) -> Future[Prediction]:
-        """A decoder hands its picture straight to the model, without waking the event loop."""
+        """Decode in a thread, which passes the picture to the batcher without the event loop."""
         answer: Future[Prediction] = Future()
 
         def decode() -> None:

@@ -46,7 +46,7 @@ def is_form(request: Request) -> bool:
 
 
 def files_of_form(content_type: str, body: bytes, limits: Limits) -> list[Upload]:
-    """Not by `Request.form`, which writes large files to disk, and drops one that is cut short."""
+    """Parse a form in memory. `Request.form` spools to disk, and drops a truncated file."""
     uploads: list[Upload] = []
     ended = []
 
@@ -81,7 +81,7 @@ def files_of_form(content_type: str, body: bytes, limits: Limits) -> list[Upload
 
 
 def decode(content: bytes, preprocessing: Preprocessing, limits: Limits) -> Picture:
-    """A small file can unpack to gigabytes, so its header is judged first."""
+    """Decode an image, checking its header's size first to refuse a decompression bomb."""
     if DEFLATED_DICOM in content[:4096]:
         raise CalituneError("a deflated DICOM file, whose size is unknown until it is unpacked")
     with opened(content, preprocessing) as header:
