@@ -13,7 +13,7 @@ from calitune.core.dataset import Preprocessing
 from calitune.decisions.fitting import fit_calibration
 from calitune.decisions.params import DecisionParams
 
-PREPROCESSING = Preprocessing(size=32, fit="squash", window="auto")
+PREPROCESSING = Preprocessing(size=32, fit="squash")
 
 
 @pytest.fixture(scope="session")

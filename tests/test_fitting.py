@@ -119,7 +119,7 @@ def test_an_out_inside_the_source_is_refused_and_not_made(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_it_overwrites_nothing_but_its_own_results(frame, tmp_path):
+def test_fit_overwrites_nothing_but_its_own_results(frame, tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(calitune.CalituneError, match="not overwritten"):
         calitune.fit(frame, tmp_path, TINY)
@@ -224,7 +224,7 @@ def test_images_and_corrections_may_be_in_memory(frame, tmp_path):
 
 @pytest.mark.slow
 def test_unlabelled_images_and_their_answers_need_no_source(frame, tmp_path):
-    """With several labels an image, one of which only chosen images have."""
+    """A multi-label task, with one label that only chosen images have."""
     answers = pd.DataFrame({"id": [f"unlabelled/{row}.png" for row in range(100)]})
     answers["new_label"] = frame["label"].map({0: "a", 1: "a|b", 2: "no label"})
     answers["picked"] = ["random"] * 70 + ["chosen"] * 30

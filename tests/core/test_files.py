@@ -60,7 +60,15 @@ def test_ctrl_c_gives_a_short_message(capsys):
 
 
 def test_ctrl_c_while_a_stage_imports_gives_no_traceback():
-    command = [sys.executable, "-c", "import stages; raise KeyboardInterrupt"]
+    program = (
+        "import runpy, sys\n"
+        "class Interrupting:\n"
+        "    def find_spec(name, *_):\n"
+        "        if name in ('numpy', 'pandas', 'pydantic', 'torch'): raise KeyboardInterrupt\n"
+        "sys.meta_path.insert(0, Interrupting)\n"
+        "runpy.run_module('calitune.stage', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, "probe"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode != 0
+    assert done.returncode == 130
     assert done.stderr.strip() == "Interrupted. Nothing half-written was kept."

@@ -6,8 +6,6 @@ from scipy.special import log_softmax
 from calitune import CalituneError
 from calitune.core.dataset import DatasetInfo
 from calitune.core.outputs import Outputs
-from calitune.core.pool import Pool
-from calitune.core.split import Split, rows_from
 from calitune.core.task import SingleLabel
 
 ROWS = pd.DataFrame(
@@ -31,28 +29,16 @@ def test_outputs_survive_their_file_and_join_again(tmp_path):
     assert (loaded.logits == OUTPUTS.logits).all()
 
 
-def test_nll_is_scipys():
+def test_nll_matches_scipys_log_softmax():
     expected = -log_softmax(OUTPUTS.logits / 3, axis=1)[[0, 1, 2], OUTPUTS.targets]
     np.testing.assert_allclose(OUTPUTS.nll(3), expected)
 
 
-def test_a_fold_is_a_view(digits, pool):
+def test_a_fold_shares_its_pictures_memory_with_the_splits(digits, pool):
     fold = pool.split.take(pool.cross_validated().folds[1].training)
     assert np.shares_memory(fold.images[0], digits[0].images)
     assert np.shares_memory(fold.images[-1], digits[1].images)
     assert 1 not in set(fold.rows["fold"])
-
-
-def test_format_1_numbers_groups_within_a_split_and_has_no_folds():
-    def split(name):
-        arrays = {"labels": np.zeros(12), "ids": np.array([f"{name}{n}" for n in range(12)])}
-        rows = rows_from(arrays | {"groups": np.arange(12) // 2})
-        return Split(np.zeros((12, 1, 1, 3)), arrays["labels"], rows)
-
-    pool = Pool.of(split("train"), split("val"), cross_validate=True)
-    groups = pool.split.groups
-    assert len(set(groups)) == 12 and len(pool.folds) == 5
-    assert not any(set(groups[fold.training]) & set(groups[fold.validation]) for fold in pool.folds)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +47,11 @@ def test_format_1_numbers_groups_within_a_split_and_has_no_folds():
         ("{}", "is damaged: classes"),
         ("[", "is damaged: it is not valid JSON"),
         ('{"format": 99}', "has format 99.* Upgrade"),
+        ('{"format": 1}', "has format 1.* Run `dvc repro`"),
         ('{"classes": ["a", "b"], "preprocessing": {"size": 0}}', "damaged: preprocessing.size"),
     ],
 )
-def test_a_damaged_or_newer_record_is_named(tmp_path, text, message):
+def test_a_record_that_is_damaged_or_of_another_format_is_named(tmp_path, text, message):
     (tmp_path / "dataset.json").write_text(text)
     with pytest.raises(CalituneError, match=rf"dataset\.json .*{message}"):
         DatasetInfo.load(tmp_path / "dataset.json")

@@ -78,7 +78,7 @@ def test_lines_count_titles_gaps_and_cells_that_span_lines(read):
         (b"PK\x03\x04\x14\x00\x00\x00", "not a text table"),
     ],
 )
-def test_faults_are_named(read, content, message):
+def test_a_faulty_table_is_refused_with_its_cause(read, content, message):
     with pytest.raises(CalituneError, match=message):
         column(read(content), "label")
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from calitune.bundle import Bundle, Provenance, Recalibration
+from calitune.core.files import write_json
 from calitune.core.outputs import Outputs
 from calitune.core.split import numbered_rows
 from calitune.core.task import UNKNOWN, SingleLabel
@@ -105,7 +106,8 @@ def test_too_few_positives_leave_the_sensitivity_threshold_on_the_same_images():
     new = refit(old, site_of([0.97, 0.03], 300, 1, apart=1.5), decision)
     assert new.offsets and new.thresholds.sensitivity < old.thresholds.sensitivity
     np.testing.assert_array_equal(labels(new, check), labels(old, check))
-    assert any("flags the images that it did" in finding.message for finding in new.findings)
+    [found] = [each for each in new.findings if each.code == "sensitivity_unsupported"]
+    assert (found.fallback, found.classes, found.sample.source) == ("old threshold", ["b"], "site")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_validation_need_not_have_the_proportions_of_training(trained, val):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_where_they_agree_the_prevalences_are_those_of_validation(seed):
+def test_the_prevalences_are_validations_where_training_had_the_same(seed):
     val = site_of(SITES[2], 100 * 2 ** (seed % 5), seed, SITES[2], apart=1 + seed / 3)
     assert fit_calibration(val, PLAIN).frequencies == list(np.bincount(val.targets) / len(val))
 
@@ -146,7 +148,7 @@ def test_a_label_of_unknown_prevalence_is_not_shifted():
     val = several_labels(0, 300)
     val.targets[:, 4] = UNKNOWN  # as 0.2.0 left the labels that a site's table lacked
     new = multi.shift_to_prevalences(fit_calibration(val, PLAIN), np.full(5, 0.01))
-    assert new.offsets[4] == 0 > new.offsets[0] and "not shifted" in new.findings[-1].message
+    assert new.offsets[4] == 0 > new.offsets[0] and new.findings[-1].unshifted == 1
 
 
 @pytest.fixture
@@ -161,13 +163,13 @@ def run(calitune, monkeypatch, tmp_path):
             recalibrations=list(steps),
         )
         bundle = Bundle(
-            format=version,
             classes=list("abcd"),
             preprocessing=PREPROCESSING,
             calibration=calibration,
             provenance=provenance,
         )
-        for name in ("bundle.json", "model.json", "weights.safetensors"):
+        write_json(tmp_path / "bundle.json", bundle.model_dump() | {"format": version}, exact=True)
+        for name in ("model.json", "weights.safetensors"):
             (tmp_path / name).touch()
         read = SimpleNamespace(
             outputs=site, census=SimpleNamespace(findings=[]), scored=Scored(None, None)

@@ -15,7 +15,14 @@ from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
-from calitune.deployment.int8 import Measured, Training, _correct, _quantised, _round, comparison
+from calitune.deployment.int8 import (
+    Measured,
+    Training,
+    _fit_correction,
+    _quantise,
+    _quantised_graph,
+    comparison,
+)
 from calitune.evaluation.shipped import DecidedRows
 from calitune.network.feature_cache import apply_model
 from calitune.network.inference import logits_from
@@ -48,17 +55,17 @@ def test_the_graph_is_quantised_and_answers_as_the_float_one(
     monkeypatch.chdir(built)
     target, new = tmp_path / "int8.onnx", digits[1]
     said = calitune("export", paths.BUNDLE, target, "--int8").stdout
-    assert all(word in said for word in ("float", "ms an image", "megabytes", "accuracy", "ECE"))
+    assert all(word in said for word in ("float", "ms per image", "megabytes", "accuracy", "ECE"))
     types = [each.data_type for each in onnx.load(target).graph.initializer if len(each.dims) == 4]
     assert types.count(onnx.TensorProto.INT8) > len(types) / 2
     session = onnxruntime.InferenceSession(target)
     [together], [alone] = (session.run(None, {"images": new.images[:n]}) for n in (50, 1))
     np.testing.assert_allclose(alone, together[:1], atol=1e-4)
 
-    exact, rounded = (list(Predictor(each).predict(new.images)) for each in (paths.BUNDLE, target))
-    right = [np.mean([int(p.label) for p in each] == new.targets) for each in (exact, rounded)]
+    exact, int8 = (list(Predictor(each).predict(new.images)) for each in (paths.BUNDLE, target))
+    right = [np.mean([int(p.label) for p in each] == new.targets) for each in (exact, int8)]
     assert right[1] > right[0] - 0.03 > 0.6
-    assert np.mean([p.reason == "unfamiliar" for p in rounded]) < 0.08
+    assert np.mean([p.reason == "unfamiliar" for p in int8]) < 0.08
     assert all(p.reason == "unfamiliar" for p in Predictor(target).predict(noise))
     old, refitted = open_bundle(paths.BUNDLE), OnnxEngine(target).bundle
     assert refitted.provenance.quantised and refitted.familiarity != old.familiarity
@@ -66,18 +73,18 @@ def test_the_graph_is_quantised_and_answers_as_the_float_one(
 
 
 def test_the_correction_undoes_a_shift_and_is_judged_out_of_fold(tiny, pool):
-    fuse_batchnorm = pool.cross_validated()
+    folded = pool.cross_validated()
     own, features = apply_model(tiny, pool.split)
     random = np.random.default_rng(0)
     # As a fine-tune's folds do, these know less than the model that has trained on every row.
     val = replace(own, logits=own.logits + random.normal(size=own.logits.shape))
-    training = Training(fuse_batchnorm, features, val)
+    training = Training(folded, features, val)
     shifted = features * 0.8 + features.std(0)
     assert np.abs(logits_from(tiny, shifted) - own.logits).mean() > 0.5
-    assert np.abs(_correct(tiny, shifted, training)[1].logits - val.logits).mean() < 0.05
+    assert np.abs(_fit_correction(tiny, shifted, training)[1].logits - val.logits).mean() < 0.05
     # Features that say nothing cannot win anything back on rows that the fit has not seen.
     unrelated = random.permutation(features)
-    assert _correct(tiny, unrelated, training)[1].hits().mean() < 0.3
+    assert _fit_correction(tiny, unrelated, training)[1].hits().mean() < 0.3
 
 
 def test_a_huge_value_among_a_transformers_tokens_spoils_no_other(noise):
@@ -93,7 +100,7 @@ def test_a_huge_value_among_a_transformers_tokens_spoils_no_other(noise):
     network.graph.node[1].name = "linear"
     for name, values in {"weights": weights, "outlier": outlier}.items():
         network.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
-    session = onnxruntime.InferenceSession(_quantised(network, noise, 0).SerializeToString())
+    session = onnxruntime.InferenceSession(_quantised_graph(network, noise, 0).SerializeToString())
     error = np.abs(session.run(None, {"images": noise})[0] - (noise @ weights + outlier)).max()
     assert 1e-3 < error < 0.1
 
@@ -127,13 +134,13 @@ def test_the_first_layers_stay_in_float_where_rounding_them_moves_the_logits(
     [features] = session.run(None, {"images": pool.split.images})
     val = pool.outputs([logits_from(tiny, features[pool.validation])], tiny.card.task)
 
-    rounded = _round(network, tiny, Training(pool, features, val))
-    kept = {each.name for each in rounded.network.graph.initializer} & {f"w{i}" for i in range(8)}
+    int8 = _quantise(network, tiny, Training(pool, features, val))
+    kept = {each.name for each in int8.network.graph.initializer} & {f"w{i}" for i in range(8)}
     assert kept == {f"w{i}" for i in range(in_float)}
-    assert np.abs(rounded.val.logits - val.logits).mean() < 0.1 * val.logits.std(0).mean()
+    assert np.abs(int8.val.logits - val.logits).mean() < 0.1 * val.logits.std(0).mean()
 
 
-def test_a_loss_beyond_noise_is_warned_of(made, tiny, digits):
+def test_int8_that_is_significantly_worse_or_slower_is_warned_of(made, tiny, digits):
     outputs, calibration = apply_model(tiny, digits[1])[0], open_bundle(made).calibration
     noisy = outputs.logits + np.random.default_rng(0).normal(0, 3, outputs.logits.shape)
     good = Measured(2.0, 4.0, DecidedRows.of(calibration, outputs))
@@ -145,7 +152,7 @@ def test_a_loss_beyond_noise_is_warned_of(made, tiny, digits):
     assert "refers every image" in comparison(good, unsure, 15)
 
 
-def test_it_needs_the_bundles_own_project(calitune, built, made, tmp_path, monkeypatch):
+def test_int8_export_needs_the_bundles_own_project(calitune, built, made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(CalituneError, match="in the bundle's project"):
         calitune("export", made, "a.onnx", "--int8")

@@ -30,7 +30,7 @@ def test_the_graph_has_one_output_and_takes_any_batch(graph, made, digits):
     assert b"site-packages" not in graph.read_bytes()
 
 
-def test_both_predictors_agree_referrals_included(graph, made, site, noise):
+def test_torch_and_onnx_predictions_agree_referrals_included(graph, made, site, noise):
     on_torch, on_onnx = (list(Predictor(each).predict([site, noise])) for each in (made, graph))
     assert {p.reason for p in on_torch} == {None, "unsure", "unfamiliar"}
     for old, new in zip(on_torch, on_onnx, strict=True):
@@ -41,7 +41,7 @@ def test_both_predictors_agree_referrals_included(graph, made, site, noise):
         assert new.probabilities == pytest.approx(old.probabilities, abs=1e-4)
 
 
-def test_it_imports_only_what_the_small_install_has(graph, noise, tmp_path):
+def test_predicting_from_a_graph_imports_only_what_the_small_install_has(graph, noise, tmp_path):
     deep = noise[0].astype(np.uint16) * 257
     Image.fromarray(noise[0]).save(tmp_path / "a.jpg")
     tifffile.imwrite(tmp_path / "b.tif", deep, compression="lzw")
@@ -115,6 +115,6 @@ def test_a_file_of_0_2_0_refers_by_the_distance_alone(graph, site, noise, tmp_pa
     assert 0 < sum(far) < sum(p.reason == "unfamiliar" for p in new)
 
 
-def test_heatmaps_ask_for_the_bundle(graph, noise):
+def test_heatmaps_from_a_graph_are_refused_and_ask_for_the_bundle(graph, noise):
     with pytest.raises(CalituneError, match="give the bundle's folder"):
         list(Predictor(graph).predict(noise, heatmaps=True))

@@ -12,8 +12,10 @@ from sklearn.metrics import log_loss
 
 from calitune import CalituneError, Predictor
 from calitune.bundle import open_bundle
+from calitune.core.callers import SiteCaller
 from calitune.core.errors import plain_errors
 from calitune.core.files import sha256
+from calitune.deployment.site import evaluate_site
 
 pytestmark = pytest.mark.slow
 
@@ -108,7 +110,7 @@ def test_a_stated_prevalence_follows_bayes_rule(calitune, made, skewed, tmp_path
     assert "no longer checked" in later.stderr
 
 
-def test_unlabelled_images_show_the_new_shares(calitune, made, skewed, tmp_path):
+def test_prevalences_are_estimated_from_unlabelled_images(calitune, made, skewed, tmp_path):
     calitune("recalibrate", made, "--unlabelled", skewed, "--out", tmp_path / "new")
     shares = np.array(open_bundle(tmp_path / "new").calibration.frequencies)
     assert shares[[3, 8]].sum() > 0.7
@@ -130,7 +132,7 @@ def test_unlabelled_images_show_the_new_shares(calitune, made, skewed, tmp_path)
         (["--unlabelled", "{site}/none"], "0 readable images"),
     ],
 )
-def test_a_bad_request_is_refused_and_writes_nothing(
+def test_recalibrate_refuses_bad_arguments_and_writes_nothing(
     calitune, made, site, tmp_path, arguments, message
 ):
     words = [word.format(site=site) for word in arguments]
@@ -186,8 +188,11 @@ def test_evaluate_scores_the_known_classes_and_counts_the_others(
         "_3": {"rows": len(threes), "referred": referred},
         "snow": {"rows": 20, "referred": 1},
     }
+    findings = evaluate_site(SiteCaller(made, folder)).findings
+    [found] = [each for each in findings if each.code == "unknown_classes"]
+    assert found.counts == {"_3": (sum(not p.refer for p in threes), len(threes)), "snow": (0, 20)}
+    assert found.misspelt == {"_3": "3"}
     [message] = [f["message"] for f in figures["findings"] if f["code"] == "unknown_classes"]
-    assert "'snow' (0 of 20 images escape" in message and message.count("misspelling") == 1
     assert "'_3' looks like a misspelling of '3'" in message
     assert "images escape referral" in (tmp_path / "out/report.html").read_text()
     with pytest.raises(CalituneError, match=r"does not know.*misspelling of '3'"):
@@ -233,7 +238,9 @@ def test_evaluate_and_predict_agree_about_drift(calitune, made, site, noise, tmp
         ("model.onnx", "export {made} {file} --int8"),
     ],
 )
-def test_a_file_that_is_not_ours_stays(calitune, made, site, tmp_path, name, words):
+def test_a_users_own_file_is_not_overwritten_by_an_output(
+    calitune, made, site, tmp_path, name, words
+):
     file = tmp_path / name
     file.write_text("path,label\nmine")
     names = {"made": made, "site": site, "file": file, "folder": tmp_path}

@@ -12,12 +12,12 @@ def by_part(parts, rates):
     return [values.pop() for values in found]
 
 
-def test_rates_by_stage(tiny):
+def test_the_stage_scheme_decays_the_rate_once_per_stage(tiny):
     rates = by_part(tiny.stages(), peak_learning_rates(tiny, "stage", 1.0, 0.3))
     assert rates == pytest.approx([0.00243, 0.0081, 0.027, 0.09, 0.3, 1])
 
 
-def test_rates_by_layer(create):
+def test_the_layer_scheme_decays_the_rate_once_per_block(create):
     vit = create("timm:vit_tiny_patch16_224")
     rates = peak_learning_rates(vit, "layer", 1.0, 0.75)
     assert rates["backbone.net.blocks.0.attn.qkv.weight"] == pytest.approx(0.0422, abs=5e-5)
@@ -25,7 +25,7 @@ def test_rates_by_layer(create):
     assert by_part(vit.layers(), rates) == [0.75 ** (12 - k) for k in range(13)] + [1]
 
 
-def test_rates_from_the_table(tiny):
+def test_the_table_scheme_gives_fixed_ratios_between_stages(tiny):
     rates = by_part(tiny.stages(), peak_learning_rates(tiny, "table", 3.0, 0.5))
     assert rates == pytest.approx([0.03, 0.03, 0.3, 1, 3, 3])
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from calitune import inspect_training
-from calitune.core import cache
+from calitune.core import fingerprints
 from calitune.core.errors import CalituneError
+from calitune.core.paths import PACKAGE
 from calitune.core.pool import Fold, Pool
 from calitune.finetune import loop
 from calitune.finetune.checkpoint import Checkpoint, fingerprint
@@ -49,7 +50,7 @@ def changed(before, after):
         ("frozen", set()),
     ],
 )
-def test_a_policy_holds_bit_for_bit_across_epochs_and_validation(tiny, train, policy, moved):
+def test_a_bn_policy_holds_bit_for_bit_across_epochs_and_validation(tiny, train, policy, moved):
     names = changed(tiny, train(bn_policy=policy).model)
     assert {name.rpartition(".")[2] for name in names if ".bn" in name} == moved
     assert "backbone.net.conv1.0.weight" in names
@@ -223,9 +224,9 @@ def files_imported_by(module):
     while waiting:
         path = Path(*waiting.pop().split(".")[1:])
         for file in {path.with_suffix(".py"), path / "__init__.py"} - found:
-            if (cache.PACKAGE / file).is_file():
+            if (PACKAGE / file).is_file():
                 found.add(file)
-                for node in ast.walk(ast.parse((cache.PACKAGE / file).read_bytes())):
+                for node in ast.walk(ast.parse((PACKAGE / file).read_bytes())):
                     if isinstance(node, ast.ImportFrom) and node.module.startswith("calitune."):
                         waiting += [node.module, *(f"{node.module}.{a.name}" for a in node.names)]
     return found
@@ -236,8 +237,8 @@ def test_an_edit_to_any_code_that_trains_gives_another_fingerprint(
 ):
     files = files_imported_by("calitune.finetune.run")
     assert Path("core/task.py") in files  # which has the loss
-    package = shutil.copytree(cache.PACKAGE, tmp_path / "calitune")
-    monkeypatch.setattr(cache, "PACKAGE", package)
+    package = shutil.copytree(PACKAGE, tmp_path / "calitune")
+    monkeypatch.setattr(fingerprints, "PACKAGE", package)
     seen = {fingerprint(tiny, pool, None)}
     for file in files:
         (package / file).write_text("# edited")

@@ -181,12 +181,12 @@ def card(monkeypatch):
     ("capability", "built_for"),
     [((7, 5), "sm_75 sm_100"), ((12, 1), "sm_90a compute_120"), ((9, 0), "gfx90a gfx1100")],
 )
-def test_a_card_that_pytorch_supports_is_used(card, capability, built_for):
+def test_a_gpu_that_pytorch_supports_is_used(card, capability, built_for):
     card(capability, built_for)
     assert choose_device() == CUDA
 
 
-def test_a_card_that_is_too_old_gives_the_cpu_and_the_reason(card, monkeypatch):
+def test_a_gpu_that_is_too_old_gives_the_cpu_and_the_reason(card, monkeypatch):
     card((6, 1), "sm_100 sm_75 compute_120")
     reason = r"GTX 1080 has compute capability 6\.1, and this build of PyTorch needs 7\.5"
     with pytest.warns(UserWarning, match=f"uses the CPU, because {reason}"):

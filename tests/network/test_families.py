@@ -90,7 +90,9 @@ def test_a_backbone_whose_features_vary_is_refused(create, monkeypatch):
         ("Bit", {}),
     ],
 )
-def test_the_input_is_the_models_own_processors(create, hf_folder, tmp_path, kind, settings):
+def test_normalisation_matches_the_transformers_image_processor(
+    create, hf_folder, tmp_path, kind, settings
+):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     model = create("hf:any/name", hf_folder(transformers.ViTConfig(**VIT), processor))
     expected = processor(

@@ -32,7 +32,7 @@ def extracted(tmp_path, monkeypatch):
     return extracted
 
 
-def test_the_features_are_the_models_own(tiny):
+def test_cached_features_equal_the_models_own(tiny):
     expected = features_of(tiny, IMAGES)
     np.testing.assert_allclose(frozen_features(tiny, IMAGES, None), expected, atol=1e-4)
 
@@ -58,7 +58,7 @@ def test_other_weights_statistics_or_scaling_extract_again(extracted, tiny):
     assert extracted(tiny.rebuilt(backbone=tiny.card.backbone.replace(mean=[0.3]))) == 150
 
 
-def test_damage_costs_only_time(extracted, tiny, tmp_path):
+def test_a_damaged_feature_cache_costs_only_time(extracted, tiny, tmp_path):
     extracted(tiny)
     cut, zeroed, *_ = sorted((tmp_path / "cache").iterdir(), key=lambda file: -file.stat().st_size)
     cut.write_bytes(cut.read_bytes()[:-4])
@@ -76,6 +76,6 @@ def test_features_that_depend_on_their_place_in_a_batch_are_not_kept(extracted, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["timm:resnet18", "timm:convnext_atto"])
-def test_the_usual_families_give_a_fresh_runs_bits(extracted, create, backbone):
+def test_the_usual_families_cached_features_equal_fresh_ones(extracted, create, backbone):
     model, images = create(backbone, size=64).place(), noise(70, 64)
     assert (extracted(model, images[5:]), extracted(model, images)) == (65, 5)

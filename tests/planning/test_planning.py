@@ -155,7 +155,7 @@ def test_usual_backbones_that_do_not_download_are_skipped_and_named(plan, probe,
     assert FOR_PHONES not in Budget(60).usual_backbones()
 
 
-def test_bounds_that_nothing_meets_are_said(plan):
+def test_a_budget_or_latency_limit_that_nothing_meets_is_reported(plan):
     result, _ = plan(0)
     assert result.overrides["finetune.epochs"] == 0 and "over the budget" in result.reasons[-1]
     with pytest.raises(CalituneError, match="no candidate takes under 1e-06 ms"):

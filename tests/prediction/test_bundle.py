@@ -44,7 +44,7 @@ def test_a_file_that_is_cut_short_or_missing_is_named(bundle, name):
         Predictor(bundle)
 
 
-def test_a_share_of_zero_leaves_familiarity_out(make_bundle, tiny, pool, noise):
+def test_an_unfamiliar_share_of_zero_leaves_familiarity_out(make_bundle, tiny, pool, noise):
     folder = make_bundle(tiny, pool, unfamiliar_share=0)
     assert open_bundle(folder).familiarity is None
     assert not (folder / "familiarity.safetensors").exists()

@@ -26,7 +26,7 @@ def planted(count, seed):
     for image, (top, left) in zip(images[1::2], corners[1::2], strict=True):
         image[top : top + MARK, left : left + MARK] = (255, 255, 0)
     rows = pd.DataFrame({"id": [f"{seed}-{row}" for row in range(count)]})
-    return Split(images, targets, rows), corners[1::2] + MARK / 2
+    return Split(images, targets, rows.assign(fold=np.arange(count) % 5)), corners[1::2] + MARK / 2
 
 
 def found(maps, centres):
@@ -61,7 +61,7 @@ def test_a_transformers_map_is_hottest_on_the_mark(marked):
     assert found(heat_of(model, split.images[1::2], np.ones(20, int)), centres) >= 0.9
 
 
-def test_the_command_draws_red_on_the_mark(calitune, make_bundle, model, marked, tmp_path):
+def test_predict_draws_its_heatmap_red_on_the_mark(calitune, make_bundle, model, marked, tmp_path):
     split, centres = planted(40, 2)
     np.savez(tmp_path / "new.npz", images=split.images[1::2])
     bundle, maps = make_bundle(model, marked), tmp_path / "maps"

@@ -1,4 +1,4 @@
-"""Several labels an image, from the bundle on."""
+"""Multi-label bundles: prediction, export, evaluation, recalibration and serving."""
 
 import json
 from dataclasses import replace
@@ -15,9 +15,11 @@ from torch import tensor
 
 from calitune import Predictor
 from calitune.bundle import open_bundle
+from calitune.core.callers import SiteCaller
 from calitune.core.pool import Pool
 from calitune.deployment.export import export_onnx
 from calitune.deployment.int8 import Training, export_int8
+from calitune.deployment.site import evaluate_site
 from calitune.network.feature_cache import apply_model
 from calitune.network.heatmaps import of_worst_mistakes
 from calitune.network.inference import logits_of
@@ -108,7 +110,9 @@ def test_int8_keeps_each_labels_probability(multi, probe, tagged_pool, site, tmp
     assert np.abs(rounded - exact).mean() < 0.05
 
 
-def test_evaluate_agrees_with_predict(calitune, multi, site, labelled, tmp_path):
+def test_evaluate_agrees_with_predict_on_a_multi_label_table(
+    calitune, multi, site, labelled, tmp_path
+):
     result = calitune("evaluate", multi, site, "--table", "tags.csv", "--json", "--out", tmp_path)
     figures, files = json.loads(result.stdout), [site / path for path in labelled.path]
     predictions = list(Predictor(multi).predict(files))
@@ -133,16 +137,19 @@ def test_evaluate_counts_an_unknown_label_and_scores_the_others(calitune, multi,
             json.loads(calitune("evaluate", multi, site, "--table", name, "--json").stdout)
             for name in ("known.csv", "more.csv")
         )
+        findings = evaluate_site(SiteCaller(multi, site, "more.csv")).findings
     finally:
         for name in ("known.csv", "more.csv"):
             (site / name).unlink()
     referred = [p.refer for p in Predictor(multi).predict([site / x for x in some.path[:9]])]
     expected = {"rows": 9, "referred": pytest.approx(np.mean(referred), abs=1e-5)}
     assert more["unknown_classes"] == {"loopy": expected} and more["details"] == known["details"]
-    assert "'loopy' looks like a misspelling of 'loop'" in str(more["findings"])
+    assert [f.misspelt for f in findings if f.code == "unknown_classes"] == [{"loopy": "loop"}]
 
 
-def test_labels_mend_a_shifted_bundle(calitune, multi, site, labelled, tmp_path):
+def test_recalibrating_on_labels_undoes_a_wrong_prevalence(
+    calitune, multi, site, labelled, tmp_path
+):
     calitune("recalibrate", multi, "--prevalence", "loop=99%", "--out", tmp_path / "wrong")
     table = ["--table", "tags.csv", "--out", tmp_path / "new"]
     said = calitune("recalibrate", tmp_path / "wrong", site, *table).stdout
@@ -162,7 +169,9 @@ def test_a_prevalence_moves_its_own_label_alone(calitune, multi, site, tmp_path)
     assert labels[0] == labels[1]  # under the balanced rule
 
 
-def test_unlabelled_images_show_each_labels_share(calitune, multi, site, tmp_path):
+def test_each_labels_prevalence_is_estimated_from_unlabelled_images(
+    calitune, multi, site, tmp_path
+):
     calitune("recalibrate", multi, "--unlabelled", site / "6", "--out", tmp_path / "new")
     even, loop, small = open_bundle(tmp_path / "new").calibration.frequencies
     assert min(even, loop) > 0.8 and small < 0.2

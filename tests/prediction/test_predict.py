@@ -99,7 +99,7 @@ def test_unreadable_images_keep_their_place(predictor, noise):
     assert next(predictor.predict(b"")).error
 
 
-def test_the_command_names_what_it_cannot_read_or_leaves_out(calitune, made, site, tmp_path):
+def test_predict_names_what_it_cannot_read_or_leaves_out(calitune, made, site, tmp_path):
     folder = shutil.copytree(site / "3", tmp_path / "new")
     count = len(list(folder.iterdir()))
     (folder / "broken.png").write_bytes(b"\x89PNG")
@@ -138,7 +138,7 @@ def test_predict_never_overwrites_an_image(calitune, made, site, tmp_path):
         calitune("predict", made, site, "--out", tmp_path / "a.csv", "--heatmaps", site)
 
 
-def test_the_host_program_is_left_alone(made, graph, noise, tmp_path):
+def test_predicting_leaves_the_calling_programs_state_alone(made, graph, noise, tmp_path):
     def state():
         return (
             random.getstate(),

@@ -342,7 +342,7 @@ def test_openapi_describes_the_answer_and_no_page_comes_from_the_network(serve, 
     assert client.get("/docs").status_code == client.get("/redoc").status_code == 404
 
 
-def test_the_command_names_what_stops_it(calitune, made, tmp_path, monkeypatch):
+def test_serve_names_what_keeps_it_from_starting(calitune, made, tmp_path, monkeypatch):
     with socket.create_server((web.LOOPBACK, 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(CalituneError, match=f"port {port} is in use"):

@@ -1,4 +1,4 @@
-"""Training with several labels an image, some of them unknown."""
+"""Multi-label training, with some of the cells unknown."""
 
 from dataclasses import replace
 
@@ -73,7 +73,7 @@ def tagging_probe(_tiny, tagged):
     ("scheme", "policy"),
     [("stage", "frozen_stats"), ("layer", "train"), ("table", "frozen"), ("stage", "groupnorm")],
 )
-def test_every_scheme_and_policy_trains(tagging_probe, tagged, scheme, policy):
+def test_every_scheme_and_policy_trains_a_multi_label_model(tagging_probe, tagged, scheme, policy):
     params = FinetuneParams(epochs=3, lr_scheme=scheme, bn_policy=policy, flips="none")
     run = finetune(tagging_probe, tagged, choose_recipe(tagging_probe, tagged, params), seed=0)
     assert run.history[-1].train_loss < run.history[0].train_loss
@@ -87,8 +87,10 @@ def test_a_wrecked_run_is_diagnosed_by_mean_average_precision(tagging_probe, tag
         choose_recipe(tagging_probe, tagged, FinetuneParams(epochs=1, base_lr=0.3, decay=1)),
         seed=0,
     )
-    findings = {f.code: f.message for f in diagnosed(tagging_probe, run, tagged).findings}
-    assert "mean average precision" in findings["below_probe"] and "feature_drift" in findings
+    findings = {f.code: f for f in diagnosed(tagging_probe, run, tagged).findings}
+    below = findings["below_probe"]
+    assert below.task_name == "multi" and "feature_drift" in findings
+    assert below.scores == pytest.approx((main_score(tagging_probe.val), main_score(run.val)))
 
 
 def test_the_rate_test_finds_where_the_head_diverges(tagging_probe, tagged, recipe_for):
