@@ -1,4 +1,4 @@
-seed: 0                    # drives training; never changes the splits
+seed: 0                    # seeds training; never changes the splits
 
 data:
   source: data/example     # a folder of images, or an .npz file
@@ -7,26 +7,26 @@ data:
   layout: auto             # what the levels of folders are, such as split/class or any/class
   exclude: []              # folders or files to leave out, such as [masks, '*_old.png']
   path_column: path        # the table's column of file names or ids
-  label_column: label      # its column of classes
-  label_columns: null      # or its columns of 0 and 1, one a class, such as [MEL, NV]
+  label_column: label      # the table's column of classes
+  label_columns: null      # or its columns of 0 and 1, one per class, such as [MEL, NV]
   label_separator: null    # the text between several labels in one cell, such as '|'
   unknown_labels: left_out # what -1 or a blank means in a label's column: left_out, absent or present
-  task: auto               # single or multi; auto is multi where some image has several labels
-  split_column: split      # its column of train, val or test; without one, calitune splits
-  group_column: null       # its column of patients or scenes, which never span two splits
-  subgroup_columns: []     # its columns to report results by, such as [site, sex]
+  task: auto               # single or multi; auto is multi-label if any image has several labels
+  split_column: split      # the table's column of train, val or test; without one, calitune splits
+  group_column: null       # the table's column of patients or scenes, which never span two splits
+  subgroup_columns: []     # the table's columns to report results by, such as [site, sex]
   class_names: null        # names for classes that are numbered from 0, such as [benign, malignant]
-  image_size: auto         # pixels; auto is the training images' short side, but at least 64
-  max_auto_size: 224       # the most that auto makes of image_size; time grows with its square
+  image_size: auto         # pixels; auto is the training images' median short side, but at least 64
+  max_auto_size: 224       # upper limit for image_size: auto; time grows with its square
   fit: squash              # how an image becomes square: squash, pad or crop
   bands: null              # of files with many bands, the one or three to use, such as [4, 3, 2]
-  window: auto             # past 8 bits: [low, high] become black and white; auto takes percentiles
+  window: auto             # above 8 bits: [low, high] become black and white; auto takes percentiles
   val_fraction: 0.15       # proportion for validation, where calitune splits
   test_fraction: 0.2       # proportion held out, where calitune splits
-  split_seed: 0            # drives the splits and the folds alone
-  split_by: content        # content keeps held-out images held out; name gives exact proportions
-  held_out: stable         # stable follows split_by; exact cuts each class by name; val takes your val
-  folds: auto              # cross-validate in this many folds, or 0; auto is 5 where val is under 200
+  split_seed: 0            # seeds only the splits and the folds
+  split_by: content        # content (a hash) keeps the held-out set stable; name gives exact proportions
+  held_out: stable         # stable follows split_by; exact splits each class by name; val holds out your val split
+  folds: auto              # cross-validate in this many folds, or 0; auto is 5 with under 200 validation images
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 
 model:
@@ -34,27 +34,27 @@ model:
   weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
   revision: null           # a commit, tag or branch of the backbone on the Hugging Face Hub; null is its latest
   features: auto           # the head reads the last backbone stage or all; auto is the better on validation
-  self_training: auto      # learn from guesses on unlabelled images too; auto is where validation favours it
+  self_training: auto      # also train on pseudo-labels of unlabelled images; auto does if validation improves
 
 finetune:
   epochs: auto             # passes over the training images; 0 leaves the probe as it is
   base_lr: auto            # the head's peak learning rate
-  decay: auto              # each step down from the head multiplies the learning rate by this
-  lr_scheme: auto          # what a step is: stage or layer; or table, for fixed ratios
+  decay: auto              # multiplies the learning rate at each level down from the head
+  lr_scheme: auto          # what a level is: stage or layer; or table, for fixed ratios
   bn_policy: auto          # train, frozen_stats, frozen or groupnorm
   freeze_stages: 0         # backbone stages that stay frozen, from the stem up
   unfreeze: all            # all at once, or progressive from the top
   optimizer: adamw         # adamw, or sgd with Nesterov momentum
   weight_decay: auto       # on weight matrices; biases and norm layers get none
   warmup: 0.1              # proportion of the steps over which the learning rate rises
-  batch_size: auto         # images a step, over all processes
+  batch_size: auto         # images per step, over all processes
   clip_gradients: true     # scale each step's gradient down to a norm of 1
   label_smoothing: 0.1     # proportion of each label spread over all classes
   head: linear             # linear, or mlp for a hidden layer with dropout
   head_init: probe         # start the head from the probe's, or at random
   head_width: 512          # hidden units of the mlp head
   head_dropout: 0.2        # dropout of the mlp head
-  flips: auto              # none, mirror or all; auto keeps those that the probe's accuracy survives
+  flips: auto              # none, mirror or all; auto keeps those that do not hurt the probe's accuracy
   shift: auto              # largest random shift, as a proportion of the image's side
   precision: auto          # of training's arithmetic: float32, or bfloat16 where it is faster
   deterministic: true      # false lets a GPU pick faster kernels whose results vary
@@ -68,6 +68,6 @@ decision:
   target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
   min_confidence: 0        # refer an image below this confidence, whatever threshold validation gives
   coverage: 0.9            # proportion of prediction sets that should hold the true class
-  target_sensitivity: 0.95 # for two classes, or several labels an image: proportion of positives to catch
+  target_sensitivity: 0.95 # for binary or multi-label tasks: the recall wanted
   positive_class: null     # for two classes: the positive one; null takes the rarer
   unfamiliar_share: 0.02   # proportion of ordinary images to refer as out of distribution; 0 is off
