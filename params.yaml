@@ -8,7 +8,7 @@ data:
   exclude: []              # folders or files to leave out, such as [masks, '*_old.png']
   path_column: path        # the table's column of file names or ids
   label_column: label      # the table's column of classes
-  label_columns: null      # or its columns of 0 and 1, one per class, such as [MEL, NV]
+  label_columns: null      # or the table's columns of 0 and 1, one per class, such as [MEL, NV]
   label_separator: null    # the text between several labels in one cell, such as '|'
   unknown_labels: left_out # what -1 or a blank means in a label's column: left_out, absent or present
   task: auto               # single or multi; auto is multi-label if any image has several labels
@@ -25,7 +25,7 @@ data:
   test_fraction: 0.2       # proportion held out, where calitune splits
   split_seed: 0            # seeds only the splits and the folds
   split_by: content        # content (a hash) keeps the held-out set stable; name gives exact proportions
-  held_out: stable         # stable follows split_by; exact splits each class by name; val holds out your val split
+  held_out: stable         # stable follows split_by; exact splits each class by name; val uses your val split
   folds: auto              # cross-validate in this many folds, or 0; auto is 5 with under 200 validation images
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 
