@@ -11,7 +11,7 @@ from calitune.decisions.facts import SMALL
 from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import Evaluation, Proportion, Shipped
 from calitune.reporting import words
-from calitune.reporting.findings import KINDS, needing_action
+from calitune.reporting.findings import kind_of, needing_action
 
 MOST_STEPS = 2
 LABEL_MORE = "Label more images"  # steps that start so are one piece of work
@@ -196,7 +196,7 @@ def _steps(
     if any(finding.code == "unknown_classes" for finding in actions):
         # They explain the drift, and recalibrating would not teach the model a class.
         actions = [finding for finding in actions if finding.code != "unfamiliar_images"]
-    urgent = [f for f in actions if KINDS[f.code].severity == "urgent"]
+    urgent = [f for f in actions if kind_of(f).severity == "urgent"]
     for finding in urgent:
         yield _step_for(finding, shipped)
         if finding.code == "referral_unsupported" and (lower := _supported_target(evaluation)):
@@ -226,7 +226,7 @@ def _naming_the_tool(step: Step) -> Step:
 
 
 def _step_for(finding: Facts, shipped: Shipped) -> Step:
-    you, kind = caller(), KINDS[finding.code]
+    you, kind = caller(), kind_of(finding)
     if kind.step and (you.trains or finding.code == "unknown_classes"):
         return Step(kind.step, you.run_again(), finding)
     if not you.trains and kind.recalibrating_helps:

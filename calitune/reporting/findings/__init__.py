@@ -11,10 +11,11 @@ from calitune.core.facts import Facts, Worded
 from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
-from calitune.reporting.findings.kinds import REGISTERED
+from calitune.reporting.findings.kinds import REGISTERED, Kind
 
 SEVERITIES = ("urgent", "warning", "information")
 KINDS = dict(sorted(REGISTERED.items(), key=lambda item: SEVERITIES.index(item[1].severity)))
+UNKNOWN = Kind("warning", "", lambda found: found.message, step=None, recalibrating_helps=False)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Finding:
     code: str
     regime: str | None  # None when it concerns the data, not a model
     message: str
+
+
+def kind_of(found: Facts) -> Kind:
+    """A `Worded` finding from a bundle may have a code that is not registered."""
+    return KINDS.get(found.code, UNKNOWN)
 
 
 def message_of(found: Facts) -> str:
@@ -39,8 +45,8 @@ def as_lines(findings: Iterable[Facts]) -> str:
 
 
 def ranked(findings: Iterable[Facts]) -> list[Facts]:
-    """The most severe first."""
-    return sorted(findings, key=lambda finding: list(KINDS).index(finding.code))
+    """The most severe first, and unknown codes last."""
+    return sorted(findings, key=lambda finding: [*KINDS.values(), UNKNOWN].index(kind_of(finding)))
 
 
 def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Facts]:
