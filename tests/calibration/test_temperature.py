@@ -34,7 +34,7 @@ def simulate(*arguments, **options):
     return model.logits, model.targets
 
 
-def test_the_worked_example():
+def test_the_worked_example_s_temperature_and_nlls():
     val = [4, 2, 1, -1, -2, -4], [1, 1, 0, 0, 1, 0]
     test = [3, 1.5, 0.5, -0.5, -1.5, -3], [1, 1, 1, 0, 0, 0]
     temperature = fit_temperature(*val).temperature
@@ -62,7 +62,7 @@ class GivenLogits(ClassifierMixin, BaseEstimator):
 
 
 @pytest.mark.parametrize(("classes", "scale"), [(3, 0.29), (10, 1.0), (30, 2.5)])
-def test_agrees_with_scikit_learn(classes, scale):
+def test_temperature_scaling_agrees_with_scikit_learn(classes, scale):
     logits, labels = simulate(classes, 1500, classes, spread=2)
     logits *= scale
     model = FrozenEstimator(GivenLogits().fit(logits, labels))
@@ -81,7 +81,7 @@ def test_derivatives_match_finite_differences():
 
 
 @pytest.mark.parametrize("scale", [3, 0.5])
-def test_recovers_over_and_under_confidence(scale):
+def test_the_temperature_undoes_over_and_under_confidence(scale):
     logits, labels = simulate(1, 20_000, 10, spread=2)
     assert fit_temperature(scale * logits, labels).temperature == pytest.approx(scale, rel=0.05)
 
@@ -126,7 +126,7 @@ def test_opposed_logits_become_nearly_uniform_and_keep_their_labels():
 
 
 @pytest.mark.slow
-def test_a_large_fit_is_as_good_and_copies_nothing():
+def test_a_large_float32_fit_reaches_the_minimum_without_copying_the_logits():
     logits, labels = simulate(7, 5000, 1000, spread=3)
     single = (1.5 * logits).astype(np.float32)
     tracemalloc.start()
@@ -210,6 +210,6 @@ def test_probabilities_can_be_passed_on_purpose():
         logits_from_probabilities([[0.5, 0.5], [2, -1]])
 
 
-def test_the_public_function_needs_no_torch():
+def test_fit_temperature_needs_no_torch():
     code = "import sys, calitune; calitune.fit_temperature([2, -1], [1, 1]); "
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)

@@ -15,10 +15,12 @@ from calitune.decisions.fitting import complete
 from calitune.decisions.params import DecisionParams
 from calitune.decisions.single import fit_probabilities
 from calitune.decisions.stored import Calibration, better_regime
+from calitune.migrations import bundles as migrations
+from calitune.reporting.findings import message_of
 from tests.evaluation.simulated import (
+    by_code,
     evaluated,
     fitted,
-    messages,
     outputs,
     softmax_model,
     two_classes,
@@ -47,12 +49,12 @@ FORMAT_1 = {
 def load(tmp_path):
     def load(values):
         (tmp_path / "calibration.json").write_text(json.dumps(values))
-        return Calibration.load(tmp_path / "calibration.json")
+        return Calibration.load(tmp_path / "calibration.json", migrations.calibration)
 
     return load
 
 
-def test_format_1_decides_as_it_did(load):
+def test_a_migrated_calibration_of_format_1_decides_as_it_did(load):
     split = outputs([[0, -4], [0, -1], [0, 4]], [0, 0, 1])
     decisions = decide(load(FORMAT_1), split.task, split.logits)
     assert decisions.probabilities == pytest.approx(softmax(split.logits / 2, axis=1))
@@ -76,7 +78,7 @@ def test_format_1_decides_as_it_did(load):
     ],
     ids=str,
 )
-def test_a_damaged_file_is_named(load, change):
+def test_a_damaged_calibration_file_is_named(load, change):
     with pytest.raises(CalituneError, match=r"calibration\.json is damaged"):
         load(FORMAT_1 | change)
 
@@ -94,10 +96,10 @@ def test_a_calibration_survives_its_file_and_keeps_the_released_keys(tmp_path, l
     assert load(saved) == calibration
     assert set(FORMAT_1) <= set(saved) and set(FORMAT_1["thresholds"]) <= set(saved["thresholds"])
     with pytest.raises(CalituneError, match="Upgrade"):
-        load(saved | {"format": 3})
+        load(saved | {"format": Calibration.FORMAT + 1})
 
 
-def test_rules_for_a_rare_class():
+def test_the_balanced_and_sensitivity_rules_find_more_of_a_rare_class():
     evaluation, _ = evaluated(*(two_classes(seed, 5000, positives=0.1) for seed in (0, 1)))
     rules = evaluation.regimes["model"].test.after.rules
     plain, balanced = rules["most_probable"], rules["balanced"]
@@ -111,7 +113,7 @@ def test_the_sensitivity_rule_without_a_threshold_rules_nothing_out():
     calibration = fitted(val, rule="sensitivity")
     decisions = decide(calibration, val.task, val.logits)
     assert (decisions.labels == 1).all() and decisions.unsure.all()
-    assert "every image is referred" in messages(calibration.findings)["sensitivity_unsupported"]
+    assert by_code(calibration.findings)["sensitivity_unsupported"].fallback == "all positive"
 
 
 def test_settings_for_two_classes_are_checked():
@@ -142,22 +144,29 @@ def test_the_probe_wins_a_tie():
     assert better_regime({"probe": same, "finetune": same.replace(val_nll=0)}) == "finetune"
 
 
-def test_a_tiny_perfect_validation_set():
-    found = messages(fitted(outputs([[0, 3], [2, 0], [0, 5]], [1, 0, 1])).findings)
-    assert "4/5" in found["temperature_unidentified"]
-    assert "only 3 rows" in found["small_validation"]
-    assert "takes 9 rows" in found["coverage_unsupported"]
-    assert "takes 19" in found["sensitivity_unsupported"]
+def test_a_tiny_validation_set_without_a_mistake_supports_no_target():
+    found = by_code(fitted(outputs([[0, 3], [2, 0], [0, 5]], [1, 0, 1])).findings)
+    assert found["temperature_unidentified"].answers == 3
+    assert "4/5" in message_of(found["temperature_unidentified"])  # the wording works this out
+    assert found["small_validation"].sample.rows == 3
+    assert (found["coverage_unsupported"].needed, found["coverage_unsupported"].classes) == (9, [])
+    assert found["sensitivity_unsupported"].needed == 19
 
 
 def test_folds_are_suggested_only_where_they_can_help():
     val = softmax_model(0, 60)
     out_of_fold = replace(val, rows=val.rows.assign(fold=np.arange(60) % 5))
-    assert "`data.folds` to 5" in messages(fitted(val, "probe").findings)["small_validation"]
-    assert "folds" not in messages(fitted(val).findings)["small_validation"]
-    pooled = messages(fitted(out_of_fold, "probe").findings)
-    assert "folds" not in pooled["small_validation"]
-    assert "label more images" in pooled["referral_unsupported"]
+    cases = [
+        (fitted(val, "probe"), "validation", True, True),
+        (fitted(val), "validation", False, False),
+        (fitted(out_of_fold, "probe"), "cross-validation", True, False),
+    ]
+    for calibration, source, in_pipeline, suggests_folds in cases:
+        found = by_code(calibration.findings)
+        small, unsupported = found["small_validation"], found["referral_unsupported"]
+        assert (small.sample.source, small.in_pipeline) == (source, in_pipeline)
+        assert ("`data.folds` to 5" in message_of(small)) == suggests_folds
+        assert ("label more images" in message_of(unsupported)) == (source == "cross-validation")
 
 
 def test_unrelated_opposed_and_constant_logits_are_no_better_than_chance():
@@ -168,14 +177,14 @@ def test_unrelated_opposed_and_constant_logits_are_no_better_than_chance():
     cases = [(-logits, labels), (0 * logits, labels), (unrelated[0] + [0, 9, 0, 0], common)]
     for case in cases + [(other, labels) for other in unrelated]:
         calibration = fitted(outputs(*case))
-        assert "no_better_than_chance" in messages(calibration.findings)
+        assert "no_better_than_chance" in by_code(calibration.findings)
         assert (decide(calibration, model.task, case[0]).labels == case[0].argmax(1)).all()
 
 
 def test_a_class_absent_from_validation_is_named():
     test = softmax_model(0, 500)
     evaluation, found = evaluated(test.take(np.flatnonzero(test.targets != 2)), test)
-    assert "'class2'" in found["class_absent"]
+    assert found["class_absent"].classes == ["class2"]
     assert evaluation.regimes["model"].val.per_class.recall[2] is None
 
 

@@ -44,7 +44,7 @@ def in_graph(calibration, split):
     return decider(torch.tensor(split.logits, dtype=torch.float32))[1].numpy()
 
 
-def test_a_new_rule_decides_one_class(eager):
+def test_a_new_rule_decides_a_single_label_task(eager):
     val, test = two_classes(0, 300, positives=0.3), two_classes(1, 300, positives=0.3)
     calibration = fitted(val, rule="eager")
     decisions = decide(calibration, test.task, test.logits)
@@ -59,7 +59,7 @@ def test_a_new_rule_decides_one_class(eager):
     assert "Rule: eager (in use)" in model_text(evaluation, [])
 
 
-def test_a_new_rule_decides_several_labels(eager):
+def test_a_new_rule_decides_a_multi_label_task(eager):
     val, test = several_labels(0, 300, (0.5, 0.1)), several_labels(1, 300, (0.5, 0.1))
     calibration = fitted(val, rule="eager")
     decisions = decide(calibration, test.task, test.logits)
@@ -77,7 +77,7 @@ def test_weights_and_threshold_give_a_rules_own_labels(rule):
     assert (decisions.labels == in_graph(calibration, test)).all()
 
 
-def test_no_rule_is_taken_for_another():
+def test_unknown_and_repeated_rule_names_are_refused():
     with pytest.raises(CalituneError, match="'eager'; it accepts one of most_probable, balanced"):
         parse_params({"decision": {"rule": "eager"}})
     with pytest.raises(ValueError, match="already a rule named 'balanced'"):

@@ -9,12 +9,12 @@ from scipy.stats import norm
 
 from calitune.decisions.decide import decide
 from calitune.decisions.thresholds import conformal_threshold, referral_threshold
-from tests.evaluation.simulated import fitted, messages, outputs, softmax_model, two_classes
+from tests.evaluation.simulated import by_code, fitted, outputs, softmax_model, two_classes
 
 RUNS = int(os.environ.get("SIMULATIONS", 100))
 
 
-def test_the_conformal_rank():
+def test_the_conformal_threshold_is_the_order_statistic_for_n_plus_one():
     assert conformal_threshold(np.arange(1, 20) / 20, None, 0.9) == 0.1
     assert conformal_threshold(np.arange(1, 10) / 20, None, 0.9) == 0.05
     assert conformal_threshold(np.arange(1, 9) / 20, None, 0.9) is None
@@ -60,7 +60,7 @@ def test_referral_needs_enough_independent_rows(rows, group_size, supported):
     calibration = fitted(val)
     assert decide(calibration, val.task, logits).unsure.tolist() == [not supported] * rows
     if not supported:
-        assert "takes 73" in messages(calibration.findings)["referral_unsupported"]
+        assert by_code(calibration.findings)["referral_unsupported"].needed == 73
 
 
 @pytest.mark.slow
@@ -81,14 +81,16 @@ def test_prediction_sets_cover_the_rare_class_too(positives, rows):
 def test_classes_too_rare_for_their_own_set_threshold_are_named():
     lopsided = fitted(two_classes(0, 400, positives=0.01))
     assert lopsided.thresholds.conformal_by_class[1] == 0
-    assert "of 'class1'" in messages(lopsided.findings)["coverage_unsupported"]
+    assert by_code(lopsided.findings)["coverage_unsupported"].classes == ["class1"]
+    assert by_code(lopsided.findings)["coverage_unsupported"].always_in_set
 
     new = softmax_model(1, 3000, classes=100)
     many = [fitted(softmax_model(seed, 400, classes=100)) for seed in range(10)]
     sets = np.array([decide(each, new.task, new.logits).sets for each in many])
     assert sets[:, range(3000), new.targets].mean() == pytest.approx(0.9, abs=0.015)
     assert sets.sum(axis=2).mean() < 10
-    assert "those classes together" in messages(many[0].findings)["coverage_unsupported"]
+    pooled = by_code(many[0].findings)["coverage_unsupported"]
+    assert len(pooled.classes) > 90 and not pooled.always_in_set
 
 
 @pytest.mark.slow
@@ -100,7 +102,7 @@ def test_sensitivity_is_met_on_average(group_size, label_by_group):
     for seed in range(RUNS):
         options = {"group_size": group_size, "label_by_group": label_by_group, "alike": 0.7}
         calibration = fitted(two_classes(seed, 500, positives=0.1, **options))
-        assumed += "sensitivity_assumed" in messages(calibration.findings)
+        assumed += "sensitivity_assumed" in by_code(calibration.findings)
         if (threshold := calibration.thresholds.sensitivity) is not None:
             least = logit(threshold) * calibration.temperature
             reached.append(norm.sf(least, loc=2 - np.log(9), scale=2))  # positives' logits
@@ -110,7 +112,7 @@ def test_sensitivity_is_met_on_average(group_size, label_by_group):
 
 
 @pytest.mark.parametrize(("sure", "doubtful", "supported"), [(35, 0, 1), (35, 65, 0), (45, 55, 1)])
-def test_a_small_share_of_the_rows_needs_more_evidence(sure, doubtful, supported):
+def test_a_small_proportion_of_the_rows_needs_more_evidence(sure, doubtful, supported):
     """35 rows without a mistake show 90% when they are all the rows, not when they are the pick."""
     hits = np.repeat([True, False], [sure, doubtful])
     threshold = referral_threshold(np.where(hits, 0.99, 0.6), hits, None, target=0.9)

@@ -55,13 +55,13 @@ def fitted(val, regime=None, **targets):
 
 
 def evaluated(val, test, unfamiliar=None, **targets):
-    """The evaluation, and its findings' messages by code."""
+    """The evaluation, and its findings' facts by code."""
     evaluation, found = evaluate_model(fitted(val, **targets), val, test, QUICK, (), unfamiliar)
-    return evaluation, messages(found)
+    return evaluation, by_code(found)
 
 
-def messages(findings):
-    return {finding.code: finding.message for finding in findings}
+def by_code(findings):
+    return {finding.code: finding for finding in findings}
 
 
 def several_labels(

@@ -25,7 +25,9 @@ def contest(wins, losses, rows=270):
         (20, 0, np.arange(270) // 10, True, "cannot tell"),  # all the wins are two patients'
     ],
 )
-def test_verdicts(wins, losses, groups, higher_is_better, verdict):
+def test_a_verdict_needs_significantly_more_wins_than_losses(
+    wins, losses, groups, higher_is_better, verdict
+):
     found = compare(*contest(wins, losses), groups, higher_is_better=higher_is_better)
     assert (found.verdict, found.difference) == (verdict, pytest.approx((wins - losses) / 270))
 
@@ -76,6 +78,8 @@ def test_equally_good_models_cannot_be_told_apart_in_groups():
         first, second = rng.random((2, 200)) < rng.beta(8, 2, (2, 10))[:, groups]
         verdicts.append(compare(first, second, groups, higher_is_better=True, resamples=100))
     assert np.mean([each.verdict == "cannot tell" for each in verdicts]) >= 0.94
+    spread = 2 * 1.96 * np.std([each.difference for each in verdicts])
+    assert np.median([np.ptp(each.interval) for each in verdicts]) < 1.5 * spread
 
 
 def test_sharpening_is_not_praised_because_few_rows_hold_no_mistake():

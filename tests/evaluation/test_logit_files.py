@@ -42,7 +42,7 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
-def test_the_worked_example_as_json(save):
+def test_calibrate_prints_the_worked_example_as_json(save):
     result = json.loads(run(save(VAL), "--test", save(TEST, "test"), "--json"))
     assert result["temperature"] == 2.165733
     assert (result["val"]["nll_before"], result["val"]["nll_after"]) == (0.652780, 0.554059)
@@ -50,7 +50,7 @@ def test_the_worked_example_as_json(save):
     assert {"calibration_hurt", "small_validation"} <= {f["code"] for f in result["findings"]}
 
 
-def test_tables_with_and_without_held_out_data(save):
+def test_calibrate_prints_tables_with_and_without_held_out_data(save):
     assert "Add --test" in run(save(VAL))
     printed = run(save(VAL), "--test", save(TEST, "test"), "--target-sensitivity", 0.5)
     assert "Temperature: 2.166" in printed and "NLL went from 0.2414 to 0.4045" in printed
@@ -85,7 +85,7 @@ def test_a_bad_option_says_what_it_accepts(save):
         },
     ],
 )
-def test_spellings_of_one_file(save, content):
+def test_every_spelling_of_a_single_label_file_reads_alike(save, content):
     val, _ = read_splits(save(content), None, probabilities=False)
     assert val.logits.tolist() == [[-1.5, 2.25, 0], [0.5, 1, 3]]
     assert val.targets.tolist() == [1, 2]
@@ -97,7 +97,7 @@ def test_a_label_that_names_a_column_is_no_index(save):
     assert val.targets.tolist() == [0, 1]
 
 
-def test_one_logit_and_groups(save):
+def test_one_logit_is_two_classes_and_a_blank_group_is_its_own(save):
     path = save("label,z,group\n1,2,ann\n0,-3,ann\n0,1,\n1,1,\n")
     val, _ = read_splits(path, None, probabilities=False)
     assert val.logits.tolist() == [[0, 2], [0, -3], [0, 1], [0, 1]]
@@ -137,7 +137,7 @@ def test_a_bad_file_is_named_with_its_fault(save, content, message):
         read_splits(save(CLEAN), save(content, "test"), probabilities=False)
 
 
-def test_a_truncated_archive(save):
+def test_a_truncated_archive_is_refused(save):
     path = save(VAL)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(CalituneError, match="cannot read"):
@@ -211,7 +211,7 @@ def test_percent_and_rounded_probabilities_are_recognised(save, classes, scale, 
     assert np.abs(softmax(val.logits, 1) - softmax(logits, 1)).mean() < 0.5 / scale / 10**decimals
 
 
-def test_our_own_predictions_point_to_evaluate(save):
+def test_a_csv_from_predict_is_refused_and_points_to_evaluate(save):
     path = save("path,label,confidence,refer,cat,dog\na.png,cat,0.9,false,0.9,0.1\n")
     with pytest.raises(CalituneError, match="calitune evaluate"):
         run(path, "--probabilities")
@@ -253,7 +253,7 @@ def tags_csv(values=SCORES, columns=TAGS, **more):
         ),
     ],
 )
-def test_spellings_of_one_multi_label_file(save, content, form):
+def test_every_spelling_of_a_multi_label_file_reads_alike(save, content, form):
     val, _ = read_splits(save(content), None, **form)
     assert (val.task.name, list(val.classes)) == ("multi", TAGS)
     assert np.allclose(val.logits, SCORES) and np.array_equal(val.targets, FLAGS)

@@ -117,8 +117,8 @@ def test_the_cheapest_run_wins_unless_it_is_significantly_worse():
     exact = run_on(split, rng, 0)
     runs = {"best": exact, "near": replace(exact, logits=1.1 * exact.logits)}
     runs["poor"] = run_on(split, rng, 6)
-    chosen, best, gap = ranking.cheapest_good_run(runs, {"best": 9, "near": 5, "poor": 1})
-    assert (chosen, best, gap.verdict) == ("near", "best", "cannot tell")
+    cheapest, best, gap = ranking.cheapest_good_run(runs, {"best": 9, "near": 5, "poor": 1})
+    assert (cheapest, best, gap.verdict) == ("near", "best", "cannot tell")
     assert ranking.cheapest_good_run(runs, {"best": 2, "near": 5, "poor": 1})[0] == "best"
     assert ranking.cheapest_good_run(runs, {"best": 9, "near": 5, "poor": 1}, ["near"])[0] == "best"
 

@@ -102,7 +102,7 @@ def test_absent_classes_are_left_out_of_averages():
     assert scores.auroc(Predictions.of(outputs(np.eye(2), [0, 0]))) is None
 
 
-def test_risk_against_coverage():
+def test_the_risk_coverage_curve_of_a_worked_example():
     curve = forecasts.risk_coverage(np.array([0.9, 0.8, 0.7, 0.6]), np.array([1, 1, 0, 1], bool))
     assert curve.coverage == [1, 0.75, 0.5, 0.25]
     assert curve.risk == pytest.approx([1 / 4, 1 / 3, 0, 0])
@@ -120,16 +120,21 @@ def test_without_a_mistake_a_group_counts_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("groups", "accuracy"), [(10, 0.85), (30, 0.97)])
-def test_a_proportion_covers_where_mistakes_come_in_clumps(groups, accuracy):
+def test_a_proportion_covers_where_mistakes_cluster_in_groups(groups, accuracy):
     rng, group = np.random.default_rng(0), np.arange(20 * groups) // 20
-    covered = []
+    covered, estimates, widths = [], [], []
     for _ in range(300):
         difficulty = 0.9 * rng.normal(size=groups)[group] + 0.436 * rng.normal(size=len(group))
         hits = difficulty < norm.ppf(accuracy)
         intervals = proportion_interval(hits, group), proportion_interval(hits)
         covered.append([low <= accuracy <= high for low, high in intervals])
+        estimates.append(hits.mean())
+        widths.append(np.ptp(intervals[0]))
     knowing_groups, ignoring_them = np.mean(covered, axis=0)
     assert knowing_groups >= 0.92 and ignoring_them < 0.6
+    # It is narrower than the exact interval of one row per group, and near the estimate's spread.
+    one_per_group = binomtest(round(accuracy * groups), groups).proportion_ci()
+    assert np.median(widths) < min(np.ptp(one_per_group), 1.5 * 2 * 1.96 * np.std(estimates))
 
 
 @pytest.mark.parametrize("right", [0, 7, 20])
@@ -160,9 +165,9 @@ def test_an_interval_that_would_not_hold_is_withheld_with_the_reason():
 
 
 def test_the_temperature_interval_is_the_likelihood_ratio_s():
-    # With one logit for all rows, the fit is a binomial share, and 45 of 50 are right.
+    # With one logit for all rows, the fit is a binomial probability, and 45 of 50 are right.
     split = outputs(np.tile([0.0, 3.0], (50, 1)), [0] * 5 + [1] * 45)
     for end in assess(fitted(split), split, None, QUICK).temperature_interval:
-        share = softmax([0, 3 / end])[1]
-        deviance = 2 * (45 * np.log(0.9 / share) + 5 * np.log(0.1 / (1 - share)))
+        probability = softmax([0, 3 / end])[1]
+        deviance = 2 * (45 * np.log(0.9 / probability) + 5 * np.log(0.1 / (1 - probability)))
         assert deviance == pytest.approx(2.01**2, rel=0.05)  # Student's t for 50 rows

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from calitune.core.records import Finding
 from calitune.decisions.decide import decide
 from calitune.evaluation import run
+from calitune.evaluation.facts import CalibrationHurt
 from calitune.evaluation.findings import merged
 from calitune.evaluation.subgroups import by_subgroup
 from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
@@ -58,13 +58,13 @@ def test_a_missed_sensitivity_is_named():
     evaluation, found = evaluated(val, replace(test, logits=fainter))
     check = evaluation.shipped.targets["sensitivity"]
     assert check.measured.value == pytest.approx(0.76, abs=0.1) and check.verdict == "missed"
-    assert "sensitivity" in found["target_missed"] and "95%" in found["target_missed"]
+    assert found["target_missed"].missed["sensitivity"] == check and check.target == 0.95
 
 
 def test_a_rule_that_flags_nearly_everything_is_named():
     _, found = evaluated(*(two_classes(seed, 1000, positives=0.1, apart=0.1) for seed in (0, 1)))
-    assert "calls nearly every image positive" in found["target_missed"]
-    assert "'class1'" in found["class_never_predicted"]
+    assert found["target_missed"].useless_specificity < 0.2
+    assert list(found["class_never_predicted"].rows) == ["class1"]
 
 
 def test_errors_that_escape_referral_are_counted_by_class_and_named():
@@ -73,18 +73,19 @@ def test_errors_that_escape_referral_are_counted_by_class_and_named():
     shipped = evaluation.shipped
     assert shipped.targets["accuracy"].verdict == "met"
     assert shipped.outcomes.escaped[1] / shipped.per_class.rows[1] > 0.7
-    assert "'class1'" in found["errors_escape_referral"]
-    assert "'class0'" not in found["errors_escape_referral"]
+    counts = shipped.outcomes.escaped[1], shipped.per_class.rows[1]
+    assert found["errors_escape_referral"].counts == {"class1": counts}
 
 
-@pytest.mark.parametrize(("scale", "noise"), [(3, "is statistically"), (1.05, "is not")])
-def test_calibration_that_hurts_is_reported_and_kept(scale, noise):
+@pytest.mark.parametrize(("scale", "is_significant"), [(3, True), (1.05, False)])
+def test_calibration_that_hurts_is_reported_and_kept(scale, is_significant):
     model = softmax_model(0, 500)
     logits = model.logits / fitted(model).temperature  # held-out rows that need no temperature
     evaluation, found = evaluated(
         replace(model, logits=scale * logits), replace(model, logits=logits)
     )
-    assert noise in found["calibration_hurt"]
+    hurt = found["calibration_hurt"]
+    assert hurt.nll_after > hurt.nll_before and hurt.is_significant == is_significant
     assert evaluation.regimes["model"].temperature == pytest.approx(scale)
 
 
@@ -105,7 +106,7 @@ def test_a_planted_gap_is_found_and_no_other():
     columns = evaluation.shipped.subgroups
     gaps = {(c.name, s.value): s.gaps for c in columns for s in c.subgroups if s.gaps}
     assert gaps == {("site", "b"): ["accuracy", "sensitivity"]}
-    assert "Where 'site' is 'b'" in found["subgroup_gap"]
+    assert {(g.column, g.value): list(g.figures) for g in found["subgroup_gap"].gaps} == gaps
     assert columns[0].subgroups[0].figures["accuracy"].value == test.hits()[site == "a"].mean()
 
 
@@ -141,7 +142,7 @@ def test_a_repeated_regime_is_assessed_once(monkeypatch):
     assert "finetune" not in [finding.regime for finding in findings]
 
 
-def test_any_number_of_models_of_any_name():
+def test_any_number_of_models_of_any_name_can_be_evaluated():
     spreads = {"small": 1, "large": 6, "medium": 3}
     val = {name: softmax_model(0, 300, spread=spread) for name, spread in spreads.items()}
     calibrations = {name: fitted(split, name) for name, split in val.items()}
@@ -149,10 +150,10 @@ def test_any_number_of_models_of_any_name():
     assert evaluation.bundled == "large" and list(evaluation.models) == list(spreads)
 
 
-def test_a_finding_is_listed_once():
-    earlier = [Finding("below_probe", "finetune", "first")]
-    new = [Finding("below_probe", "finetune", "again"), *[Finding("small", None, "second")] * 2]
-    assert [finding.message for finding in merged(earlier, new)] == ["first", "second"]
+def test_a_finding_is_listed_once_per_regime():
+    first = CalibrationHurt(regime="finetune", nll_before=0.1, nll_after=0.2, is_significant=True)
+    again, of_probe = first.replace(nll_after=0.3), first.replace(regime="probe")
+    assert merged([first], [again, of_probe, of_probe]) == [first, of_probe]
 
 
 @pytest.mark.parametrize("split", ["val", "test"])

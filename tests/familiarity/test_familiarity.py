@@ -32,6 +32,7 @@ def features_of(count, random):
 def pool_of(targets, validation):
     split = Split([None] * len(targets), targets, pd.DataFrame({"id": range(len(targets))}))
     rows = np.arange(len(targets))
+    split.rows["fold"] = np.roll(rows % 5, validation)
     return Pool.of(split.take(rows[validation:]), split.take(rows[:validation]))
 
 
@@ -69,14 +70,14 @@ def test_the_distance_is_mahalanobis():
 
 
 @pytest.mark.parametrize(("rows", "validation"), [(120, 20), (600, 200)])
-def test_about_the_stated_share_of_new_ordinary_rows_is_unfamiliar(rows, validation):
-    random, shares = np.random.default_rng(2), []
+def test_about_the_stated_proportion_of_new_ordinary_rows_is_unfamiliar(rows, validation):
+    random, proportions = np.random.default_rng(2), []
     for _ in range(15):
         found, fitted = known(*features_of(rows, random), validation).fit(0.05)
         new = features_of(500, random)[0]
-        shares.append(found.is_unfamiliar(fitted.novelty(new)).mean())
+        proportions.append(found.is_unfamiliar(fitted.novelty(new)).mean())
         assert found.is_unfamiliar(fitted.novelty(new[:, ::-1])).all()
-    assert 0.015 < np.mean(shares) < 0.065
+    assert 0.015 < np.mean(proportions) < 0.065
 
 
 def test_the_ratio_finds_a_new_class_that_is_far_from_nothing():
@@ -85,10 +86,15 @@ def test_the_ratio_finds_a_new_class_that_is_far_from_nothing():
         random.lognormal(0, 0.2, 500), random.normal(0.6, 0.05, 500), np.zeros(500, int)
     )
     new = Novelty(np.array([1.0, 3.0, 1.0]), np.array([0.9, 0.6, 0.6]), np.zeros(3, int))
-    both, old = (choose_thresholds(ordinary, None, 0.02, by_ratio) for by_ratio in (True, False))
+    both, by_distance = (
+        choose_thresholds(ordinary, None, 0.02, by_ratio) for by_ratio in (True, False)
+    )
     assert both.is_unfamiliar(new).tolist() == [True, True, False]
-    assert old.is_unfamiliar(new).tolist() == [False, True, False] and old.reference is None
-    assert both.is_unfamiliar(ordinary).sum() == old.is_unfamiliar(ordinary).sum() == 9
+    assert (
+        by_distance.is_unfamiliar(new).tolist() == [False, True, False]
+        and by_distance.reference is None
+    )
+    assert both.is_unfamiliar(ordinary).sum() == by_distance.is_unfamiliar(ordinary).sum() == 9
 
 
 def test_no_training_row_can_be_read_from_the_statistics():
@@ -201,7 +207,7 @@ def scores(count, random, proportions=(0.5, 0.3, 0.2), new=0, group_size=1):
         ({"count": 300, "new": 60}, 0.8, 1),
     ],
 )
-def test_how_often_a_batch_is_warned_of(plain, batch, least, most):
+def test_the_drift_test_seldom_warns_falsely_and_finds_a_new_class(plain, batch, least, most):
     random, size, warned = np.random.default_rng(0), batch.get("group_size", 1), []
     for _ in range(200):
         ordinary = scores(500, random, group_size=size)
@@ -228,8 +234,8 @@ def test_a_batch_may_come_in_parts(plain):
 )
 @pytest.mark.parametrize("is_unlike", [True, False])
 def test_more_far_images_than_noise_explains_are_drift(plain, far, images, warns, is_unlike):
-    of_format_2 = plain.familiarity.replace(ratio_threshold=None, reference=None)
-    batch, marked = plain.replace(familiarity=of_format_2).new_batch(), np.arange(images) < far
+    by_distance = plain.familiarity.replace(ratio_threshold=None, reference=None)
+    batch, marked = plain.replace(familiarity=by_distance).new_batch(), np.arange(images) < far
     if is_unlike:
         batch.add(unmeasured(images), marked)
     else:

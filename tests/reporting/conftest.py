@@ -7,11 +7,13 @@ import pytest
 
 from calitune.checks.stored import Audit, Diagnosis, StageDrift, Suspect
 from calitune.core.card import Cost, Epoch
-from calitune.core.records import Finding
+from calitune.core.facts import Worded
+from calitune.core.params import dotted
 from calitune.core.split import Split
 from calitune.core.task import task_named
 from calitune.dataset.census import Census
 from calitune.dataset.entries import Skipped
+from calitune.dataset.facts import Duplicates
 from calitune.evaluation.run import evaluate_run
 from calitune.pipeline.params import Params
 from calitune.reporting.page import Contents
@@ -19,6 +21,11 @@ from tests.evaluation.simulated import QUICK, fitted, several_labels, softmax_mo
 
 HOSTILE = "<script>alert(1)</script>[/red]$\\frac$=1+1"
 ROWS = 400
+
+
+def with_code(code):
+    """A finding for a test in which only its code matters."""
+    return Worded(code=code, message="text")
 
 
 def simulated_run(model, classes, noise, **targets):
@@ -37,7 +44,7 @@ def simulated_run(model, classes, noise, **targets):
                 logits = truth.logits + rng.normal(0, deviation, truth.logits.shape)
                 split[regime] = replace(truth, logits=2 * logits)
     calibrations = {regime: fitted(val[regime], regime, **targets) for regime in val}
-    earlier = [Finding("duplicates", None, HOSTILE)]
+    earlier = [Duplicates(differ_in="split", copies=[[HOSTILE, "copy.png"]])]
     evaluation, findings = evaluate_run(calibrations, val, test, QUICK, earlier)
 
     colours = rng.integers(256, size=(ROWS, 1, 1, 3), dtype=np.uint8)
@@ -48,7 +55,7 @@ def simulated_run(model, classes, noise, **targets):
         evaluation,
         findings,
         pictures,
-        params=Params(),
+        params=dotted(Params().model_dump()),
         census=Census(
             classes=classes,
             counts={"train": counts, "val": counts, "test": counts},
@@ -96,5 +103,5 @@ def alone():
 
 @pytest.fixture(scope="session")
 def several():
-    """Several labels an image, and a fine-tune that helped."""
+    """Multi-label, with a fine-tune that helped."""
     return simulated_run(several_labels, ["grass", "trees", HOSTILE, "ship", "sea"], (3, 0))

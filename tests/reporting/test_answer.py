@@ -12,16 +12,15 @@ import pytest
 from scipy.stats import binomtest
 
 from calitune.core.callers import Caller, FitCaller, SiteCaller, advising
-from calitune.core.records import Finding
 from calitune.evaluation.intervals import check_target, proportion
 from calitune.evaluation.run import evaluate_model
 from calitune.pipeline.params import apply_overrides
 from calitune.reporting.answer import answer_of, growth_to_settle
-from calitune.reporting.findings import needing_action
+from calitune.reporting.findings import message_of, needing_action
 from calitune.reporting.page import render
 from calitune.reporting.terminal import closing_text, details_text
 from tests.evaluation.simulated import QUICK, fitted, outputs, softmax_model, two_classes
-from tests.reporting.conftest import HOSTILE
+from tests.reporting.conftest import HOSTILE, with_code
 
 AWKWARD = """my "new" $(images) 'here'"""
 
@@ -113,13 +112,6 @@ def test_a_run_ends_with_one_screen(name, request, monkeypatch):
     assert text.endswith("report.html: open it in a browser.")
 
 
-def test_figures_that_0_1_0_stored_are_shown_without_an_answer(two):
-    old = replace(two, evaluation=two.evaluation.replace(shipped=None, bundled=None))
-    accuracy = old.evaluation.regimes["probe"].test.accuracy
-    for text in (render(old), closing_text(old.evaluation, old.findings)):
-        assert f"{accuracy:.1%}" in text and "dvc repro" in text and "Of 100" not in text
-
-
 def test_the_lower_target_that_is_offered_can_be_supported():
     val, test = softmax_model(0, 70), softmax_model(1, 70)
     evaluation, findings = judged(val, test)
@@ -138,21 +130,21 @@ def test_a_missed_target_leads_only_if_its_rule_is_in_use(rule, leads):
     evaluation, findings = judged(val, test, rule=rule, **targets)
     [missed] = [finding for finding in findings if finding.code == "target_missed"]
     assert (missed in needing_action(evaluation, findings)) == leads
-    assert ("not in use" in missed.message) != leads
+    assert missed.is_rule_unused != leads
 
 
 @pytest.mark.parametrize(("images", "action"), [(60, "Label more"), (600, "Recalibrate")])
 def test_at_another_site_a_missed_target_calls_for_recalibration(alone, images, action):
     evaluation = with_counts(alone.evaluation, images // 2, images, images)
     with advising(SiteCaller(Path("model.onnx"), Path("site"))):
-        [step] = answer_of(evaluation, [Finding("target_missed", None, "")]).steps
+        [step] = answer_of(evaluation, [with_code("target_missed")]).steps
     assert step.action.startswith(action)
     assert step.command == "calitune recalibrate BUNDLE site --out site-bundle"
 
 
 def test_only_a_project_is_sent_to_the_labelling_command(alone):
     def actions():
-        steps = answer_of(alone.evaluation, [Finding("small_validation", None, "")]).steps
+        steps = answer_of(alone.evaluation, [with_code("small_validation")]).steps
         return " ".join(step.action for step in steps)
 
     assert "`calitune label`" in actions()
@@ -175,18 +167,20 @@ def test_one_missed_image_does_not_show_that_its_class_is_ignored(also_in_valida
 
 
 def test_labelling_more_is_one_step_whatever_calls_for_it(alone):
-    findings = [Finding(code, None, "") for code in ("class_never_predicted", "target_missed")]
+    findings = [with_code(code) for code in ("class_never_predicted", "target_missed")]
     steps = answer_of(alone.evaluation, findings).steps
     assert sum(step.action.startswith("Label more") for step in steps) == 1
 
 
 def test_the_balanced_rule_is_advised_only_for_a_rare_class_and_in_the_caller_s_terms():
-    assert "balanced" not in ignoring_a_class(40).message
-    assert "`dvc exp run -S decision.rule=balanced`" in ignoring_a_class(5).message
+    common, rare = ignoring_a_class(40), ignoring_a_class(5)
+    assert rare.balanced_rule_helps and not common.balanced_rule_helps
+    assert "balanced" not in message_of(common)
+    assert "`dvc exp run -S decision.rule=balanced`" in message_of(rare)
     with advising(FitCaller("images", Path("out"), {})):
-        assert '`params={"decision.rule": "balanced"}`' in ignoring_a_class(5).message
+        assert '`params={"decision.rule": "balanced"}`' in message_of(rare)
     with advising(SiteCaller(Path(), Path("site"))):
-        message = ignoring_a_class(5).message
+        message = message_of(rare)
     assert "`calitune recalibrate . site" in message and "training" not in message
 
 

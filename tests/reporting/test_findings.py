@@ -1,58 +1,108 @@
-"""The source and the table of kinds agree."""
+"""Every kind of finding can be stored and worded, and findings are ranked by severity."""
 
-import ast
 import re
+from importlib import import_module
+from itertools import product
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Literal, Union, get_args, get_origin
 
-from calitune.core.records import Finding
-from calitune.reporting.findings import ACTIONS, KINDS, NEW_THRESHOLDS, needing_action
+import pytest
+
+from calitune.core.facts import AnyFacts, Facts, Worded
+from calitune.core.records import Record, read, write
+from calitune.evaluation.stored import Proportion
+from calitune.reporting.answer import answer_of
+from calitune.reporting.findings import KINDS, message_of, needing_action
 from calitune.reporting.terminal import details_text
+from tests.reporting.conftest import with_code
 
 ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    bool: [True, False],
+    int: [3],
+    float: [0.5],
+    str: ["accuracy"],  # which is also the name of a target
+    NoneType: [None],
+    Proportion: [Proportion(count=1, rows=2, value=0.5, interval=(0.1, 0.9))],
+}
 
 
-def nodes(tree, kind):
-    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+def subclasses(parent):
+    return [each for child in parent.__subclasses__() for each in (child, *subclasses(child))]
 
 
-def codes_raised(module):
-    """A code is written in the call, or is a constant, or is a key that the function loops over."""
-    constants = {
-        ast.unparse(node.targets[0]): node.value
-        for node in module.body
-        if isinstance(node, ast.Assign)
-    }
-    for function in nodes(module, ast.FunctionDef):
-        for call in nodes(function, ast.Call):
-            if ast.unparse(call.func) != "Finding":
-                continue
-            written = [constants.get(ast.unparse(call.args[0]), call.args[0])]
-            if not isinstance(written[0], ast.Constant):
-                written = [key for table in nodes(function, ast.Dict) for key in table.keys]
-                items = nodes(function, ast.Subscript)
-                written += [item.slice for item in items if isinstance(item.ctx, ast.Store)]
-            codes = [node.value for node in written if isinstance(node, ast.Constant)]
-            codes = [code for code in codes if "." not in code]  # a dotted key is a parameter
-            assert codes, f"cannot tell which code {function.name} raises"
-            yield from codes
+def classes_of_facts():
+    """From the source, so that one which reporting/ never imports is found too."""
+    for path in (ROOT / "calitune").rglob("*.py"):
+        if re.search(r"^\s*class \w+\(.*\bFacts\b", path.read_text("utf-8"), re.MULTILINE):
+            import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    ours = {each for each in subclasses(Facts) if each.__module__.startswith("calitune.")}
+    return sorted(ours - {Worded}, key=lambda each: each.own_code())
 
 
-def test_the_table_has_the_codes_that_the_source_raises():
-    modules = (ast.parse(path.read_bytes()) for path in (ROOT / "calitune").rglob("*.py"))
-    assert {code for module in modules for code in codes_raised(module)} == set(KINDS)
+def examples_of(annotation):
+    """Values of a type: every combination of its Literals, booleans and Nones, however nested."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if annotation in EXAMPLES:
+        return EXAMPLES[annotation]
+    if origin is Literal:
+        return list(parts)
+    if origin in (Union, UnionType):
+        return [value for part in parts for value in examples_of(part)]
+    if origin is tuple:
+        return list(product(*map(examples_of, parts)))
+    if origin is list:
+        return [*([value] for value in examples_of(*parts)), []]
+    if origin is dict:
+        return [{key: value} for key, value in product(*map(examples_of, parts))]
+    assert issubclass(annotation, Record), f"add an example of {annotation}"
+    fields = {name: field.annotation for name, field in annotation.model_fields.items()}
+    fields.pop("code", None)
+    combinations = product(*map(examples_of, fields.values()))
+    return [annotation(**dict(zip(fields, values, strict=True))) for values in combinations]
+
+
+def can_occur(found):
+    """Self-training has both its scores unless an obstacle stopped it."""
+    return found.code != "self_training" or found.obstacle or (found.before and found.after)
+
+
+@pytest.mark.parametrize("facts", classes_of_facts(), ids=lambda facts: facts.own_code())
+def test_every_variant_of_facts_has_a_kind_survives_json_and_is_worded(facts, tmp_path):
+    assert facts.own_code() in KINDS
+    examples = list(filter(can_occur, examples_of(facts)))
+    write(tmp_path / "facts.json", examples)
+    loaded = read(list[AnyFacts], tmp_path / "facts.json")
+    assert loaded == examples and {type(found) for found in loaded} == {facts}
+    for found in loaded:
+        message = message_of(found)
+        assert message and not re.search(r"\bNone\b|\{\w+\}", message)
+
+
+def test_every_kind_has_one_class_of_facts_that_the_source_raises():
+    assert [facts.own_code() for facts in classes_of_facts()] == sorted(KINDS)
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "calitune").rglob("*.py"))
+    called = set(re.findall(r"(?<!class )\b(\w+)\(", source))
+    assert {facts.__name__ for facts in classes_of_facts()} <= called
 
 
 def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
-    codes = ["of_a_later_release", "small_held_out", "class_absent", "mask_like"]
-    findings = [Finding(code, None, "text") for code in codes]
+    codes = ["of_another_release", "small_held_out", "class_absent", "mask_like"]
+    findings = [with_code(code) for code in codes]
     actions = [finding.code for finding in needing_action(alone.evaluation, findings)]
-    assert actions == ["mask_like", "class_absent", "of_a_later_release"]
+    assert actions == ["mask_like", "class_absent", "of_another_release"]
     printed = re.findall(r"- (\w+): text", details_text(alone.evaluation, findings))
     assert printed == ["small_held_out", *actions]
 
 
+def test_a_finding_of_an_unknown_code_gets_a_step(alone):
+    unknown = with_code("of_another_release")
+    assert unknown in [step.finding for step in answer_of(alone.evaluation, [unknown]).steps]
+
+
 def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
-    evaluation, hurt = alone.evaluation, [Finding("calibration_hurt", None, "text")]
+    evaluation, hurt = alone.evaluation, [with_code("calibration_hurt")]
     model = evaluation.regimes[evaluation.bundled]
     for verdict, actions in {"cannot tell": [], "worse": hurt}.items():
         comparison = model.test.calibration_verdict.replace(verdict=verdict)
@@ -61,5 +111,6 @@ def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
         assert needing_action(evaluation.replace(regimes=regimes), hurt) == actions
 
 
-def test_actions_are_for_kinds_that_call_for_one():
-    assert all(KINDS[code].severity != "information" for code in {*ACTIONS, *NEW_THRESHOLDS})
+def test_only_kinds_that_call_for_action_have_a_step():
+    information = [kind for kind in KINDS.values() if kind.severity == "information"]
+    assert information and not any(kind.step or kind.recalibrating_helps for kind in information)

@@ -67,9 +67,9 @@ def test_two_classes_are_judged_at_the_threshold_that_ships(opened, two):
         page.get_by_role("heading", name=title, exact=True).click()
     figures = two.evaluation.shipped.two_classes
     for title in ("Sensitivity", "Specificity", "PPV", "NPV"):
-        share = getattr(figures, title.lower())
+        proportion = getattr(figures, title.lower())
         row = page.locator("tr", has_text=title).filter(has_text=" of ").first.inner_text()
-        assert all(f"{x:.1%}" in row for x in (share.value, *share.interval))
+        assert all(f"{x:.1%}" in row for x in (proportion.value, *proportion.interval))
     for chart in ("ROC curve", "Precision and recall", "Calibration of the positive class"):
         assert page.get_by_alt_text(chart).is_visible()
     assert page.locator(".heatmap").count() == len(two.heatmaps)
@@ -91,7 +91,7 @@ def test_the_probe_alone_is_not_compared_with_itself(opened, alone):
     assert all(name in text for name in alone.evaluation.classes)
 
 
-def test_several_labels_get_a_table_and_their_worst_errors(opened, several):
+def test_a_multi_label_report_has_each_label_s_scores_and_worst_errors(opened, several):
     page = opened(several)
     text, evaluation = unfolded_text(page), several.evaluation
     precision = evaluation.regimes["finetune"].test.mean_average_precision
@@ -117,7 +117,7 @@ def test_paper_shows_the_folded_figures_and_a_line_to_sign(opened, two):
 
 
 @pytest.mark.parametrize("model", [two_classes, several_labels])
-def test_a_model_from_elsewhere_on_a_few_images_of_one_kind(two, model):
+def test_an_outside_model_gets_a_report_from_four_images_of_one_class(two, model):
     test = model(1, 4)
     test = replace(test, targets=0 * test.targets)
     evaluation, _ = evaluated(model(0, 300), test)

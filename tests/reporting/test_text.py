@@ -34,7 +34,7 @@ def test_the_summary_is_short(two):
     assert summary["probe"]["temperature"] == pytest.approx(2, rel=0.2)
 
 
-def test_several_labels_are_summed_up_by_mean_average_precision(several):
+def test_a_multi_label_run_is_summed_up_by_mean_average_precision(several):
     summary = metric_files.summary(several.evaluation)
     assert list(summary["probe"]["val"]) == [*HEADLINE, "mean_average_precision"]
     old, new = (
@@ -50,7 +50,8 @@ def test_a_fine_tune_below_the_probe_is_said_plainly(two):
     printed = details_text(two.evaluation, two.findings)
     assert "The fine-tune is below the probe." in printed
     assert "The bundle holds the probe, chosen by" in printed
-    assert f"duplicates: {HOSTILE}" in printed and "below_probe (fine-tune)" in printed
+    assert re.search(f"- duplicates: .*{re.escape(HOSTILE)} = copy.png", printed)
+    assert "below_probe (fine-tune)" in printed
 
 
 def test_the_probe_alone_is_not_compared_with_itself(alone):
@@ -66,7 +67,7 @@ def test_the_details_are_small_private_and_can_be_read_back(alone, tmp_path):
     assert metric_files.details_json(Evaluation.load(tmp_path / "details.json")) == details
 
 
-def test_plots_for_dvc(two, alone):
+def test_the_plot_files_for_dvc_have_their_columns(two, alone):
     header = "epoch,train_loss,train_accuracy,val_loss,val_accuracy\n"
     assert metric_files.training_csv(two.history).startswith(header + "1,2.0,0.6,1.5,0.65\n")
     assert metric_files.training_csv(alone.history) == header
@@ -93,7 +94,7 @@ def test_one_model_s_text_has_the_figures_of_its_json(model, rows, held_out):
 
 
 @pytest.mark.parametrize(("model", "classes"), [(two_classes, "ab"), (several_labels, "abcde")])
-def test_a_new_metric_is_one_entry(model, classes, alone, monkeypatch, tmp_path):
+def test_a_new_metric_is_one_entry(model, classes, monkeypatch, tmp_path):
     def confidence(results):
         return results.average(lambda each: Mean(each.confidence, (0.0, 1.0)))
 
@@ -107,4 +108,3 @@ def test_a_new_metric_is_one_entry(model, classes, alone, monkeypatch, tmp_path)
     row = f"Mean confidence +{test.sureness_before:.1%} -> {test.sureness_after:.1%}"
     assert re.search(row, closing_text(run.evaluation, []))
     assert "Mean confidence" in render(run)
-    assert re.search("Mean confidence +– -> –", closing_text(alone.evaluation, []))  # an older run

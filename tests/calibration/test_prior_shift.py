@@ -15,12 +15,14 @@ from calitune.decisions.single import estimate_prevalences, shift_to_prevalences
 from calitune.deployment.refit import refit
 
 
-def outputs_of(shares, count, seed=0, offsets=0.0, scale=1.0):
-    """Logits that are calibrated for equal shares, before `offsets` and `scale` spoil them."""
+def outputs_of(prevalences, count, seed=0, offsets=0.0, scale=1.0):
+    """Logits that are calibrated for equal prevalences, before `offsets` and `scale` spoil them."""
     random = np.random.default_rng(seed)
-    targets = random.choice(len(shares), count, p=shares)
-    logits = 1.5 * (1.5 * np.eye(len(shares))[targets] + random.normal(size=(count, len(shares))))
-    task = SingleLabel(tuple("abc"[: len(shares)]))
+    targets = random.choice(len(prevalences), count, p=prevalences)
+    logits = 1.5 * (
+        1.5 * np.eye(len(prevalences))[targets] + random.normal(size=(count, len(prevalences)))
+    )
+    task = SingleLabel(tuple("abc"[: len(prevalences)]))
     return Outputs((logits - offsets) * scale, targets, numbered_rows(count), task)
 
 
@@ -42,7 +44,7 @@ def test_prevalences_are_estimated_without_labels():
 
 
 @pytest.mark.parametrize("rule", ["balanced", "sensitivity"])
-def test_a_new_prevalence_changes_no_label_under_the_other_rules(rule):
+def test_a_prior_shift_changes_no_label_under_a_rule_that_ignores_prevalence(rule):
     calibration = fit_calibration(outputs_of([0.5, 0.5], 500), DecisionParams(rule=rule))
     shifted, site = (
         shift_to_prevalences(calibration, np.array([0.97, 0.03])),

@@ -1,4 +1,4 @@
-"""Several labels an image, from calibration to the verdicts."""
+"""Multi-label classification, from calibration to the verdicts."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from calitune.evaluation.multi import LABEL_SCORES
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.stored import Evaluation
-from tests.evaluation.simulated import evaluated, fitted, messages, several_labels
+from tests.evaluation.simulated import by_code, evaluated, fitted, several_labels
 
 
 def test_each_label_gets_its_own_scale_and_offset_where_it_needs_them():
@@ -39,7 +39,8 @@ def test_labels_stay_at_the_shared_temperature_where_they_need_nothing_else():
 def test_a_label_with_too_few_positives_is_named_and_not_fitted(rule):
     val = several_labels(0, 300, proportions=(0.5, 0.3, 0.01))
     calibration = fitted(replace(val, logits=val.logits + 2), rule=rule)
-    assert "fit 'label2' (on " in messages(calibration.findings)["label_too_rare"]
+    counts = by_code(calibration.findings)["label_too_rare"].counts
+    assert counts == {"label2": (val.targets[:, 2].sum(), 300)}
     assert (calibration.scales[2], calibration.offsets[2]) == (1, 0)
     assert calibration.thresholds.present[2] == 0.5 and calibration.offsets[0] < -0.5
 
@@ -53,11 +54,11 @@ def test_the_rules_give_each_label_a_threshold():
     sensitivity = metrics.recall_score(new.targets, given, average=None)
     assert sensitivity == pytest.approx([0.95] * 5, abs=0.03)
     few = fitted(val.take(np.arange(200)), rule="sensitivity")
-    assert "sensitivity to 'label4':" in messages(few.findings)["sensitivity_unsupported"]
+    assert by_code(few.findings)["sensitivity_unsupported"].classes == ["label4"]
     grouped = fitted(
         replace(val, rows=val.rows.assign(group=np.arange(3000) % 10)), rule="sensitivity"
     )
-    assert "few groups with 'label0'" in messages(grouped.findings)["sensitivity_assumed"]
+    assert by_code(grouped.findings)["sensitivity_assumed"].classes == list(val.classes)
 
 
 def test_an_image_is_referred_when_any_label_is_unsure():
@@ -79,18 +80,18 @@ def test_an_image_is_referred_when_any_label_is_unsure():
 
 def test_a_few_images_do_not_support_referral_however_many_labels_they_have():
     val = several_labels(0, 40, proportions=[0.3] * 30, apart=12)
-    assert "takes 73" in messages(fitted(val).findings)["referral_unsupported"]
+    assert by_code(fitted(val).findings)["referral_unsupported"].needed == 73
     assert decide(fitted(val), val.task, val.logits).unsure.all()
 
 
-def test_knowing_only_the_labels_shares_is_no_better_than_chance():
+def test_knowing_only_the_labels_prevalences_is_no_better_than_chance():
     val = several_labels(0, 500, apart=0.01)
-    assert "no_better_than_chance" in messages(fitted(val).findings)
+    assert "no_better_than_chance" in by_code(fitted(val).findings)
     assert fitted(several_labels(0, 500)).findings == []
 
 
 @pytest.mark.parametrize("unknown", [0, 0.3])
-def test_scores_agree_with_scikit_learn(unknown):
+def test_multi_label_scores_agree_with_scikit_learn(unknown):
     val, test = (several_labels(seed, 400, scale=2, unknown=unknown) for seed in (0, 1))
     test = replace(test, logits=test.logits.round())  # with ties
     evaluation, _ = evaluated(val, test)
@@ -185,14 +186,12 @@ def test_a_label_that_fails_at_another_site_is_named():
     test.logits[:, 2] = -20
     found = evaluated(val, test)[1]
     assert "target_missed" in found
-    assert (
-        "'label2'" in found["class_never_predicted"]
-        and "'label2'" in found["errors_escape_referral"]
-    )
-    assert "for the label 'label2'" in evaluated(val, test, rule="sensitivity")[1]["target_missed"]
+    assert found["class_never_predicted"].rows == {"label2": test.targets[:, 2].sum()}
+    assert "label2" in found["errors_escape_referral"].counts
+    assert evaluated(val, test, rule="sensitivity")[1]["target_missed"].weakest_label == "label2"
 
 
-def test_models_are_compared_by_mean_average_precision():
+def test_multi_label_models_are_compared_by_mean_average_precision():
     def noisy(split, rng, noise):
         return replace(split, logits=split.logits + noise * rng.normal(size=split.logits.shape))
 
@@ -204,11 +203,13 @@ def test_models_are_compared_by_mean_average_precision():
         apart.append(compare_models(worse, first, 200))
     assert alike.count("cannot tell") >= 57
     assert [each.verdict for each in apart].count("worse") >= 54
+    spread = 2 * 1.96 * np.std([each.difference for each in apart])
+    assert np.median([np.ptp(each.interval) for each in apart]) < 1.5 * spread
     precisions = [metrics.average_precision_score(x.targets, x.logits) for x in (worse, first)]
     assert apart[-1].difference == pytest.approx(precisions[0] - precisions[1])
 
 
-def test_the_calibration_survives_its_file_and_keeps_to_its_task(tmp_path):
+def test_a_multi_label_calibration_survives_its_file_and_keeps_to_its_task(tmp_path):
     val = several_labels(0, 200, proportions=(0.5, 0.3))
     fitted(val).save(tmp_path / "calibration.json")
     assert Calibration.load(tmp_path / "calibration.json") == fitted(val)
