@@ -1,9 +1,10 @@
-"""How often each 95% interval holds the truth, in seeded simulations.
+"""How often each 95% interval holds the truth, and how wide it is, in seeded simulations.
 
 For steadier figures, and to see them: SIMULATIONS=1000 pytest -s tests/evaluation/test_coverage.py
 """
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from calitune import fit_temperature
+from calitune import fit_temperature, proportions
+from calitune.core.task import UNKNOWN
 from calitune.evaluation import forecasts, metrics, scores
 from calitune.evaluation.comparison import compare
 from calitune.evaluation.intervals import proportion, temperature_interval
@@ -50,6 +52,10 @@ def proportions_of(split):
     return {name: proportion(hits, split.groups, of) for name, of in scopes.items()}
 
 
+def estimates_of(scored):
+    return {name: (getattr(scored, name), ends) for name, ends in scored.intervals.items()}
+
+
 def truth_of(population, calibration):
     truth = {name: found.value for name, found in proportions_of(population).items()}
     for when, side in (("before", None), ("after", calibration)):
@@ -67,39 +73,82 @@ def truth_of(population, calibration):
     }
 
 
-def check(case, covered, widths):
+def undetected(trials):
+    """The highest rate of an event that so many trials never showed (Clopper and Pearson)."""
+    return 1 - 0.025 ** (1 / trials)
+
+
+def widest_allowed(population, rows, name, spread):
+    """The `spread` of a score over the repeats, plus what mistakes that no sample showed could add.
+
+    A score such as an AUROC of 0.99 hardly varies, and yet a small sample cannot vouch for it.
+    """
+    if name == "temperature":
+        return 2 * spread
+    if name.startswith("ece"):  # its interval also spans its upward bias, which is no spread
+        return 3 * spread
+    units = rows * proportions.independent_units(population.groups, len(population))
+    units /= len(population)
+    if name.startswith("nll"):  # a mistake costs about the log odds against it
+        logits = population.logits if "before" in name else population.logits / 2
+        if population.task.name == "single":
+            logits = np.diff(np.sort(logits)[:, -2:])
+        known = np.mean(population.targets != UNKNOWN)
+        return 1.25 * (spread + np.median(np.abs(logits)) * undetected(known * units))
+    if re.search("auroc|precision|f1|balanced", name):  # these rest on their rarest class
+        prevalences = (population.task.one_hot(population.targets) == 1).mean(axis=0)
+        _, is_one_label, label = name.partition(" of ")
+        # In a mean over K classes, a mistake counts in at most 2 of them.
+        of_mean = prevalences.min() * len(prevalences) / 2
+        units *= prevalences[int(label)] if is_one_label else of_mean
+    return 1.25 * (spread + undetected(int(units)))  # over 1 for a class of four rows or fewer
+
+
+def check(case, runs, truth, widest):
+    """`runs` has each score's (estimate, low, high) per repeat. Gives the median widths."""
     print(f"\n{case}")
-    for name, hits in covered.items():
-        print(
-            f"  {name:24} {np.mean(hits):6.1%} of {len(hits)}, {np.median(widths[name]):.3f} wide"
+    widths, faults = {}, []
+    for name, repeats in runs.items():
+        estimates, lows, highs = np.transpose(repeats)
+        coverage = np.mean((lows <= truth[name]) & (truth[name] <= highs))
+        # The spread is the width of a normal interval with the true standard error.
+        widths[name], spread = np.median(highs - lows), 2 * 1.96 * estimates.std()
+        limit = widest(name, spread)
+        line = (
+            f"  {name:24} {coverage:6.1%} of {len(repeats)}, {widths[name]:.3f} wide; "
+            f"spread {spread:.3f}, limit {limit:.3f}"
         )
-    assert {name: np.mean(hits) for name, hits in covered.items() if np.mean(hits) < 0.9} == {}
+        print(line)
+        if coverage < 0.9 or not widths[name] <= limit:
+            faults.append(line)
+    assert faults == []
+    return widths
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_interval_covers(case):
+def test_single_label_intervals_cover_and_are_not_too_wide(case):
     rows, model = CASES[case]
     calibration = fitted(model(0, rows)).replace(temperature=2.0, outcome="minimum")
-    truth = truth_of(model(10**6, POPULATION, scale=2), calibration)
-    covered, widths = defaultdict(list), defaultdict(list)
+    population = model(10**6, POPULATION, scale=2)
+    truth = truth_of(population, calibration)
+    runs = defaultdict(list)
     for seed in range(RUNS):
         split = model(seed, rows, scale=2)
-        intervals = dict(split_scores(calibration, split, SETTINGS).intervals)
-        intervals |= {name: found.interval for name, found in proportions_of(split).items()}
+        found = estimates_of(split_scores(calibration, split, SETTINGS))
+        found |= {name: (x.value, x.interval) for name, x in proportions_of(split).items()}
         fit = fit_temperature(split.logits, split.targets)
         if fit.outcome == "minimum" and not no_temperature_interval(calibration, split):
             low, high = temperature_interval(split, fit.temperature)
-            intervals["temperature"] = low, high or np.inf
-        for name, interval in intervals.items():
+            found["temperature"] = fit.temperature, (low, high or np.inf)
+        for name, (value, interval) in found.items():
             if interval is not None:
-                covered[name].append(interval[0] <= truth[name] <= interval[1])
-                widths[name].append(interval[1] - interval[0])
+                runs[name].append((value, *interval))
 
-    check(case, covered, widths)
-    assert set(truth) - set(covered) == ({"temperature"} if "10 groups" in case else set())
-    if rows == 1000:  # with enough rows, covering does not come from being wide
-        assert np.median(widths["nll_after"]) < 0.13 and np.median(widths["auroc_after"]) < 0.02
-        assert np.median(widths["balanced_accuracy"]) < 1.15 * np.median(widths["accuracy"])
+    widths = check(case, runs, truth, partial(widest_allowed, population, rows))
+    assert set(truth) - set(runs) == ({"temperature"} if "10 groups" in case else set())
+    if rows == 1000:
+        assert widths["nll_after"] < 0.13 and widths["auroc_after"] < 0.02
+        assert widths["balanced_accuracy"] < 1.15 * widths["accuracy"]
 
 
 LABEL_CASES = {
@@ -112,11 +161,10 @@ LABEL_CASES = {
 
 
 @pytest.mark.parametrize("case", LABEL_CASES)
-def test_every_interval_covers_with_several_labels(case):
+def test_multi_label_intervals_cover_and_are_not_too_wide(case):
     def estimates(split):
         evaluation, _ = evaluate_model(calibration, None, split, SETTINGS)
-        overall = evaluation.regimes["model"].test
-        found = {name: (getattr(overall, name), ends) for name, ends in overall.intervals.items()}
+        found = estimates_of(evaluation.regimes["model"].test)
         for label in (0, -1):  # the commonest and the rarest
             by_score = evaluation.shipped.labels[label].scores.items()
             found |= {f"{name} of {label}": (x.value, x.interval) for name, x in by_score}
@@ -124,20 +172,22 @@ def test_every_interval_covers_with_several_labels(case):
 
     rows, model = LABEL_CASES[case]
     calibration = fitted(model(0, rows)).replace(temperature=2.0, scales=None, offsets=None)
-    truth = estimates(model(10**6, 20_000 if RUNS < 500 else POPULATION, scale=2))
-    covered, widths = defaultdict(list), defaultdict(list)
+    population = model(10**6, 20_000 if RUNS < 500 else POPULATION, scale=2)
+    truth = {
+        name: 0 if name.startswith(("ece_after", "ece of")) else value
+        for name, (value, _) in estimates(population).items()
+    }
+    runs = defaultdict(list)
     for seed in range(RUNS):
-        for name, (_, interval) in estimates(model(seed, rows, scale=2)).items():
+        for name, (value, interval) in estimates(model(seed, rows, scale=2)).items():
             if interval is not None:
-                value = 0 if name.startswith(("ece_after", "ece of")) else truth[name][0]
-                covered[name].append(interval[0] <= value <= interval[1])
-                widths[name].append(interval[1] - interval[0])
-    check(case, covered, widths)
-    assert {"mean_average_precision", "average_precision of -1"} <= set(covered)
+                runs[name].append((value, *interval))
+    check(case, runs, truth, partial(widest_allowed, population, rows))
+    assert {"mean_average_precision", "average_precision of -1"} <= set(runs)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_interval_of_a_difference_covers(case):
+def test_the_interval_of_a_difference_covers_and_is_not_too_wide(case):
     """Where the truth is no difference, a miss is a false verdict."""
 
     def pairs(split, seed):
@@ -154,11 +204,11 @@ def test_the_interval_of_a_difference_covers(case):
     rows, model = CASES[case]
     population = pairs(model(10**6, POPULATION), 10**6)
     truth = {name: new.mean() - old.mean() for name, (new, old) in population.items()}
-    covered, widths = defaultdict(list), defaultdict(list)
+    truth |= {name: 0 for name in truth if "alike" in name}
+    runs = defaultdict(list)
     for seed in range(RUNS):
         split = model(seed, rows)
         for name, pair in pairs(split, seed).items():
-            low, high = compare(*pair, split.groups, higher_is_better=False).interval
-            covered[name].append(low <= (0 if "alike" in name else truth[name]) <= high)
-            widths[name].append(high - low)
-    check(case, covered, widths)
+            found = compare(*pair, split.groups, higher_is_better=False)
+            runs[name].append((found.difference, *found.interval))
+    check(case, runs, truth, lambda name, spread: 2 * spread)
