@@ -111,8 +111,7 @@ def side_by_side(title: str, columns: dict[str, dict[str, str]]) -> str:
 
 def _shipped(evaluation: Evaluation) -> list[str]:
     shipped = evaluation.shipped
-    if shipped is None:
-        return [words.which_model(evaluation)]
+    assert shipped is not None
     sentences = [words.which_model(evaluation), words.how_good(evaluation)]
     if shipped.labels:
         sentences.append(words.NO_SETS)
