@@ -100,8 +100,8 @@ def widest_allowed(population, rows, name, spread):
         _, is_one_label, label = name.partition(" of ")
         # In a mean over K classes, a mistake counts in at most 2 of them.
         of_mean = prevalences.min() * len(prevalences) / 2
-        units *= prevalences[int(label)] if is_one_label else of_mean
-    return 1.25 * (spread + undetected(int(units)))  # over 1 for a class of four rows or fewer
+        units = min(units, rows * (prevalences[int(label)] if is_one_label else of_mean))
+    return 1.25 * (spread + undetected(int(units)))  # can pass 1 for a class of a few rows
 
 
 def check(case, runs, truth, widest):
