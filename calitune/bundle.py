@@ -65,7 +65,7 @@ class Bundle(Versioned):
     task_name: TaskName = "single"
     preprocessing: Preprocessing
     calibration: Calibration
-    familiarity: Familiarity | None = None  # without it, no features make an image unfamiliar
+    familiarity: Familiarity | None = None  # None turns off out-of-distribution detection
     provenance: Provenance
 
     @property
@@ -110,7 +110,7 @@ def write_bundle(
     features: np.ndarray,
     fold_features: Sequence[np.ndarray] = (),
 ) -> Bundle:
-    """Pack the saved `model` of `regime`, whose `features` of the pool show what is ordinary."""
+    """Pack the saved `model` of `regime`. Its `features` of the pool fit the familiarity test."""
     card, calibration = Card.load(model / CARD), calibrations[regime]
     provenance = Provenance(
         regime=regime,
@@ -140,11 +140,10 @@ def with_familiarity(
     widths: Sequence[int],
     fold_features: Sequence[np.ndarray] = (),
 ) -> tuple[Bundle, FeatureStatistics[np.ndarray] | None]:
-    """The arguments are those of `PoolFeatures`."""
+    """The bundle with out-of-distribution thresholds, and its statistics. See `PoolFeatures`."""
     proportion = bundle.calibration.decision.unfamiliar_share
-    if fitted := PoolFeatures(pool, features, widths, bundle.is_finetuned, fold_features).fit(
-        proportion
-    ):
+    known = PoolFeatures(pool, features, widths, bundle.is_finetuned, fold_features)
+    if fitted := known.fit(proportion):
         familiarity, statistics = fitted
         digest = hashlib.sha256(statistics.to_bytes()).hexdigest()
         provenance = bundle.provenance.replace(statistics_sha256=digest)
@@ -166,7 +165,7 @@ def without_familiarity(bundle: Bundle) -> Bundle:
 def save_bundle(
     folder: Path, bundle: Bundle, model: Path, statistics: FeatureStatistics[np.ndarray] | None
 ) -> None:
-    """`model` is the folder that has the weights and their card."""
+    """Write the bundle's folder atomically, copying the weights and their card from `model`."""
     with atomic(folder) as scratch:
         bundle.save(scratch / INDEX)
         for name in (CARD, WEIGHTS):
@@ -176,7 +175,7 @@ def save_bundle(
 
 
 def open_bundle(folder: Path) -> Bundle:
-    """The bundle's description, once its files are known to belong together."""
+    """Read bundle.json, and check the other files against its digests and classes."""
     if folder.suffix.lower() == ".onnx" and folder.is_file():
         raise CalituneError(f"{folder} is an exported graph, and this needs the bundle's folder.")
     if not (folder / INDEX).is_file():
@@ -207,7 +206,7 @@ def read_statistics(folder: Path, bundle: Bundle) -> FeatureStatistics[np.ndarra
 def unfamiliar_in_validation(
     folder: Path, pool: "Pool", features: np.ndarray, fold_features: Sequence[np.ndarray] = ()
 ) -> np.ndarray | None:
-    """Whether the bundle would refer each validation row if it were new. None if it never does."""
+    """Whether each validation row is unfamiliar, judged out of fold. None without thresholds."""
     bundle = open_bundle(folder)
     if bundle.familiarity is None:
         return None

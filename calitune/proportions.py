@@ -1,4 +1,4 @@
-"""The interval of a proportion. Rows of one group are not independent, so groups count."""
+"""Confidence intervals of proportions, and design effects for rows that are clustered in groups."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import gammaincinv, ndtri, stdtrit
 
 ALPHA = 0.05  # intervals are 95%
-FEW = 3  # so few events that Wilson's interval needs mending
+FEW_EVENTS = 3  # up to here, Wilson's interval covers too seldom
 
 Interval = tuple[float, float]
 
@@ -14,12 +14,12 @@ Interval = tuple[float, float]
 def proportion_interval(
     hits: np.ndarray, groups: np.ndarray | None = None, alpha: float = ALPHA
 ) -> Interval:
-    """The interval of the proportion of (N,) booleans that are true."""
+    """Wilson's interval of the mean of (N,) booleans, at the groups' effective sample size."""
     return wilson(float(hits.mean()), _effective_rows(hits, groups, alpha), alpha)
 
 
 def wilson(proportion: float, rows: float, alpha: float = ALPHA) -> Interval:
-    """Wilson's interval, with the mend of Brown, Cai and DasGupta (2001) near 0 and 1."""
+    """Wilson's score interval, modified near 0 and 1 (Brown, Cai and DasGupta, 2001)."""
     return _lower_end(proportion, rows, alpha), 1 - _lower_end(1 - proportion, rows, alpha)
 
 
@@ -31,25 +31,25 @@ def _lower_end(proportion: float, rows: float, alpha: float) -> float:
     half = z * math.sqrt(proportion * (1 - proportion) / rows + z**2 / (4 * rows**2))
     end = (centre - half) / (1 + z**2 / rows)
     events = proportion * rows
-    if events <= FEW + 1e-9:  # Wilson's end is too high there; Poisson's is not
+    if events <= FEW_EVENTS + 1e-9:  # Wilson's end is too high there; Poisson's is not
         end = min(end, gammaincinv(events, alpha) / rows)
     return max(float(end), 0.0)
 
 
 def rows_without_a_mistake(target: float) -> int:
-    """How many it takes for the interval of their accuracy to reach `target`."""
+    """The fewest rows, all correct, for which Wilson's lower bound on accuracy reaches `target`."""
     return math.ceil(ndtri(1 - ALPHA / 2) ** 2 * target / (1 - target))
 
 
 def _effective_rows(hits: np.ndarray, groups: np.ndarray | None, alpha: float) -> float:
-    """How many independent rows would measure this proportion as precisely as the groups do."""
+    """The effective sample size: how many independent rows would be as precise as these."""
     rows = len(hits)
     group = numbered(groups, rows)
     effective = rows / design_effect(hits, group)
     if hits.all() or not hits.any() or group.max() + 1 in (1, rows):
         return effective
     # Few groups give their variance only roughly (Korn and Graubard, 1998).
-    return effective * (student(rows, alpha) / student(even_units(group), alpha)) ** 2
+    return effective * (t_critical(rows, alpha) / t_critical(effective_groups(group), alpha)) ** 2
 
 
 def design_effect(hits: np.ndarray, group: np.ndarray) -> float:
@@ -70,13 +70,13 @@ def design_effect(hits: np.ndarray, group: np.ndarray) -> float:
     return (informative * measured + prior) / (informative + 1)
 
 
-def even_units(group: np.ndarray) -> float:
-    """How many groups of one size these groups are worth; at least the 2 that a variance needs."""
+def effective_groups(group: np.ndarray) -> float:
+    """The effective number of equal-sized groups; at least the 2 that a variance needs."""
     return max(len(group) / typical_size(group), 2)
 
 
-def student(units: float, alpha: float = ALPHA) -> float:
-    """The standard errors that an interval reaches either way, when `units` values gave them."""
+def t_critical(units: float, alpha: float = ALPHA) -> float:
+    """The two-sided critical value of Student's t for a sample of `units` values."""
     return float(stdtrit(units - 1, 1 - alpha / 2))
 
 
@@ -85,13 +85,13 @@ def numbered(groups: np.ndarray | None, rows: int) -> np.ndarray:
     return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
-def among(groups: np.ndarray | None, chosen: np.ndarray) -> np.ndarray | None:
-    return None if groups is None else groups[chosen]
+def among(groups: np.ndarray | None, mask: np.ndarray) -> np.ndarray | None:
+    return None if groups is None else groups[mask]
 
 
-def of_cells(groups: np.ndarray | None, chosen: np.ndarray) -> np.ndarray:
-    """The group of each of the (N, K) cells that are `chosen`. One row's cells are never apart."""
-    return np.asarray(numbered(groups, len(chosen))[np.nonzero(chosen)[0]])
+def of_cells(groups: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
+    """The group of each cell in the (N, K) `mask`. The cells of one row always share a group."""
+    return np.asarray(numbered(groups, len(mask))[np.nonzero(mask)[0]])
 
 
 def independent_units(groups: np.ndarray | None, rows: int) -> int:
@@ -116,5 +116,5 @@ def intraclass_correlation(values: np.ndarray, group: np.ndarray) -> float:
 
 
 def kish_design_effect(group: np.ndarray, correlation: float) -> float:
-    """How many rows are worth one independent row (Kish)."""
+    """Kish's design effect, from the groups' sizes and their intraclass correlation."""
     return 1 + (typical_size(group) - 1) * correlation

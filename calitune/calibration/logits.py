@@ -1,4 +1,4 @@
-"""The one gate for logits and labels, so that the rest of the package can trust its arrays."""
+"""Input validation for logits and labels, and the conversion of probabilities to logits."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarra
     matrix = as_matrix(logits, "logits")
     _require_finite(matrix)
     if are_probabilities(matrix):
-        shape = "every row sums to 1" if matrix.shape[1] > 1 else "there is one a row"
+        shape = "every row sums to 1" if matrix.shape[1] > 1 else "there is one per row"
         raise CalituneError(
             f"these look like probabilities, not logits: all lie in [0, 1] and {shape}, "
             "allowing for rounding, percent, and a small number added to each. "
@@ -31,7 +31,7 @@ def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarra
 
 
 def checked_multi_label(matrix: np.ndarray, targets: np.ndarray, probabilities: bool) -> np.ndarray:
-    """(N, K) logits, one a label, from logits or from each label's own `probabilities`."""
+    """(N, K) logits, one per label, from logits or from each label's own `probabilities`."""
     _require_finite(matrix)
     if matrix.shape != targets.shape:
         raise CalituneError(f"logits have shape {matrix.shape}, and labels {targets.shape}.")
@@ -45,28 +45,28 @@ def checked_multi_label(matrix: np.ndarray, targets: np.ndarray, probabilities: 
                 "percent. Give `calitune calibrate` the option --probabilities."
             )
         return matrix
-    absent, present = logits_from_probabilities(cells, cells_a_row=matrix.shape[1]).T
+    absent, present = logits_from_probabilities(cells, cells_per_row=matrix.shape[1]).T
     return (present - absent).reshape(matrix.shape)
 
 
-def logits_from_probabilities(probabilities: ArrayLike, cells_a_row: int = 1) -> np.ndarray:
+def logits_from_probabilities(probabilities: ArrayLike, cells_per_row: int = 1) -> np.ndarray:
     """(N, K) logits whose softmax is `probabilities`; one column is the second class's.
 
-    That column may list a table's cells, and `cells_a_row` then lets a message name the row.
+    That column may list a table's cells, and `cells_per_row` then lets a message name the row.
     """
     given = as_matrix(probabilities, "probabilities")
     _require_finite(given)
     matrix = given.astype(np.float64)
     if added := _added_to_each(given):
         progress.say(f"Every probability had {added:g} added to it, which was taken off.")
-        # As the file holds it: the smallest probabilities lie in that number's last digits.
+        # In the file's own precision, or rounding would swamp the smallest probabilities.
         matrix = (matrix - min(given.dtype.type(added), given.min())).clip(0)
     elif _are_percentages(matrix) or (np.isin(matrix, (0, 100)).all() and matrix.any()):
         progress.say("The probabilities are in percent, and were divided by 100.")
         matrix /= 100
     if len(faulty := np.flatnonzero(~_rows_of_probabilities(matrix))):
         raise CalituneError(
-            f"row {faulty[0] // cells_a_row} (counting from 0) does not hold probabilities: "
+            f"row {faulty[0] // cells_per_row} (counting from 0) does not hold probabilities: "
             f"they lie in [0, 1]{' and sum to 1' if matrix.shape[1] > 1 else ''}."
         )
     if matrix.shape[1] == 1:
@@ -79,7 +79,7 @@ def logits_from_probabilities(probabilities: ArrayLike, cells_a_row: int = 1) ->
 
 
 def are_probabilities(matrix: np.ndarray) -> bool:
-    """Also when they are rounded, in percent, or have a small number added."""
+    """Whether the rows are probabilities, even if rounded, in percent, or plus a small epsilon."""
     if matrix[0].min() < 0:  # this settles it for nearly all logits, and spares a pass
         return False
     is_converted = _added_to_each(matrix) > 0 or _are_percentages(matrix)
@@ -102,17 +102,17 @@ def _added_to_each(matrix: np.ndarray) -> float:
 def _are_percentages(matrix: np.ndarray) -> bool:
     if matrix.min() < 0 or not 1 + LARGEST_ADDED < matrix.max() <= 100:
         return False
-    if matrix.shape[1] == 1:  # a logit that is never negative, and so large, is none
+    if matrix.shape[1] == 1:  # real logits this large would have negative ones among them
         return len(matrix) >= 10 and matrix.max() > 50
-    is_certain = np.isin(matrix, (0, 100)).all()  # which logits in examples often are
-    return not is_certain and bool(_rows_of_probabilities(matrix / 100).all())
+    is_one_hot = np.isin(matrix, (0, 100)).all()  # as made-up logits often are
+    return not is_one_hot and bool(_rows_of_probabilities(matrix / 100).all())
 
 
 def _rows_of_probabilities(matrix: np.ndarray) -> np.ndarray:
     in_range = (matrix.min(axis=1) >= 0) & (matrix.max(axis=1) <= 1 + LARGEST_ADDED)
     if matrix.shape[1] == 1 or not in_range.any():
         return in_range
-    # Rounding moves each value by up to half a step, and so the sum by that much a class.
+    # Rounding moves each value by up to half a step, and so the sum by that much per class.
     steps = [step for step in (0.1, 0.01, 0.001) if _are_multiples(matrix, step)]
     tolerance = max(SUM_TOLERANCE, matrix.shape[1] * max(steps, default=0) / 2)
     return in_range & (np.abs(matrix.sum(axis=1, dtype=np.float64) - 1) <= tolerance + 1e-6)
@@ -141,7 +141,7 @@ def _checked_labels(labels: ArrayLike, rows: int, classes: int) -> np.ndarray:
         array = array[:, 0]
     if array.ndim != 1:
         raise CalituneError(
-            f"labels have shape {array.shape}; they must be one class index a row, not one-hot."
+            f"labels have shape {array.shape}; they must be one class index per row, not one-hot."
         )
     if len(array) != rows:
         raise CalituneError(f"there are {rows} rows of logits and {len(array)} labels.")

@@ -1,4 +1,4 @@
-"""The numerical work behind `temperature.py`: a root finder, and sums over the logits' gaps."""
+"""The numerics of `temperature.py`: Newton's method, and the softmax's moments in chunks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ CHUNK = 131_072  # values at a time: the scratch arrays stay in the processor's 
 LARGE = 4_000_000  # values from which speed matters more than the sixth digit
 TOLERANCE = 1e-4  # Newton's error after a step is about the square of that step
 
-Equation = Callable[[float], tuple[float, float]]  # β to a rising value and its derivative
+Equation = Callable[[float], tuple[float, float]]  # an increasing f, as β -> (f(β), f'(β))
 
 
 def root(equation: Equation, start: float, spread: float, tolerance: float = TOLERANCE) -> float:
@@ -30,11 +30,11 @@ def root(equation: Equation, start: float, spread: float, tolerance: float = TOL
 
 def chunked_gaps(logits: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """A few rows at a time, each logit's distance below its row's largest."""
-    single = logits.size > LARGE and logits.itemsize <= 4
+    in_float32 = logits.size > LARGE and logits.itemsize <= 4
     count = max(1, CHUNK // logits.shape[1])
     for first in range(0, len(logits), count):
         rows = slice(first, first + count)
-        chunk = logits[rows].astype(np.float32 if single else np.float64, copy=False)
+        chunk = logits[rows].astype(np.float32 if in_float32 else np.float64, copy=False)
         yield rows, chunk.max(axis=1, keepdims=True) - chunk
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from calitune.calibration.temperature import TemperatureFit, fit_temperature
 from calitune.core.outputs import Outputs
 
-OFFSET_DEVIATION = 2.0  # of the offsets' prior, which keeps that of an absent class finite
+OFFSET_DEVIATION = 2.0  # of the normal prior, which keeps an absent class's offset finite
 
 
 def fit_temperature_given(offsets: np.ndarray, outputs: Outputs, start: float) -> TemperatureFit:
@@ -35,13 +35,13 @@ def fit_offsets(outputs: Outputs, centre: np.ndarray) -> tuple[TemperatureFit, n
     rows, classes = np.arange(len(outputs)), len(outputs.classes)
 
     def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
-        sharpness, offsets = values[0], values[1:]
-        logs = outputs.task.log_probabilities(sharpness * scaled + offsets)
-        excess = np.exp(logs)
-        excess[rows, outputs.targets] -= 1
-        pull = (offsets - centre) / OFFSET_DEVIATION**2
-        loss = -logs[rows, outputs.targets].sum() + pull @ (offsets - centre) / 2
-        return loss, np.r_[(excess * scaled).sum(), excess.sum(axis=0) + pull]
+        scale, offsets = values[0], values[1:]
+        logs = outputs.task.log_probabilities(scale * scaled + offsets)
+        residuals = np.exp(logs)
+        residuals[rows, outputs.targets] -= 1
+        of_prior = (offsets - centre) / OFFSET_DEVIATION**2
+        loss = -logs[rows, outputs.targets].sum() + of_prior @ (offsets - centre) / 2
+        return loss, np.r_[(residuals * scaled).sum(), residuals.sum(axis=0) + of_prior]
 
     bounds = [(0.1, 10), *[(None, None)] * classes]
     found = minimize(loss_and_gradient, np.r_[1, centre], jac=True, bounds=bounds).x

@@ -21,11 +21,11 @@ def implied_prevalences(calibrated: np.ndarray, val: Outputs, expected: np.ndarr
     present, targets, counts = np.unique(val.targets, return_inverse=True, return_counts=True)
     probabilities = softmax(calibrated[:, present] + np.log(counts / expected[present]), axis=1)
     first_rows = counts.cumsum() - counts
-    flows = np.add.reduceat(probabilities[targets.argsort()], first_rows)  # from a class, to one
+    flows = np.add.reduceat(probabilities[targets.argsort()], first_rows)  # true × predicted
     own = flows.diagonal()
     gained, lost = flows.sum(axis=0) - own, counts - own
 
-    # The variance of their difference, as the probabilities have it or as the labels do.
+    # The variance of gained − lost: the larger of the model-based and the empirical estimate.
     squares = (probabilities**2).sum(axis=0)
     variance = np.maximum(gained + own - squares, squares + counts - 2 * own).clip(1)
     variance *= design_effect(probabilities.argmax(1) == targets, numbered(val.groups, len(val)))
@@ -45,17 +45,17 @@ def implied_prevalences(calibrated: np.ndarray, val: Outputs, expected: np.ndarr
 def moved_thresholds(
     thresholds: ArrayLike, steps: ArrayLike, scales: ArrayLike = 1.0
 ) -> np.ndarray:
-    """Thresholds that flag the same images once the log odds are scaled, and then stepped."""
+    """Map thresholds through log odds -> scales · log odds + steps, so that no decision changes."""
     unchanged = np.isclose(steps, 0) & np.isclose(scales, 1)
     return np.where(unchanged, thresholds, expit(np.multiply(scales, logit(thresholds)) + steps))
 
 
 def likeliest_prevalences(prevalences: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """(K,) among rows that were calibrated for `prevalences`, by EM (Saerens et al., 2002)."""
+    """(K,) the class prior of unlabelled rows, by EM from the old one (Saerens et al., 2002)."""
     likelihoods = probabilities / prevalences
     for _ in range(1000):
         weighted = likelihoods * prevalences
-        # Half a row more of each, so that a class which this batch lacks stays possible.
+        # A pseudocount of a half, so that a class which this batch lacks stays possible.
         counts = (weighted / weighted.sum(axis=1, keepdims=True)).sum(axis=0) + 0.5
         before, prevalences = prevalences, counts / counts.sum()
         if np.abs(prevalences - before).max() < 1e-7:

@@ -62,7 +62,7 @@ def _fit(logits: np.ndarray, labels: np.ndarray) -> TemperatureFit:
 
     start, tolerance = 2 / spread, newton.TOLERANCE
     if logits.size > newton.LARGE and len(labels) > WARM_START_STRIDE:
-        # From a sample's answer, two passes over all the rows are usually enough.
+        # Warm-started from a subsample's fit, two passes over all the rows are usually enough.
         sample = _fit(logits[::WARM_START_STRIDE], labels[::WARM_START_STRIDE])
         start, tolerance = 1 / sample.temperature, WARM_START_TOLERANCE
     return TemperatureFit(1 / newton.root(slope, start, spread, tolerance), "minimum")

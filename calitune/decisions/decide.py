@@ -1,6 +1,6 @@
-"""From logits to what a user is told. Prediction and evaluation both call `decide`.
+"""From logits to labels, referrals and prediction sets, for prediction and evaluation alike.
 
-It serves in a small install, so it needs NumPy alone. The ONNX graph is traced through the same
+It imports only NumPy, to suit an install for serving. The ONNX graph is traced through the same
 code, with `xp` standing for NumPy or torch.
 """
 
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Decisions(Generic[Array]):
-    """With several labels an image, `labels` is (N, K) of 0 and 1, `confidence` is that of the
-    least sure answer, and a set holds the labels that are given or too unsure to be ruled out.
+    """What is decided for N rows. For multi-label, `labels` is (N, K) of 0 and 1, `confidence` is
+    the lowest over the labels, and a set holds those that are given or too unsure to rule out.
     """
 
     probabilities: Array  # (N, K)
     labels: Array  # (N,) by the rule
     confidence: Array  # (N,) the probability of that label, which need not be the largest
-    unsure: Array  # (N,) whether the confidence is too low to go without a person
+    unsure: Array  # (N,) whether the confidence is below the referral threshold
     sets: Array  # (N, K) whether each class is in the row's prediction set
 
 
@@ -49,7 +49,7 @@ def decide(calibration: Calibration, task: Task, logits: np.ndarray) -> Decision
 
 
 @dataclass(frozen=True)
-class OneClass:
+class SingleLabelDecider:
     calibration: Calibration
 
     def on_arrays(self, logits: np.ndarray, probabilities: np.ndarray) -> Decisions[np.ndarray]:
@@ -77,7 +77,7 @@ class OneClass:
 
 
 @dataclass(frozen=True)
-class EachLabel:
+class MultiLabelDecider:
     calibration: Calibration
 
     def on_arrays(self, logits: np.ndarray, probabilities: np.ndarray) -> Decisions[np.ndarray]:
@@ -99,10 +99,13 @@ class EachLabel:
         return Decisions(probabilities, given, xp.amin(confidence, 1), xp.any(unsure, 1), sets)
 
 
-TASK_DECIDERS: dict[TaskName, type[OneClass | EachLabel]] = {"single": OneClass, "multi": EachLabel}
+TASK_DECIDERS: dict[TaskName, type[SingleLabelDecider | MultiLabelDecider]] = {
+    "single": SingleLabelDecider,
+    "multi": MultiLabelDecider,
+}
 
 
 def _unsure(confidence: Array, calibration: Calibration) -> Array:
-    """Without a threshold no confidence is known to be enough."""
+    """Whether the confidence is below the referral threshold. Without one, it always is."""
     least = calibration.least_confidence
     return confidence < (np.inf if least is None else least)

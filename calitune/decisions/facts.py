@@ -1,4 +1,4 @@
-"""The facts of each finding about what the calibration's rows can support."""
+"""The facts of each finding about what the validation rows can support."""
 
 from typing import Literal
 

@@ -33,7 +33,7 @@ def sample_of(split: Outputs, held_out: bool = False) -> Sample:
 
 
 def find_problems(calibration: Calibration, val: Outputs, regime: str | None) -> Iterator[Facts]:
-    """`regime` is None for a model from outside a pipeline."""
+    """The findings about a calibration. `regime` is None for a model from outside a pipeline."""
     sample = sample_of(val)
     probabilities = decide(calibration, val.task, val.logits).probabilities
     if sample.units < SMALL:
@@ -92,7 +92,7 @@ def _labels_beat_chance(probabilities: np.ndarray, targets: np.ndarray) -> bool:
     rows = np.maximum(known.sum(axis=0), 1)
     sides = (probabilities, targets == 1)
     predicted, actual = (known * (side - side.sum(axis=0, where=known) / rows) for side in sides)
-    agreement = (predicted * actual).sum(axis=1)  # by row, since a row's labels go together
+    agreement = (predicted * actual).sum(axis=1)  # by row: a row's labels are correlated
     return bool(agreement.sum() > CHANCE_Z * np.linalg.norm(agreement) + 1e-12)
 
 
@@ -114,8 +114,8 @@ def _about_sets(
     calibration: Calibration, probabilities: np.ndarray, val: Outputs
 ) -> Iterator[Facts]:
     coverage, by_class = calibration.decision.coverage, calibration.thresholds.conformal_by_class
-    of_truth = probabilities[np.arange(len(val)), val.targets]
-    own = single.class_set_thresholds(of_truth, val, coverage) if by_class else []
+    true_probability = probabilities[np.arange(len(val)), val.targets]
+    own = single.class_set_thresholds(true_probability, val, coverage) if by_class else []
     rare = [label for label, threshold in enumerate(own) if threshold is None]
     if rare or by_class is None:
         yield facts.CoverageUnsupported(

@@ -1,4 +1,4 @@
-"""Fit a calibration. Validation chooses everything; held-out data never comes here."""
+"""Fit the temperature and the decision thresholds, on validation data alone."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -25,17 +25,17 @@ class Calibrator(Protocol):
         """Drafts for a new site, with the old thresholds. A second draft has new class offsets."""
 
     def choose_thresholds(self, calibration: Calibration, val: Outputs) -> Thresholds:
-        """Where `val` has too few rows of a class, the calibration's own threshold stays."""
+        """Thresholds for the targets. A class with too few rows in `val` keeps its present one."""
 
     def estimate_prevalences(
         self, calibration: Calibration, probabilities: np.ndarray
     ) -> np.ndarray:
-        """(K,) among unlabelled rows, from their calibrated probabilities."""
+        """(K,) the prevalences among unlabelled rows, from their calibrated probabilities."""
 
     def complete_prevalences(
         self, calibration: Calibration, classes: Sequence[str], stated: Mapping[str, float]
     ) -> np.ndarray:
-        """(K,) from those that a user has `stated`."""
+        """(K,) every class's prevalence, given those that a user has `stated`."""
 
     def shift_to_prevalences(
         self, calibration: Calibration, prevalences: np.ndarray

@@ -1,4 +1,4 @@
-"""Calibration with several labels an image: sigmoid(scale · logit / temperature + offset).
+"""Multi-label calibration: sigmoid(scale · logit / temperature + offset).
 
 The labels share one temperature. Each has a scale, an offset and a threshold of its own.
 """
@@ -30,14 +30,14 @@ def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
     known = val.targets != UNKNOWN
     if not known.any():
         raise CalituneError("every label of every validation image is unknown.")
-    # Each known cell is a row of two classes.
+    # Each known cell counts as one binary example.
     fit = fit_temperature(val.logits[known], val.targets[known])
     scales, offsets = np.ones(len(val.classes)), np.zeros(len(val.classes))
     if fit.outcome == "minimum":
         scales, offsets = fit_scales_and_offsets(val, fit.temperature)
     frequencies = _prevalences_in(val.targets)
-    failing_all = np.where(can_be_fitted(val.targets), frequencies, EVEN_ODDS)
-    fallback = NO_THRESHOLDS.replace(present=failing_all.tolist())
+    if_unfitted = np.where(can_be_fitted(val.targets), frequencies, EVEN_ODDS)
+    fallback = NO_THRESHOLDS.replace(present=if_unfitted.tolist())
     return Calibration(
         task_name=val.task.name,
         temperature=fit.temperature,
@@ -57,38 +57,38 @@ def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
 def refit_probabilities(
     old: Calibration, site: Outputs, decision: DecisionParams
 ) -> list[Calibration]:
-    """Labels that can be fitted go to the site's prevalences, and are then fitted from there."""
+    """Shift each label with enough rows to the site's prevalence, and Platt-scale it from there."""
     fitted = can_be_fitted(site.targets)
-    here = np.where(fitted, _prevalences_in(site.targets), old.frequencies)
-    stretch, steps = np.ones(len(here)), logit(here) - logit(old.frequencies)
+    prevalences = np.where(fitted, _prevalences_in(site.targets), old.frequencies)
+    scales, steps = np.ones(len(prevalences)), logit(prevalences) - logit(old.frequencies)
     temperature, outcome = old.temperature, old.outcome
     if fitted.any():
         targets = np.where(fitted, site.targets, UNKNOWN)
         start = replace(site, logits=old.applied(site.logits) + steps, targets=targets)
-        more = fit_probabilities(start, decision)
-        stretch = np.where(fitted, np.array(more.scales) / more.temperature, 1)
-        steps, outcome = stretch * steps + np.array(more.offsets), more.outcome
+        refit = fit_probabilities(start, decision)
+        scales = np.where(fitted, np.array(refit.scales) / refit.temperature, 1)
+        steps, outcome = scales * steps + np.array(refit.offsets), refit.outcome
         if fitted.all():  # otherwise the shared temperature would move the other labels too
-            temperature *= more.temperature
+            temperature *= refit.temperature
 
     assert old.thresholds.present is not None
-    present = prior_shift.moved_thresholds(old.thresholds.present, steps, stretch)
+    present = prior_shift.moved_thresholds(old.thresholds.present, steps, scales)
     if decision.rule != old.decision.rule:
-        present = RULES[decision.rule].label_thresholds(here, lambda: here)
+        present = RULES[decision.rule].label_thresholds(prevalences, lambda: prevalences)
     draft = old.replace(
         temperature=temperature,
-        scales=(stretch * np.array(old.scales or 1.0) * (temperature / old.temperature)).tolist(),
-        offsets=(stretch * np.array(old.offsets or 0.0) + steps).tolist(),
+        scales=(scales * np.array(old.scales or 1.0) * (temperature / old.temperature)).tolist(),
+        offsets=(scales * np.array(old.offsets or 0.0) + steps).tolist(),
         outcome=outcome,
         decision=decision,
         thresholds=old.thresholds.replace(present=present.tolist()),
-        frequencies=here.tolist(),
+        frequencies=prevalences.tolist(),
     )
     return [draft]
 
 
 def _prevalences_in(targets: np.ndarray) -> np.ndarray:
-    """(K,) with half a row more of each kind, which keeps them between 0 and 1."""
+    """(K,) each label's prevalence, with a pseudocount of a half to keep it off 0 and 1."""
     return ((targets == 1).sum(axis=0) + 0.5) / ((targets != UNKNOWN).sum(axis=0) + 1)
 
 
@@ -102,7 +102,7 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     by_rule = calibration.rule.label_thresholds(np.array(calibration.frequencies), for_sensitivity)
     present = np.where(can_be_fitted(val.targets), by_rule, np.array(earlier.present))
     thresholds = NO_THRESHOLDS.replace(present=present.tolist())
-    # The target is for the answers, yes or no, on images whose least sure answer is sure enough.
+    # Accuracy is counted per cell, but a whole image is referred, by its least confident label.
     decisions = decide(calibration.replace(thresholds=thresholds), val.task, val.logits)
     known = val.targets != UNKNOWN
     referral = referral_threshold(
@@ -129,7 +129,7 @@ def label_sensitivities(calibration: Calibration, val: Outputs) -> np.ndarray:
 
 
 def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) -> np.ndarray:
-    """Each label is a pair of classes, present and absent."""
+    """(K,) by EM for each label separately, as a binary problem."""
     pairs = [
         prior_shift.likeliest_prevalences(np.r_[old, 1 - old], np.c_[present, 1 - present])
         for old, present in zip(calibration.frequencies, probabilities.T, strict=True)
@@ -140,13 +140,13 @@ def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) ->
 def complete_prevalences(
     calibration: Calibration, classes: Sequence[str], stated: Mapping[str, float]
 ) -> np.ndarray:
-    """The labels have no common total, so those that are not stated stay as they were."""
+    """Labels that are not stated keep their prevalences, which need not sum to 1."""
     return np.array(list(map(stated.get, classes, calibration.frequencies)))
 
 
 def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> Calibration:
     thresholds, before = calibration.thresholds, np.array(calibration.frequencies)
-    # These values are those of a label that no image was known to have, or to lack.
+    # A label that was unknown in every row has these defaults, and no prevalence to shift from.
     unmeasured = (before == EVEN_ODDS) & (np.array(calibration.offsets) == 0)
     unmeasured &= any(finding.code == "label_too_rare" for finding in calibration.findings)
     caveat = ThresholdsUnchecked(unshifted=int((unmeasured & (prevalences != before)).sum()))

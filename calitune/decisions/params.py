@@ -37,7 +37,7 @@ class DecisionParams(Section):
         if not TASKS[task_name].exclusive:
             if name is not None:
                 raise CalituneError(
-                    f"decision.positive_class is {name!r}, but with several labels an image every "
+                    f"decision.positive_class is {name!r}, but in a multi-label task every "
                     "label is a positive class of its own. Leave it unset."
                 )
             return

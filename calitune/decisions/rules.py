@@ -24,10 +24,10 @@ class Fitted(NamedTuple):
 class Rule(ABC):
     name: ClassVar[str]  # as `decision.rule` takes it
     title: ClassVar[str]
-    sentence: ClassVar[str]  # what the rule does with one class an image
+    sentence: ClassVar[str]  # what the rule does in a single-label task
     multi_label_sentence: ClassVar[str]
 
-    needs_two_classes: ClassVar[bool] = False  # with several labels, each is such a pair
+    needs_two_classes: ClassVar[bool] = False  # in a multi-label task, each label is binary
     picks_most_probable: ClassVar[bool] = False
     targets_sensitivity: ClassVar[bool] = False  # whether it follows decision.target_sensitivity
     # Whether its thresholds move with the probabilities when those are shifted to new
@@ -41,13 +41,13 @@ class Rule(ABC):
 
     @abstractmethod
     def label_weights(self, fitted: Fitted) -> list[float]:
-        """One a class. The label is the class whose probability times its weight is largest."""
+        """One per class. The label is the class whose probability times its weight is largest."""
 
     @abstractmethod
     def label_thresholds(
         self, prevalences: np.ndarray, for_sensitivity: Callable[[], np.ndarray]
     ) -> np.ndarray:
-        """(K,) with several labels an image, the probability from which each is given.
+        """(K,) for a multi-label task, the probability from which each label is given.
 
         `for_sensitivity()` gives the thresholds that reach the target sensitivity.
         """
@@ -62,11 +62,11 @@ class Rule(ABC):
         return weights[1 - positive] / sum(weights)
 
     def suits(self, classes: int) -> bool:
-        """Whether it can choose one of this many classes."""
+        """Whether it applies to a single-label task with this many classes."""
         return classes == 2 or not self.needs_two_classes
 
     def is_supported(self, fitted: Fitted) -> bool:
-        """Whether validation gave it the thresholds that it needs to choose one class."""
+        """Whether validation gave it the thresholds that it needs in a single-label task."""
         return True
 
 
@@ -141,8 +141,8 @@ class Sensitivity(Rule):
 
     def label_weights(self, fitted: Fitted) -> list[float]:
         assert fitted.positive is not None
-        # p >= t is p (1 - t) >= (1 - p) t. A tie goes to the positive class, so t yields a
-        # little: it is some validation row's own p, which a copy of that image would tie with.
+        # p >= t is p (1 - t) >= (1 - p) t. Lower t slightly, so that a tie goes to the positive
+        # class: t is some validation row's own p, which a copy of that image would tie with.
         least = self.positive_threshold(fitted, fitted.positive) * (1 - 1e-6) - 1e-30
         return [least, 1 - least] if fitted.positive == 1 else [1 - least, least]
 

@@ -1,4 +1,4 @@
-"""Calibration with one class an image: softmax(logits / temperature + offsets)."""
+"""Single-label calibration: softmax(logits / temperature + offsets)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -30,11 +30,11 @@ def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
     counts = np.bincount(val.targets, minlength=len(val.classes))
     expected = counts.astype(float)
     if not counts.all():
-        # An absent class is as common as it must be to lose what it gains from the others' rows,
-        # if it is confused as often as they are.
+        # Estimate an absent class's count as the probability that it gets on the others' rows,
+        # divided by their error rate. This assumes that it is confused as often as they are.
         probabilities = val.task.probabilities(val.logits, fit.temperature)
-        confused = 1 - probabilities[np.arange(len(val)), val.targets].mean()
-        rows = probabilities.sum(axis=0) / max(confused, 1e-9)
+        error_rate = 1 - probabilities[np.arange(len(val)), val.targets].mean()
+        rows = probabilities.sum(axis=0) / max(error_rate, 1e-9)
         expected = np.where(counts > 0, counts, rows.clip(1, counts.max()))
     return _draft(val, decision, fit, np.zeros(len(counts)), expected / expected.sum())
 
@@ -49,13 +49,13 @@ def refit_probabilities(
     )
 
     counts = np.bincount(site.targets, minlength=len(site.classes))
-    here = np.maximum(counts, 0.5) / len(site)
-    by_bayes = kept + np.log(here / before)
+    prevalences = np.maximum(counts, 0.5) / len(site)
+    by_bayes = kept + np.log(prevalences / before)
     fit, offsets = fit_offsets(site, by_bayes)
-    # No row anchors an absent class, so its prevalence follows its offset.
+    # An absent class has no count, so its prevalence is read from its fitted offset.
     beyond = offsets - by_bayes
-    here *= np.where(counts > 0, 1, np.exp(beyond - np.average(beyond, weights=counts)))
-    with_offsets = _draft(site, decision, fit, offsets, here / here.sum())
+    prevalences *= np.where(counts > 0, 1, np.exp(beyond - np.average(beyond, weights=counts)))
+    with_offsets = _draft(site, decision, fit, offsets, prevalences / prevalences.sum())
     return [_with_old_thresholds(old, draft) for draft in (without_offsets, with_offsets)]
 
 
@@ -84,7 +84,7 @@ def _draft(
 
 
 def _with_old_thresholds(old: Calibration, new: Calibration) -> Calibration:
-    """`new` with those thresholds of `old` that belong to one class, moved with its odds."""
+    """`new` with the per-class thresholds of `old`, shifted as each class's log odds were."""
     was, is_now = (np.broadcast_to(c.offsets or 0.0, len(old.frequencies)) for c in (old, new))
     by_class = sensitivity = None
     if least := old.thresholds.conformal_by_class or old.thresholds.conformal:
@@ -132,14 +132,14 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
 
 
 def class_set_thresholds(of_truth: np.ndarray, val: Outputs, coverage: float) -> list[float | None]:
-    """Each class's threshold from its own rows, given every row's probability of its class."""
+    """Class-conditional conformal thresholds, from each row's probability of its true class."""
     groups = val.groups
     members = (val.targets == label for label in range(len(val.classes)))
     return [conformal_threshold(of_truth[rows], among(groups, rows), coverage) for rows in members]
 
 
 def _by_class(of_truth: np.ndarray, val: Outputs, calibration: Calibration) -> list[float]:
-    """Classes too rare for a threshold keep theirs, or share one, or failing that are always in."""
+    """Per-class set thresholds. A rare class keeps its old one, else shares a pooled one, or 0."""
     coverage = calibration.decision.coverage
     own = class_set_thresholds(of_truth, val, coverage)
     rare = np.array([threshold is None for threshold in own])[val.targets]
@@ -165,7 +165,7 @@ def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) ->
 def complete_prevalences(
     calibration: Calibration, classes: Sequence[str], stated: Mapping[str, float]
 ) -> np.ndarray:
-    """The classes that are not stated divide the rest as they did before."""
+    """The classes that are not stated share the remainder in their old proportions."""
     given = np.array([stated.get(name, 0.0) for name in classes])
     others = _prevalences_of(calibration) * [name not in stated for name in classes]
     total = given.sum()

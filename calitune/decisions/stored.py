@@ -1,4 +1,4 @@
-"""All that validation decides about a model: its temperature and its thresholds."""
+"""The stored calibration: a model's temperature and thresholds, as fitted on validation."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
@@ -18,13 +18,13 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Thresholds(Record):
-    """Each is None when validation cannot support its target."""
+    """Decision thresholds. Each is None when validation cannot support its target."""
 
     referral: Probability | None  # the least confidence that is not referred
     conformal: Probability | None  # the least probability that puts a class in the prediction set
     sensitivity: Probability | None  # the least probability that counts as positive; two classes
     conformal_by_class: list[Probability] | None = None  # where given, it replaces `conformal`
-    present: list[Probability] | None = None  # of several labels, from where each is given
+    present: list[Probability] | None = None  # multi-label: each label's threshold
 
 
 NO_THRESHOLDS = Thresholds(referral=None, conformal=None, sensitivity=None)
@@ -33,7 +33,7 @@ NO_THRESHOLDS = Thresholds(referral=None, conformal=None, sensitivity=None)
 class Calibration(Versioned):
     """Probabilities are softmax(logits / temperature + offsets).
 
-    With several labels an image they are sigmoid(scales · logits / temperature + offsets).
+    For a multi-label task they are sigmoid(scales · logits / temperature + offsets).
     """
 
     FORMAT: ClassVar[int] = 3
@@ -47,10 +47,10 @@ class Calibration(Versioned):
     uncalibrated_thresholds: Thresholds  # chosen the same way at T = 1, only for comparison
     # The class prior that the probabilities imply, which need not be that of any set of images.
     frequencies: list[PositiveFloat] = Field(min_length=2)
-    positive: Literal[0, 1] | None  # the positive class's index; only for one label of two classes
+    positive: Literal[0, 1] | None  # the positive class's index; only for a binary task
     findings: list[AnyFacts]
-    offsets: list[float] | None = None  # one a class
-    scales: list[PositiveFloat] | None = None  # one a label
+    offsets: list[float] | None = None  # one per class
+    scales: list[PositiveFloat] | None = None  # one per label
     task_name: TaskName = "single"
 
     @model_validator(mode="after")
@@ -62,10 +62,10 @@ class Calibration(Versioned):
         if single and not self.rule.suits(classes):
             raise ValueError(f"its rule is for two classes, and it has {classes} frequencies")
         lists = [self.offsets, self.scales]
-        for chosen in (self.thresholds, self.uncalibrated_thresholds):
-            if (chosen.present is None) != single:
+        for thresholds in (self.thresholds, self.uncalibrated_thresholds):
+            if (thresholds.present is None) != single:
                 raise ValueError(f"its thresholds are not those of the task {self.task_name!r}")
-            lists += [chosen.conformal_by_class, chosen.present]
+            lists += [thresholds.conformal_by_class, thresholds.present]
         for by_class in lists:
             if by_class is not None and len(by_class) != classes:
                 raise ValueError(f"it has {classes} frequencies, and a list of {len(by_class)}")
@@ -77,7 +77,7 @@ class Calibration(Versioned):
 
     @property
     def least_confidence(self) -> float | None:
-        """Below it an image is referred. None where no confidence is known to be enough."""
+        """The referral threshold, raised to `min_confidence`. None refers every image."""
         fitted = self.thresholds.referral
         return None if fitted is None else max(fitted, self.decision.min_confidence)
 
@@ -118,7 +118,7 @@ class Calibration(Versioned):
         return logits + self.temperature * np.array(self.offsets)
 
     def applied(self, logits: np.ndarray) -> np.ndarray:
-        """(N, K) logits that need no temperature any more."""
+        """(N, K) calibrated logits, with scales, temperature and offsets all applied."""
         return self.shifted(logits.astype(np.float64)) / self.temperature
 
     def uncalibrated(self) -> Self:
@@ -128,5 +128,5 @@ class Calibration(Versioned):
 
 
 def better_regime(calibrations: Mapping[str, Calibration]) -> str:
-    """The one with the lower calibrated validation NLL. On a tie the probe, else the first."""
+    """The regime with the lowest calibrated validation NLL. A tie goes to the probe."""
     return min(calibrations, key=lambda regime: (calibrations[regime].val_nll, regime != "probe"))

@@ -18,7 +18,7 @@ def referral_threshold(
     """The lowest confidence above which accuracy's interval lies wholly at or over `target`."""
     for threshold in candidate_thresholds(confidence, REFERRAL_CANDIDATES):
         kept = confidence >= threshold
-        # Among many tries, a small set of rows is the likeliest to pass by luck.
+        # Multiple testing: small subsets pass by luck most easily, so they get a stricter alpha.
         alpha = proportions.ALPHA * math.sqrt(kept.mean())
         low, _ = proportions.proportion_interval(hits[kept], among(groups, kept), alpha)
         if low >= target:
@@ -34,7 +34,7 @@ def candidate_thresholds(confidence: np.ndarray, count: int) -> np.ndarray:
 def conformal_threshold(
     values: np.ndarray, groups: np.ndarray | None, proportion: float
 ) -> float | None:
-    """The highest threshold that at least this `proportion` of new values reaches."""
+    """The split-conformal quantile: the highest threshold that `proportion` of new values reach."""
     if len(values) < rows_for(proportion):
         return None
     ordered = np.sort(values)
@@ -42,7 +42,7 @@ def conformal_threshold(
     ranks = np.searchsorted(ordered, values)
     block = proportions.kish_design_effect(group, proportions.intraclass_correlation(ranks, group))
     # A new value is equally likely to fall in each of the n + 1 gaps between the sorted ones.
-    # Rows of one group fall together, in blocks, and so do those of the new value's group.
+    # Grouped rows, the new one included, fall together in blocks the size of the design effect.
     rank = math.floor((len(values) + block) * (1 - proportion) - (block - 1) + 1e-9)
     return float(ordered[min(rank, len(values)) - 1]) if rank >= 1 else None
 
@@ -55,7 +55,7 @@ def rows_for(proportion: float) -> int:
 def sensitivity_threshold(
     log_odds: np.ndarray, groups: np.ndarray | None, target: float
 ) -> float | None:
-    """The probability that the `target` proportion of new positive rows reaches."""
+    """The probability threshold for `target` sensitivity, from the positive rows' log odds."""
     units = proportions.independent_units(groups, len(log_odds))
     if len(log_odds) < rows_for(target) or units < min(FEWEST_POSITIVE_GROUPS, rows_for(target)):
         return None
@@ -64,23 +64,23 @@ def sensitivity_threshold(
     else:
         ranked = conformal_threshold(log_odds, groups, target)
         least = log_odds.min() if ranked is None else ranked
-    # A hair lower, so that rounding cannot drop the rows that lie on the threshold.
+    # Slightly lower, so that rounding cannot drop the rows that lie on the threshold.
     return float(expit(least)) * (1 - 1e-12)
 
 
 def _normal_bound(values: np.ndarray, group: np.ndarray, proportion: float) -> float:
-    """What a row of a new group reaches with probability `proportion`, if the values are normal.
+    """Student's lower prediction bound, at level `proportion`, for a row of a new group.
 
-    Ranks cannot reach below the lowest of a few groups, and a new group often lies there. This is
-    Student's prediction bound under random group effects, with Satterthwaite's degrees of freedom.
+    It assumes normal random group effects, and uses Satterthwaite's degrees of freedom. A conformal
+    quantile cannot go below the lowest of a few groups, and a new group often lies there.
     """
     sizes = np.bincount(group)
     means = np.bincount(group, values) / sizes
-    units, spare_rows = len(sizes), len(values) - len(sizes)
+    units, within_df = len(sizes), len(values) - len(sizes)
     between = means.var(ddof=1) * (1 + 1 / units)
     # The groups' means already hold a part of the variance within groups.
-    within = ((values - means[group]) ** 2).sum() / spare_rows * (1 - (1 / sizes).mean())
+    within = ((values - means[group]) ** 2).sum() / within_df * (1 - (1 / sizes).mean())
     if between + within == 0:
         return float(values.min())
-    freedom = (between + within) ** 2 / (between**2 / (units - 1) + within**2 / spare_rows)
-    return float(means.mean() - stdtrit(freedom, proportion) * math.sqrt(between + within))
+    df = (between + within) ** 2 / (between**2 / (units - 1) + within**2 / within_df)
+    return float(means.mean() - stdtrit(df, proportion) * math.sqrt(between + within))

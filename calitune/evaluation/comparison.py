@@ -1,4 +1,4 @@
-"""The one test of whether two sets of results on the same rows differ significantly.
+"""The paired significance test of two sets of results on the same rows.
 
 It is the Bayesian bootstrap of `intervals.py` on the paired differences. The verdict, the interval
 and the p-value are read from the same resamples, so they cannot disagree.
@@ -19,7 +19,7 @@ CHEAP = 200_000  # so many random numbers take a few milliseconds
 
 
 def compare_models(new: Outputs, old: Outputs, resamples: int = 1000) -> Comparison:
-    """Two models on the same rows, by accuracy or, with several labels, mean average precision."""
+    """Two models on the same rows, by accuracy or, for multi-label, mean average precision."""
     by_row = results_of(new).main_score_by_row(), results_of(old).main_score_by_row()
     return compare(*by_row, old.groups, higher_is_better=True, resamples=resamples)
 
@@ -43,7 +43,7 @@ def compare(
     group = numbered(groups, len(differences))
     totals, sizes = np.bincount(group, differences), np.bincount(group)
 
-    # Even if all groups differ one way, the one that was not drawn may differ the other way.
+    # Add one worst-case group, of either sign, so that a few groups that agree prove nothing.
     of_hits = new.dtype == bool and old.dtype == bool
     magnitudes = np.abs(totals)  # weighted by themselves, so that many tiny ones count for little
     typical = np.average(magnitudes, weights=magnitudes) if totals.any() else float(of_hits)
@@ -75,7 +75,7 @@ def _resampled_means(
     totals: np.ndarray, sizes: np.ndarray, extremes: tuple[float, float], at_least: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean difference in each resample, with the unseen group's total at either extreme."""
-    # Equal groups share one draw. Hits have only three kinds, and so get many more resamples.
+    # Identical groups share one gamma draw. Hits differ by -1, 0 or 1, so their draws are cheap.
     kinds, counts = np.unique(np.column_stack([totals, sizes]), axis=0, return_counts=True)
     resamples = max(at_least, CHEAP // len(kinds))
     rng, step = np.random.default_rng(SEED), max(CHUNK // len(kinds), 1)

@@ -1,4 +1,4 @@
-"""Findings from held-out data. They only tell: nothing is chosen again because of them."""
+"""Findings from held-out data. They are only reported: nothing is refitted because of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -87,7 +87,7 @@ def _missed_targets(
 
 
 def useless_specificity(assessment: Assessment) -> float | None:
-    """That of the sensitivity rule, in use or not, if it calls nearly every image positive."""
+    """The sensitivity rule's specificity, in use or not, if it flags nearly every image."""
     rule = assessment.test.after.rules.get(Sensitivity.details_key) if assessment.test else None
     is_useless = rule and rule.specificity is not None and rule.specificity < USELESS_SPECIFICITY
     return rule.specificity if rule and is_useless else None
@@ -103,7 +103,7 @@ def _never_predicted(
     shipped: Shipped, assessment: Assessment, sizes: np.ndarray, classes: Sequence[str]
 ) -> Iterator[Facts]:
     def missed(label: int) -> int:
-        """Validation's images count too, if none of them got the label either."""
+        """The class's missed images, validation's included if it was never predicted there."""
         is_never_given = assessment.val and assessment.val.per_class.precision[label] is None
         return sizes[label] if is_never_given else shipped.per_class.rows[label]
 
@@ -123,7 +123,7 @@ def _escapes(shipped: Shipped, sizes: np.ndarray, test: Outputs) -> Iterator[Fac
     """Classes whose unreferred errors are significantly more than the target allows."""
     allowed = 1 - shipped.targets["accuracy"].target
     judged = sum(map(bool, shipped.per_class.rows)) or 1
-    alpha = 2 * proportions.ALPHA / judged  # one side of each class
+    alpha = 2 * proportions.ALPHA / judged  # one-sided, with Bonferroni's correction
     groups, members, named = test.groups, test.task.one_hot(test.targets) == 1, {}
     counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
     for label, (escaped, rows) in enumerate(counts):

@@ -1,4 +1,4 @@
-"""How well probabilities match what came true: the calibration error, and the report's curves."""
+"""Expected calibration error (ECE), and the reliability, risk-coverage, ROC and PR curves."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,10 +20,10 @@ CURVE_POINTS = 200
 
 @dataclass(frozen=True)
 class Forecasts:
-    """The probabilities whose calibration is judged. Arrays have one value a forecast.
+    """Probabilities and their outcomes, from which ECE is computed. One value per forecast.
 
-    With one label an image, a row forecasts its most probable class. With several, it forecasts
-    for each of its known labels that the label is present.
+    A single-label row gives one forecast, for its most probable class (top-label calibration).
+    A multi-label row gives one per known label, that the label is present.
     """
 
     BOOTSTRAP: ClassVar[type[Bootstrap]] = Bootstrap
@@ -54,10 +54,10 @@ class Forecasts:
         return Estimate(value=ece(self.probability, self.came_true, bin_), interval=None)
 
     def ece_estimate(self) -> Estimate:
-        """With an interval for the ECE that endless rows would show.
+        """The measured ECE, with an interval for the population's.
 
-        Noise in the bins adds to a measured ECE, by at most the sum of its sizes, so the lower end
-        takes that off. Noise can lower it only about as far as it can move the accuracy.
+        Sampling noise biases ECE upwards, by at most the bins' summed absolute noise, so the lower
+        end subtracts that. Noise can lower ECE only about as far as it can move the accuracy.
         """
         bootstrap = self.BOOTSTRAP(self.groups, len(self.probability), self.settings.resamples)
         used = (np.cumsum(np.bincount(self._bin) > 0) - 1)[self._bin]  # numbered without gaps
@@ -66,7 +66,7 @@ class Forecasts:
         by_unit = np.zeros((bootstrap.units, used.max() + 1))
         np.add.at(by_unit, (bootstrap.group, used), noise)
         resampled = np.abs(bootstrap.sums(by_unit)[0]).sum(axis=1) / len(gaps)
-        # Resamples know the groups, and a perfect model's draws know what nearly empty bins hide.
+        # Resamples allow for groups; a perfect model's draws, for noise in nearly empty bins.
         draws = resampled, self._perfect
         inflation = max(np.quantile(each, 1 - bootstrap.tail()) for each in draws)
 
@@ -78,7 +78,7 @@ class Forecasts:
 
 
 class LabelForecasts(Forecasts):
-    """That labels are present. There can be millions, so like forecasts are drawn together."""
+    """Multi-label forecasts. There can be millions, so outcomes are simulated per bin."""
 
     BOOTSTRAP = QuickBootstrap
 
@@ -109,13 +109,13 @@ def equal_width_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
 
 
 def equal_mass_bins(confidence: np.ndarray, bins: int) -> np.ndarray:
-    """As many rows in each bin as ties allow; equal confidences are never parted."""
+    """Each row's quantile bin. Equal confidences always share a bin."""
     edges = np.quantile(confidence, np.arange(1, bins) / bins, method="inverted_cdf")
     return np.searchsorted(edges, confidence)
 
 
 def ece(confidence: np.ndarray, correct: np.ndarray, bin_: np.ndarray) -> float:
-    """Expected calibration error: |confidence − accuracy| by bin, weighed by rows."""
+    """Expected calibration error: |confidence − accuracy| by bin, weighted by rows."""
     return float(np.abs(np.bincount(bin_, confidence - correct)).sum() / len(confidence))
 
 
@@ -148,12 +148,12 @@ def risk_coverage(confidence: np.ndarray, hits: np.ndarray) -> RiskCoverage:
 
 def ranking_curves(score: np.ndarray, positive: np.ndarray) -> tuple[Curve, Curve]:
     """The ROC curve and the precision-recall curve. Both classes need rows."""
-    _, caught, called = ranked_counts(score, positive)
-    recall, precision = caught / caught[-1], caught / called
-    alarm_rate = (called - caught) / np.count_nonzero(~positive)
+    _, true_positives, flagged = ranked_counts(score, positive)
+    recall, precision = true_positives / true_positives[-1], true_positives / flagged
+    fpr = (flagged - true_positives) / np.count_nonzero(~positive)
 
     # Even steps along the ROC curve keep its shape where one class is rare.
-    along = recall + alarm_rate
+    along = recall + fpr
     kept = np.unique(np.searchsorted(along, np.linspace(0, 2, CURVE_POINTS)))
-    roc = Curve(x=[0.0, *alarm_rate[kept]], y=[0.0, *recall[kept]])
+    roc = Curve(x=[0.0, *fpr[kept]], y=[0.0, *recall[kept]])
     return roc, Curve(x=recall[kept].tolist(), y=precision[kept].tolist())

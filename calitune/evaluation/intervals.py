@@ -1,4 +1,4 @@
-"""The interval of a mean, which holds on few rows, rare events and few groups.
+"""Bootstrap confidence intervals of means, which hold on few rows, rare events and few groups.
 
 A plain bootstrap can only redraw what it has seen: from 50 rows without a mistake, it is sure that
 there are none. This is the Bayesian bootstrap with one unseen row added, as low as a row can be for
@@ -23,8 +23,8 @@ from calitune.proportions import Interval
 SEED = 0  # fixed, so that an interval moves only when the logits do
 CHUNK = 1_000_000  # random numbers at a time
 FEWEST_UNITS = 10
-HEAVY_UNITS = 250  # that a quick bootstrap resamples one by one
-REACH = math.log(1000)  # a temperature's interval that passes this many times the fit is open
+HEAVY_UNITS = 250  # of the highest leverage, which `QuickBootstrap` resamples one by one
+REACH = math.log(1000)  # beyond 1000 times the fit, an end of the temperature's interval is open
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class Mean:
         return float(np.clip(np.average(self.values, weights=self.weights), *self.limits))
 
 
-# A mean's interval is drawn here; the others bring their own. A proportion's needs few rows.
+# A mean's interval is bootstrapped here; an estimate and a proportion bring their own.
 Figure = Mean | Estimate | Proportion
 
 
 class Bootstrap:
     """Seeded resamples of one split: of its groups where it has them, else of its rows.
 
-    `hits`, (N,) booleans, show how many rows go wrong together. Without them, one is assumed.
+    A unit is such a group or row. `hits`, (N,) booleans, give the design effect; the default is 1.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Bootstrap:
         self.units = int(self.group.max()) + 1
         self.grouped = self.units < rows
         self.resamples = resamples
-        self.clump = 1.0 if hits is None else proportions.design_effect(hits, self.group)
+        self.design_effect = 1.0 if hits is None else proportions.design_effect(hits, self.group)
 
     @property
     def too_few(self) -> str | None:
@@ -72,7 +72,7 @@ class Bootstrap:
         return f"there are fewer than {FEWEST_UNITS} {'groups' if self.grouped else 'rows'}"
 
     def intervals_of(self, figures: Mapping[str, Figure | None]) -> dict[str, Interval | None]:
-        """For the figures that can have an interval; None where these rows are too few for it."""
+        """The interval of each figure that can have one; None where these rows are too few."""
         means = {name: each for name, each in figures.items() if isinstance(each, Mean)}
         own = {
             name: None if self.too_few and isinstance(each, Estimate) else each.interval
@@ -87,7 +87,7 @@ class Bootstrap:
         return None if self.too_few else self.intervals([mean])[0]
 
     def intervals(self, means: Sequence[Mean]) -> list[Interval]:
-        """Several at once, since drawing the resamples is most of the work."""
+        """Each mean's interval, from shared resamples, since drawing them is most of the work."""
         by_unit = [self._by_unit(mean) for mean in means]
         sums, unseen = self.sums(np.hstack(by_unit))
         by_mean = np.hsplit(sums, len(means))
@@ -102,11 +102,11 @@ class Bootstrap:
         self, mean: Mean, by_unit: np.ndarray, sums: np.ndarray, unseen: np.ndarray
     ) -> Interval:
         deviations, sizes = by_unit.T
-        clump = min(self.clump * mean.row_weights.max(), sizes.max())
-        # The unseen unit is a clump of extreme rows, or the most extreme group if that pulls more.
-        lowest = min(clump * (mean.unseen[0] - mean.value), deviations.min())
-        highest = max(clump * (mean.unseen[1] - mean.value), deviations.max())
-        deviation, weight = sums[:, 0], sums[:, 1] + unseen * clump
+        cluster = min(self.design_effect * mean.row_weights.max(), sizes.max())
+        # Add one worst-case cluster, sized by the design effect. An observed group may be worse.
+        lowest = min(cluster * (mean.unseen[0] - mean.value), deviations.min())
+        highest = max(cluster * (mean.unseen[1] - mean.value), deviations.max())
+        deviation, weight = sums[:, 0], sums[:, 1] + unseen * cluster
         down = np.quantile((deviation + unseen * lowest) / weight, self.tail())
         up = np.quantile((deviation + unseen * highest) / weight, 1 - self.tail())
         low, high = np.clip([mean.value + min(down, 0), mean.value + max(up, 0)], *mean.limits)
@@ -122,8 +122,8 @@ class Bootstrap:
         """The proportion of resamples beyond each end; less for few groups (Hesterberg, 2015)."""
         if not self.grouped:
             return proportions.ALPHA / 2
-        units = proportions.even_units(self.group)
-        return float(ndtr(-proportions.student(units) * math.sqrt(units / (units - 1))))
+        units = proportions.effective_groups(self.group)
+        return float(ndtr(-proportions.t_critical(units) * math.sqrt(units / (units - 1))))
 
     def _weights(self) -> Iterator[np.ndarray]:
         rng = np.random.default_rng(SEED)
@@ -133,10 +133,10 @@ class Bootstrap:
 
 
 class QuickBootstrap(Bootstrap):
-    """For the many intervals of several labels: its time hardly grows with the number of units.
+    """An approximate bootstrap for per-label intervals, whose time hardly grows with the units.
 
-    The units that weigh most on any column are resampled, so rare events and outliers keep their
-    skew. The others are many and small, and their sum is drawn from its normal limit.
+    The units of the highest leverage are resampled, so rare events and outliers keep their skew.
+    The others are many and small, and their sum is drawn from its normal approximation.
     """
 
     def sums(self, by_unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +185,7 @@ def check_target(target: float, threshold: float | None, measured: Proportion) -
 
 
 def differs_significantly(found: Proportion, aim: float, val_units: int) -> bool:
-    """From the aim of a threshold, which has a sampling error of its own (Newcombe, 1998)."""
+    """Whether `found` differs from `aim`, given the threshold's own error (Newcombe, 1998)."""
     assert found.value is not None and found.interval is not None
     above = found.value > aim
     own = found.value - found.interval[0 if above else 1]
@@ -194,16 +194,16 @@ def differs_significantly(found: Proportion, aim: float, val_units: int) -> bool
 
 
 def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float | None]:
-    """The temperatures that a likelihood-ratio test keeps; 0 or None for an open end.
+    """The temperature's likelihood-ratio interval; 0 or None for an open end.
 
-    `temperature` must be the minimum of NLL. The cut is raised by as much as the groups' slopes
-    vary more than the model expects (the sandwich estimate), and for few groups.
+    `temperature` must be the minimum of NLL. The cutoff is scaled by the overdispersion of the
+    groups' gradients (the sandwich estimate), and uses Student's t to allow for few groups.
     """
-    from scipy.optimize import brentq  # slow to import, and `diagnose` and `report` do without
+    from scipy.optimize import brentq  # slow to import, and `report` does without
 
     slopes, curvatures = nll_derivatives(val.logits, val.targets, 1 / temperature)
     group = proportions.numbered(val.groups, len(val))
-    units = proportions.even_units(group)
+    units = proportions.effective_groups(group)
     by_group = np.bincount(group, slopes)
     expected = max(float(curvatures.sum()), 1e-300)
     # The fit leans towards a heavy group, and so hides a part of that group's slope.
@@ -211,7 +211,7 @@ def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float
     dispersion = float(((by_group / (1 - leverage)) ** 2).sum()) / expected
     if val.groups is not None:
         dispersion = max(dispersion, proportions.design_effect(val.hits(), group))
-    cut = val.nll(temperature).sum() + max(dispersion, 1) * proportions.student(units) ** 2 / 2
+    cut = val.nll(temperature).sum() + max(dispersion, 1) * proportions.t_critical(units) ** 2 / 2
 
     def excess(log_ratio: float) -> float:
         return float(val.nll(temperature * math.exp(log_ratio)).sum() - cut)

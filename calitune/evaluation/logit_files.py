@@ -55,8 +55,8 @@ def _as_outputs(arrays: dict[str, np.ndarray], form: Form) -> Outputs:
     count = max(values.shape[1], 2)
     classes = np.ravel(arrays.get("classes", _numbered(count))).astype(str).tolist()
     if len(classes) != count or len(set(classes)) != count:
-        raise CalituneError(f"`classes` must hold {count} different names, one a column.")
-    labels = _as_task_has_them(arrays["labels"], classes, form.task)
+        raise CalituneError(f"`classes` must hold {count} different names, one per column.")
+    labels = _as_targets(arrays["labels"], classes, form.task)
     task = task_named("multi" if labels.ndim == 2 else "single", classes)
     if task.name == "multi":
         logits = checked_multi_label(values, labels, form.probabilities)
@@ -66,13 +66,13 @@ def _as_outputs(arrays: dict[str, np.ndarray], form: Form) -> Outputs:
     rows = numbered_rows(len(labels))
     if (groups := arrays.get("groups")) is not None:
         if groups.shape != (len(labels),):
-            raise CalituneError(f"`groups` has shape {groups.shape}; it must hold one value a row.")
+            raise CalituneError(f"`groups` has shape {groups.shape}; it needs one value per row.")
         rows["group"] = np.char.zfill(np.unique(groups, return_inverse=True)[1].astype(str), 9)
     return Outputs(logits, labels, rows, task)
 
 
-def _as_task_has_them(labels: np.ndarray, classes: list[str], task: str) -> np.ndarray:
-    """(N,) for one class a row, and (N, K) for several labels."""
+def _as_targets(labels: np.ndarray, classes: list[str], task: str) -> np.ndarray:
+    """Targets: (N,) class indices for single-label, and (N, K) flags for multi-label."""
     if labels.ndim != 2 or labels.shape[1] == 1:
         if task == "multi":
             raise CalituneError("multi-label logits need labels of 0 and 1 of their own shape.")
@@ -86,7 +86,7 @@ def _as_task_has_them(labels: np.ndarray, classes: list[str], task: str) -> np.n
     if task == "single" and not is_one_hot.all():
         raise CalituneError(
             f"row {is_one_hot.argmin()} (counting from 0) has not exactly one label, as the task "
-            "single needs. For several labels a row, give --task multi."
+            "single needs. For multi-label data, give --task multi."
         )
     if task == "auto" and is_one_hot.all():
         raise CalituneError(

@@ -31,7 +31,7 @@ NUMBERED = re.compile(r"(.*?)(\d+)", re.ASCII)
 class Form:
     """What the user has said about the files. None stands for the usual column or array."""
 
-    logits: str | None = None  # of a CSV's columns, several, between commas
+    logits: str | None = None  # for a CSV, the columns' names, separated by commas
     labels: str | None = None  # likewise, where each label has a column of 0 and 1
     groups: str | None = None
     probabilities: bool = False
@@ -40,9 +40,9 @@ class Form:
 
 
 def csv_arrays(path: Path, form: Form, known_order: list[str] | None) -> dict[str, np.ndarray]:
-    """`known_order` holds the validation file's classes, when this is the held-out file."""
-    labels, chosen = _listed(form.labels) or ["label"], _listed(form.logits)
-    table = read_table(path, [*labels, *chosen, *filter(None, [form.groups])])
+    """The arrays that an .npz would hold. For a held-out file, `known_order` is validation's."""
+    labels, logits = _listed(form.labels) or ["label"], _listed(form.logits)
+    table = read_table(path, [*labels, *logits, *filter(None, [form.groups])])
     if table.empty:
         raise CalituneError(f"{path} has no rows.")
     if labels[0].lower() == "label" and title_of(table, "confidence") and title_of(table, "refer"):
@@ -50,14 +50,14 @@ def csv_arrays(path: Path, form: Form, known_order: list[str] | None) -> dict[st
             f"{path} was written by `calitune predict`: its `label` is the prediction, not the "
             "truth. To score a bundle on labelled images, use `calitune evaluate`."
         )
-    chosen = [name if name in table else str(title_of(table, name)) for name in chosen]
+    logits = [name if name in table else str(title_of(table, name)) for name in logits]
     group = title_of(table, form.groups or "group")
     if len(labels) > 1:
-        arrays = _with_label_columns(table, labels, chosen)
+        arrays = _with_label_columns(table, labels, logits)
     else:
         others = [title for title in table if title not in (title_of(table, labels[0]), group)]
         cells = column(table, labels[0])
-        names = chosen or _in_order([title for title in others if not _names_rows(title, cells)])
+        names = logits or _in_order([title for title in others if not _names_rows(title, cells)])
         arrays = _with_label_cells(table, cells, names, form, known_order)
     if group:
         # A row without a group is a group of its own.
@@ -106,7 +106,7 @@ def _with_label_cells(
     values = _values(table, names)
     if not form.logits and len(names) > 1:
         _refuse_counters(table, names)
-        _refuse_strangers(where, names, values, labels)
+        _refuse_extras(where, names, values, labels)
     what = "the logit of label 1" if len(names) == 1 else f"{len(names):,} classes"
     progress.say(f"{where}: took {abridge(names, 20)} for {what}.")
     if len(names) == 1:
@@ -163,7 +163,7 @@ def _require_named_labels(table: pd.DataFrame, labels: list[str], names: list[st
 
 
 def _class_indices(table: pd.DataFrame, labels: list[str], names: list[str]) -> np.ndarray:
-    """Labels name a class's column, or else its number: in its name, or counting from 0."""
+    """Each label's column, found by its name, a number or suffix in its name, or its position."""
     index = {name: place for place, name in enumerate(names)}
     for reading in (index, _by_number(table, labels, names), _by_ending(names), _by_place(names)):
         spelt = [_as_spelt_in(reading, label) for label in labels]
@@ -194,7 +194,7 @@ def _as_spelt_in(names: Collection[str], label: str) -> str:
     return alike[0] if len(alike) == 1 else re.sub(r"[.,]0+$", "", label)
 
 
-def _refuse_strangers(where: str, names: list[str], values: np.ndarray, labels: list[str]) -> None:
+def _refuse_extras(where: str, names: list[str], values: np.ndarray, labels: list[str]) -> None:
     """Refuse a column that cannot be one more logit of the model that gave the others."""
     endings = {ending: names[place] for ending, place in _by_ending(names).items()}
     distinct = set(labels)
@@ -226,7 +226,7 @@ def _doubt_about_name(name: str, names: Sequence[str]) -> str | None:
 
 
 def _doubt_about_values(values: np.ndarray, place: int, has_spare: bool) -> str | None:
-    """`has_spare` says that the labels would do with a column less."""
+    """Why the column cannot hold logits, if so. With `has_spare`, the labels need one less."""
     if len(values) < ENOUGH_ROWS:
         return None
     own, others = values[:, place], np.delete(values, place, axis=1)

@@ -99,7 +99,7 @@ def results_of(
     calibration: Calibration | None = None,
     settings: CalibrationParams = DEFAULT_SETTINGS,
 ) -> Results:
-    """The one place where evaluation asks whether an image has one label or several."""
+    """The split's single-label or multi-label results, which every metric is computed from."""
     kind = MultiLabelResults if outputs.task.name == "multi" else SingleLabelResults
     return kind(outputs, calibration, settings)
 
@@ -131,6 +131,6 @@ def main_score(outputs: Outputs) -> float:
 
 
 def balanced_accuracy(outputs: Outputs) -> float:
-    """Of the most probable answers."""
+    """The balanced accuracy of the most probable labels, whatever the rule."""
     results = results_of(outputs)
     return results.balanced_accuracy(results.predicted).value

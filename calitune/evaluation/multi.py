@@ -1,6 +1,6 @@
-"""What is particular to evaluating several labels an image. `single.py` has the same methods.
+"""Multi-label evaluation. `single.py` has the same methods.
 
-Each label is a question of yes or no, judged on the rows where it is known.
+Each label is a binary problem, scored on the rows where it is known.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ LABEL_SCORES = (scores.average_precision, scores.auroc, scores.f1, scores.nll)
 
 @dataclass(frozen=True)
 class MultiLabelResults:
-    """A split under a calibration, or under none."""
+    """A split's predictions, calibrated unless `calibration` is None."""
 
     outputs: Outputs
     calibration: Calibration | None
@@ -47,7 +47,7 @@ class MultiLabelResults:
         return np.asfortranarray(scores.calibrated(self.outputs, self.calibration))  # by label
 
     @cached_property
-    def _questions(self) -> dict[int, tuple[np.ndarray, Predictions]]:
+    def _by_label(self) -> dict[int, tuple[np.ndarray, Predictions]]:
         """For each label that is known anywhere, those rows and their predictions."""
         truth = np.asfortranarray(self.outputs.targets)
         return {
@@ -82,21 +82,21 @@ class MultiLabelResults:
     def average(
         self, score: Callable[[Predictions], Mean | None], pooled: bool = False
     ) -> Mean | None:
-        """Over the labels that have the score. They count alike, or if `pooled` by their rows."""
-        questions = self._questions.values()
-        parts = [(known, mean) for known, each in questions if (mean := score(each))]
+        """The macro average over the labels that have the score; if `pooled`, the micro average."""
+        by_label = self._by_label.values()
+        parts = [(known, mean) for known, each in by_label if (mean := score(each))]
         if not parts:
             return None
         sizes = np.array([known.sum() if pooled else 1 for known, _ in parts])
         rows = len(self.outputs)
-        total, influence, pulls = 0.0, np.zeros(rows), []
+        total, influence, extremes = 0.0, np.zeros(rows), []
         for (known, mean), part in zip(parts, sizes / sizes.sum(), strict=True):
             weights = part * mean.row_weights / mean.row_weights.sum()
             total += part * mean.value
             influence[known] += weights * (mean.values - mean.value)
-            pulls += [weights.max() * (end - mean.value) for end in mean.unseen]
-        # The unseen row is extreme in the one label where that pulls most.
-        unseen = total + rows * min(pulls), total + rows * max(pulls)
+            extremes += [weights.max() * (end - mean.value) for end in mean.unseen]
+        # The worst-case row is extreme in the one label where that moves the average most.
+        unseen = total + rows * min(extremes), total + rows * max(extremes)
         return Mean(total + rows * influence, unseen, limits=parts[0][1].limits)
 
     def macro_f1(self) -> Mean | None:
@@ -109,7 +109,7 @@ class MultiLabelResults:
         return mean
 
     def main_score_by_row(self) -> np.ndarray:
-        """(N,) each row's part in mean average precision, which is their mean."""
+        """(N,) mean average precision linearised by row: the values' mean is the score."""
         mean = self.average(scores.average_precision)
         return mean.values if mean else np.zeros(len(self.outputs))
 
@@ -117,7 +117,7 @@ class MultiLabelResults:
         return None
 
     def mistakes(self, decisions: Decisions) -> Mistakes:
-        """Each row's surest false alarm."""
+        """The most confident false positives, at most one per row."""
         alarms = decisions.probabilities * ((decisions.labels == 1) & (self.outputs.targets == 0))
         labels, confidence = alarms.argmax(axis=1), alarms.max(axis=1)
         rows = scores.highest(confidence, among=confidence > 0)
@@ -132,7 +132,7 @@ class MultiLabelResults:
         return None
 
     def rule_scores(self, calibration: Calibration) -> dict[str, RuleScores]:
-        """None, since the thresholds were fitted for the rule that ships alone."""
+        """Empty: the labels' thresholds were fitted only for the rule in use."""
         return {}
 
     def shipped_fields(
@@ -162,8 +162,8 @@ class MultiLabelResults:
         known, hits, groups = truth != UNKNOWN, given == truth, self.outputs.groups
         estimates = {}
         if known.any():
-            question = replace(self._questions[label][1], predicted=given[known].astype(int))
-            estimates = _estimates(question, proportions.among(groups, known), self.settings)
+            binary = replace(self._by_label[label][1], predicted=given[known].astype(int))
+            estimates = _estimates(binary, proportions.among(groups, known), self.settings)
         misses = scores.highest(-probability, (truth == 1) & ~hits, WORST_KEPT)
         alarms = scores.highest(probability, (truth == 0) & ~hits, WORST_KEPT)
         return LabelFigures(
@@ -179,13 +179,13 @@ class MultiLabelResults:
 
 
 def _estimates(
-    question: Predictions, groups: np.ndarray | None, settings: CalibrationParams
+    binary: Predictions, groups: np.ndarray | None, settings: CalibrationParams
 ) -> dict[str, Estimate]:
-    probability, present = np.exp(question.log_probabilities[:, 1]), question.labels == 1
+    probability, present = np.exp(binary.log_probabilities[:, 1]), binary.labels == 1
     forecasts = LabelForecasts.of(probability, present, groups, settings)
-    figures: dict[str, Figure | None] = {score.__name__: score(question) for score in LABEL_SCORES}
+    figures: dict[str, Figure | None] = {score.__name__: score(binary) for score in LABEL_SCORES}
     figures |= {"ece": forecasts.ece_estimate(), "ece_floor": forecasts.ece_floor()}
-    bootstrap = QuickBootstrap(groups, len(present), settings.resamples, question.correct)
+    bootstrap = QuickBootstrap(groups, len(present), settings.resamples, binary.correct)
     intervals = bootstrap.intervals_of(figures)
     return {
         name: Estimate.model_validate({"value": figure.value, "interval": intervals.get(name)})
@@ -197,7 +197,7 @@ def _estimates(
 def _check_labels(
     target: float, hits: np.ndarray, scope: np.ndarray, groups: np.ndarray | None
 ) -> TargetCheck:
-    """A target that each label must meet on its own rows; `hits` and `scope` are (N, K).
+    """Check a target on the weakest label, each on its own rows; `hits` and `scope` are (N, K).
 
     The worst of many labels is low by chance, so "missed" allows for their number (Bonferroni).
     """
@@ -205,13 +205,13 @@ def _check_labels(
     if not judged:
         return TargetCheck(target=target, measured=proportion(hits[:0, 0], None), verdict="no rows")
 
-    def standing(label: int) -> tuple[bool, float]:
+    def sort_key(label: int) -> tuple[bool, float]:
         rows = scope[:, label]
         own, alpha = hits[rows, label], proportions.ALPHA / len(judged)
         _, high = proportions.proportion_interval(own, proportions.among(groups, rows), alpha)
         return high >= target, float(own.mean())
 
-    (could_meet, value), worst = min((standing(label), label) for label in judged)
+    (could_meet, value), worst = min((sort_key(label), label) for label in judged)
     return TargetCheck(
         target=target,
         measured=proportion(hits[:, worst], groups, of=scope[:, worst]),

@@ -1,4 +1,4 @@
-"""Several runs against a baseline, and the one to keep. Validation alone decides."""
+"""Model selection: compare runs with a baseline by validation NLL, and pick one to keep."""
 
 from collections.abc import Collection, Mapping
 
@@ -13,7 +13,7 @@ from calitune.proportions import ALPHA
 
 
 def why_not_comparable(new: Outputs, old: Outputs) -> str | None:
-    """A clause about `new`, unless both were validated on the same images with the same labels."""
+    """Why `new` cannot be compared with `old`; None if they share validation images and labels."""
     if new.task.name != old.task.name:
         return f"its task is {new.task.name}, against {old.task.name}, so its NLL is another score"
     new, old = _in_one_order(new, old)
@@ -51,7 +51,7 @@ def comparable_with(reference: Outputs, runs: Mapping[str, Outputs]) -> dict[str
 
 
 def contenders(runs: Mapping[str, Outputs]) -> dict[str, Outputs]:
-    """The first run and those like it. If it stands alone, the largest set of comparable runs."""
+    """The first run and those comparable with it; if none is, the largest comparable set."""
     largest: dict[str, Outputs] = {}
     for place, run in enumerate(runs.values()):
         alike = comparable_with(run, runs)

@@ -84,9 +84,9 @@ def evaluate_run(
         shipped_val = score_decisions(decided, settings)
     if test:
         shipped = measure_shipped(models[bundled], test[bundled], settings, unfamiliar)
-        if (chooser := val.get(bundled)) is not None:
+        if (fitted_on := val.get(bundled)) is not None:
             shipped = allowing_for_threshold_error(
-                shipped, independent_units(chooser.groups, len(chooser))
+                shipped, independent_units(fitted_on.groups, len(fitted_on))
             )
         findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
         findings += found.about_drift(drift, _regime(bundled))
@@ -124,7 +124,7 @@ def evaluate_model(
     unfamiliar: np.ndarray | None = None,
     drift: Drift | None = None,
 ) -> tuple[Evaluation, list[Facts]]:
-    """One model outside a pipeline, on the rows that calibrated it, on others, or on both."""
+    """Evaluate one model from outside a pipeline, on validation rows, held-out rows, or both."""
     splits = ({} if split is None else {OUTSIDE: split} for split in (val, test))
     val_by_name, test_by_name = splits
     calibrations = {OUTSIDE: calibration}
@@ -136,7 +136,7 @@ def evaluate_model(
 def assess(
     calibration: Calibration, val: Outputs | None, test: Outputs | None, settings: CalibrationParams
 ) -> Assessment:
-    """Held-out rows are only measured here: nothing in `calibration` changes with them."""
+    """One model's scores on each split, and its temperature's interval. Nothing is refitted."""
     splits: dict[str, Scores] = {}
     targets = calibration.decision
     for name, split, score in (("val", val, split_scores), ("test", test, _held_out)):
@@ -189,13 +189,13 @@ def _held_out(calibration: Calibration, test: Outputs, settings: CalibrationPara
     return HeldOut(
         **dict(score_split(before, after)),
         calibration_verdict=verdict,
-        before=_thresholds_at_work(calibration.uncalibrated(), before),
-        after=_thresholds_at_work(calibration, after),
+        before=_decision_scores(calibration.uncalibrated(), before),
+        after=_decision_scores(calibration, after),
         mistakes=after.mistakes(most_probable),
     )
 
 
-def _thresholds_at_work(calibration: Calibration, results: Results) -> DecisionScores:
+def _decision_scores(calibration: Calibration, results: Results) -> DecisionScores:
     test, forecasts = results.outputs, results.forecasts
     decisions = decide(calibration, test.task, test.logits)
     rows = DecidedRows.of(calibration, test)
@@ -230,7 +230,7 @@ def _repeats(
 
 
 def _of_calibration(calibration: Calibration, fitted_here: bool) -> list[Facts]:
-    """Away from its validation rows, only a missing or unchecked threshold needs explaining."""
+    """The calibration's findings; on other data, only those of missing or unchecked thresholds."""
     if fitted_here:
         return calibration.findings
     endings = "_unsupported", "_unchecked", "_assumed"

@@ -15,13 +15,13 @@ YES_OR_NO = SingleLabel(("absent", "present"))
 
 
 def calibrated(outputs: Outputs, calibration: Calibration | None) -> np.ndarray:
-    """(N, K) logits that need no temperature any more."""
+    """(N, K) calibrated logits, or the raw ones without a calibration."""
     return calibration.applied(outputs.logits) if calibration else outputs.logits.astype(np.float64)
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """Each row's most probable class, and how sure. Arrays are (N,) unless noted."""
+    """Each row's most probable class and its confidence. Arrays are (N,) unless noted."""
 
     labels: np.ndarray
     predicted: np.ndarray
@@ -38,7 +38,7 @@ class Predictions:
 
     @classmethod
     def of_label(cls, log_odds: np.ndarray, truth: np.ndarray) -> "Predictions":
-        """One of several labels as two classes, of which 1 is "present"."""
+        """One label of a multi-label task as a binary problem, in which 1 is "present"."""
         # Column by column in memory, which makes sums over the two classes many times quicker.
         logits = np.stack([np.zeros(len(truth)), log_odds]).T
         return cls._of(YES_OR_NO, logits, truth.astype(int))
@@ -62,7 +62,7 @@ class Predictions:
 
 
 def nll(predictions: Predictions) -> Mean:
-    """NLL has no upper limit, so the unseen row is a mistake as sure as the median row."""
+    """Log loss. It has no upper limit, so the worst case is a mistake of median confidence."""
     runner_up = np.partition(predictions.log_probabilities, -2, axis=1)[:, -2]
     return Mean(predictions.nll, (0.0, -float(np.median(runner_up))), limits=(0.0, np.inf))
 
@@ -70,7 +70,7 @@ def nll(predictions: Predictions) -> Mean:
 def brier(predictions: Predictions) -> Mean:
     probabilities = np.exp(predictions.log_probabilities)
     squares = np.vecdot(probabilities, probabilities) - 2 * np.exp(-predictions.nll) + 1
-    if probabilities.shape[1] == 2:  # the custom is (p − y)², half the sum over both classes
+    if probabilities.shape[1] == 2:  # by convention (p − y)², half the sum over both classes
         return Mean(squares / 2, (0.0, 1.0))
     return Mean(squares, (0.0, 2.0), limits=(0.0, 2.0))
 
@@ -83,37 +83,37 @@ def mean_recall(labels: np.ndarray, hits: np.ndarray) -> Mean:
     return Mean(hits.astype(np.float64), (0.0, 1.0), _equal_classes(labels))
 
 
-def f1(question: Predictions) -> Mean | None:
-    """Of class 1 of two; None if it is neither present nor predicted."""
-    involved, caught = question.labels + question.predicted, question.labels * question.predicted
+def f1(binary: Predictions) -> Mean | None:
+    """Binary F1 of class 1; None if it is neither present nor predicted."""
+    involved, tp = binary.labels + binary.predicted, binary.labels * binary.predicted
     if not involved.any():
         return None
-    # A catch counts twice and a mistake once, which makes F1 a weighted proportion of catches.
-    return Mean(caught.astype(np.float64), (0.0, 1.0), involved.astype(np.float64))
+    # A true positive weighs 2 and a mistake 1, which makes F1 a weighted proportion.
+    return Mean(tp.astype(np.float64), (0.0, 1.0), involved.astype(np.float64))
 
 
-def average_precision(question: Predictions) -> Mean | None:
-    """Of class 1 of two: the mean, over its rows, of the precision at each one's own threshold."""
-    positive = question.labels == 1
+def average_precision(binary: Predictions) -> Mean | None:
+    """Binary average precision of class 1, with each row's influence on it."""
+    positive = binary.labels == 1
     if not positive.any():
         return None
-    level, caught, called = ranked_counts(log_odds(question.log_probabilities)[:, 1], positive)
-    precision, proportion = caught / called, np.diff(caught, prepend=0) / caught[-1]
+    level, tp, flagged = ranked_counts(log_odds(binary.log_probabilities)[:, 1], positive)
+    precision, proportion = tp / flagged, np.diff(tp, prepend=0) / tp[-1]
     score = float(proportion @ precision)
 
     def from_level_down(values: np.ndarray) -> np.ndarray:
         return np.asarray(values[::-1].cumsum()[::-1][level])
 
     # A row changes the precision of every positive that it is ranked with or above.
-    as_positive = (precision[level] - score) / caught[-1]
-    as_positive += from_level_down(proportion * (1 - precision) / called)
-    as_negative = -from_level_down(proportion * precision / called)
+    as_positive = (precision[level] - score) / tp[-1]
+    as_positive += from_level_down(proportion * (1 - precision) / flagged)
+    as_negative = -from_level_down(proportion * precision / flagged)
     influence = np.where(positive, as_positive, as_negative)
-    return _as_mean(score, influence, question.labels, reach=2)
+    return _as_mean(score, influence, binary.labels, reach=2)
 
 
 def ranked_counts(score: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each row's level, from the highest score; and down to each level, the positives and rows."""
+    """Each row's dense rank by falling score, and the cumulative positives and rows by rank."""
     level = np.unique(-score, return_inverse=True)[1]  # rows that tie pass a threshold together
     return level, np.bincount(level, positive).cumsum(), np.bincount(level).cumsum()
 
@@ -130,7 +130,7 @@ def macro_f1(labels: np.ndarray, predicted: np.ndarray, classes: int) -> Mean:
 
 
 def auroc(predictions: Predictions) -> Mean | None:
-    """One class against the rest, averaged over the classes present; None with only one."""
+    """One-vs-rest AUROC, macro-averaged over the classes present; None with only one."""
     labels = predictions.labels
     present = np.unique(labels)
     if len(present) < 2:
@@ -150,7 +150,7 @@ def auroc(predictions: Predictions) -> Mean | None:
 
 
 def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
-    """(N, K) to rank by. For two classes, log odds keep their order where probabilities are 1."""
+    """(N, K) ranking scores. For two classes, log odds: they do not tie where p rounds to 1."""
     if log_probabilities.shape[1] == 2:
         return log_probabilities - log_probabilities[:, ::-1]
     return log_probabilities
@@ -164,9 +164,9 @@ def _proportion_beaten(values: np.ndarray, rivals: np.ndarray) -> np.ndarray:
 
 
 def _as_mean(score: float, influence: np.ndarray, labels: np.ndarray, reach: float) -> Mean:
-    """A score from 0 to 1 as a mean that each row moves as much as it moves the score.
+    """Linearise a score in [0, 1] as a weighted mean, from each row's `influence` on it.
 
-    A row counts in other classes' figures too, so it pulls `reach` times as far as a plain value.
+    A row counts in other classes' scores too, so its worst case is `reach` times a plain value's.
     """
     weights = _equal_classes(labels)
     unseen = score - reach * score, score + reach * (1 - score)
@@ -181,8 +181,8 @@ def _equal_classes(labels: np.ndarray) -> np.ndarray:
 
 def per_class(task: Task, targets: np.ndarray, given: np.ndarray) -> PerClass:
     truth = task.one_hot(targets)
-    present, chosen = truth == 1, (task.one_hot(given) == 1) & (truth != UNKNOWN)
-    support, called, right = (cells.sum(axis=0) for cells in (present, chosen, present & chosen))
+    present, flagged = truth == 1, (task.one_hot(given) == 1) & (truth != UNKNOWN)
+    support, called, right = (cells.sum(axis=0) for cells in (present, flagged, present & flagged))
 
     def ratios(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:
         return [part / whole if whole else None for part, whole in zip(parts, wholes, strict=True)]

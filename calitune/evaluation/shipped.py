@@ -1,4 +1,4 @@
-"""A model under its rule. Every label and referral here comes from `decide`, as `predict`'s do."""
+"""Scores of a model's decisions under its rule. They come from `decide`, as `predict`'s do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from calitune.evaluation.subgroups import by_subgroup
 class DecidedRows:
     """Rows under a calibration and its rule. Each fold may have had its own calibration."""
 
-    calibrated: Outputs  # whose logits need no temperature any more
+    calibrated: Outputs  # with calibrated logits
     hits: np.ndarray  # (N,) whether the rule gets all of a row's known labels right
     referred: np.ndarray  # (N,)
 
@@ -30,7 +30,7 @@ class DecidedRows:
     def of(
         cls, calibration: Calibration, outputs: Outputs, unfamiliar: np.ndarray | None = None
     ) -> "DecidedRows":
-        """`unfamiliar`, (N,) booleans, marks rows that are referred whatever their confidence."""
+        """Decide every row. Those that (N,) `unfamiliar` marks are referred, however confident."""
         decisions = decide(calibration, outputs.task, outputs.logits)
         right = (decisions.labels == outputs.targets) | (outputs.targets == UNKNOWN)
         return cls(
@@ -56,7 +56,7 @@ class DecidedRows:
 
 
 def score_decisions(rows: DecidedRows, settings: CalibrationParams) -> DecisionSummary:
-    """The one score of decisions: for the report, `evaluate`, `recalibrate` and `--int8`."""
+    """Accuracy, referrals, NLL and ECE: for the report, `evaluate`, `recalibrate` and `--int8`."""
     outputs = rows.calibrated
     return DecisionSummary(
         accuracy=proportion(rows.hits, outputs.groups),
@@ -106,7 +106,7 @@ def measure_shipped(
 
 
 def allowing_for_threshold_error(shipped: Shipped, val_units: int) -> Shipped:
-    """Coverage holds on average, so a miss that its threshold's sampling error explains is none."""
+    """Call missed coverage "within noise" if the threshold's own sampling error explains it."""
     check = shipped.targets.get("coverage")
     if check is None or check.verdict != "missed":
         return shipped

@@ -1,4 +1,4 @@
-"""What is particular to evaluating one class an image. `multi.py` has the same methods."""
+"""Single-label evaluation. `multi.py` has the same methods."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ POSITIVE_BINS = 10  # at most; the positive class is often too rare to fill more
 
 @dataclass(frozen=True)
 class SingleLabelResults:
-    """A split under a calibration, or under none."""
+    """A split's predictions, calibrated unless `calibration` is None."""
 
     outputs: Outputs
     calibration: Calibration | None
@@ -55,7 +55,7 @@ class SingleLabelResults:
     def average(
         self, score: Callable[[Predictions], Mean | None], pooled: bool = False
     ) -> Mean | None:
-        """The score itself: each image asks only one question."""
+        """The score itself: unlike in `multi.py`, there are no labels to average over."""
         return score(self._top)
 
     def macro_f1(self) -> Mean | None:
@@ -131,7 +131,7 @@ def _covered(decisions: Decisions, test: Outputs) -> np.ndarray:
 
 
 def _hits_under(rule: Rule, calibration: Calibration, test: Outputs) -> np.ndarray:
-    """(N,) whether each row would be labelled rightly if this rule were the one that ships."""
+    """(N,) whether each row would be labelled correctly under this rule."""
     return decide(calibration.under(rule), test.task, test.logits).labels == test.targets
 
 

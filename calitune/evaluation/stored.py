@@ -44,7 +44,7 @@ class Comparison(Record):
 
 
 class Proportion(Record):
-    """So many rows of so many. Of no rows there is no value."""
+    """`count` out of `rows`, with its interval. The value is None if there are no rows."""
 
     count: NonNegativeInt
     rows: NonNegativeInt
@@ -68,7 +68,7 @@ class Confusion(Record):
 
 
 class Mistakes(Record):
-    """The most confident ones. With several labels, false alarms, and `true` is empty."""
+    """The most confident mistakes. For multi-label, false positives, and `true` is empty."""
 
     row: list[NonNegativeInt]
     true: list[NonNegativeInt]
@@ -77,9 +77,9 @@ class Mistakes(Record):
 
 
 class Scores(Record):
-    """Of one split. Labels here are the most probable classes, whatever the rule.
+    """The metrics of one split. Labels here are the most probable classes, whatever the rule.
 
-    With several labels an image, a row is accurate when all of its labels are right. NLL, Brier
+    In a multi-label task, a row is accurate when all of its labels are right. NLL, Brier
     score and ECE are over all known cells, and the other scores are means over the labels.
     """
 
@@ -90,7 +90,7 @@ class Scores(Record):
     accuracy: float
     balanced_accuracy: float
     macro_f1: float | None
-    mean_average_precision: float | None = None  # only with several labels
+    mean_average_precision: float | None = None  # only for multi-label
     nll_before: float
     brier_before: float
     ece_before: float
@@ -106,11 +106,11 @@ class Scores(Record):
     intervals: dict[str, Interval | None]  # by score
     withheld: dict[str, str] = Field(default={})  # by score, why it has no interval
     per_class: PerClass
-    confusion: Confusion | None  # None with several labels
+    confusion: Confusion | None  # None for multi-label
 
     @property
     def main_score(self) -> float | None:
-        """What models are compared by."""
+        """Accuracy or, for multi-label, mean average precision. Models are compared by it."""
         return self.accuracy if self.confusion else self.mean_average_precision
 
 
@@ -150,10 +150,10 @@ class RiskCoverage(Record):
 
 
 class DecisionScores(Record):
-    """The thresholds at work on held-out rows, before calibration or after it."""
+    """How the thresholds and rules score on held-out rows, before calibration or after it."""
 
     referral: Referral
-    sets: Sets | None  # None with several labels
+    sets: Sets | None  # None for multi-label
     sensitivity_threshold: float | None
     rules: dict[str, RuleScores]
     reliability: Reliability
@@ -179,12 +179,12 @@ class Assessment(_Sparse):
 
 
 class TargetCheck(Record):
-    """`missed` means that the whole interval is below the target."""
+    """A figure against its target. `missed` means that the whole interval is below it."""
 
     target: float
     measured: Proportion
     verdict: TargetVerdict
-    label: int | None = None  # for the sensitivity of several labels: the weakest, measured here
+    label: int | None = None  # for multi-label sensitivity: the weakest label, measured here
 
 
 class ClassOutcomes(Record):
@@ -224,7 +224,7 @@ class Worst(Record):
 
 
 class LabelFigures(Record):
-    """One of several labels, on the rows where it is known."""
+    """One label of a multi-label task, on the rows where it is known."""
 
     threshold: float  # the probability from which it is given
     sensitivity: Proportion
@@ -238,9 +238,7 @@ class LabelFigures(Record):
 
 class Subgroup(Record):
     value: str | None  # None for all the values that have no line of their own
-    figures: dict[
-        str, Proportion
-    ]  # accuracy and referred; for two classes, sensitivity and specificity
+    figures: dict[str, Proportion]  # accuracy, referred and, if binary, sensitivity and specificity
     gaps: list[str]  # the figures that are significantly below the other rows'
 
 
@@ -251,7 +249,7 @@ class SubgroupColumn(Record):
 
 
 class DecisionSummary(Record):
-    """The score of a set of decisions."""
+    """The main scores of a split's decisions."""
 
     accuracy: Proportion  # under the rule, of all rows
     referred: Proportion
@@ -270,7 +268,7 @@ class Shipped(Record):
     referred: Proportion  # unsure, unfamiliar or both
     unfamiliar: Proportion | None  # None where familiarity was not measured
     decided_accuracy: Proportion
-    coverage: Proportion | None = None  # of the prediction sets, which need one label an image
+    coverage: Proportion | None = None  # of the prediction sets, for single-label only
     set_size: float | None = None
     targets: dict[str, TargetCheck]  # accuracy, coverage and, for two classes, sensitivity
     per_class: PerClass
@@ -278,7 +276,7 @@ class Shipped(Record):
     confusion: Confusion | None = None
     mistakes: Mistakes
     two_classes: TwoClasses | None = None
-    labels: list[LabelFigures] = Field(default=[])  # only with several labels an image
+    labels: list[LabelFigures] = Field(default=[])  # only for multi-label
     subgroups: list[SubgroupColumn]
 
 
@@ -310,7 +308,7 @@ class Evaluation(Versioned):
         return {name: each for name, each in self.regimes.items() if name not in self.same_as}
 
     def shipped_figures(self, split: Literal["val", "test"]) -> ShippedFigures:
-        """The bundled model under its rule."""
+        """The bundled model's main figures on this split, under its rule."""
         assessment = self.regimes[self.bundled]
         scores = assessment.val if split == "val" else assessment.test
         decisions = self.shipped_val if split == "val" else self.shipped

@@ -16,7 +16,7 @@ FEWEST_ROWS = 20  # for a line of its own in such a column
 def by_subgroup(
     test: Outputs, hits: np.ndarray, referred: np.ndarray, positive: int | None
 ) -> list[SubgroupColumn]:
-    """Each subgroup's figures are tested against those of all other rows.
+    """Each subgroup's figures, and whether they are significantly below all other rows'.
 
     The chance of any false gap, over all columns and figures together, is 5% at most (Bonferroni).
     """
@@ -27,7 +27,7 @@ def by_subgroup(
     columns = [name for name in test.rows.columns if name.startswith(SUBGROUP)]
     members = {column: _members(test.rows[column]) for column in columns}
     p_values = {
-        (column, value, figure): _shortfall(hits, groups, rows & scope, ~rows & scope)
+        (column, value, figure): _fisher_p_value(hits, groups, rows & scope, ~rows & scope)
         for column in columns
         for value, rows in members[column].items()
         for figure, scope in scopes.items()
@@ -72,10 +72,10 @@ def _members(column: pd.Series) -> dict[str | None, np.ndarray]:
     return members
 
 
-def _shortfall(
+def _fisher_p_value(
     hits: np.ndarray, groups: np.ndarray | None, inside: np.ndarray, outside: np.ndarray
 ) -> float:
-    """Fisher's one-sided p for fewer hits inside than outside, groups counting as fewer rows."""
+    """Fisher's one-sided p for fewer hits inside than outside, on effective sample sizes."""
     from scipy.stats import fisher_exact  # slow to import, and most runs have no use for it
 
     both = inside | outside
@@ -84,6 +84,6 @@ def _shortfall(
     correlation = proportions.intraclass_correlation(hits[both].astype(float), group[both])
     table = []
     for rows in (inside, outside):
-        worth = proportions.kish_design_effect(group[rows], correlation)
-        table.append([round(hits[rows].sum() / worth), round((~hits[rows]).sum() / worth)])
+        effect = proportions.kish_design_effect(group[rows], correlation)
+        table.append([round(hits[rows].sum() / effect), round((~hits[rows]).sum() / effect)])
     return float(fisher_exact(table, alternative="less").pvalue)

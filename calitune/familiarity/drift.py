@@ -1,9 +1,8 @@
-"""Whether a batch has drifted: the one test behind every such warning. It needs NumPy alone.
+"""Drift detection for a batch: a binomial test of its outliers, and a stratified rank-sum test.
 
-A batch tells more than an image. Few images of a new class pass a threshold, but most have a
-higher ratio (`Novelty`) than is usual. So the batch's ratios are ranked among validation's, as in
-a rank-sum test. Each image is compared with those that were nearest to the same class, since some
-classes always rank higher than others, and a batch may just have more of those.
+Few images of a new class pass a threshold, but most have a higher distance ratio (`Novelty`) than
+usual, so the batch's ratios are ranked among validation's. The strata are the nearest classes,
+since some classes always rank higher, and a batch may just have more of those. It needs only NumPy.
 """
 
 import math
@@ -19,11 +18,11 @@ from calitune.familiarity.stored import AVERAGE_SCORE, Familiarity, Reference
 
 QUANTILES = 41
 FEWEST_IMAGES = 10  # for a mean of ranks to be about normal
-# One ordinary batch in 100, on average over bundles. A bundle has one validation sample for life,
-# and this keeps one with an unlucky sample near 1 in 20.
+# A false alarm rate of 1% on average over bundles, which stays near 5% for a bundle whose one
+# validation sample was unlucky.
 RANK_Z = 2.33
-# The excess that about a twelfth of a new class gives. With many images, what class proportions
-# still do to the ranks would be significant too.
+# The least effect size: that of a batch in which a new class is about a twelfth. Without it, a
+# mere change of class proportions would be significant in a large batch.
 LEAST_EXCESS = 0.025
 COUNT_Z = 2.58
 COUNT_MARGIN = 3  # some classes always lie further out, and a batch may hold one class alone
@@ -34,14 +33,14 @@ def _scores(ratios: np.ndarray, quantiles: list[float]) -> np.ndarray:
     return np.interp(ratios, quantiles, np.linspace(0, 1, len(quantiles))) ** 2
 
 
-def fit_reference(ordinary: Novelty[np.ndarray], groups: np.ndarray | None) -> Reference:
+def fit_reference(val: Novelty[np.ndarray], groups: np.ndarray | None) -> Reference:
     from calitune import proportions  # prediction does without SciPy
 
-    quantiles = np.quantile(ordinary.ratios, np.linspace(0, 1, QUANTILES)).tolist()
-    scores, nearest = _scores(ordinary.ratios, quantiles), ordinary.nearest
-    # Each mean counts one more row, an average one, so that a rare class has an average too.
+    quantiles = np.quantile(val.ratios, np.linspace(0, 1, QUANTILES)).tolist()
+    scores, nearest = _scores(val.ratios, quantiles), val.nearest
+    # One pseudo-row of average score per class shrinks a rare class's mean towards that.
     rows, totals = np.bincount(nearest), np.bincount(nearest, scores) + AVERAGE_SCORE
-    residuals = scores - (totals[nearest] - scores) / rows[nearest]  # each from the others' average
+    residuals = scores - (totals[nearest] - scores) / rows[nearest]  # leave-one-out
     # A batch is taken to come in groups as validation did.
     group = proportions.numbered(groups, len(scores))
     effect = proportions.kish_design_effect(
@@ -60,7 +59,7 @@ class Drift(Record):
 
     test: Literal["count", "ranks"]  # the count of far images, or the rank-sum test
     unfamiliar: float  # the proportion of the batch
-    expected: float  # that proportion among ordinary images
+    expected: float  # that proportion among in-distribution images
 
     def __str__(self) -> str:
         if self.test == "count":
@@ -81,7 +80,7 @@ class Batch:
     """Running sums over any number of images, which are all that the tests need."""
 
     familiarity: Familiarity | None
-    expected: float  # the proportion of ordinary images that is unfamiliar
+    expected: float  # the proportion of in-distribution images that is unfamiliar
     images: int = 0
     far: int = 0  # beyond the distance's threshold, or stored unlike the training files
     unfamiliar: int = 0
@@ -89,7 +88,7 @@ class Batch:
     by_mean: Counter[int] = field(default_factory=Counter)
 
     def add(self, novelty: Novelty[np.ndarray], unlike: np.ndarray | bool = False) -> Self:
-        """`unlike` marks the files that are stored unlike the training files."""
+        """Count more images. `unlike` marks the files that are stored unlike the training files."""
         familiarity = self.familiarity
         is_far = novelty.distances > (familiarity.threshold if familiarity else np.inf)
         self.images += len(is_far)
@@ -112,7 +111,7 @@ class Batch:
         )
 
     def warning(self) -> str | None:
-        """For someone who has no labels for these images."""
+        """The message about any drift, for someone who has no labels for the images."""
         if not (drift := self.drift()):
             return None
         return (
@@ -132,17 +131,17 @@ class Batch:
         return bool(excess > max(RANK_Z * error, LEAST_EXCESS))
 
     def _has_many_far(self) -> bool:
-        """A one-sided binomial test of the count of far images, for a few very strange ones."""
+        """A one-sided binomial test of the count of far images, to catch a few gross outliers."""
         expected = self.expected
-        ordinary = max(COUNT_MARGIN * expected, 1e-9)
+        null_rate = max(COUNT_MARGIN * expected, 1e-9)
         if familiarity := self.familiarity:
             # The threshold came from a sample too. This is the top of Wilson's interval.
             slack = COUNT_Z**2 / familiarity.rows
             half = math.sqrt(slack * expected * (1 - expected) + slack**2 / 4)
-            ordinary = max(ordinary, (expected + slack / 2 + half) / (1 + slack))
-        if self.far < 2 or self.far <= ordinary * self.images:
+            null_rate = max(null_rate, (expected + slack / 2 + half) / (1 + slack))
+        if self.far < 2 or self.far <= null_rate * self.images:
             return False
         # A likelihood-ratio test, which holds for a few images too.
-        counts = (self.far, ordinary), (self.images - self.far, 1 - ordinary)
+        counts = (self.far, null_rate), (self.images - self.far, 1 - null_rate)
         deviance = 2 * sum(n * math.log(n / (self.images * p)) for n, p in counts if n)
         return deviance > COUNT_Z**2

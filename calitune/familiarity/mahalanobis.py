@@ -1,4 +1,4 @@
-"""How far an image's features lie from each class of training images (Lee et al., 2018)."""
+"""Mahalanobis distances from an image's features to the training classes (Lee et al., 2018)."""
 
 import math
 from collections.abc import Sequence
@@ -12,19 +12,19 @@ import safetensors.numpy
 from calitune.core.task import Array
 
 MOST_DIRECTIONS = 128
-# A whole covariance of fewer rows than dimensions spans exactly those rows, and would hand the
+# A full covariance of fewer rows than dimensions spans exactly those rows, and would hand the
 # training images' features to whoever gets the bundle.
-ROWS_A_DIRECTION = 4
+ROWS_PER_DIRECTION = 4
 
 
 class Novelty(NamedTuple, Generic[Array]):
-    """Where N images lie among the classes' means. Each part is (N,).
+    """Out-of-distribution scores of N images, from their distances to the class means.
 
-    Another kind of picture lies far from every mean. A new class of the same kind seldom does,
-    but it is hardly nearer to one mean than to the others, and the ratio shows that.
+    Each is (N,). Another kind of picture lies far from every mean. A new class of the same kind
+    seldom does, but it is hardly nearer to one mean than to the others, which the ratio shows.
     """
 
-    distances: Array  # to the nearest mean; about 1 for ordinary images
+    distances: Array  # to the nearest mean; about 1 in distribution
     ratios: Array  # of that distance to the average of the distances to all means; at most 1
     nearest: Array  # which mean that is
 
@@ -43,10 +43,10 @@ def taken(novelty: Novelty[np.ndarray], rows: np.ndarray) -> Novelty[np.ndarray]
 
 @dataclass(frozen=True)
 class FeatureStatistics(Generic[Array]):
-    """A Gaussian around each class's mean, all with one covariance.
+    """Class-conditional Gaussians with a shared covariance, over the features' `patterns`.
 
-    That covariance is wide along a few directions, and the same along every other. The patterns
-    are scaled so that their deviation along those others is 1.
+    The covariance is low-rank plus isotropic, as in probabilistic PCA. The patterns are scaled so
+    that the isotropic part has a variance of 1.
     """
 
     stages: Array  # (D, S), 1 where a feature is that stage's
@@ -60,11 +60,11 @@ class FeatureStatistics(Generic[Array]):
 
         It takes NumPy's arrays or torch's, so that a graph computes what the pipeline does.
         """
-        described = features[:, : len(self.centre)]  # a fine-tune's top stage is not
-        scaled = (patterns(described, self.stages) - self.centre) * self.scale
-        in_all = _squared_gaps(scaled, self.means)
-        expected = _squared_gaps(scaled @ self.directions, self.means @ self.directions)
-        return (in_all - expected) / len(self.centre)
+        used = features[:, : len(self.centre)]  # leaves out a fine-tune's top stage
+        scaled = (patterns(used, self.stages) - self.centre) * self.scale
+        euclidean = _squared_euclidean(scaled, self.means)
+        explained = _squared_euclidean(scaled @ self.directions, self.means @ self.directions)
+        return (euclidean - explained) / len(self.centre)
 
     def novelty(self, features: Array, xp: ModuleType = np) -> Novelty[Array]:
         """`xp` is NumPy or torch, whichever the arrays belong to."""
@@ -81,31 +81,31 @@ class FeatureStatistics(Generic[Array]):
 
 
 def patterns(features: Array, stages: Array) -> Array:
-    """Which features respond, not how strongly: their signed roots, at length 1 in each stage.
+    """Signed square roots of the features, L2-normalised within each backbone stage.
 
-    Raw, a flat picture that stirs no feature lies near every mean, and a vivid ordinary one far
-    from all.
+    Unnormalised, a blank picture with weak activations would lie near every mean, and a vivid
+    in-distribution one far from all.
     """
     roots = features / (abs(features) + 1e-6) ** 0.5
     lengths = (roots**2 @ stages + 1e-12) ** 0.5
     return roots / (lengths @ stages.T)
 
 
-def _squared_gaps(points: Array, others: Array) -> Array:
+def _squared_euclidean(points: Array, others: Array) -> Array:
     return (points**2).sum(1)[:, None] - 2 * points @ others.T + (others**2).sum(1)
 
 
 def fit_statistics(
     features: np.ndarray, mean_of_row: np.ndarray, widths: Sequence[int]
 ) -> FeatureStatistics[np.ndarray]:
-    """`mean_of_row` is (N,), and says which rows share a mean. The means are in its order.
+    """Fit the means and their covariance. `mean_of_row`, (N,), numbers each row's class.
 
     `widths` says how many features each stage has. Any further features play no part.
     """
     stages = np.eye(len(widths)).repeat(widths, axis=0)
     features = patterns(features[:, : sum(widths)].astype(np.float64), stages)
     centre, deviation = features.mean(axis=0), features.std(axis=0)
-    # With the added part, a feature that hardly varied in training cannot outweigh the rest.
+    # Regularised, so that a feature that hardly varied in training cannot outweigh the rest.
     spread = deviation + 0.1 * (deviation.mean() or 1.0)
     standard = (features - centre) / spread
 
@@ -114,23 +114,23 @@ def fit_statistics(
     residuals = standard - means[places]
 
     rows, width = residuals.shape
-    count = min((rows - len(means)) // ROWS_A_DIRECTION, width // 2, MOST_DIRECTIONS)
-    variances, directions = _widest_directions(residuals, count)
+    count = min((rows - len(means)) // ROWS_PER_DIRECTION, width // 2, MOST_DIRECTIONS)
+    variances, directions = _principal_components(residuals, count)
     total = (residuals**2).sum() / rows
-    variance_elsewhere = max((total - variances.sum()) / (width - len(variances)), 1e-3)
-    lengths = np.sqrt((1 - variance_elsewhere / variances).clip(0))
-    unit = math.sqrt(variance_elsewhere)
+    noise_variance = max((total - variances.sum()) / (width - len(variances)), 1e-3)
+    lengths = np.sqrt((1 - noise_variance / variances).clip(0))
+    unit = math.sqrt(noise_variance)
     parts = stages, centre, 1 / (spread * unit), means / unit, directions * lengths
     return FeatureStatistics(*(np.ascontiguousarray(part, np.float32) for part in parts))
 
 
-def _widest_directions(residuals: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """At most `count` principal variances, and their (D, count) directions."""
+def _principal_components(residuals: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """PCA: at most `count` of the largest variances, and their (D, count) directions."""
     rows, width = residuals.shape
     # Both products have the same eigenvalues, and the smaller is quicker to decompose.
     product = residuals @ residuals.T if rows < width else residuals.T @ residuals
     values, vectors = np.linalg.eigh(product)
-    widest = np.flatnonzero(values > 1e-6)[::-1][:count]
-    values, vectors = values[widest], vectors[:, widest]
+    largest = np.flatnonzero(values > 1e-6)[::-1][:count]
+    values, vectors = values[largest], vectors[:, largest]
     directions = residuals.T @ vectors / np.sqrt(values) if rows < width else vectors
     return values / rows, directions

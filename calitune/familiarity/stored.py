@@ -19,10 +19,10 @@ AVERAGE_SCORE = 1 / 3  # the mean of a squared uniform rank
 
 
 class Reference(Record):
-    """The ratios of ordinary images. The lists of scores and rows are by nearest mean."""
+    """Validation's distance ratios, for the drift test. `scores` and `rows` are by nearest mean."""
 
     quantiles: list[float] = Field(min_length=2)
-    scores: list[float]  # on average
+    scores: list[float]  # the mean squared rank
     rows: list[NonNegativeInt]
     deviation: NonNegativeFloat  # of a score from that average; larger where rows come in groups
 
@@ -33,7 +33,7 @@ class Reference(Record):
         return self
 
     def of_mean(self, mean: int) -> tuple[float, int]:
-        """The average score there, and how many rows it rests on."""
+        """The average score of the rows that are nearest to this mean, and their number."""
         if mean < len(self.rows):
             return self.scores[mean], self.rows[mean]
         return AVERAGE_SCORE, 0

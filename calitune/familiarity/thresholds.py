@@ -1,4 +1,4 @@
-"""Out-of-distribution detection: which images are unfamiliar, by what validation images showed."""
+"""Fit the thresholds beyond which an image is out of distribution ("unfamiliar")."""
 
 import math
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from calitune.core.pool import Pool
 
 MOST_ROWS = 10_000  # more would change the statistics little
-ROWS_A_MEAN = 5  # the mean of fewer would give away a training image's features
+ROWS_PER_MEAN = 5  # the mean of fewer would give away a training image's features
 NO_MEAN = -1
 ENOUGH_VALIDATION = 200
-# A distance must stand this many times as far out as a ratio. Other kinds of picture clear that
-# easily, and most of the allowed false alarms are left for finding new classes.
+# A standardised distance must be this many times a standardised ratio. Other kinds of picture
+# clear that easily, and most of the allowed false alarms are left for finding new classes.
 DISTANCE_MARGIN = 1.5
 
 
@@ -42,12 +42,12 @@ class PoolFeatures:
     by_fold: Sequence[np.ndarray] = ()  # of the whole pool, from each fold's own fine-tune
 
     def fit(self, proportion: float) -> tuple[Familiarity, FeatureStatistics[np.ndarray]] | None:
-        """None if `proportion` is 0, or the rows are too few to support it."""
+        """Thresholds and statistics for this false alarm rate; None if it is 0, or on few rows."""
         if proportion == 0:
             return None
         folded = self.for_thresholds(proportion)
         if len(folded.validation) < rows_needed(proportion) or not all(
-            len(self._with_a_mean(fold.training)) >= ROWS_A_MEAN for fold in folded.folds
+            len(self._with_a_mean(fold.training)) >= ROWS_PER_MEAN for fold in folded.folds
         ):
             return None
         # Fine-tuning on an image lowers its ratio much, and its distance little.
@@ -62,7 +62,7 @@ class PoolFeatures:
             # Each row also shapes the others' ratios, so their mean varies as that of half as many.
             halved = reference.replace(rows=[count // 2 for count in reference.rows])
             familiarity = familiarity.replace(reference=halved)
-        return familiarity, self._statistics(self.features, self._as_many_as_a_fold(folded))
+        return familiarity, self._statistics(self.features, self._fold_sized_sample(folded))
 
     def for_thresholds(self, proportion: float) -> "Pool":
         """The folds whose distances choose the thresholds: cross-validated if validation is small.
@@ -74,9 +74,9 @@ class PoolFeatures:
         return self.pool if len(self.pool.validation) >= enough else self.pool.cross_validated()
 
     def out_of_fold_novelty(self, folded: "Pool") -> Novelty[np.ndarray]:
-        """Of the rows that validate in `turns`, each from statistics that were fitted without it.
+        """Cross-validated scores of `folded`'s validation rows: each is left out of its own fit.
 
-        A row lies nearer to statistics that it helped to make than a new image would.
+        In-sample distances are smaller than a new image's would be.
         """
         parts = []
         for number, fold in enumerate(folded.folds):
@@ -87,8 +87,8 @@ class PoolFeatures:
         order = np.argsort(np.concatenate([fold.validation for fold in folded.folds]))
         return taken(joined(parts), order)
 
-    def _as_many_as_a_fold(self, folded: "Pool") -> np.ndarray:
-        """Training rows of every class. Statistics of more rows give new images higher ratios."""
+    def _fold_sized_sample(self, folded: "Pool") -> np.ndarray:
+        """A stratified sample the size of a fold's training set. More rows would raise ratios."""
         rows = self._with_a_mean(self.pool.training)
         of_a_fold = np.mean([len(self._with_a_mean(fold.training)) for fold in folded.folds])
         if of_a_fold >= len(rows):
@@ -96,14 +96,14 @@ class PoolFeatures:
         shuffled, kept = np.random.default_rng(0).permutation(rows), []
         for mean in np.unique(self._mean_of_row[rows]):
             own = shuffled[self._mean_of_row[shuffled] == mean]
-            kept.append(own[: max(round(len(own) * of_a_fold / len(rows)), ROWS_A_MEAN)])
+            kept.append(own[: max(round(len(own) * of_a_fold / len(rows)), ROWS_PER_MEAN)])
         return np.sort(np.concatenate(kept))
 
     def _statistics(self, features: np.ndarray, rows: np.ndarray) -> FeatureStatistics[np.ndarray]:
         widths = self.widths
         if self.is_finetuned and len(widths) > 1:
-            # Training draws each class's images together in the top stage. There, an ordinary
-            # image between two classes lies as far out as a strange one.
+            # Training draws each class's images together in the top stage. There, a familiar
+            # image between two classes lies as far out as an outlier.
             widths = widths[:-1]
         rows = self._with_a_mean(rows)
         return fit_statistics(features[rows], self._mean_of_row[rows], widths)
@@ -113,12 +113,12 @@ class PoolFeatures:
 
     @cached_property
     def _mean_of_row(self) -> np.ndarray:
-        """Classes that are too small for a mean of their own share one, or else are left out."""
+        """(N,) each row's class mean. Classes too small for their own share one, or have none."""
         classes, training = strata(self.pool.split.targets), self.pool.training
         is_used = np.random.default_rng(0).permutation(len(classes)) < MOST_ROWS
         counts = np.bincount(classes[training], is_used[training], minlength=classes.max() + 1)
-        has_own = counts >= ROWS_A_MEAN
-        shared = has_own.sum() if counts[~has_own].sum() >= ROWS_A_MEAN else NO_MEAN
+        has_own = counts >= ROWS_PER_MEAN
+        shared = has_own.sum() if counts[~has_own].sum() >= ROWS_PER_MEAN else NO_MEAN
         mean_of_class = np.where(has_own, has_own.cumsum() - 1, shared)
         return np.where(is_used, mean_of_class[classes], NO_MEAN)
 
@@ -129,31 +129,31 @@ def rows_needed(proportion: float) -> int:
 
 
 def choose_thresholds(
-    ordinary: Novelty[np.ndarray], groups: np.ndarray | None, proportion: float, by_ratio: bool
+    val: Novelty[np.ndarray], groups: np.ndarray | None, proportion: float, by_ratio: bool
 ) -> Familiarity | None:
-    """On average, at most `proportion` of new images from the same source pass one or the other.
+    """Conformal thresholds on the distance and, if `by_ratio`, on the ratio.
 
-    Unless `by_ratio`, the distance alone counts.
+    On average, at most `proportion` of new in-distribution images exceed one or the other.
     """
-    rows = len(ordinary.distances)
+    rows = len(val.distances)
     if rows < rows_needed(proportion):
         return None
-    logs = np.log(ordinary.distances.astype(np.float64) + 1e-12)
-    ratios = ordinary.ratios.astype(np.float64)
-    (usual_log, log_step), (usual_ratio, ratio_step) = _scale(logs), _scale(ratios)
+    logs = np.log(val.distances.astype(np.float64) + 1e-12)
+    ratios = val.ratios.astype(np.float64)
+    (median_log, log_step), (median_ratio, ratio_step) = _scale(logs), _scale(ratios)
     if not by_ratio or min(log_step, ratio_step) < 1e-6:  # with one mean, every ratio is 1
-        threshold = _limit(ordinary.distances, proportion)
+        threshold = _conformal_quantile(val.distances, proportion)
         return Familiarity(threshold=threshold, rows=rows) if threshold > 0 else None
 
-    # One limit on the larger of two scores shares the proportion out between them.
+    # One limit on the larger of two standardised scores splits the false alarms between them.
     log_step *= DISTANCE_MARGIN
-    steps = np.maximum((logs - usual_log) / log_step, (ratios - usual_ratio) / ratio_step)
-    limit = _limit(steps, proportion) + 1e-9  # or rounding could put the row on it beyond it
+    steps = np.maximum((logs - median_log) / log_step, (ratios - median_ratio) / ratio_step)
+    limit = _conformal_quantile(steps, proportion) + 1e-9  # rounding must not flag the row on it
     return Familiarity(
-        threshold=math.exp(usual_log + limit * log_step),
-        ratio_threshold=max(usual_ratio + limit * ratio_step, 1e-9),
+        threshold=math.exp(median_log + limit * log_step),
+        ratio_threshold=max(median_ratio + limit * ratio_step, 1e-9),
         rows=rows,
-        reference=fit_reference(ordinary, groups),
+        reference=fit_reference(val, groups),
     )
 
 
@@ -163,6 +163,6 @@ def _scale(scores: np.ndarray) -> tuple[float, float]:
     return median, high - median
 
 
-def _limit(scores: np.ndarray, proportion: float) -> float:
+def _conformal_quantile(scores: np.ndarray, proportion: float) -> float:
     beyond = min(math.floor(proportion * (len(scores) + 1) + 1e-9), len(scores))
     return float(np.sort(scores)[len(scores) - beyond])

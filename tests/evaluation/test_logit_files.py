@@ -128,7 +128,7 @@ def test_held_out_columns_are_matched_by_name(save):
         ({"scores": [1.0]}, r"must hold `logits` and `labels`; it holds \['scores'\]"),
         (VAL | {"labels": np.array(VAL["labels"], object)}, "not of Python objects"),
         (VAL | {"classes": ["a"]}, "2 different names"),
-        (VAL | {"groups": [1]}, "one value a row"),
+        (VAL | {"groups": [1]}, "one value per row"),
         (VAL | {"logits": [4, 2, np.inf, -1, -2, -4]}, "test.npz: row 2"),
     ],
 )
