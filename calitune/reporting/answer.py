@@ -16,7 +16,7 @@ from calitune.reporting.findings import kind_of, needing_action
 MOST_STEPS = 2
 LABEL_MORE = "Label more images"  # steps that start so are one piece of work
 MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
-WIDEST = 0.5  # an interval that few groups leave wider says nothing of how it would narrow
+WIDEST = 0.5  # a wider interval, from few groups, is too rough to extrapolate from
 LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
 
 Status = Literal["shown", "likely", "doubtful", "missed", "no threshold", "no rows"]
@@ -101,7 +101,7 @@ def _hundred(shipped: Shipped) -> Hundred:
 
 
 def _deciding(shipped: Shipped, name: str) -> list[Proportion]:
-    """The proportions that must all reach a target: with several labels, each one's sensitivity."""
+    """The proportions that must all reach a target: for multi-label, each label's sensitivity."""
     check = shipped.targets[name]
     if check.label is None or check.verdict != "met":
         return [check.measured]
@@ -109,7 +109,7 @@ def _deciding(shipped: Shipped, name: str) -> list[Proportion]:
 
 
 def status(shipped: Shipped, name: str) -> Status:
-    """`met` is stored where a figure reaches its target. `shown` needs its whole interval to."""
+    """A target's status. One that is met is "shown" if its whole interval is, else "likely"."""
     check = shipped.targets[name]
     if check.verdict == "met":
         lowest = min(each.interval[0] for each in _deciding(shipped, name) if each.interval)
@@ -129,7 +129,7 @@ def growth_to_settle(measured: Proportion, target: float) -> float:
     def rows_to_end_at(end: float) -> float:
         return end * (1 - end) / (value - end) ** 2 if end != value else math.inf
 
-    # The end that is nearer to 0 or 1 may have been mended, and is then not Wilson's.
+    # The end that is nearer to 0 or 1 may have the Poisson correction, and is then not Wilson's.
     return rows_to_end_at(target) / rows_to_end_at(interval[0 if value >= 0.5 else 1])
 
 
@@ -182,7 +182,7 @@ def _in_words(evaluation: Evaluation, name: str) -> str:
 
 
 def _rounded_up(number: float) -> int:
-    """To two significant figures."""
+    """Round up to two significant figures."""
     unit = 10 ** max(math.floor(math.log10(number)) - 1, 0)
     return int(math.ceil(number / unit) * unit)
 
@@ -190,7 +190,7 @@ def _rounded_up(number: float) -> int:
 def _steps(
     evaluation: Evaluation, targets: Sequence[Target], actions: Sequence[Facts]
 ) -> Iterator[Step]:
-    """In the order of their urgency."""
+    """The candidate next steps, the most urgent first."""
     you, shipped = caller(), evaluation.shipped
     assert shipped is not None
     if any(finding.code == "unknown_classes" for finding in actions):
@@ -238,7 +238,7 @@ def _step_for(finding: Facts, shipped: Shipped) -> Step:
 
 
 def _supported_target(evaluation: Evaluation) -> int | None:
-    """In percent: one that validation reaches even if no image is referred."""
+    """A lower target accuracy, in percent, that validation supports even without referral."""
     model = evaluation.regimes[evaluation.bundled]
     interval = model.val and model.val.intervals.get("accuracy")
     if not interval or not RULES[model.targets.rule].picks_most_probable:

@@ -21,9 +21,9 @@ LINES = (BLUE, "-"), (ORANGE, "--")  # they differ on paper too
 SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "calitune"}
 
 
-def reliability(test: HeldOut, several_labels: bool) -> bytes:
+def reliability(test: HeldOut, is_multi_label: bool) -> bytes:
     of_labels = "Probability of a label", "Proportion that has it"
-    axes = _square(*(of_labels if several_labels else ("Confidence", "Accuracy")))
+    axes = _square(*(of_labels if is_multi_label else ("Confidence", "Accuracy")))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="perfect")
     _bins(axes, test.before.reliability, ORANGE, "--", "before")
     _bins(axes, test.after.reliability, BLUE, "-", "after")
@@ -85,10 +85,10 @@ def risk_coverage(models: Mapping[str, Assessment]) -> bytes:
     axes = _axes("Proportion of images kept", "Error rate among them")
     for (regime, model), (colour, line) in zip(reversed(list(models.items())), cycle(LINES)):
         assert model.test is not None
-        curve, chosen = model.test.after.risk_coverage, model.test.after.referral
+        curve, referral = model.test.after.risk_coverage, model.test.after.referral
         axes.plot(curve.coverage, curve.risk, line, color=colour, label=words.name(regime))
-        if chosen.accuracy is not None:
-            axes.plot(chosen.kept, 1 - chosen.accuracy, "o", color=colour, clip_on=False)
+        if referral.accuracy is not None:
+            axes.plot(referral.kept, 1 - referral.accuracy, "o", color=colour, clip_on=False)
     axes.axhline(1 - model.targets.target_accuracy, color=GREY, linestyle=":", label="target")
     axes.set(xlim=(0, 1), ylim=(0, None))
     for axis in (axes.xaxis, axes.yaxis):

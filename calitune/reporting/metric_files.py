@@ -34,7 +34,7 @@ def summary(evaluation: Evaluation) -> dict[str, JsonValue]:
 
 
 def held_out(test: Outputs) -> dict[str, JsonValue]:
-    """What a run was judged on. Two runs can be compared only where this is the same."""
+    """The held-out set's size and digest. Two runs' scores are comparable only if these match."""
     return {"held_out": {"images": len(test), "digest": digest_of(test, test.classes)}}
 
 
@@ -54,7 +54,7 @@ def _main_scores(split: Scores) -> JsonValue:
         "auroc": split.auroc_after,
         "balanced_accuracy": split.balanced_accuracy,
     }
-    if split.confusion is None:  # several labels an image
+    if split.confusion is None:  # multi-label
         figures["mean_average_precision"] = split.mean_average_precision
     return _rounded(figures)
 
@@ -64,7 +64,7 @@ def _rounded(figures: Mapping[str, float | None]) -> JsonValue:
 
 
 def details_json(evaluation: Evaluation) -> str:
-    """Each list of numbers is on one line, so that a diff stays readable."""
+    """The text of details.json, with each list of numbers on one line for a readable diff."""
     text = to_json(evaluation.model_dump(mode="json"))
     return re.sub(r'\[\n[^\[\]{}"]*\]', lambda found: "".join(found[0].split()), text)
 
@@ -87,7 +87,7 @@ def training_csv(history: Sequence[Epoch]) -> str:
 
 
 def reliability_csv(evaluation: Evaluation) -> str:
-    """The last regime, which is the fine-tune, calibrated and on held-out data."""
+    """The held-out reliability curve of the last regime, the fine-tune, after calibration."""
     *_, last = evaluation.regimes.values()
     assert last.test is not None
     curve = dict(last.test.after.reliability)

@@ -54,7 +54,7 @@ class Matrix:
     commonest: list[tuple[int, int, int]]  # mistakes, as true, predicted and count
 
 
-def render(run: Contents) -> str:
+def render(contents: Contents) -> str:
     environment = Environment(
         loader=PackageLoader("calitune.reporting"),
         autoescape=True,  # class and file names are users' text
@@ -62,7 +62,7 @@ def render(run: Contents) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    classes = run.evaluation.classes
+    classes = contents.evaluation.classes
     environment.filters |= {
         "percent": words.percent,
         "number": words.number,
@@ -73,12 +73,12 @@ def render(run: Contents) -> str:
         "matrix": lambda confusion: _matrix(confusion, len(classes)),
     }
     environment.globals |= {
-        "run": run,
-        "answer": answer_of(run.evaluation, run.findings),
-        "evaluation": run.evaluation,
+        "run": contents,
+        "answer": answer_of(contents.evaluation, contents.findings),
+        "evaluation": contents.evaluation,
         "classes": classes,
-        "task": run.evaluation.task_name,
-        "several_labels": run.evaluation.task_name == "multi",
+        "task": contents.evaluation.task_name,
+        "is_multi_label": contents.evaluation.task_name == "multi",
         "few_classes": len(classes) <= TABLE_CLASSES,
         "words": words,
         "findings": findings,
@@ -86,7 +86,7 @@ def render(run: Contents) -> str:
         "charts": charts,
         "zip": zip,
     }
-    settings = {key: as_typed(value) for key, value in run.params.items()}
+    settings = {key: as_typed(value) for key, value in contents.params.items()}
     return environment.get_template("report.html").render(settings=settings, versions=_versions())
 
 

@@ -42,7 +42,7 @@ def proportion_cell(proportion: Proportion) -> Cell:
 
 
 def score_rows(task: TaskName, splits: Sequence[Scores], brief: bool = False) -> list[Row]:
-    """Two cells a split, before and after calibration; one for the scores of labels."""
+    """A row per metric. Each split has two cells if calibration can change it, else one."""
     return [
         Row(metric.title_for(task), [cell for split in splits for cell in _cells(metric, split)])
         for metric in metrics_of(task).values()
@@ -58,7 +58,7 @@ def brief_rows(evaluation: Evaluation) -> list[Row]:
 
 
 def score_cell(task: TaskName, split: Scores, name: str) -> Cell:
-    """After calibration."""
+    """One metric's value and interval, after calibration."""
     return _cells(metrics_of(task)[name], split)[-1]
 
 
@@ -163,13 +163,13 @@ def _label_cell(label: LabelFigures, score: str, style: Style = number) -> Cell:
 
 
 def labels_with_errors(shipped: Shipped) -> list[int]:
-    """Those with the lowest F1 first."""
+    """The labels that have any error, those with the lowest F1 first."""
     f1 = {label: value for label, value in enumerate(shipped.per_class.f1) if value is not None}
     return sorted((label for label in f1 if f1[label] < 1), key=f1.__getitem__)
 
 
 def decision_rows(assessments: Sequence[Assessment]) -> dict[str, list[Row]]:
-    """Tables by title, on held-out data, with two cells a model: before and after."""
+    """Tables by title, on held-out data, with two cells per model: before and after."""
     held_out = [each.test for each in assessments if each.test]
     sides = [side for test in held_out for side in (test.before, test.after)]
     referrals, sets = [side.referral for side in sides], [side.sets for side in sides if side.sets]

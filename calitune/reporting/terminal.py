@@ -21,7 +21,7 @@ CLASS_NAMES_WIDTH = 40  # characters
 
 
 def details_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
-    """What stands behind the answer. It is printed first, so that it may scroll away."""
+    """Targets, verdicts and findings. They are printed before the answer, and may scroll away."""
     return _paragraphs(
         *_shipped(evaluation), _verdicts(evaluation), _findings(evaluation, findings)
     )
@@ -103,7 +103,7 @@ def model_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
 
 
 def side_by_side(title: str, columns: dict[str, dict[str, str]]) -> str:
-    """`columns` has each version's figures, under its heading."""
+    """A table of several versions' figures. `columns` has each version's, by its heading."""
     names = next(iter(columns.values()))
     rows = [[name, *(each[name] for each in columns.values())] for name in names]
     return f"{title}\n{draw_table(['', *columns], rows, numeric=columns)}"
@@ -130,7 +130,7 @@ def _verdicts(evaluation: Evaluation) -> str:
 
 
 def _findings(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
-    """Those that call for an action come last, where the eye is."""
+    """The findings as a list. Those that call for action come last, nearest to the prompt."""
     actions = needing_action(evaluation, findings)
     lists = {
         "Findings that call for no action:": [f for f in ranked(findings) if f not in actions],
@@ -161,7 +161,7 @@ def draw_table(
     numeric: Collection[str],
     width: int | None = None,
 ) -> str:
-    """Long cells are folded. The `numeric` columns are aligned to the right.
+    """A table as plain text. Long cells are folded, and `numeric` columns align to the right.
 
     A table is as wide as the terminal, or it is set more tightly to keep within `width`.
     """

@@ -12,7 +12,7 @@ from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import OUTSIDE, Evaluation, HeldOut, Proportion
 
 MISSING = "–"
-NO_SETS = "Prediction sets and their coverage do not apply to several labels an image."
+NO_SETS = "Prediction sets and their coverage do not apply to a multi-label task."
 NOT_SIGNIFICANT = " The difference is not statistically significant."
 
 MOST_LABELS = 50  # whose worst errors the report shows as pictures
@@ -46,7 +46,7 @@ def with_interval(proportion: Proportion) -> str:
 
 
 def names_that_fit(names: Sequence[str], characters: int) -> int:
-    """How many of the first names; at least one."""
+    """How many of the first names fit in so many characters; at least one."""
     return max(bisect(list(accumulate(len(each) + 2 for each in names)), characters), 1)
 
 
@@ -159,7 +159,7 @@ def _bracket(interval: tuple[float, float] | None, scale: int, decimals: int) ->
 
 
 def label_changes(suspect: Suspect) -> dict[str, str]:
-    """Of several labels, only those that the audit would change."""
+    """The labels that the audit would add to a multi-label image, and those it would remove."""
     given, suggested = ({*text.split(JOINER)} - {""} for text in (suspect.label, suspect.suggested))
     changes = {"Perhaps add": suggested - given, "Perhaps remove": given - suggested}
     return {change: ", ".join(sorted(names)) for change, names in changes.items() if names}

@@ -8,13 +8,7 @@ from calitune.decisions import facts as validation
 from calitune.evaluation import facts as held_out
 from calitune.probe.facts import FEWEST_IMAGES, SelfTraining
 from calitune.reporting.findings import kinds
-from calitune.reporting.findings.phrases import (
-    get_more,
-    name_of,
-    rows_of,
-    size_of,
-    target,
-)
+from calitune.reporting.findings.phrases import get_more, name_of, rows_of, size_of, target
 
 information = partial(kinds.kind, "information")
 

@@ -40,7 +40,7 @@ def trying(advice: Changes) -> str:
 
 
 def how_to_keep(options: Sequence[Changes]) -> str:
-    """The splits or groups of tables that are not read."""
+    """Advice on how to keep the splits or groups of tables that calitune does not read."""
     advice = data_options_in_words(options)
     advice = advice or "make one table of each image's path, label, split and group"
     return f"To keep them, {advice}. If they do not apply, name the files in data.exclude."
