@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from calitune.bundle import Bundle, open_bundle, read_statistics
+from calitune.bundle import Bundle, open_bundle, read_card, read_statistics
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
 from calitune.decisions.decide import TASK_DECIDERS
@@ -64,7 +64,7 @@ class _Embedder(nn.Module):
 
 def export_onnx(folder: Path, target: Path, details: bool = False) -> Bundle:
     """The graph maps `images`, uint8 (N, size, size, 3), to `probabilities` (N, K)."""
-    bundle, model = open_bundle(folder), Classifier.load(folder)
+    bundle, model = open_bundle(folder), Classifier.load(folder, read_card(folder))
     scorer = Scorer(model, read_statistics(folder, bundle))
     write_graph(target, trace_network(model, bundle), model.embed, scorer, bundle, details)
     return bundle

@@ -23,7 +23,7 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
 
-from calitune.bundle import open_bundle, read_statistics, with_familiarity
+from calitune.bundle import open_bundle, read_card, read_statistics, with_familiarity
 from calitune.core import paths, progress
 from calitune.core.card import WEIGHTS
 from calitune.core.errors import CalituneError, reason
@@ -129,7 +129,11 @@ def export_int8(
     folder: Path, training: Training, target: Path, details: bool = False
 ) -> tuple[Measured, Measured]:
     """Write the quantised graph, and return the figures of the float one and its own."""
-    old, model, pool = open_bundle(folder), Classifier.load(folder), training.pool
+    old, model, pool = (
+        open_bundle(folder),
+        Classifier.load(folder, read_card(folder)),
+        training.pool,
+    )
     network = trace_network(model, old)
     int8 = _quantise(network, model, training)
     val, features = int8.val, int8.features

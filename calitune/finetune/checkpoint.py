@@ -24,7 +24,7 @@ from calitune.finetune import processes
 from calitune.network.classifier import Classifier, serialise
 from calitune.network.feature_cache import weights_digest
 
-OWN_CODE = ("core", "migrations", "network", "probe", "finetune")  # all that a fine-tune imports
+OWN_CODE = ("core", "network", "probe", "finetune")  # all that a fine-tune imports
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scikit-learn")
 
 Tensors = dict[str, Tensor]

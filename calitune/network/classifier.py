@@ -14,7 +14,6 @@ from calitune.core.card import CARD, WEIGHTS, Card
 from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
-from calitune.migrations import bundles as migrations
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
 from calitune.network.cpu_kernels import use_faster_kernels
@@ -183,9 +182,9 @@ class Classifier(nn.Module):
 
     @classmethod
     @with_gradients()
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, card: Card | None = None) -> Self:
         """Load a saved model or a bundle's onto the CPU, with no download."""
-        card = Card.load(folder / CARD, migrations.card)
+        card = card or Card.load(folder / CARD)
         try:
             with seeded(0):  # or initialising the layers would advance the caller's RNG
                 model = cls(rebuild_backbone(card.backbone), card)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calitune.bundle import open_bundle, read_statistics
+from calitune.bundle import open_bundle, read_card, read_statistics
 from calitune.familiarity.mahalanobis import FeatureStatistics, Novelty
 from calitune.network.classifier import Classifier
 from calitune.network.heatmaps import heat_of
@@ -38,7 +38,7 @@ class TorchEngine:
 
     def __init__(self, folder: Path) -> None:
         self.bundle = open_bundle(folder)
-        self.model = fuse_batchnorm(Classifier.load(folder).place()).eval()
+        self.model = fuse_batchnorm(Classifier.load(folder, read_card(folder)).place()).eval()
         self.scorer = Scorer(self.model, read_statistics(folder, self.bundle))
         self.batch_size = batch_size(self.bundle.preprocessing.size, self.model.device)
 

@@ -103,10 +103,10 @@ def _with_edits(new: Any, old: Sequence[Any], known: set[str]) -> Any:
     return stage
 
 
-def _named(stage: Any, key: str) -> dict[str, Any]:
+def _named(stage: Any, key: str) -> dict[str, object]:
     """The options of each entry of one of a stage's lists, by the entry's name."""
 
-    def pairs() -> Iterator[tuple[str, Any]]:
+    def pairs() -> Iterator[tuple[str, object]]:
         for entry in stage.get(key) or []:
             name, options = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
             for regime in REGIMES:  # for which a stage of an earlier release ran twice

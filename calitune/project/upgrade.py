@@ -61,6 +61,7 @@ class Upgrade:
 def upgrade_project(folder: Path) -> Upgrade:
     """Write the changes, and stage them in git. Every refusal comes before the first write."""
     release, digests = _open(folder)
+    edits: dict[str, Callable[[str], Change]]
     edits = {name: partial(_complete, name) for name in settings.FILES}
     edits |= {PARAMS: partial(_add_parameters, release), PIPELINE: _new_stages}
     changes = [change for name, edit in edits.items() if (change := _edit(folder, name, edit))]

@@ -104,7 +104,7 @@ def test_a_stage_declares_all_the_code_that_it_uses_and_no_idle_folder(name):
 
 @pytest.mark.parametrize("name", ["prepare", "probe", "finetune", "logits"])
 def test_the_report_the_tools_and_the_decisions_retrain_nothing(name):
-    own = {"core", "pipeline", "migrations", "dataset", "network", "probe", "finetune"}
+    own = {"core", "pipeline", "answers.py", "dataset", "network", "probe", "finetune"}
     assert {Path(dep).parts[-1] for dep in code_dependencies(name)} <= own | {f"{name}.py"}
 
 

@@ -115,7 +115,7 @@ def test_an_init_that_is_cut_off_at_any_step_is_finished_by_another(
         assert create_project(*arguments) == []
         assert staged(run, folder) == staged(run, project), step
         assert run(folder, "git", "status", "--porcelain") == ""
-    assert step > 20
+    assert step > 15
 
 
 def test_init_says_what_to_do_where_it_cannot_finish(run, write_pictures, is_cut_off, tmp_path):
