@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import REPOSITORY, write_rows
-from calitune.core.files import new_folder
+from calitune.core.user_files import new_folder
 from calitune.dataset.public import write_eurosat
 
 DOWNLOADS = REPOSITORY / "data/public"

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from calitune.core.startup import opt_out_of_telemetry
+
 if TYPE_CHECKING:
     from calitune.calibration.temperature import fit_temperature
     from calitune.core.errors import CalituneError
@@ -19,6 +21,8 @@ _HOMES = {
     "fit_temperature": "calibration.temperature",
     "inspect_training": "planning.inspector",
 }
+
+opt_out_of_telemetry()  # the libraries read these settings when they are imported
 
 
 def __getattr__(name: str) -> Any:

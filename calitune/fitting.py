@@ -3,7 +3,6 @@
 import html
 import math
 import os
-import shutil
 import sys
 import time
 import warnings
@@ -24,9 +23,17 @@ from calitune.core import paths, progress
 from calitune.core.callers import FitCaller, advising
 from calitune.core.errors import CalituneError
 from calitune.core.facts import AnyFacts
-from calitune.core.files import move_together, read_json, scratch_folder, sha256, write_json
+from calitune.core.files import (
+    ignore_itself,
+    move_together,
+    read_json,
+    scratch_folder,
+    sha256,
+    write_json,
+)
 from calitune.core.params import dotted, with_values
 from calitune.core.records import read
+from calitune.core.user_files import hide_from_git
 from calitune.core.workspace import Workspace
 from calitune.evaluation.stored import Evaluation
 from calitune.pipeline.params import Params, parse_params
@@ -172,16 +179,16 @@ def _check_free(out: Path) -> None:
 @contextmanager
 def _scratch_in(out: Path) -> Iterator[Path]:
     """Lock `out`, and yield a scratch folder inside it, from which results can be renamed."""
-    out.mkdir(parents=True, exist_ok=True)
+    if not out.exists():
+        out.mkdir(parents=True, exist_ok=True)
+        ignore_itself(out)
     lock = FileLock(out / ".partial-fit.lock", timeout=0)
     try:
         lock.acquire()
     except Timeout:
         raise CalituneError(f"another fit is writing into {out}. Wait, or name another.") from None
     try:
-        for left_by_a_kill in filter(Path.is_dir, out.glob(".partial-*")):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        with scratch_folder(out / ".partial-fit") as scratch:
+        with scratch_folder(out) as scratch:
             yield scratch
     finally:
         lock.release()
@@ -204,6 +211,7 @@ def _publish(workspace: Workspace, out: Path) -> str | None:
     replaced = workspace / Path("replaced")
     leaving = [(out / n, (aside if n in changed else replaced) / n) for n in (*present, RECORD)]
     coming = [(workspace / result, out / result.name) for result in (Path(RECORD), *RESULTS)]
+    hide_from_git(*(out / name for name in (*written, RECORD, aside.name)))
     move_together([*leaving, *coming])
     if not changed:
         return None

@@ -22,7 +22,7 @@ from calitune.finetune.stored import Changes
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.reporting import metric_files
-from calitune.reporting.findings import worded
+from calitune.reporting.findings import for_git
 from calitune.reporting.terminal import details_text
 
 
@@ -45,7 +45,7 @@ def main(params: Params, workspace: Workspace) -> None:
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
     write_json(workspace / paths.SUMMARY, summary)
     write(workspace / paths.FACTS, findings)
-    write(workspace / paths.FINDINGS, worded(findings))
+    write(workspace / paths.FINDINGS, for_git(findings))
     write_text(workspace / paths.DETAILS, metric_files.details_json(evaluation))
     write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(workspace.history()))
     write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))

@@ -4,15 +4,12 @@ from calitune.core import paths
 from calitune.core.workspace import Workspace
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.prepare import prepare
-from calitune.dataset.sources.unlabelled import complete_own_folder
 from calitune.pipeline.early_checks import warn_of_unreachable_target
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage, show
 
 
 def main(params: Params, workspace: Workspace) -> None:
-    if workspace.is_project and params.data.unlabelled == paths.UNLABELLED.as_posix():
-        complete_own_folder(workspace.original)
     decoded = workspace.between_runs(paths.DECODED)
     cache = DecodedCache(decoded) if decoded else None
     folder = workspace / paths.PREPARED

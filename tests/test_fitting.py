@@ -150,6 +150,7 @@ def test_a_second_fit_keeps_what_the_user_changed_and_tidies_up_after_a_kill(fra
     (out / "suspects.csv").write_text("my notes")
     (out / "bundle/model.onnx").write_text("my export")
     (out / ".partial-x1y2/prepared").mkdir(parents=True)
+    (out / ".partial-x1y2/.gitignore").touch()
     (out / ".partial-x1y2/prepared/images.npy").write_text("decoded images")
     with pytest.warns(UserWarning, match="suspects.csv and bundle to .*kept-1"):
         calitune.fit(frame, out, QUICK)
@@ -168,7 +169,11 @@ def test_an_interrupted_fit_leaves_the_old_results_and_nothing_mapped(frame, out
     before, rename, rmtree, mapped = contents(out), Path.rename, shutil.rmtree, []
 
     def interrupted(source, target):
-        if source.name == "report.html" and ".partial-fit/metrics" in source.as_posix():
+        if (
+            source.name == "report.html"
+            and source.parent.name == "metrics"
+            and target.parent == out
+        ):
             raise KeyboardInterrupt  # at the very last move
         return rename(source, target)
 

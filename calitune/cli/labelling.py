@@ -3,18 +3,18 @@
 import secrets
 import threading
 import webbrowser
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from shlex import quote
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from calitune.core import paths
 from calitune.core.errors import CalituneError
-
-if TYPE_CHECKING:
-    from calitune.labelling.answers import Answers
-    from calitune.labelling.session import Pick, Session
+from calitune.core.files import sha256
+from calitune.core.user_files import hide_from_git, output_file
 
 BATCH = 40
 
@@ -31,56 +31,49 @@ def next_images(
     """Write the images to label next, to fill in with a spreadsheet or in Label Studio."""
     _check_project()
     from calitune.labelling.answers import Answers
+    from calitune.labelling.label_studio import write_tasks
     from calitune.labelling.session import Session, open_listing
+    from calitune.labelling.spreadsheet import batch_digest, write_batch
 
-    write = {".csv": _write_table, ".json": _write_tasks}.get(out.suffix.lower())
-    if not write:
+    if out.suffix.lower() not in (".csv", ".json"):
         raise CalituneError(f"--out is {out}; it accepts a .csv file, or .json for Label Studio.")
-    with open_listing() as (listing, params):
+    is_table, config = out.suffix.lower() == ".csv", out.with_suffix(".xml")
+    if out.resolve() == paths.CORRECTIONS.resolve():
+        raise CalituneError(
+            f"{out} holds the project's labels, and is no batch. Name another file."
+        )
+    with open_listing() as (listing, params), ExitStack() as outputs:
         if not listing.unlabelled:
             raise CalituneError(
                 f"there are no unlabelled images. Put some in {params.data.unlabelled}."
             )
-        if write is _write_table:
-            _check_replaceable(out, Answers(listing, params.data))
+        digest = partial(batch_digest, Answers(listing, params.data)) if is_table else sha256
+        file = outputs.enter_context(output_file(out, digest))
+        config_file = file if is_table else outputs.enter_context(output_file(config))
         session = Session(listing, params)
         picks, progress = session.next_batch(count), session.progress()
-        instructions = write(session, picks, out)
+        if picks and is_table:
+            write_batch(picks, file)
+        elif picks:
+            write_tasks(session, picks, file, config_file)
     print(progress.describe())
     if not picks:
-        print(f"No image is left to label, so {out} is empty. Next: dvc repro")
+        print(f"No image is left to label, so {out} was not written. Next: dvc repro")
         return
     print(
         f"{out} has {len(picks):,} images. {sum(p.is_random for p in picks):,} were picked at "
         f"random and have no suggestion: they judge the model, so skip none of them."
     )
-    print(instructions)
-
-
-def _write_table(session: "Session", picks: "list[Pick]", out: Path) -> str:
-    import pandas as pd
-
-    from calitune.core.tables import write_table
-    from calitune.dataset.corrections import CHOSEN, RANDOM
-
-    rows = [(p.id, p.path, p.suggested or "", "", RANDOM if p.is_random else CHOSEN) for p in picks]
-    titles = ["id", "path", "suggested", "new_label", "picked"]
-    write_table(out.resolve(), [pd.DataFrame(rows, columns=titles)])
-    return (
-        f"Fill in new_label with {session.file.reader.labelling.correction_form}, or with the "
-        f"words 'cannot tell'. Then run:\n  calitune label --from {quote(str(out))}"
-    )
-
-
-def _write_tasks(session: "Session", picks: "list[Pick]", out: Path) -> str:
-    from calitune.labelling.label_studio import write_tasks
-
-    config = write_tasks(session, picks, out)
-    return (
-        f"In Label Studio, paste {config} into a project's labeling interface, and import {out}. "
-        "It holds the pictures, so keep it out of git. Export the answers as JSON, then run:\n"
-        "  calitune label --from EXPORT.json"
-    )
+    if is_table:
+        print(
+            f"Fill in new_label with {session.file.reader.labelling.correction_form}, or with the "
+            f"words 'cannot tell'. Then run:\n  calitune label --from {quote(str(out))}"
+        )
+    else:
+        print(
+            f"In Label Studio, paste {config} into a project's labeling interface, and import "
+            f"{out}. Export the answers as JSON, then run:\n  calitune label --from EXPORT.json"
+        )
 
 
 def label(
@@ -115,6 +108,7 @@ def _record(path: Path) -> None:
     with open_listing() as (listing, params):
         answers = Answers(listing, params.data)
         if path.suffix.lower() == ".json":
+            hide_from_git(path.resolve())  # an export holds the pictures, as its tasks did
             table, passed_over = read_export(path, listing.task_name)
             print(*answers.record_table(table), *passed_over, sep="\n")
         else:
@@ -151,24 +145,3 @@ def _check_project() -> None:
     if not paths.PARAMS.exists():
         raise CalituneError("run this in a project, such as `calitune init --unlabelled` makes.")
     check_pin()
-
-
-def _check_replaceable(out: Path, answers: "Answers") -> None:
-    """Refuse to overwrite anything but an earlier batch whose answers are all recorded."""
-    if not out.exists() or (out.is_file() and not out.stat().st_size):
-        return
-    if out.resolve() == paths.CORRECTIONS.resolve():
-        raise CalituneError(
-            f"{out} holds the project's labels, and is no batch. Name another file."
-        )
-    try:
-        count = answers.unrecorded(out)
-    except CalituneError as error:
-        raise CalituneError(
-            f"{out} is no batch to overwrite. Name another file.\n{error}"
-        ) from None
-    if count:
-        raise CalituneError(
-            f"{out} has {count:,} answers that are not in {paths.CORRECTIONS}, so it is not "
-            f"overwritten. Run `calitune label --from {quote(str(out))}`, or name another file."
-        )

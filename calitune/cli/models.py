@@ -1,6 +1,5 @@
 """`predict` and `export`: from a bundle to answers."""
 
-import os
 import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -11,8 +10,8 @@ from typer import Argument, Exit, Option
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError
-from calitune.core.files import new_folder, ours_to_replace
 from calitune.core.paths import PARAMS
+from calitune.core.user_files import new_folder, output_file
 
 BundleFolder = Annotated[Path, Argument(help="A bundle, such as models/bundle.")]
 BundleOrGraph = Annotated[
@@ -34,24 +33,24 @@ def predict(
     ] = None,
 ) -> None:
     """Write calibrated predictions. Exits with 1 if some images were unreadable."""
-    from calitune.prediction.batch import COLUMNS, Tally, saving_heatmaps, write_csv
+    from calitune.prediction.batch import Tally, saving_heatmaps, write_csv
     from calitune.prediction.inputs import count_images, gather
     from calitune.prediction.predictor import load_engine, predictions_of
     from calitune.reporting.findings import message_of
 
-    table = ours_to_replace(out, ",".join(COLUMNS), "table of predictions")
-    with progress.shown(sys.stderr), new_folder(heatmaps) if heatmaps else nullcontext() as drawn:
-        if not (count := count_images(paths)):
-            raise CalituneError(f"there are no images in {', '.join(paths)}.")
-        engine = load_engine(bundle)
-        tally = Tally(engine.bundle)
-        predictions = predictions_of(engine, gather(paths), heatmaps is not None)
-        predictions = tally.counting(progress.track(predictions, "predicting", count))
-        if heatmaps and drawn:
-            predictions = saving_heatmaps(drawn, predictions)
-            if table.is_relative_to(folder := os.path.realpath(heatmaps)):
-                table = drawn / table.relative_to(folder)
-        write_csv(table, engine.bundle.classes, predictions, details)
+    in_folder = new_folder(heatmaps) if heatmaps else nullcontext()
+    with progress.shown(sys.stderr):
+        with output_file(out) as table, in_folder as drawn:
+            if not (count := count_images(paths)):
+                raise CalituneError(f"there are no images in {', '.join(paths)}.")
+            engine = load_engine(bundle)
+            tally = Tally(engine.bundle)
+            predictions = predictions_of(engine, gather(paths), heatmaps is not None)
+            predictions = tally.counting(progress.track(predictions, "predicting", count))
+            predictions = saving_heatmaps(drawn, predictions) if drawn else predictions
+            write_csv(table, engine.bundle.classes, predictions, details)
+            if not tally.predicted:
+                raise CalituneError(f"no image could be read, so {out} was not written.")
         print(f"{out}: {tally.predicted} predicted, {tally.unreadable} unreadable.")
         print(tally.referrals(), flush=True)
         if heatmaps and engine.bundle.task_name == "multi":
@@ -75,16 +74,16 @@ def export(
     """Export a bundle to ONNX: uint8 images in, calibrated probabilities out."""
     from calitune.bundle import open_bundle
 
-    file = ours_to_replace(target, "referral_threshold", "graph")  # a key of its metadata
     described = open_bundle(bundle)
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise CalituneError("export needs ONNX: install calitune's `onnx` extra.")
     from calitune.deployment.export import DETAILS, export_onnx
 
-    if int8:
-        _export_int8(bundle, file, details)
-    else:
-        export_onnx(bundle, file, details)
+    with output_file(target) as file:
+        if int8:
+            _export_int8(bundle, file, details)
+        else:
+            export_onnx(bundle, file, details)
     print(f"{target}: uint8 images (N, size, size, 3) to calibrated probabilities (N, classes).")
     if details:
         print(f"Its other outputs are {', '.join(DETAILS)}.")

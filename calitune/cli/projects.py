@@ -13,7 +13,7 @@ from calitune.cli.options import Minutes, Overrides
 from calitune.cli.tools import show_plan
 from calitune.core import paths
 from calitune.core.errors import CalituneError
-from calitune.core.files import new_folder
+from calitune.core.user_files import new_folder
 
 
 def init(

@@ -18,11 +18,10 @@ from typer import Option
 from calitune.cli.options import AsJson, Minutes, Overrides
 from calitune.core import paths
 from calitune.core.errors import CalituneError
-from calitune.core.files import atomic, to_json
+from calitune.core.files import to_json
+from calitune.core.user_files import output_file
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from calitune.core.workspace import Workspace
     from calitune.pipeline.params import Params
 
@@ -118,8 +117,9 @@ def lr_range(
     params, workspace = _open(overrides, chart)
     from calitune.planning.lr_range import LEARNING_RATES, draw_ranges, project_ranges
 
-    ranges = project_ranges(params, workspace)
-    _save(draw_ranges(ranges), chart)
+    with output_file(chart) as file:
+        ranges = project_ranges(params, workspace)
+        draw_ranges(ranges).savefig(file, dpi=120)
     if as_json:
         print(to_json({"stages": [asdict(r) for r in ranges], "chart": str(chart)}, exact=True))
         return
@@ -143,8 +143,10 @@ def learning_curve(
     from calitune.core.task import MAIN_SCORE
     from calitune.planning.learning_curve import catch_up_size, draw_learning_curve, trace
 
-    points, score = list(trace(params, workspace, size)), MAIN_SCORE[workspace.dataset().task_name]
-    _save(draw_learning_curve(points, score), chart)
+    score = MAIN_SCORE[workspace.dataset().task_name]
+    with output_file(chart) as file:
+        points = list(trace(params, workspace, size))
+        draw_learning_curve(points, score).savefig(file, dpi=120)
     level = catch_up_size(points)
     if as_json:
         plain = [asdict(point) | {"cost": point.cost.model_dump()} for point in points]
@@ -188,11 +190,6 @@ def _table(headers: list[str], rows: Iterable[Sequence[object]], formats: list[s
 
     cells = [list(map(text, row, formats)) for row in rows]
     return draw_table(headers, cells, numeric=list(compress(headers, formats)), width=120)
-
-
-def _save(figure: "Figure", path: Path) -> None:
-    with atomic(path) as scratch:
-        figure.savefig(scratch, dpi=120)
 
 
 def _time_a_startup() -> float:

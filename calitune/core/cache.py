@@ -6,6 +6,7 @@ read-only disk only costs time, and several processes may use the folder at once
 
 import hashlib
 import os
+import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from calitune.core.files import PARTIAL
 
 MOST_BYTES = 2 * 2**30
+KEPT_FREE = 2 * 2**30  # bytes of the disk that a cache leaves to the results
 CHECKSUM = 32  # bytes at the start of each file
 
 
@@ -45,18 +47,34 @@ class Cache:
         scratch = path.with_name(PARTIAL + uuid.uuid4().hex)
         with suppress(OSError):
             self.folder.mkdir(exist_ok=True)
-            scratch.write_bytes(_checksum(path, body) + body)
-            scratch.replace(path)
+            if self._shortfall() + len(body) > 0:
+                return
+            try:
+                scratch.write_bytes(_checksum(path, body) + body)
+                scratch.replace(path)
+            except BaseException:
+                scratch.unlink(missing_ok=True)
+                raise
 
     def trim(self) -> None:
-        """Evict the least recently used entries until the rest are within the limit."""
+        """Remove the least recently used files, until the cache and the disk are within limits."""
         with suppress(OSError):  # another run may be trimming too
             files = [(file.stat(), file) for file in self.folder.iterdir()]
-            total = 0
-            for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
-                total += status.st_size
-                if total > self.most_bytes:
+            size = sum(status.st_size for status, _ in files)
+            excess = max(size - self.most_bytes, self._shortfall())
+            for status, file in sorted(files, key=lambda pair: pair[0].st_mtime_ns):
+                if excess > 0:
                     file.unlink()
+                    excess -= status.st_size
+
+    def give_way(self) -> None:
+        """As `trim`, but only where the disk is nearly full, which is quick to check."""
+        with suppress(OSError):
+            if self._shortfall() > 0:
+                self.trim()
+
+    def _shortfall(self) -> int:
+        return KEPT_FREE - shutil.disk_usage(self.folder).free
 
     def _path(self, name: str) -> Path:
         return self.folder / hashlib.sha256(name.encode()).hexdigest()

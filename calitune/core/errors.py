@@ -28,6 +28,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def reason(error: Exception) -> str:
     """A library's error and its cause on one line, to quote in a message of ours.
 
@@ -74,7 +78,7 @@ def plain_errors() -> Iterator[None]:
             sys.exit(f"error: {OUT_OF_MEMORY}")
         if not isinstance(error, OSError):
             raise
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             sys.exit("error: the disk is full. Free some space and run the command again.")
         sys.exit(f"error: {error}")
 

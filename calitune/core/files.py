@@ -3,17 +3,18 @@
 import gc
 import hashlib
 import json
-import mmap
 import os
 import shutil
 import tempfile
 import traceback
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
+
+from filelock import FileLock
 
 from calitune.core.errors import CalituneError, reason
 
@@ -25,68 +26,48 @@ PARTIAL = ".partial-"
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, which becomes `target` if the block succeeds.
 
-    The scratch name is fixed, so what a killed process left behind goes at the next attempt.
+    A file keeps the permissions of the one that it replaces. If the block writes nothing, `target`
+    stays as it is.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _beside(target)
-    _remove(scratch)
-    try:
+    with _own_folder(next(filter(Path.exists, target.absolute().parents))) as folder:
+        scratch = folder / "new" / target.name
+        scratch.parent.mkdir()
         yield scratch
         for file in filter(Path.is_file, [scratch, *scratch.glob("*")]):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         if scratch.is_dir():
-            replaced = _beside(target, "old-")
-            _remove(replaced)
-            move_together([(target, replaced), (scratch, target)])
-            _remove(replaced)
-        else:
+            move_together([(target, folder / "old"), (scratch, target)])
+        elif scratch.exists():
+            if target.is_file():
+                shutil.copymode(target, scratch)
+            target.parent.mkdir(parents=True, exist_ok=True)
             scratch.replace(target)
-    finally:
-        _remove(scratch)
-
-
-def _beside(target: Path, kind: str = "") -> Path:
-    name = os.fsencode(target.name)
-    is_long = len(name) > 200  # a name holds 255 bytes
-    return target.with_name(PARTIAL + kind + (str(zlib.crc32(name)) if is_long else target.name))
-
-
-def ours_to_replace(path: Path, mark: str, what: str) -> Path:
-    """Resolve a user's output path. Refuse to overwrite a file that lacks the text `mark`."""
-    target = Path(os.path.realpath(path))
-    is_free = not target.exists() or (target.is_file() and target.stat().st_size == 0)
-    if not is_free and target.is_file():
-        with target.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as old:
-            is_free = old.find(mark.encode()) >= 0
-    if not is_free:
-        raise CalituneError(f"{path} is no {what} that calitune wrote, so it is not overwritten.")
-    if not (folder := next(filter(Path.exists, target.parents))).is_dir():
-        raise CalituneError(f"{folder} is a file, where a folder is needed.")
-    return target
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder, whose files appear in the new or empty `path` if the block succeeds.
+def _own_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new folder in `parent` that no other run uses, and remove it afterwards.
 
-    An empty folder is filled, not replaced: it may be a mount, or the working directory.
+    Its owner holds a lock in it. So a later run can tell what a killed one left, and removes that.
     """
-    target = Path(os.path.realpath(path))
+    for mark in parent.glob(f"{PARTIAL}*/.gitignore"):
+        with suppress(OSError):  # which includes the timeout, where its owner is alive
+            with FileLock(mark.with_name("lock"), timeout=0):
+                mark.unlink()
+            shutil.rmtree(mark.parent)
+    folder = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=parent))
+    try:
+        with FileLock(folder / "lock"):
+            ignore_itself(folder)  # only now, or another run could take it for an abandoned one
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
-    def check() -> None:
-        is_empty = target.is_dir() and set(target.iterdir()) <= set(target.glob(f"{PARTIAL}*"))
-        if target.exists() and not is_empty:
-            raise CalituneError(
-                f"{path} is no empty folder, and calitune overwrites nothing there. Name a new one."
-            )
 
-    check()
-    with scratch_folder(_beside(target / "new" if target.is_dir() else target)) as scratch:
-        yield scratch
-        check()  # files may have arrived meanwhile
-        each = [(entry, target / entry.name) for entry in scratch.iterdir()]
-        move_together(each if target.is_dir() else [(scratch, target)])
+def ignore_itself(folder: Path) -> None:
+    """Keep all that is in `folder` out of git, wherever the folder is moved."""
+    (folder / ".gitignore").write_text("*\n")
 
 
 def move_together(moves: Sequence[tuple[Path, Path]]) -> None:
@@ -106,34 +87,26 @@ def move_together(moves: Sequence[tuple[Path, Path]]) -> None:
 
 
 @contextmanager
-def scratch_folder(path: Path | None = None) -> Iterator[Path]:
-    """Yield a folder that is removed afterwards: `path`, emptied first, or a temporary one.
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Yield an empty folder of this run's own, in `parent` or the system's temporary folder.
 
     Windows cannot delete a file that is mapped into memory. So arrays that are mapped from this
     folder must be held only by functions that the block calls, and not by the block itself.
     """
-    folder = path or Path(tempfile.mkdtemp(prefix="calitune-"))
-    if path:
-        _remove(path)
-        path.mkdir(parents=True)
-    try:
-        yield folder
-    except BaseException as error:
-        cause: BaseException | None = error
-        while cause:  # a traceback keeps those functions' variables alive
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise
-    finally:
-        gc.collect()
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    parent = parent or Path(tempfile.gettempdir())
+    parent.mkdir(parents=True, exist_ok=True)
+    with _own_folder(parent) as folder:
+        (folder / "files").mkdir()
+        try:
+            yield folder / "files"
+        except BaseException as error:
+            cause: BaseException | None = error
+            while cause:  # a traceback keeps those functions' variables alive
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise
+        finally:
+            gc.collect()
 
 
 def copy(source: Path, target: Path) -> None:

@@ -18,6 +18,7 @@ WEIGHTS = Path("weights")
 CHECKPOINTS = Path(".checkpoints")
 DECODED = Path(".decoded")
 FEATURE_CACHE = Path(".features")
+CACHES = (DECODED, FEATURE_CACHE)
 LABELLING = Path(".labelling")
 
 EXAMPLE = Path("data/example")

@@ -1,14 +1,14 @@
-"""Process-wide settings for a stage or a command. Library calls leave their process alone."""
+"""Settings of the whole process. A caller's program gets only those that turn telemetry off."""
 
 import atexit
 import ctypes
 import gc
 import os
 import platform
+import signal
 import sys
 from typing import NoReturn
 
-# docs/guides/install.md lists these for programs that import calitune.
 NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -19,9 +19,17 @@ NO_TELEMETRY = {
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
+def opt_out_of_telemetry() -> None:
+    """In a program that imports calitune. A variable that the program has set stays as it is."""
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+
+
 def begin_process() -> None:
     """Turn telemetry off and tune memory. Libraries read their settings on import: call first."""
     os.environ.update(NO_TELEMETRY)
+    # By default SIGTERM ends a process at once, and would leave its scratch files behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     spare_garbage_collection()
     keep_freed_memory()
 

@@ -26,6 +26,7 @@ class Workspace:
     is_project: bool = True
     frame: pd.DataFrame | None = None  # a label table in memory, in place of data.source
     corrections: Path | pd.DataFrame | None = paths.CORRECTIONS
+    keeps_caches: bool = True
 
     def __truediv__(self, path: Path) -> Path:
         return self.root / path
@@ -36,7 +37,8 @@ class Workspace:
         It is no stage's output, which DVC would delete before the stage runs. Under DVC_ROOT it
         also outlives the folder of a temporary or queued experiment.
         """
-        return self.original / folder if self.is_project else None
+        is_kept = self.is_project and (self.keeps_caches or folder not in paths.CACHES)
+        return self.original / folder if is_kept else None
 
     @property
     def original(self) -> Path:

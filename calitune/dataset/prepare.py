@@ -68,8 +68,7 @@ def prepare(
                 f"data.{key} is {path}, which holds the pipeline's own {folder}. "
                 "Keep the images in a folder of their own."
             )
-    # A fixed name, so that the next run removes what a killed one left.
-    with scratch_folder(folder / ".partial-spool") as scratch:
+    with scratch_folder(folder) as scratch:
         prepared = _save(
             folder, params, *_decode_and_split(params, scratch, frame, corrections, cache)
         )

@@ -19,8 +19,9 @@ from calitune.bundle import (
 from calitune.core import progress
 from calitune.core.callers import SiteCaller
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.files import new_folder, scratch_folder, sha256
+from calitune.core.files import scratch_folder, sha256
 from calitune.core.outputs import Outputs
+from calitune.core.user_files import new_folder
 from calitune.decisions.fitting import CALIBRATORS
 from calitune.decisions.stored import Calibration
 from calitune.deployment.refit import (

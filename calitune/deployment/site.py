@@ -1,5 +1,6 @@
 """Evaluating a bundle on another site's labelled images, with the pipeline's own evaluation."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from calitune.core import progress
 from calitune.core.callers import SiteCaller
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
-from calitune.core.files import ours_to_replace, scratch_folder, to_json, write_text
+from calitune.core.files import scratch_folder, to_json, write_text
 from calitune.core.outputs import Outputs
 from calitune.core.split import Split
 from calitune.core.task import task_named
+from calitune.core.user_files import output_file
 from calitune.dataset.census import Census, describe
 from calitune.dataset.prepare import read_labelled
 from calitune.deployment.unknown_classes import (
@@ -35,7 +37,6 @@ from calitune.prediction.predictor import load_engine
 from calitune.reporting.findings import as_lines, worded
 from calitune.reporting.page import Contents, render
 
-REPORT_MARK = "calitune report</title>"
 # The bundle has settled how a file becomes a picture, and nothing here is split or trained.
 SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
@@ -107,11 +108,10 @@ def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool
 
 def evaluate_site(asked: SiteCaller) -> SiteResult:
     """Score a bundle or a graph, and write the report if one is asked for."""
-    report = asked.report and ours_to_replace(asked.report, REPORT_MARK, "report")
     engine = load_engine(asked.bundle)
     bundle, params = engine.bundle, site_params(engine.bundle, asked, refits=False)
 
-    def scored(site: Site) -> SiteResult:
+    def scored(site: Site, report: Path | None) -> SiteResult:
         earlier = [*site.census.findings, *about_unknown(site.unknown, bundle.classes)]
         if not len(site.split):
             findings = [*earlier, *about_drift(site.drift, None)]
@@ -133,8 +133,9 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
             write_text(report, render(page))
         return SiteResult(evaluation, findings, site.unknown, bundle.classes)
 
-    with scratch_folder() as scratch:
-        return scored(read_site(engine, params, scratch, keeps_unknown=True))
+    writing = output_file(asked.report) if asked.report else nullcontext()
+    with writing as report, scratch_folder() as scratch:
+        return scored(read_site(engine, params, scratch, keeps_unknown=True), report)
 
 
 def _mistake_heatmaps(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:

@@ -14,17 +14,18 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from calitune.core import progress
+from calitune.core import paths, progress
 from calitune.core.card import Cost, Epoch
-from calitune.core.files import atomic
-from calitune.core.fingerprints import code_digest
+from calitune.core.files import atomic, ignore_itself
+from calitune.core.fingerprints import code_digest, source_digest
 from calitune.core.pool import Pool
 from calitune.core.records import Record
 from calitune.finetune import processes
 from calitune.network.classifier import Classifier, serialise
 from calitune.network.feature_cache import weights_digest
 
-OWN_CODE = ("core", "network", "probe", "finetune")  # all that a fine-tune imports
+OWN_CODE = ("core", "pipeline", "network", "probe", "finetune")  # as dvc.yaml lists them
+SCRIPT = paths.TEMPLATE / "stages/finetune.py"
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scikit-learn")
 
 Tensors = dict[str, Tensor]
@@ -42,8 +43,11 @@ def fingerprint(probe: Classifier, pool: Pool, settings: object) -> str:
     """A digest of everything that affects the result: data, probe, settings and code."""
     digest = hashlib.sha256()
     start, code = (probe.card, weights_digest(probe)), code_digest(OWN_CODE, LIBRARIES)
-    digest.update(repr((settings, start, code, processes.count())).encode())
-    for array in (*pool.split.images, pool.split.targets, *(f.validation for f in pool.folds)):
+    digest.update(
+        repr((settings, start, code, source_digest([SCRIPT]), processes.count())).encode()
+    )
+    rows = (part for fold in pool.folds for part in (fold.training, fold.validation))
+    for array in (*pool.split.images, pool.split.targets, *rows):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:24]
 
@@ -96,7 +100,7 @@ def checkpoint_in(folder: Path, name: str) -> Iterator[Checkpoint]:
     is_first = processes.is_first()
     if is_first:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
+        ignore_itself(folder)
     with FileLock(folder / f"{name}.lock") if is_first else nullcontext():
         processes.wait_for_all()
         yield Checkpoint(folder / f"{name}.safetensors")

@@ -1,13 +1,17 @@
 """A project's corrections.csv, read and added to. Each change is saved at once, atomically."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
+from dvc.lock import LockError
+from dvc.repo import Repo
 from filelock import FileLock
 
-from calitune.core import paths
+from calitune.core import paths, progress
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import read_json, write_json
 from calitune.core.tables import column, read_table, title_of, write_table
@@ -37,7 +41,28 @@ class Answers:
     def __init__(self, listing: Listing, params: DataParams) -> None:
         self.listing, self.reader = listing, CorrectionsReader(listing, params)
         paths.LABELLING.mkdir(exist_ok=True)
-        self.lock = FileLock(LOCK)  # a caller that holds it can read and then record undisturbed
+        self._lock = FileLock(LOCK)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Inside the block, nothing else of calitune's or of DVC's changes corrections.csv.
+
+        DVC stashes and resets the workspace for a moment when it queues or starts an experiment,
+        which would erase an answer. It holds its own lock then, so that is taken too.
+        """
+        with self._lock, ExitStack() as locks:
+            needs_dvc_lock = self._lock.lock_counter == 1 and Path(".dvc").is_dir()
+            while needs_dvc_lock:
+                try:
+                    locks.enter_context(self._dvc.lock)
+                    needs_dvc_lock = False
+                except LockError:  # after a few seconds
+                    progress.say("Waiting for DVC, which is busy in this project.")
+            yield
+
+    @cached_property
+    def _dvc(self) -> Repo:
+        return Repo()
 
     def read(self) -> Corrections:
         """Read the file afresh, since a user or another command may have edited it."""
@@ -51,14 +76,14 @@ class Answers:
         )
 
     def note_offer(self, random: Collection[str], chosen: Collection[str]) -> None:
-        with self.lock:
+        with self._lock:
             write_json(DRAWN, sorted(_ids_in(DRAWN).union(random).difference(chosen)))
 
     def checked(self) -> set[str]:
         return _ids_in(CHECKED)
 
     def note_checked(self, are_checked: Mapping[str, bool]) -> None:
-        with self.lock:
+        with self._lock:
             before = self.checked()
             after = {id for id in before.union(are_checked) if are_checked.get(id, True)}
             if after != before:
@@ -67,7 +92,7 @@ class Answers:
     def take_back(self, ids: Collection[str]) -> None:
         """Delete these images' rows."""
         if ids:
-            with self.lock:
+            with self.locked():
                 self._save(dict.fromkeys(ids))
 
     def record(self, answers: Mapping[str, str]) -> list[str]:
@@ -119,7 +144,7 @@ class Answers:
         return table.loc[[bool(cell) for cell in column(table, "new_label")]]
 
     def _record(self, table: pd.DataFrame) -> tuple[dict[str, tuple[str, str]], list[str]]:
-        with self.lock:
+        with self.locked():
             before, drawn = self.read(), _ids_in(DRAWN)
 
             def picked(id: str) -> str:

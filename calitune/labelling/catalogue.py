@@ -51,7 +51,7 @@ def catalogue_of(listing: Listing, corrections: Corrections, params: Params) -> 
         with suppress(CalituneError, OSError):  # a missing or damaged one is made again
             if catalogue := _load(listing, key):
                 return catalogue
-        with scratch_folder(paths.LABELLING / ".partial-spool") as scratch:
+        with scratch_folder(paths.LABELLING) as scratch:
             _save(listing, corrections, params, scratch, key)
         catalogue = _load(listing, key)
     assert catalogue

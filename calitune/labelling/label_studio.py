@@ -15,7 +15,7 @@ import pandas as pd
 from PIL import Image
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.files import ours_to_replace, read_json, write_json, write_text
+from calitune.core.files import read_json, write_json, write_text
 from calitune.core.task import JOINER, TaskName
 from calitune.dataset.corrections import CANNOT_TELL, CHOSEN, COLUMNS, PICKED, RANDOM
 from calitune.dataset.entries import tidy
@@ -27,21 +27,10 @@ IMAGE, CHOICES, TYPED = "image", "label", "calitune_new_class"
 SIDE = 768  # pixels
 
 
-def write_tasks(session: Session, picks: Sequence[Pick], path: Path) -> Path:
-    """Write the tasks, and their labelling config beside them. Returns the config's path."""
-    if path.exists() and path.stat().st_size and not _holds_only_tasks(path):
-        raise CalituneError(f"{path} is no earlier batch, or holds answers. Name another file.")
-    config = path.with_suffix(".xml")
-    write_text(ours_to_replace(config, TYPED, "labelling config"), _config(session))
-    write_json(path.resolve(), [_task(session, pick) for pick in picks])
-    return config
-
-
-def _holds_only_tasks(path: Path) -> bool:
-    try:
-        return all(ID in task["data"] and "annotations" not in task for task in read_json(path))
-    except (CalituneError, KeyError, TypeError):
-        return False
+def write_tasks(session: Session, picks: Sequence[Pick], path: Path, config: Path) -> None:
+    """Write the tasks to `path`, and their labelling config to `config`."""
+    write_text(config, _config(session))
+    write_json(path, [_task(session, pick) for pick in picks])
 
 
 def _config(session: Session) -> str:

@@ -119,7 +119,7 @@ def _apply(session: Session, changes: Sequence[Change]) -> State:
     """Make each change whose image still has the answer that the page showed."""
     cells: dict[str, str | None] = {}
     checked, refused = {}, {}
-    with session.file.lock:
+    with session.file.locked():
         earlier = session.file.read()
         for change in changes:
             now = cells.get(change.id, earlier.cells.get(change.id))

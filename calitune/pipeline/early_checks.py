@@ -10,30 +10,11 @@ import numpy as np
 
 from calitune.core import paths, progress
 from calitune.core.callers import caller
-from calitune.core.errors import CalituneError
 from calitune.core.split import Split
 from calitune.core.task import UNKNOWN
 from calitune.core.workspace import Workspace
 from calitune.network.params import ModelParams
 from calitune.pipeline.params import Params
-
-
-def check_copy_has_unlabelled(params: Params, workspace: Workspace) -> None:
-    """An experiment's copy of the project lacks git-ignored images until `prepare` fetches them.
-
-    DVC skips `prepare` there if data/unlabelled was empty when it last ran.
-    """
-    original, own = workspace.original / paths.UNLABELLED, paths.UNLABELLED
-    is_copy = workspace.is_project and original.resolve() != own.resolve()
-    if not (is_copy and params.data.unlabelled == own.as_posix() and original.is_dir()):
-        return
-    from calitune.dataset.walk import find_images  # Pillow, which not every stage needs
-
-    if any(find_images(original)) and not any(find_images(own)):
-        raise CalituneError(
-            f"this experiment would run without the images of {own}, which DVC has not seen yet. "
-            "Run `dvc repro prepare` in the project, and then start or queue the experiment again."
-        )
 
 
 def check_decision(params: Params, workspace: Workspace) -> None:

@@ -1,6 +1,7 @@
 """An exported file, run by ONNX Runtime. Nothing here needs torch, or the onnx package."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,8 @@ def batch_size(side: int) -> int:
 
 
 def open_session(content: bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        onnxruntime.disable_telemetry_events()  # the caller may have imported it before calitune
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or thread_count()
     options.log_severity_level = 4  # what goes wrong is raised, and need not be printed too

@@ -4,19 +4,20 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from shlex import quote
-from typing import Literal
+from typing import Any, Literal
 
 from dvc.api import DVCFileSystem
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
 from calitune.core import paths
+from calitune.core.callers import Caller
 from calitune.core.card import Cost
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import read_json, scratch_folder
@@ -36,6 +37,7 @@ WORKSPACE = "workspace"
 State = Literal["commit", "workspace", "success", "queued", "running", "failed"]
 Fetch = Callable[[Path], Path]
 
+CUT_OFF = "its run did not finish, so its metrics are those of an earlier one: run `dvc repro`"
 UNFINISHED = {
     "queued": "it is still queued: `dvc exp run --run-all` runs it",
     "running": "it is still running",
@@ -87,16 +89,20 @@ def read_runs(folder: Path, names: Sequence[str]) -> list[StoredRun]:
     return [_read(folder, each) for each in revisions]
 
 
-def command_to_apply(folder: Path, revision: Revision) -> str | None:
-    """None where the workspace holds that run already."""
-    if revision.state == "success":
-        return f"dvc exp apply {quote(revision.name)}"
-    if revision.state == "workspace":
-        return None
-    if revision.rev != _commit(folder, BASELINE):
-        return f"git checkout {quote(revision.name)} && dvc checkout"
-    has_changed = git.uncommitted(folder, [paths.PARAMS.name, paths.LOCK.name])
-    return "git stash && dvc checkout" if has_changed else None
+def command_to_apply(folder: Path, run: StoredRun) -> str | None:
+    """The command that brings the run into the workspace; None where it is there already.
+
+    `dvc exp apply` and `git stash` would take new images and answers away. So the run's parameters
+    are set again, and DVC's run cache restores what they gave.
+    """
+    revision = run.revision
+    if revision.state == "commit" and revision.rev != _commit(folder, BASELINE):
+        return f"git checkout {quote(revision.name)} && dvc checkout"  # both refuse to lose a file
+    now = _read(folder, Revision(WORKSPACE, None, "workspace"))
+    typed = dotted(read_yaml((folder / paths.PARAMS).read_bytes()) or {})
+    if changes := {k: v for k, v in run.params.items() if k in typed and typed[k] != v}:
+        return Caller().trying(changes)
+    return None if now.params == run.params and not now.problem else "dvc repro"
 
 
 def _commit(folder: Path, name: str) -> str | None:
@@ -145,8 +151,10 @@ def _read(folder: Path, revision: Revision) -> StoredRun:
                 problem = UNFINISHED[revision.state].format(name=quote(revision.name))
                 return replace(run, problem=problem)
             run = _with_metrics(run, fetch)
-            return _with_logits(run, fetch)
+            return run if run.problem else _with_logits(run, fetch)
         except FileNotFoundError:
+            if run.is_stale and revision.rev is None:  # DVC deletes a stage's outputs first
+                return replace(run, summary=None, problem=CUT_OFF)
             return replace(run, problem=_missing(run))
         except (ValueError, KeyError, TypeError, DvcException) as error:
             fault = reason(error).replace(f"{scratch}{os.sep}", "")
@@ -169,6 +177,8 @@ def _reader(folder: Path, revision: Revision, scratch: Path) -> Iterator[Fetch]:
     )
 
     def fetch(path: Path) -> Path:
+        if revision.rev is None:  # DVC would stand in for a deleted file with its cached copy
+            return (folder / path).resolve(strict=True)
         copy = scratch / path
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(files.read_bytes(f"/{prefix}{path.as_posix()}"))
@@ -181,7 +191,10 @@ def _reader(folder: Path, revision: Revision, scratch: Path) -> Iterator[Fetch]:
 def _with_metrics(run: StoredRun, fetch: Fetch) -> StoredRun:
     """The parameters become those in dvc.lock, which are the ones that the stages ran with."""
     used: dict[str, object] = {}
-    for stage in read_yaml(fetch(paths.LOCK).read_bytes()).get("stages", {}).values():
+    stages = read_yaml(fetch(paths.LOCK).read_bytes()).get("stages", {}).values()
+    if _is_unfinished(stages):
+        return replace(run, problem=CUT_OFF)
+    for stage in stages:
         used = dotted(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
     summary = runs.summary(read_json(fetch(paths.SUMMARY)), lambda: read_json(fetch(paths.DETAILS)))
     return replace(
@@ -190,6 +203,21 @@ def _with_metrics(run: StoredRun, fetch: Fetch) -> StoredRun:
         is_stale=any(used.get(name, value) != value for name, value in run.params.items()),
         summary=parse(Summary, summary, paths.SUMMARY),
     )
+
+
+def _is_unfinished(stages: Collection[Any]) -> bool:
+    """Whether dvc.lock shows that an input of the metrics was made again after them."""
+    built = {out["path"]: out.get("md5") for stage in stages for out in stage.get("outs", [])}
+    needed: set[str] = set()
+    waiting = {paths.SUMMARY.as_posix()}
+    while waiting := waiting - needed:
+        needed |= waiting
+        makers = [s for s in stages if any(out["path"] in waiting for out in s.get("outs", []))]
+        used = [each for stage in makers for each in stage.get("deps", []) if each["path"] in built]
+        if any(built[each["path"]] != each.get("md5") for each in used):
+            return True
+        waiting = {each["path"] for each in used}
+    return False
 
 
 def _with_logits(run: StoredRun, fetch: Fetch) -> StoredRun:

@@ -11,6 +11,7 @@ from pathlib import Path
 from configobj import ConfigObj, ConfigObjError
 
 from calitune.core.errors import CalituneError
+from calitune.dataset.pixels.formats import SUFFIXES
 from calitune.project import git
 
 GITIGNORE = ".gitignore"
@@ -39,8 +40,22 @@ PRIVATE = (
     "/.labelling/",
     "/next.csv",
     "/tasks.json",
+    "/export.json",
+    "/project-*-at-*.json",  # as Label Studio names an export
     ".partial-*",
     "*.onnx",
+    "/dvc_plots/",
+)
+# Wherever they are copied to. `git add --force` takes one that is wanted.
+_PRIVATE_SUFFIXES = (*SUFFIXES, ".npz", ".npy", ".safetensors", ".pt", ".pth", ".ckpt")
+BY_SUFFIX = tuple(
+    "*" + re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", suffix)
+    for suffix in _PRIVATE_SUFFIXES
+)
+BYTES_HEADING = "# calitune: DVC hashes these as bytes, so git must not rewrite their line ends."
+BYTES = tuple(
+    f"{pattern} -text"
+    for pattern in ("*.csv", "*.tsv", "calitune-*.txt", "data/**", "metrics/**", "weights/**")
 )
 CLUTTER_HEADING = "# calitune: what other programs leave in a folder must not rerun a stage."
 CLUTTER = (
@@ -60,7 +75,7 @@ CLUTTER = (
 
 
 def with_git_rules(text: str) -> str:
-    return _append(text, PRIVATE_HEADING, _missing(PRIVATE, text))
+    return _append(text, PRIVATE_HEADING, _missing([*PRIVATE, *BY_SUFFIX], text))
 
 
 def with_visible_pointer(text: str, top_folder: str) -> str:
@@ -71,6 +86,10 @@ def with_visible_pointer(text: str, top_folder: str) -> str:
 
 def with_dvc_rules(text: str) -> str:
     return _append(text, CLUTTER_HEADING, _missing(CLUTTER, text))
+
+
+def with_attributes(text: str) -> str:
+    return _append(text, BYTES_HEADING, _missing(BYTES, text))
 
 
 def without_analytics(text: str) -> str:
@@ -88,6 +107,7 @@ def without_analytics(text: str) -> str:
 # Each file, what completes its text, and how `upgrade` describes that.
 FILES: dict[str, tuple[Callable[[str], str], str]] = {
     GITIGNORE: (with_git_rules, "keeps out images and weights"),
+    ".gitattributes": (with_attributes, "keeps the line ends of the files that DVC hashes"),
     ".dvcignore": (with_dvc_rules, "ignores .DS_Store, Thumbs.db and the like"),
     ".dvc/config": (without_analytics, "turns off DVC's analytics and update check, unless set"),
 }

@@ -88,7 +88,7 @@ def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
             test=summary.shipped["test"] if summary else ShippedFigures(),
             held_out_digest=summary.held_out.digest if summary else None,
             recommended=name == recommended,
-            command=command_to_apply(folder, run.revision) if name == recommended else None,
+            command=command_to_apply(folder, run) if name == recommended else None,
         )
         standings.append(standing)
     return Standings(standings, best, gap)

@@ -10,7 +10,7 @@ from calitune.project import round_trip
 PARAMS, PIPELINE = paths.PARAMS.as_posix(), paths.PIPELINE.as_posix()
 CORRECTIONS, LOCK = paths.CORRECTIONS.as_posix(), paths.LOCK.as_posix()
 # These are only a start, so the user's own version of one wins.
-STARTERS = (CORRECTIONS, ".gitattributes", "weights/README.md")
+STARTERS = (CORRECTIONS, "weights/README.md")
 REVIEW = (".github/review.py", ".github/workflows/review.yml")
 HEADING = """\
 # Each stage lists its data, and last the pin that stands for the code of calitune that it runs.

@@ -243,7 +243,9 @@ def test_an_edit_to_any_code_that_trains_gives_another_fingerprint(
     for file in files:
         (package / file).write_text("# edited")
         seen.add(fingerprint(tiny, pool, None))
-    assert len(seen) == 1 + len(files)
+    (tmp_path / "finetune.py").write_text("# the stage's script, edited")
+    monkeypatch.setattr("calitune.finetune.checkpoint.SCRIPT", tmp_path / "finetune.py")
+    assert len(seen | {fingerprint(tiny, pool, None)}) == 2 + len(files)
 
 
 @pytest.mark.slow

@@ -175,6 +175,25 @@ def test_the_page_handles_undo_zoom_suspects_other_writers_and_a_failed_save(pro
     expect(page.locator("#done-text")).to_have_text("2 of 40")
 
 
+def test_a_second_tab_neither_replaces_nor_undoes_the_first_ones_answer(project, serve, visit):
+    paths.CORRECTIONS.write_text("id,new_label\nunlabelled/0.png,red\nunlabelled/1.png,green\n")
+    _, address = serve()
+    page, other = visit(address), visit(address)
+    press(page, "ArrowRight")
+    shared = current(page)
+    give(page, "red")
+    settled(page)
+    give(other, "green")  # the reply tells this tab of the other's answer to its next image
+    settled(other)
+    assert current(other) == shared
+    give(other, "green")
+    expect(other.locator("#notice")).to_contain_text("was set to 'red'")
+    press(other, "Backspace")
+    assert settled(other)[shared] == "red"
+    give(other, "green")  # now that it has been told
+    assert settled(other)[shared] == "green"
+
+
 def test_the_page_toggles_the_labels_of_a_multi_label_image(project, serve, visit):
     paths.PARAMS.write_text(PARAMS % "multi")
     rows = "".join(

@@ -56,7 +56,7 @@ def test_a_round_trip_keeps_which_picks_were_random():
         label(TASKS)  # a prediction is no answer
 
     TASKS.write_text(json.dumps(tasks))
-    with pytest.raises(CalituneError, match="holds answers"):
+    with pytest.raises(CalituneError, match="was changed"):
         next_images(10, TASKS)
     label(TASKS)
     table = read(paths.CORRECTIONS)

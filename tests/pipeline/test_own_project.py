@@ -64,7 +64,7 @@ def test_from_a_git_url_into_an_existing_repository(at, checkout, images, instal
     assert project.dvc("repro", "prepare")[0] == {"prepare"}
     assert sum(project.json("data/prepared/census.json")["counts"]["train"]) == 90
     assert project.bytes("calitune-version.txt").decode() == pin.pins()[pin.VERSION_PIN] + "\n"
-    assert b"# drives training" in project.bytes("params.yaml")
+    assert b"# seeds training" in project.bytes("params.yaml")
     assert [path.name for path in project.root.rglob("*.py")] == []
 
 

@@ -159,9 +159,8 @@ def test_an_unedited_project_becomes_what_init_writes_even_from_windows(old):
         yaml.safe_load(old.bytes("dvc.yaml")).keys() == yaml.safe_load(template.pipeline()).keys()
     )
     expected = template.extras()
-    del expected[".gitattributes"]
     assert {name: (old.root / name).read_text() for name in expected} == expected
-    assert not (old.root / ".gitattributes").exists()
+    assert b"*.csv -text" in old.bytes(".gitattributes")
     assert old.run("git", "diff", "--name-only") == ""
 
 

@@ -68,7 +68,7 @@ def test_predict_draws_its_heatmap_red_on_the_mark(calitune, make_bundle, model,
     calitune(
         "predict", bundle, tmp_path / "new.npz", "--out", tmp_path / "a.csv", "--heatmaps", maps
     )
-    pictures = [np.asarray(Image.open(file), int) for file in sorted(maps.iterdir())]
+    pictures = [np.asarray(Image.open(file), int) for file in sorted(maps.glob("*.png"))]
     assert found([each[..., 0] - each[..., 2] for each in pictures], centres) >= 0.9
     assert next(Predictor(bundle).predict(split.images[0])).heatmap is None
 

@@ -1,6 +1,7 @@
 """`calitune compare` on real git and DVC, with simulated logits in place of training."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -114,21 +115,22 @@ def test_each_experiment_gets_a_verdict_and_the_cheapest_good_one_is_named(swept
     assert "300 images" in runs["more"]["reason"] and "queued" in runs["waiting"]["reason"]
     assert runs["waiting"]["params"] == {"finetune.epochs": 7, "note": "plain"}
     chosen = [run["command"] for run in runs.values() if run["recommended"]]
-    assert chosen == ["dvc exp apply short"] and runs["long"]["nll"] < runs["short"]["nll"]
+    assert shlex.split(*chosen)[:5] == ["dvc", "exp", "run", "-S", "finetune.epochs=5"]
+    assert runs["long"]["nll"] < runs["short"]["nll"]
     assert "test" not in runs["HEAD"]
     assert (swept.run("git", "status", "--porcelain"), swept.run("git", "for-each-ref")) == before
 
 
 def test_the_table_fits_and_users_text_stays_text(swept, compare):
     printed = compare(swept, "short", "--held-out")
-    assert max(map(len, printed.splitlines())) <= 100
+    assert max(map(len, printed.splitlines()[:-1])) <= 100  # a command must stay on one line
     assert "[red]\\u001b[2J" in printed and "\x1b" not in printed
-    assert "held out" in printed and printed.endswith("  dvc exp apply short\n")
+    assert "held out" in printed and printed.splitlines()[-1].startswith("  dvc exp run -S ")
 
 
 def test_no_epochs_are_cheaper_than_a_fine_tune_that_does_not_ship(swept):
     printed = swept.run("calitune", "compare", "none", PYTHONPROFILEIMPORTTIME="1")
-    assert "dvc exp apply none" in printed and "held out" not in printed
+    assert "dvc exp run -S finetune.epochs=0" in printed and "held out" not in printed
     assert "torch" not in {line.split()[-1] for line in printed.splitlines() if "|" in line}
 
 

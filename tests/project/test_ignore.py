@@ -49,7 +49,7 @@ def addable(run, folder):
     return run(folder, "git", "diff", "--cached", "--name-only", "--relative").splitlines()
 
 
-def test_in_this_repository(run, tmp_path):
+def test_git_takes_no_output_in_this_repository(run, tmp_path):
     run(tmp_path, "git", "init")
     for name in (".gitignore", "dvc.yaml"):
         shutil.copy(REPOSITORY / name, tmp_path)

@@ -121,7 +121,7 @@ def test_an_init_that_is_cut_off_at_any_step_is_finished_by_another(
 def test_init_says_what_to_do_where_it_cannot_finish(run, write_pictures, is_cut_off, tmp_path):
     folder, images = tmp_path / "project", write_pictures(tmp_path / "images")
     (folder / ".git/hooks").mkdir(parents=True)  # as far as a killed `git init` got
-    assert is_cut_off(8, create_project, folder, images, None, [])
+    assert is_cut_off(11, create_project, folder, images, None, [])
     with pytest.raises(CalituneError, match=r"did not finish, .* params\.yaml\. Repeat .* move"):
         create_project(folder, images, None, ["seed=1"])
     (folder / "params.yaml").unlink()

@@ -1,8 +1,10 @@
 """The libraries' telemetry is off. The tests read settings, and send nothing."""
 
+import re
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 from calitune.core import paths
 from calitune.core.startup import NO_TELEMETRY
@@ -38,13 +40,19 @@ def test_our_processes_turn_telemetry_off_before_the_imports(run, defaults, tmp_
     assert run(tmp_path, sys.executable, "-c", ASK + STARTS[start]) == "1 1\n"
 
 
-def test_the_library_leaves_a_host_program_alone_and_the_docs_say_what_to_set(
-    run, defaults, tmp_path
+def test_a_host_program_gets_it_off_before_the_imports_unless_it_set_the_variable(
+    run, defaults, tmp_path, monkeypatch
 ):
-    code = "import os; from calitune import Predictor, fit_temperature; print(*os.environ)"
-    assert not set(NO_TELEMETRY) & set(run(tmp_path, sys.executable, "-c", code).split())
-    manual = (paths.TEMPLATE / "docs/guides/install.md").read_text()
-    assert all(f"{name}={value}" in manual for name, value in NO_TELEMETRY.items())
+    assert run(tmp_path, sys.executable, "-c", ASK + "import calitune; ask()") == "1 1\n"
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    assert run(tmp_path, sys.executable, "-c", ASK + "import calitune; ask()") == "0 1\n"
+
+
+@pytest.mark.parametrize("name", ["pyproject.toml", "serve/pyproject.toml"])
+def test_no_install_takes_an_onnx_runtime_that_can_upload_the_classes(name):
+    [text] = re.findall(r'"(onnxruntime[^"]*)"', (paths.TEMPLATE / name).read_text())
+    allowed = Requirement(text).specifier.filter(["1.28.0", "1.29.1", "1.30.0", "1.31.0"])
+    assert list(allowed) == ["1.28.0", "1.31.0"]
 
 
 def test_dvc_finds_both_of_its_calls_off_in_a_project(run, project, defaults):

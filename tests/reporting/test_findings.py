@@ -1,5 +1,6 @@
 """Every kind of finding can be stored and worded, and findings are ranked by severity."""
 
+import json
 import re
 from importlib import import_module
 from itertools import product
@@ -13,7 +14,7 @@ from calitune.core.facts import AnyFacts, Facts, Worded
 from calitune.core.records import Record, read, write
 from calitune.evaluation.stored import Proportion
 from calitune.reporting.answer import answer_of
-from calitune.reporting.findings import KINDS, message_of, needing_action
+from calitune.reporting.findings import KINDS, for_git, message_of, needing_action
 from calitune.reporting.terminal import details_text
 from tests.reporting.conftest import with_code
 
@@ -114,3 +115,21 @@ def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
 def test_only_kinds_that_call_for_action_have_a_step():
     information = [kind for kind in KINDS.values() if kind.severity == "information"]
     assert information and not any(kind.step or kind.recalibrating_helps for kind in information)
+
+
+@pytest.mark.parametrize("facts", classes_of_facts(), ids=lambda facts: facts.own_code())
+def test_git_gets_no_name_of_a_file_or_group(facts):
+    """Any field of text counts as such a name, unless it is listed here as holding none."""
+    public = {"regime", "layout", "column", "columns", "label", "labels", "placeholder", "fault"}
+    public |= {"missed", "weakest_label", "rows", "counts", "misspelt", "gaps", "advice", "stage"}
+    public |= {"table"} if facts.own_code() == "suspect_labels" else set()  # our own file
+    public |= {"classes"} if facts.own_code() != "ambiguous_layout" else set()
+    for found in filter(can_occur, examples_of(facts)):
+        if any(move.cause == "untrained class" for move in getattr(found, "moves", [])):
+            continue  # whose `because_of` is a class
+        secret = found.model_dump_json(exclude=public).replace('accuracy"', 'Smith"')
+        secret = json.loads(
+            secret.replace("_Smith", "_accuracy").replace('"Smith":0.5', '"accuracy":0.5')
+        )
+        [finding] = for_git([found.replace(**secret)])
+        assert "Smith" not in finding.message

@@ -70,11 +70,11 @@ function switchTo(wanted) {
 
 function answer(tiles, labels) {
   const [shown, current] = [sheet, sheet.current];
-  const changes = tiles.map(({ id, label }) => {
-    return { id, before: project.answer(id), after: labels, checked: label !== null };
+  const reversed = tiles.map(({ id }) => {
+    return { id, before: labels, after: project.answer(id), checked: project.isChecked(id) };
   });
-  const reversed = changes.map(({ id, before, after }) => {
-    return { id, before: after, after: before, checked: project.isChecked(id) };
+  const changes = tiles.map(({ id, label }) => {
+    return { id, before: project.before(id), after: labels, checked: label !== null };
   });
   project.save(changes);
   history.push(() => {

@@ -26,7 +26,7 @@ export async function ask(path, body) {
  * The project as the server last told it, with the changes that are on their way there.
  *
  * A change is {id, before, after, checked}. The server refuses one whose `before` is out of date,
- * so a tab never overwrites an answer that it has not shown. What is not saved is taken back.
+ * so a tab never overwrites another's answer unasked. What is not saved is taken back.
  */
 export class Project {
   state = null;
@@ -34,6 +34,7 @@ export class Project {
   queue = [];
   failures = new Map(); // from an image's id to the reason why its answer is not saved
   warnings = []; // {text}, and perhaps the function `restore`
+  #outdated = new Map(); // what this tab held before another tab or an editor changed an answer
   #sent = Promise.resolve();
 
   /** `onLoss` gets the changes that would restore answers which have gone from the file. */
@@ -46,6 +47,13 @@ export class Project {
   answer(id) {
     const change = this.queue.findLast((each) => each.id === id);
     return change ? change.after : (this.answers.get(id) ?? null);
+  }
+
+  /** A change starts from this. So the first one to another's answer is refused, with the reason. */
+  before(id) {
+    const before = this.#outdated.has(id) ? this.#outdated.get(id) : this.answer(id);
+    this.#outdated.delete(id);
+    return before;
   }
 
   isChecked(id) {
@@ -68,7 +76,9 @@ export class Project {
   async #send() {
     const changes = [...this.queue];
     try {
-      this.state = await ask("answers", changes);
+      const state = await ask("answers", changes);
+      if (this.state) this.#noteOthersAnswers(state.answers, changes);
+      this.state = state;
       this.#replaceAnswers(new Map(Object.entries(this.state.answers)), changes);
       Object.entries(this.state.refused).forEach(([id, why]) => this.failures.set(id, why));
       this.warnings.push(...this.state.warnings.map((text) => ({ text })));
@@ -78,6 +88,15 @@ export class Project {
     } finally {
       this.queue.splice(0, changes.length);
       this.onChange();
+    }
+  }
+
+  #noteOthersAnswers(answers, changes) {
+    const own = new Set(changes.map(({ id }) => id));
+    for (const [id, now] of Object.entries(answers)) {
+      const held = this.answers.get(id) ?? null;
+      const isChanged = JSON.stringify(now) !== JSON.stringify(held);
+      if (isChanged && !own.has(id) && !this.#outdated.has(id)) this.#outdated.set(id, held);
     }
   }
 

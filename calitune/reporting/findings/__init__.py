@@ -12,6 +12,7 @@ from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
 from calitune.reporting.findings.kinds import REGISTERED, Kind
+from calitune.reporting.findings.phrases import without_names
 
 SEVERITIES = ("urgent", "warning", "information")
 KINDS = dict(sorted(REGISTERED.items(), key=lambda item: SEVERITIES.index(item[1].severity)))
@@ -38,6 +39,12 @@ def message_of(found: Facts) -> str:
 
 def worded(findings: Iterable[Facts]) -> list[Finding]:
     return [Finding(found.code, found.regime, message_of(found)) for found in findings]
+
+
+def for_git(findings: Iterable[Facts]) -> list[Finding]:
+    """With counts in place of the names of files and groups."""
+    with without_names():
+        return worded(findings)
 
 
 def as_lines(findings: Iterable[Facts]) -> str:

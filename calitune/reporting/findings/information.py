@@ -8,7 +8,7 @@ from calitune.decisions import facts as validation
 from calitune.evaluation import facts as held_out
 from calitune.probe.facts import FEWEST_IMAGES, SelfTraining
 from calitune.reporting.findings import kinds
-from calitune.reporting.findings.phrases import get_more, name_of, rows_of, size_of, target
+from calitune.reporting.findings.phrases import get_more, name_of, named, rows_of, size_of, target
 
 information = partial(kinds.kind, "information")
 
@@ -68,15 +68,17 @@ def coverage_unsupported(found: validation.CoverageUnsupported) -> str:
 @information("Copies, a rare class or a tiny data set moved images into or out of the held-out set")
 def held_out_moved(found: data.HeldOutMoved) -> str:
     def in_words(move: data.Move) -> str:
-        others = abridge(move.because_of, 3) or "an image that is left out"
+        others = (
+            named(move.because_of, "file", 3) if move.because_of else "an image that is left out"
+        )
         cause = {
             "copies": f"copies stay together (with {others})",
-            "untrained class": f"{others!r} would have no training image",
+            "untrained class": f"{abridge(move.because_of)!r} would have no training image",
             "empty test": "no image was drawn",
             "empty val": "validation would be empty",
         }[move.cause]
         way = "into" if move.is_held_out else "out of"
-        return f"{abridge(move.ids, 5)} moved {way} the held-out set, as {cause}"
+        return f"{named(move.ids, 'file', 5)} moved {way} the held-out set, as {cause}"
 
     return (
         "Some images are not where their own draw puts them: "

@@ -1,10 +1,33 @@
 """Phrases that the wordings of several findings share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from calitune.core.callers import Changes, caller, data_options_in_words
+from calitune.core.errors import abridge
 from calitune.decisions.facts import Sample
 from calitune.evaluation.stored import Proportion
+
+_shows_names = ContextVar("shows_names", default=True)
+
+
+@contextmanager
+def without_names() -> Iterator[None]:
+    """Inside the block, `named` counts. A file's or a group's name may identify a patient."""
+    before = _shows_names.set(False)
+    try:
+        yield
+    finally:
+        _shows_names.reset(before)
+
+
+def named(names: Iterable[str], noun: str, most: int = 10, separator: str = ", ") -> str:
+    """The first few names of files, folders or groups. Every wording lists them through this."""
+    if _shows_names.get():
+        return abridge(names, most, separator)
+    count = len(list(names))
+    return f"{count:,} {noun}{'' if count == 1 else 's'} that the report names"
 
 
 def name_of(sample: Sample) -> str:
@@ -42,5 +65,7 @@ def trying(advice: Changes) -> str:
 def how_to_keep(options: Sequence[Changes]) -> str:
     """Advice on how to keep the splits or groups of tables that calitune does not read."""
     advice = data_options_in_words(options)
+    if advice and not _shows_names.get():
+        advice = "set the options that the report gives"
     advice = advice or "make one table of each image's path, label, split and group"
     return f"To keep them, {advice}. If they do not apply, name the files in data.exclude."

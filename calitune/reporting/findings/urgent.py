@@ -14,6 +14,7 @@ from calitune.reporting.findings.phrases import (
     how_to_keep,
     measured,
     name_of,
+    named,
     rows_of,
     size_of,
     target,
@@ -36,7 +37,11 @@ def no_better_than_chance(found: validation.NoBetterThanChance) -> str:
 
 @urgent("The folders that were taken for classes may not be the classes", kinds.CHECK_LABELS)
 def ambiguous_layout(found: data.AmbiguousLayout) -> str:
-    classes, folders, layout = abridge(found.classes, 4), abridge(found.folders, 4), found.layout
+    classes, folders, layout = (
+        named(found.classes, "folder", 4),
+        named(found.folders, "folder", 4),
+        found.layout,
+    )
     doubt = {
         "splits inside": f"The classes ({classes}) hold the folders {folders}, which were mixed "
         f"and split anew. If those are your splits, set data.layout to {layout}/split",
@@ -55,8 +60,8 @@ def ambiguous_layout(found: data.AmbiguousLayout) -> str:
 def mask_like(found: data.MaskLike) -> str:
     return (
         f"{found.images:,} images look like masks, with a few flat colours on black, unlike the "
-        f"others: {abridge(found.examples)} and so on. Leave masks out with data.exclude, such as "
-        "[masks] for folders or ['*_mask*'] for files."
+        f"others: {named(found.examples, 'file')} and so on. Leave masks out with data.exclude, "
+        "such as [masks] for folders or ['*_mask*'] for files."
     )
 
 
@@ -130,13 +135,14 @@ def group_overlap(found: data.GroupOverlap) -> str:
     if found.by == "patient":
         return (
             "DICOM files of one patient are in two splits, which flatters the scores: "
-            f"{abridge(found.groups, 3)}. With data.group_column: PatientID, calitune splits by "
-            "patient."
+            f"{named(found.groups, 'patient', 3)}. With data.group_column: PatientID, calitune "
+            "splits by patient."
         )
     return (
         "Your splits put images of one group in two splits, which flatters the scores: "
-        f"{abridge(found.groups)}. To split by group, set data.split_column to null for a table, "
-        "or data.layout to any/class for class folders, with an any/ for each level above them."
+        f"{named(found.groups, 'group')}. To split by group, set data.split_column to null for a "
+        "table, or data.layout to any/class for class folders, with an any/ for each level above "
+        "them."
     )
 
 
@@ -146,7 +152,8 @@ def group_overlap(found: data.GroupOverlap) -> str:
 )
 def unused_splits(found: data.UnusedSplits) -> str:
     if found.column is None:
-        return f"The splits in {abridge(found.tables)} are not used. {how_to_keep(found.options)}"
+        tables = named(found.tables, "table")
+        return f"The splits in {tables} are not used. {how_to_keep(found.options)}"
     sign = f"the column {found.column!r} looks like a split"
     if found.is_in_paths:
         sign = "the paths name splits"
@@ -154,8 +161,8 @@ def unused_splits(found: data.UnusedSplits) -> str:
     if not found.is_readable:
         advice = "add a column named split that holds train, val or test in every row"
     return (
-        f"In {abridge(found.tables)}, {sign}, which calitune did not use. To keep your splits, "
-        f"{advice}. If they are no splits, set data.split_column to null."
+        f"In {named(found.tables, 'table')}, {sign}, which calitune did not use. To keep your "
+        f"splits, {advice}. If they are no splits, set data.split_column to null."
     )
 
 
@@ -163,14 +170,14 @@ def unused_splits(found: data.UnusedSplits) -> str:
 def placeholder_label(found: data.PlaceholderLabel) -> str:
     return (
         f"{len(found.ids):,} images have the label {found.label}, which often means no label, and "
-        f"here is a class: {abridge(found.ids, 3)}. If it is none, empty those cells of the table, "
-        "or leave the images out in the corrections."
+        f"here is a class: {named(found.ids, 'file', 3)}. If it is none, empty those cells of the "
+        "table, or leave the images out in the corrections."
     )
 
 
 @urgent("One picture is in two splits, or has two labels", kinds.DROP_COPIES)
 def duplicates(found: data.Duplicates) -> str:
-    listed = abridge((abridge(same, 4, " = ") for same in found.copies), 20, "; ")
+    listed = named((abridge(same, 4, " = ") for same in found.copies), "picture", 20, "; ")
     if found.differ_in == "split":
         return f"The same picture is in two splits, which flatters the scores: {listed}."
     return f"The same picture has two labels, so one is wrong: {listed}."
@@ -178,7 +185,7 @@ def duplicates(found: data.Duplicates) -> str:
 
 @urgent("A resized or recompressed copy seems to be in two splits", kinds.DROP_COPIES)
 def near_duplicates(found: checks.NearDuplicates) -> str:
-    listed = abridge((" ≈ ".join(pair) for pair in found.pairs), 20, "; ")
+    listed = named((" ≈ ".join(pair) for pair in found.pairs), "pair", 20, "; ")
     return (
         f"These look like one picture in two splits{' or folds' if found.in_folds else ''}, "
         f"perhaps resized or recompressed, which flatters the scores: {listed}. Leave one of each "

@@ -15,6 +15,7 @@ from calitune.reporting.findings.phrases import (
     get_more,
     how_to_keep,
     name_of,
+    named,
     size_of,
     target,
     trying,
@@ -28,17 +29,19 @@ warning = partial(kinds.kind, "warning")
 )
 def unused_groups(found: data.UnusedGroups) -> str:
     if not found.columns:
-        return f"The groups in {abridge(found.tables)} are not used. {how_to_keep(found.options)}"
+        tables = named(found.tables, "table")
+        return f"The groups in {tables} are not used. {how_to_keep(found.options)}"
     return (
-        f"In {abridge(found.tables)}, rows share values of {abridge(map(repr, found.columns))}. If "
-        "those images are related, as one patient's are, splitting them apart flatters the scores. "
-        f"To keep them together, set data.group_column to {' or '.join(found.columns)}."
+        f"In {named(found.tables, 'table')}, rows share values of "
+        f"{abridge(map(repr, found.columns))}. If those images are related, as one patient's are, "
+        "splitting them apart flatters the scores. To keep them together, set data.group_column to "
+        f"{' or '.join(found.columns)}."
     )
 
 
 @warning("One group holds most images, or has a name such as `NA`", kinds.KEEP_GROUPS)
 def large_group(found: data.LargeGroup) -> str:
-    name = repr(found.placeholder) if found.placeholder else f"of {found.example}"
+    name = repr(found.placeholder) if found.placeholder else f"of {named([found.example], 'file')}"
     return (
         f"The group {name} holds {found.images:,} of {found.total:,} images, which count as one "
         "patient or scene. If it stands for no group, empty those cells of data.group_column."
@@ -47,8 +50,8 @@ def large_group(found: data.LargeGroup) -> str:
 
 @warning("Some pictures have next to no contrast after decoding", kinds.CHECK_IMAGES)
 def flat_pictures(found: data.FlatPictures) -> str:
-    ids = found.ids
-    text = f"{len(ids):,} of the pictures came out {found.fault}: {abridge(ids, 5)}. Look at them."
+    ids = named(found.ids, "file", 5)
+    text = f"{len(found.ids):,} of the pictures came out {found.fault}: {ids}. Look at them."
     if caller().trains:
         text += (
             " The contact sheet shows what the model sees; for files of more than 8 bits, check "
@@ -61,7 +64,7 @@ def flat_pictures(found: data.FlatPictures) -> str:
     "Some files are stored unlike the training files, and would be referred", kinds.CHECK_IMAGES
 )
 def unlike_files(found: data.UnlikeFiles) -> str:
-    listed = abridge((f"{id} ({why})" for id, why in found.reasons.items()), 3, "; ")
+    listed = named((f"{id} ({why})" for id, why in found.reasons.items()), "file", 3, "; ")
     return (
         f"{len(found.reasons):,} of the files are unlike the training files: {listed}. They are "
         "scored as they are, but prediction refers such files to a person."
@@ -71,8 +74,8 @@ def unlike_files(found: data.UnlikeFiles) -> str:
 @warning("DVC will not notice changes inside linked folders")
 def linked_folders(found: data.LinkedFolders) -> str:
     return (
-        f"DVC does not look inside linked folders ({abridge(found.folders)}), so it will not "
-        "notice when their images change. Use real folders, or run `dvc repro --force` after a "
+        f"DVC does not look inside linked folders ({named(found.folders, 'folder')}), so it will "
+        "not notice when their images change. Use real folders, or run `dvc repro --force` after a "
         "change."
     )
 
