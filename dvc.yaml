@@ -58,7 +58,8 @@ stages:
     deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json, models/probe/model,
            data/logits/probe/val.npz, data/features/probe/pool.npy, models/finetune/model,
            data/logits/finetune/val.npz, data/features/finetune/pool.npy,
-           data/features/finetune/folds.npy, stages/calibrate.py, calitune]
+           data/features/finetune/folds.npy, data/prepared/unlabelled,
+           data/features/probe/guesses.npz, stages/calibrate.py, calitune]
     params: [decision]
     outs: [models/probe/calibration.json, models/finetune/calibration.json, models/bundle]
 

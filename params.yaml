@@ -4,7 +4,7 @@ data:
   source: data/example     # a folder of images, or an .npz file
   unlabelled: data/unlabelled  # a folder of images without labels, to label and to learn from
   table: null              # null for class folders, or a label table inside the source, or a list of them
-  layout: auto             # what the levels of folders are, such as split/class or any/class
+  layout: auto             # what the levels of folders are, such as split/class or group/class
   exclude: []              # folders or files to leave out, such as [masks, '*_old.png']
   path_column: path        # the table's column of file names or ids
   label_column: label      # the table's column of classes
@@ -14,6 +14,7 @@ data:
   task: auto               # single or multi; auto is multi-label if any image has several labels
   split_column: split      # the table's column of train, val or test; without one, calitune splits
   group_column: null       # the table's column of patients or scenes, which never span two splits
+  group_by: auto           # related images stay together: auto finds them; none; or a regular expression on ids
   subgroup_columns: []     # the table's columns to report results by, such as [site, sex]
   class_names: null        # names for classes that are numbered from 0, such as [benign, malignant]
   image_size: auto         # pixels; auto is the training images' median short side, but at least 64
@@ -24,7 +25,7 @@ data:
   val_fraction: 0.15       # proportion for validation, where calitune splits
   test_fraction: 0.2       # proportion held out, where calitune splits
   split_seed: 0            # seeds only the splits and the folds
-  split_by: content        # content (a hash) keeps the held-out set stable; name gives exact proportions
+  split_by: picture        # a hash of the picture, or of the file's content, keeps the held-out set; name is exact
   held_out: stable         # stable follows split_by; exact splits each class by name; val uses your val split
   folds: auto              # cross-validate in this many folds, or 0; auto is 5 with under 200 validation images
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them

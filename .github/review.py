@@ -125,9 +125,9 @@ def other_images(metrics: dict[str, Any]) -> str:
     has_both_sides = any(None not in (each["old"], each["new"]) for each in summary.values())
     if digest is None or not has_both_sides:
         return ""
-    if None in (digest["old"], digest["new"]):
+    if len({str(digest[side]).partition("-")[0] for side in ("old", "new")}) > 1:
         return (
-            "One side does not record its held-out images, as calitune did not before 0.3.0. "
+            "One side does not record its held-out images as this release of calitune does. "
             "The two sides may have been judged on different images.\n\n"
         )
     count = summary.get("held_out.images")

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
@@ -32,6 +32,7 @@ Method = Literal["labelled", "unlabelled", "prevalence"]
 
 INDEX = "bundle.json"
 STATISTICS = "familiarity.safetensors"
+SEEN_DIGITS = 13  # so that none of 100,000 new pictures is likely to match one of 100,000
 LIBRARIES = ("torch", "timm", "pillow")
 
 
@@ -67,6 +68,8 @@ class Bundle(Versioned):
     calibration: Calibration
     familiarity: Familiarity | None = None  # None turns off out-of-distribution detection
     provenance: Provenance
+    # Short digests of the pictures that trained or calibrated it, sorted, with spaces between.
+    seen: str = ""
 
     @property
     def task(self) -> Task:
@@ -75,6 +78,15 @@ class Bundle(Versioned):
     @property
     def is_finetuned(self) -> bool:
         return self.provenance.regime == "finetune"
+
+    def having_seen(self, digests: Iterable[str]) -> "Bundle":
+        short = {digest[:SEEN_DIGITS] for digest in digests}
+        return self.replace(seen=" ".join(sorted(short.union(self.seen.split()))))
+
+    def has_seen(self) -> Callable[[str], bool]:
+        """A test of whether a picture's digest is one of `seen`."""
+        seen = set(self.seen.split())
+        return lambda digest: digest[:SEEN_DIGITS] in seen
 
     def is_unfamiliar(self, novelty: Novelty[Array]) -> Array:
         """(N,) whether each image is referred as unlike the training images."""
@@ -109,8 +121,12 @@ def write_bundle(
     pool: "Pool",
     features: np.ndarray,
     fold_features: Sequence[np.ndarray] = (),
+    self_trained: Iterable[str] = (),
 ) -> Bundle:
-    """Pack the saved `model` of `regime`. Its `features` of the pool fit the familiarity test."""
+    """Pack the saved `model` of `regime`. Its `features` of the pool fit the familiarity test.
+
+    `self_trained` are the digests of the unlabelled pictures that it learnt from.
+    """
     card, calibration = Card.load(model / CARD), calibrations[regime]
     provenance = Provenance(
         regime=regime,
@@ -127,7 +143,7 @@ def write_bundle(
         preprocessing=preprocessing,
         calibration=calibration,
         provenance=provenance,
-    )
+    ).having_seen([*pool.split.rows.get("content", []), *self_trained])
     bundle, statistics = with_familiarity(plain, pool, features, card.widths, fold_features)
     save_bundle(folder, bundle, model, statistics)
     return bundle

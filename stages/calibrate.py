@@ -32,6 +32,7 @@ def main(params: Params, workspace: Workspace) -> None:
         workspace.pool(),
         workspace.features(bundled, "pool"),
         workspace.fold_features(bundled),
+        workspace.self_trained(),
     )
     progress.say(f"{workspace.as_shown(paths.BUNDLE)} holds the {bundled}.")
 

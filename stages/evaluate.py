@@ -4,7 +4,6 @@ import numpy as np
 
 from calitune.bundle import open_bundle, read_statistics, unfamiliar_in_validation
 from calitune.checks.audit import audit_labels
-from calitune.checks.copies import find_copies
 from calitune.checks.diagnosis import SavedResults, diagnose
 from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
@@ -27,9 +26,10 @@ from calitune.reporting.terminal import details_text
 
 
 def main(params: Params, workspace: Workspace) -> None:
+    of_data = Census.load(workspace / paths.CENSUS).findings
+    write(workspace / paths.COPIES, [each for each in of_data if each.code == "near_duplicates"])
     earlier = [
-        *Census.load(workspace / paths.CENSUS).findings,
-        *check_for_copies(workspace),
+        *of_data,
         *read(list[AnyFacts], workspace / paths.SELF_TRAINING),
         *check_labels(workspace),
         *check_finetune(workspace),
@@ -38,8 +38,9 @@ def main(params: Params, workspace: Workspace) -> None:
     val = {name: workspace.logits(name, "val") for name in paths.REGIMES}
     test = {name: workspace.logits(name, "test") for name in paths.REGIMES}
     unfamiliar = find_unfamiliar(workspace, better_regime(calibrations))
+    learnt = set(workspace.pool().split.subjects)
     evaluation, findings = evaluate_run(
-        calibrations, val, test, params.calibration, earlier, *unfamiliar
+        calibrations, val, test, params.calibration, earlier, *unfamiliar, learnt
     )
 
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
@@ -50,14 +51,6 @@ def main(params: Params, workspace: Workspace) -> None:
     write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(workspace.history()))
     write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))
     progress.say(details_text(evaluation, findings))
-
-
-def check_for_copies(workspace: Workspace) -> list[Facts]:
-    """Find resized or recompressed copies of one picture in two splits."""
-    features = [workspace.features("probe", split, mapped=True) for split in ("pool", "test")]
-    findings = find_copies(workspace.pool(), features[0], workspace.split("test"), features[1])
-    write(workspace / paths.COPIES, findings)
-    return findings
 
 
 def check_labels(workspace: Workspace) -> list[Facts]:

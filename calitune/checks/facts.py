@@ -1,4 +1,4 @@
-"""The facts of each finding about the labels, about copies and about a fine-tune."""
+"""The facts of each finding about the labels and about a fine-tune."""
 
 from typing import Literal
 
@@ -13,11 +13,6 @@ class SuspectLabels(Facts):
     wrong: int
     most: int  # the high estimate, by confident learning, for classes that look alike
     table: str  # where the suspects are listed
-
-
-class NearDuplicates(Facts):
-    pairs: list[tuple[str, str]]
-    in_folds: bool
 
 
 class FeatureDrift(Facts):

@@ -53,7 +53,7 @@ def next_images(
         session = Session(listing, params)
         picks, progress = session.next_batch(count), session.progress()
         if picks and is_table:
-            write_batch(picks, file)
+            write_batch(session.file, picks, file)
         elif picks:
             write_tasks(session, picks, file, config_file)
     print(progress.describe())

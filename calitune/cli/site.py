@@ -36,10 +36,11 @@ def evaluate(
         if as_json:
             print(site_json(result).rstrip(), flush=True)
         if evaluation is None:
-            progress.say(
-                "No image has a class that the bundle knows, so there are no scores and no report. "
-                f"Its classes are {abridge(map(repr, result.classes), 30)}."
-            )
+            cause = "No image is new to the bundle"
+            if result.unknown:
+                classes = abridge(map(repr, result.classes), 30)
+                cause = f"No image has a class that the bundle knows ({classes})"
+            progress.say(f"{cause}, so there are no scores and no report.")
             if not as_json:
                 print("\n".join(map(message_of, findings)))
         elif as_json:

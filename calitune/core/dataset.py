@@ -8,7 +8,7 @@ from calitune.core.records import Record, Versioned
 from calitune.core.task import Task, TaskName, task_named
 
 SPLITS = ("train", "val", "test")
-REVISION: Final = 2  # of the readers, for a new data set
+REVISION: Final = 3  # of the readers, for a new data set
 
 
 def _rising(window: tuple[float, float]) -> tuple[float, float]:
@@ -39,7 +39,8 @@ class Preprocessing(Record):
     window: Literal["bits", "auto"] | ValueRange = "auto"
     # The version of the image readers. A model is always served by the one that it trained with.
     # Revision 2 shows 8-bit nodata and DICOM's padding range as black, and angiograms as stored.
-    revision: Literal[1, 2] = REVISION
+    # Revision 3 decodes a JPEG at twice the size that it needs, and at 512 pixels or more.
+    revision: Literal[1, 2, 3] = REVISION
     # What the training files were like.
     levels: dict[str, Levels] = Field(default={})  # by units and depth, the commonest first
     has_8_bits: bool = True

@@ -3,7 +3,7 @@
 `rows` is a DataFrame with one row per image. Only `id` is always there.
 
     id             text that names the image in its source
-    content        a digest of its file or array, whatever its name
+    content        a digest of its picture, whatever its file's name and tags
     group          text; rows of one group are not independent
     fold           the cross-validation fold, from 0; held-out rows have none
     chosen         true if picked for labelling, not at random; it only trains, its fold is NO_FOLD
@@ -54,6 +54,11 @@ class Labelled:
         return np.unique(self.rows["group"].to_numpy(str), return_inverse=True)[1]
 
     @property
+    def subjects(self) -> np.ndarray:
+        """(N,) the name of each row's group. An image without one is a group of its own."""
+        return self.rows["group" if "group" in self.rows else "id"].to_numpy(str)
+
+    @property
     def chosen(self) -> np.ndarray:
         """(N,) whether a row was picked for labelling, not at random, and so may only train."""
         if "chosen" not in self.rows:
@@ -94,7 +99,7 @@ def digest_of(labelled: Labelled, classes: Sequence[str]) -> str:
         labels = [(sorted(names[y == 1]), sorted(names[y == UNKNOWN])) for y in labelled.targets]
     rows = sorted(zip(labelled.rows["content"].tolist(), labels, strict=True))
     # The word in front also keeps YAML from reading a digest such as 1234e567 as a number.
-    return f"content-{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]}"
+    return f"pictures-{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]}"
 
 
 def rows_from(arrays: Mapping[str, np.ndarray]) -> pd.DataFrame:
@@ -120,7 +125,7 @@ def numbered_rows(count: int) -> pd.DataFrame:
 def join_rows(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     rows = pd.concat(parts, ignore_index=True)
     if "group" in rows:  # a row without a group is a group of its own
-        rows["group"] = rows["group"].fillna("id " + rows["id"])
+        rows["group"] = rows["group"].fillna(rows["id"])
     return rows
 
 

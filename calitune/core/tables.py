@@ -62,6 +62,11 @@ def as_table(
     return table
 
 
+def optional_column(table: pd.DataFrame, name: str | None) -> list[str]:
+    """A column's cells, or blanks if it is absent."""
+    return column(table, name) if name and title_of(table, name) else [""] * len(table)
+
+
 def title_of(table: pd.DataFrame, name: str) -> str | None:
     """The title of the column that matches `name` case-insensitively, or None."""
     found = [title for title in table.columns if _key(title) == _key(name)]

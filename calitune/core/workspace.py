@@ -11,11 +11,12 @@ import pandas as pd
 from calitune.core import paths
 from calitune.core.card import Epoch
 from calitune.core.dataset import DatasetInfo
-from calitune.core.files import atomic, copy
+from calitune.core.files import atomic, copy, reading
 from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
 from calitune.core.records import read
 from calitune.core.split import Split
+from calitune.core.task import UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class Workspace:
     def unlabelled(self) -> Split:
         """The images without a label that may be learnt from. There may be none."""
         return self.split("unlabelled")
+
+    def self_trained(self) -> list[str]:
+        """The digests of the unlabelled pictures that were learnt from."""
+        with reading(self / paths.GUESSES), np.load(self / paths.GUESSES) as arrays:
+            guesses = arrays["guesses"]  # for each of the probe's folds; none if it was off
+        if not len(guesses):
+            return []
+        return list(self.unlabelled().rows["content"][(guesses != UNKNOWN).any(axis=0)])
 
     def logits(self, regime: str, split: str) -> Outputs:
         return Outputs.load(self / paths.logits(regime, split))

@@ -34,6 +34,7 @@ class Census(Record):
     choices: list[str] = Field(default=[])  # what was decided for the user, in words
     task_name: TaskName = "single"
     images: dict[str, int]  # by split; for multi-label this is not the sum of `counts`
+    seen: int = 0  # images that were set aside, since a bundle has learnt from them or their group
 
 
 def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
@@ -56,7 +57,7 @@ def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
 
 def describe(census: Census) -> str:
     """The counts and the choices as text for the terminal, without the findings."""
-    lines = [*_count_table(census), *census.choices]
+    lines = [*(_count_table(census) if census.counts else []), *census.choices]
     if changes := [f"{row.id} ({row.old} to {row.new})" for row in census.relabelled]:
         lines.append(f"Relabelled {len(changes):,}: {abridge(changes, 5)}")
     by_reason = by_key((file.reason, file.id) for file in census.skipped)

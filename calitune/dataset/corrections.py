@@ -1,36 +1,39 @@
 """The table of every label given in the project: corrections, and answers for unlabelled images.
 
 Its column is `new_label`, not `label`, so that a copy of the audit's suspects, whose `label` is
-the doubted one, cannot pass for corrections. `picked` says how an image came to be labelled.
+the doubted one, cannot pass for corrections. `picked` says how an image came to be labelled, and
+`picture` which picture the answer was given for.
 """
 
-import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
 from calitune.core.errors import CalituneError, abridge
+from calitune.core.facts import Facts
 from calitune.core.tables import (
     as_table,
     column,
     from_spreadsheet,
+    optional_column,
     read_table,
     spreadsheet_text,
-    title_of,
 )
 from calitune.core.task import JOINER
 from calitune.dataset.entries import Entry, Listing, Relabelled, Skipped, tidy
+from calitune.dataset.facts import StaleAnswers
+from calitune.dataset.identities import Identities
 from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.sources.unlabelled import PREFIX
 from calitune.dataset.tasks import NO_LABEL, Labelling, labelling_for
 
 COLUMNS = ("id", "new_label")
-PICKED = "picked"
+PICKED, PICTURE = "picked", "picture"
 RANDOM, CHOSEN, SUSPECT = "random", "chosen", "suspect"
 LEAVE_OUT = "leave out"
 CANNOT_TELL = "cannot tell"  # leaves an unlabelled image out, and a labelled one as it is
@@ -47,6 +50,7 @@ class Corrections:
     redundant: list[str] = field(default_factory=list)  # ids whose new label is their old one
     cells: dict[str, str] = field(default_factory=dict)  # every new_label, as calitune spells it
     picked: dict[str, str] = field(default_factory=dict)
+    stale: list[str] = field(default_factory=list)  # the ids in rows whose picture is gone
 
     def apply(self, entries: Sequence[Entry]) -> list[Entry]:
         """The entries relabelled, less those left out. Unknown labels stay so unless named."""
@@ -76,6 +80,9 @@ class Corrections:
             kept += self.apply([entry]) if entry.label in too_small else [entry]
         return kept
 
+    def findings(self) -> list[Facts]:
+        return [StaleAnswers(ids=self.stale)] if self.stale else []
+
     def remarks(self, entries: Sequence[Entry]) -> list[str]:
         """Notes on held-out and redundant corrections. `entries` are split, but not corrected."""
         changed = self.left_out.keys() | self.relabelled.keys()
@@ -93,8 +100,10 @@ class Corrections:
 class CorrectionsReader:
     """Reads tables of new labels for the images of one listing."""
 
-    def __init__(self, listing: Listing, params: DataParams) -> None:
-        self.listing, self.params = listing, params
+    def __init__(
+        self, listing: Listing, params: DataParams, cache: DecodedCache | None = None
+    ) -> None:
+        self.params, self.images = params, Identities(listing, cache)
         self.labelling = labelling_for(listing.task_name)
         self.unlabelled = {entry.id for entry in listing.unlabelled}
         self.classes = sorted({name for e in listing.entries for name in e.labels + e.unknown})
@@ -111,9 +120,9 @@ class CorrectionsReader:
         except CalituneError as error:
             raise CalituneError(f"{error}\nIts header is id,new_label. {self.form}") from None
 
-    def entry(self, id: str) -> Entry | None:
-        spellings = (id, tidy(id), tidy(id).replace("\\", "/"))
-        return next(filter(None, map(self._by_id.get, spellings)), None)
+    def entries(self, table: pd.DataFrame) -> list[Entry | None]:
+        """The image that each row is for."""
+        return self.images.of_rows(column(table, "id"), optional_column(table, PICTURE))
 
     def read(self, table: pd.DataFrame, more_classes: Iterable[str] = ()) -> Corrections:
         """Parse and check the table.
@@ -122,19 +131,24 @@ class CorrectionsReader:
         an unknown class is more likely a typo.
         """
         ids, cells = column(table, "id"), [tidy(cell) for cell in column(table, "new_label")]
-        picks = column(table, PICKED) if title_of(table, PICKED) else [""] * len(table)
-        picks = [picked.casefold() for picked in picks]
-        entries = [self.entry(id) for id in ids]
+        picks = [picked.casefold() for picked in optional_column(table, PICKED)]
+        entries = self.entries(table)
+        rows = zip(table.index, ids, entries, optional_column(table, PICTURE), strict=True)
+        lost = {line: id for line, id, entry, picture in rows if picture and not entry}
+        # Where some names now have other pictures, a folder was used again, and nothing is amiss.
+        stale = lost if any(map(self.images.by_id, lost.values())) else {}
         spellings = _Spellings([*self.classes, *more_classes])
         for entry, cell, picked in zip(entries, cells, picks, strict=True):
             if entry and (picked or entry.id in self.unlabelled):
                 spellings.learn(self._names_in(cell, spellings) or [])
 
-        corrections, faults = Corrections(), []
+        corrections, faults = Corrections(stale=list(stale.values())), []
         first_lines: dict[str, int] = {}
         for line, id, entry, cell, picked in zip(
             table.index, ids, entries, cells, picks, strict=True
         ):
+            if line in stale:
+                continue
             is_gone = not entry and (picked in (RANDOM, CHOSEN) or id.startswith(PREFIX))
             try:
                 if is_gone and self.params.skip_unreadable:
@@ -160,26 +174,14 @@ class CorrectionsReader:
             )
         return corrections
 
-    @cached_property
-    def _by_id(self) -> dict[str, Entry]:
-        entries = self.listing.entries + self.listing.unlabelled
-        # Our own tables put an apostrophe before text that looks like a formula.
-        by_id = {tidy(text): e for e in entries for text in (spreadsheet_text(e.id), e.id)}
-        by_id |= {entry.id: entry for entry in entries}
-        return {a: by_id[id] for a, id in self.listing.aliases.items() if id in by_id} | by_id
-
     def _why_missing(self, id: str, was_there: bool) -> str:
         if not was_there:
             return f"no labelled image has the id {id!r}" + (
                 ", and no unlabelled one" if self.unlabelled else ""
             )
-        if moved := self._by_file_name.get(posixpath.basename(id)):
+        if moved := self.images.with_file_name(id):
             return f"there is no image {id!r}. If it has moved to {moved!r}, give the row that id"
         return f"there is no image {id!r}. Put it back, or delete the row"
-
-    @cached_property
-    def _by_file_name(self) -> dict[str, str]:
-        return {posixpath.basename(entry.id): entry.id for entry in self._by_id.values()}
 
     def _names_in(self, cell: str, spellings: "_Spellings") -> Sequence[str] | None:
         """The cell's labels as they were typed, or None if it names none."""

@@ -13,18 +13,20 @@ import numpy as np
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError, abridge
+from calitune.core.facts import Facts
 from calitune.core.split import Pictures
 from calitune.dataset.corrections import Corrections
 from calitune.dataset.entries import Entry, Listing, Skipped, by_key, of_split
 from calitune.dataset.params import MIN_AUTO_SIZE, DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.images import short_side
+from calitune.dataset.related.groups import describe_groups, find_groups
 from calitune.dataset.sources.unlabelled import PREFIX
-from calitune.dataset.splits import Splits, assign_splits, hold_out_val
-from calitune.dataset.store import DecodedImages, rows_of, with_contents, write_store
+from calitune.dataset.splits import Splits, assign_splits, hold_out_val, part_scarce_groups
+from calitune.dataset.store import DecodedImages, rows_of, write_store
 from calitune.dataset.tasks import labelling_for
-from calitune.dataset.units import is_drawn, rank
-from calitune.dataset.unlabelled import copies_of_held_out, tie_to_splits
+from calitune.dataset.units import rank
+from calitune.dataset.unlabelled import tie_to_splits
 
 SIZE_SAMPLE = 500  # headers read for the typical size
 
@@ -34,7 +36,7 @@ class Decoded:
     source: Splits  # its labelled images
     given: set[str | None]  # the splits that the source made itself
     unlabelled: list[Entry]  # answered or not; with a split where that is settled
-    digests: dict[str, bytes]  # by id; a resized copy of a held-out image has that image's
+    about_groups: list[str]  # in words
     preprocessing: Preprocessing
     images: DecodedImages
     unreadable: list[Skipped]
@@ -51,60 +53,48 @@ def decode(
     """Decode and split the listing's images. `params.task` must be the listing's, not auto."""
     listed = hold_out_val(listing.entries) if params.held_out == "val" else listing.entries
     listed = corrections.before_splitting(listed, labelling_for(listing.task_name))
-    listed, unlabelled = with_contents(listed, cache), with_contents(listing.unlabelled, cache)
+    unlabelled = listing.unlabelled
     given = {entry.split for entry in listed}
     if any(entry.id.startswith(PREFIX) for entry in unlabelled):
         listed = _with_tiny_classes_in_train(listed, listing)
 
-    def training(splits: Splits, others: Sequence[Entry]) -> list[Entry]:
-        """The images that set the size and the window: training ones, or else unlabelled ones."""
-        undrawn = (entry for entry in others if not is_drawn(entry.key, params))
-        return of_split("train", corrections.apply(splits.entries)) or list(undrawn)
-
-    # The size needs the splits, which need the copies, which only decoding shows. So the size
-    # comes from a draft of the splits, and in the rare case that it was wrong we decode again.
-    size = _image_size(training(assign_splits(listed, {}, params, corrections), unlabelled), params)
+    # The size needs the splits, which need the pictures. So it first comes from every image that
+    # may train, and in the rare case that the training images give another we decode again.
+    size = _image_size([entry for entry in listed if entry.is_trainable] or unlabelled, params)
     draft = Preprocessing(size=size, **params.model_dump(include={"fit", "bands", "window"}))
     images = DecodedImages(scratch / "pixels", listed + unlabelled, draft, cache)
     unreadable = [file for file in images.unreadable if file.id not in corrections.left_out]
     # An image that nobody has labelled is no reason to stop, unless there is nothing else.
     needed = {entry.id for entry in listed} | corrections.labels.keys()
-    broken = [file for file in unreadable if file.id in needed or not images.digests]
-    refuse_unreadable(broken, len(needed) if images.digests else len(broken), params)
-    listed = [entry for entry in listed if entry.id in images.digests]
-    unlabelled = [entry for entry in unlabelled if entry.id in images.digests]
-    splits = assign_splits(listed, images.digests, params, corrections)
-    if (size := _image_size(training(splits, unlabelled), params)) != draft.size:
-        draft = draft.replace(size=size)
-        images = DecodedImages(scratch / "pixels", listed + unlabelled, draft, cache)
+    broken = [file for file in unreadable if file.id in needed or not images.properties]
+    refuse_unreadable(broken, len(needed) if images.properties else len(broken), params)
 
-    preprocessing = images.preprocessing(training(splits, unlabelled))
-    decoded = Decoded(
-        splits, given, [], dict(images.digests), preprocessing, images, unreadable, {}
+    read = images.readable(listed + unlabelled, by_bytes=params.split_by == "content")
+    groups = find_groups(read, listing.hints, images.properties, params)
+    count = sum(entry.id in images.properties for entry in listed)
+    listed, scarce = groups.entries[:count], list[Facts]()
+    if params.task != "multi":
+        listed, scarce = part_scarce_groups(listed, {entry.id: entry for entry in read})
+    splits = assign_splits(listed, params, corrections)
+    splits = replace(splits, findings=[*scarce, *splits.findings])
+    unlabelled = tie_to_splits(
+        groups.entries[count:], splits.entries, groups.near_test, params, "test" not in given
     )
-    return _with_unlabelled(decoded, unlabelled, params, scratch) if unlabelled else decoded
+
+    training = of_split("train", corrections.apply(splits.entries))
+    training = training or [entry for entry in unlabelled if entry.split != "test"]
+    if (size := _image_size(training, params)) != draft.size:
+        images = DecodedImages(scratch / "pixels", read, draft.replace(size=size), cache)
+    preprocessing, said = images.preprocessing(training), describe_groups(groups, params)
+    decoded = Decoded(splits, given, unlabelled, said, preprocessing, images, unreadable, {})
+    pictures = stored_pictures(unlabelled, decoded, scratch / "unlabelled") if unlabelled else []
+    return replace(decoded, pictures={e.id: pictures[row] for row, e in enumerate(unlabelled)})
 
 
 def _with_tiny_classes_in_train(entries: Sequence[Entry], listing: Listing) -> list[Entry]:
     """Mark classes too small to split as chosen, so that labelling can start from one example."""
     too_small = labelling_for(listing.task_name).too_small_to_split(entries)
     return [replace(e, chosen=True) if e.label in too_small and not e.split else e for e in entries]
-
-
-def _with_unlabelled(
-    decoded: Decoded, unlabelled: Sequence[Entry], params: DataParams, scratch: Path
-) -> Decoded:
-    source, digests = decoded.source.entries, decoded.digests
-    tied = tie_to_splits(unlabelled, source, digests, params, draws="test" not in decoded.given)
-    compared = [*tied, *of_split("test", source)]
-    pictures = stored_pictures(compared, decoded, scratch / "compared")
-    originals = copies_of_held_out(compared, pictures)
-    return replace(
-        decoded,
-        unlabelled=[replace(e, split="test") if e.id in originals else e for e in tied],
-        digests=digests | {copy: digests[original] for copy, original in originals.items()},
-        pictures={entry.id: pictures[row] for row, entry in enumerate(tied)},
-    )
 
 
 def stored_pictures(entries: Sequence[Entry], decoded: Decoded, folder: Path) -> Pictures:

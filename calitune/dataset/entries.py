@@ -16,6 +16,7 @@ from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source
 
 PATIENT_ID = "PatientID"  # as data.group_column, where no table has such a column
+PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing", "-", "-1", "?"}
 
 _NEGATIONS = {"not", "no", "non", "never", "without", "excluded", "unused"}
 SPLIT_WORDS = {
@@ -53,13 +54,14 @@ class Entry:
     subgroups: tuple[str, ...] = ()  # its cells in data.subgroup_columns
     fold: int | None = None
     unknown: tuple[str, ...] = ()  # the labels that it may or may not have
-    content: str = ""  # a digest of its file's bytes or its array's values, once they are read
+    content: str = ""  # the digest of its picture, once that is read
+    key: str = ""  # what is hashed to split it; related images have the same
     chosen: bool = False  # not picked at random, so it only trains: never validation or held out
 
     @property
-    def key(self) -> str:
-        """What is hashed to split it under `data.split_by: content`: its group, or its content."""
-        return f"group {self.group}" if self.group else self.content or self.id
+    def is_named(self) -> bool:
+        """Whether it is drawn by the name of its subject, and not by a picture."""
+        return self.key.startswith("group ")
 
     @property
     def label(self) -> str:
@@ -81,6 +83,15 @@ class Entry:
         return replace(self, labels=labels, unknown=tuple(map(new_name, self.unknown)))
 
 
+@dataclass(frozen=True)
+class Column:
+    """A column of the label table that no parameter names, and that may name subjects."""
+
+    title: str
+    cells: dict[str, str]  # by id
+    names_subjects: bool  # as its title says: a patient, a lesion, a scene and the like
+
+
 @dataclass
 class Listing:
     entries: list[Entry] = field(default_factory=list)
@@ -92,6 +103,7 @@ class Listing:
     task_name: TaskName = "single"
     columns: list[str] | None = None  # the labels, where each has a column of 0 and 1
     unused: list[Facts] = field(default_factory=list)  # splits and groups that it hints at
+    hints: list[Column] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # other ids, which corrections may use
     advice: list[str] = field(default_factory=list)  # what to try if one class is too few
 

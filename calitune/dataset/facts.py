@@ -37,7 +37,6 @@ class UnusedSplits(Facts):
 
 class UnusedGroups(Facts):
     tables: list[str]
-    columns: list[str] = Field(default=[])  # empty where the tables are not read at all
     options: list[Options] = Field(default=[])
 
 
@@ -46,9 +45,29 @@ class PlaceholderLabel(Facts):
     ids: list[str]
 
 
+class StaleAnswers(Facts):
+    ids: list[str]
+
+
+class SeenImages(Facts):
+    seen: int
+    others: int
+
+
 class Duplicates(Facts):
     differ_in: Literal["split", "label"]
     copies: list[list[str]]
+
+
+class NearDuplicates(Facts):
+    groups: list[list[str]]  # of each group, a file from each split that it is in
+    judged: int  # validation and held-out images in those groups
+    total: int  # all validation and held-out images
+
+
+class TooFewGroups(Facts):
+    classes: dict[str, int]  # the groups that each has
+    needed: int
 
 
 class LargeGroup(Facts):
@@ -79,8 +98,8 @@ class UnlearnableLabels(Facts):
 class Move(Record):
     ids: list[str]
     is_held_out: bool
-    cause: Literal["copies", "untrained class", "empty test", "empty val"]
-    because_of: list[str]  # the other copies, or the class
+    cause: Literal["proportion", "untrained class", "empty test", "empty val"]
+    label: str | None = None  # the untrained class
 
 
 class HeldOutMoved(Facts):

@@ -6,16 +6,15 @@ from statistics import median
 
 from calitune.core.facts import Facts
 from calitune.dataset import facts
-from calitune.dataset.entries import Entry, by_key
+from calitune.dataset.entries import PLACEHOLDERS, Entry, by_key
 from calitune.dataset.pixels.images import FileProperties
-
-PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing", "-", "-1", "?"}
 
 
 def check_images(entries: Sequence[Entry], properties: Mapping[str, FileProperties]) -> list[Facts]:
     return [
         *_copies(entries, properties),
         *_group_overlaps(entries, properties),
+        *_look_alikes(entries, properties),
         *_large_groups(entries),
         *_masks(entries, properties),
     ]
@@ -60,7 +59,7 @@ def _group_overlaps(
             return str(group[0].group)
         return " with ".join({entry.split: entry.id for entry in group}.values())
 
-    groups = _grouped_by(entries, lambda entry: entry.group)
+    groups = [g for g in _grouped_by(entries, lambda e: e.group) if any(e.is_named for e in g)]
     if leaked := [name(group) for group in groups if _spans_splits(group)]:
         yield facts.GroupOverlap(by="group", groups=leaked)
     patients = _grouped_by(entries, lambda entry: properties[entry.id].patient)
@@ -69,8 +68,27 @@ def _group_overlaps(
         yield facts.GroupOverlap(by="patient", groups=leaked)
 
 
+def _look_alikes(
+    entries: Sequence[Entry], properties: Mapping[str, FileProperties]
+) -> Iterator[Facts]:
+    """Groups in two splits that have no name, and are more than exact copies."""
+    groups = [
+        group
+        for group in _grouped_by(entries, lambda entry: entry.group or entry.id)
+        if _spans_splits(group)
+        and not any(entry.is_named for entry in group)
+        and len({properties[entry.id].digest for entry in group}) > 1
+    ]
+    if groups:
+        yield facts.NearDuplicates(
+            groups=[list({entry.split: entry.id for entry in each}.values()) for each in groups],
+            judged=sum(entry.split != "train" for group in groups for entry in group),
+            total=sum(entry.split != "train" for entry in entries),
+        )
+
+
 def _large_groups(entries: Sequence[Entry]) -> Iterator[Facts]:
-    groups = _grouped_by(entries, lambda entry: entry.group)
+    groups = _grouped_by(entries, lambda entry: entry.is_named and entry.group)
     usual = median(map(len, groups)) if groups else 0
     largest = min(len(entries) / 2, max(len(entries) / 5, 10 * usual))
     for group in groups:

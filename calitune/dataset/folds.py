@@ -5,7 +5,7 @@ in one fold. Held-out images play no part, and images chosen for labelling train
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,13 +28,11 @@ class Folds:
     choice: str  # in words
 
 
-def assign_folds(
-    entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams, own_val: bool
-) -> Folds:
+def assign_folds(entries: Sequence[Entry], params: DataParams, own_val: bool) -> Folds:
     """Give each image a fold, and resolve data.folds. `own_val`: the user made the val split."""
     pool = [entry for entry in entries if entry.split != "test" and not entry.chosen]
     chosen = [entry for entry in entries if entry.chosen]
-    units = ranked_units(pool, digests, params)
+    units = ranked_units(pool, params)
     asked = 0 if params.folds == "auto" else params.folds
     if asked > len(units):
         raise CalituneError(
@@ -64,7 +62,7 @@ def assign_folds(
     if own_val:
         return Folds(entries, 0, "folds: 0 (auto, as the source has its own validation split)")
     independent = len({entry.group or entry.id for entry in of_split("val", entries)})
-    size = f"{independent:,} {'groups' if any(entry.group for entry in pool) else 'images'}"
+    size = f"{independent:,} {'groups' if independent < len(of_split('val', pool)) else 'images'}"
     if independent >= ENOUGH_VALIDATION:
         return Folds(entries, 0, f"folds: 0 (auto, as validation has {size})")
     if confined:

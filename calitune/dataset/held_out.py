@@ -1,28 +1,45 @@
-"""A held-out set that stays held out: each image is drawn by a hash of its own content or group.
+"""A held-out set that stays held out: each unit is drawn by a hash of its picture or its name.
 
-Three constraints override the draw, each moving as few images as it can: copies stay together,
-every class keeps a training image, and no split is empty. A finding lists the moved images.
+Three constraints override the draw, each moving as few images as it can: about the right number of
+images is held out, every class keeps a training image, and no split is empty. A finding lists the
+moved images.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from calitune.core.cache import Cache
+from calitune.core.errors import abridge
 from calitune.core.facts import Facts
 from calitune.dataset import facts
-from calitune.dataset.entries import by_key, labels_among
+from calitune.dataset.entries import Entry, by_key, labels_among
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import Unit, is_drawn
 
+LAST_RUN = "held out in the last run"
+TOLERANCE = 0.4  # of data.test_fraction, by which large groups may make the draw miss it
 
-def is_held_out(unit: Unit, params: DataParams) -> bool:
-    """The majority vote of the draws of the unit's files. In a tie it is held out.
 
-    Files with the same bytes vote once, so adding an exact copy moves nothing.
+def draw_held_out(units: Sequence[Unit], params: DataParams) -> set[str]:
+    """The keys of the held-out units, which are ranked by the hash that draws them.
+
+    If that is far too many images or too few, the groups that are nearest to the other side change
+    sides. Single images never do, so that a set without groups is always drawn alike.
     """
-    files = {(entry.key, entry.content) for entry in unit}
-    drawn = sum(is_drawn(key, params) for key, _ in files)
-    return 2 * drawn >= len(files)
+    sizes = {unit[0].key: len({entry.content for entry in unit}) for unit in units}
+    drawn = {key for key in sizes if is_drawn(key, params)}
+    wanted = params.test_fraction * sum(sizes.values())
+    excess = sum(sizes[key] for key in drawn) - wanted
+    sign = 1 if excess > 0 else -1
+    movable = [key for key in sizes if sizes[key] > 1 and (key in drawn) == (excess > 0)]
+    # A group that is larger than the whole held-out set should be the first to leave it.
+    for key in sorted(movable[::-sign], key=lambda key: sign * sizes[key] <= wanted):
+        if sign * excess > TOLERANCE * wanted and sizes[key] < 2 * abs(excess):
+            drawn ^= {key}
+            excess -= sign * sizes[key]
+    return drawn
 
 
 class Placement:
@@ -31,7 +48,7 @@ class Placement:
     def __init__(self, units: Sequence[Unit], splits: Sequence[str]) -> None:
         self.units, self.splits = units, list(splits)
         self.labels = [labels_among(unit) for unit in units]
-        self.causes: dict[int, tuple[str, list[str]]] = {}  # cause and because_of, by unit
+        self.causes: dict[int, tuple[str, str | None]] = {}  # with the class, by unit
 
     def keep_each_class_in_train(self) -> None:
         """Give train a unit of each class it lacks: from val, or else the smallest held out."""
@@ -70,15 +87,13 @@ class Placement:
         """Name the images that were moved into or out of the held-out set, against their draw."""
         moves = []
         for place, (unit, split) in enumerate(zip(self.units, self.splits, strict=True)):
-            moved = [e.id for e in unit if is_drawn(e.key, params) != (split == "test")]
-            if moved:
-                others = [entry.id for entry in unit if entry.id not in moved]
+            if unit and is_drawn(unit[0].key, params) != (split == "test"):
                 cause: Any
-                cause, because_of = self.causes.get(place, ("copies", others))
-                move = facts.Move(
-                    ids=moved, is_held_out=split == "test", cause=cause, because_of=because_of
+                cause, label = self.causes.get(place, ("proportion", None))
+                ids = [entry.id for entry in unit]
+                moves.append(
+                    facts.Move(ids=ids, is_held_out=split == "test", cause=cause, label=label)
                 )
-                moves.append(move)
         if moves:
             yield facts.HeldOutMoved(moves=moves)
 
@@ -87,7 +102,26 @@ class Placement:
         pairs = zip(self.labels, self.splits, strict=True)
         return Counter(label for labels, split in pairs if split == "train" for label in labels)
 
-    def _move(self, place: int, split: str, cause: str, *because_of: str) -> None:
+    def _move(self, place: int, split: str, cause: str, label: str | None = None) -> None:
         if "test" in (self.splits[place], split):
-            self.causes[place] = cause, list(because_of)
+            self.causes[place] = cause, label
         self.splits[place] = split
+
+
+def moved_since_last_run(entries: Sequence[Entry], cache: Cache) -> Iterator[str]:
+    """Lines that name the pictures which have left or joined the held-out set.
+
+    The cache only remembers them. No split depends on it.
+    """
+    before = json.loads(cache.load(LAST_RUN) or "{}")
+    now = {entry.content: entry.split == "test" for entry in entries}
+    cache.save(LAST_RUN, json.dumps(now).encode())
+    moved = (e for e in entries if before.get(e.content, now[e.content]) != now[e.content])
+    for is_held_out, some in by_key((now[entry.content], entry) for entry in moved).items():
+        with_relatives = sum(entry.group is not None for entry in some)
+        yield (
+            f"Since the last run, {len(some):,} images moved {'into' if is_held_out else 'out of'} "
+            f"the held-out set: {abridge([entry.id for entry in some], 5)}."
+            + f" {with_relatives:,} of them follow their relatives."
+            * bool(with_relatives)
+        )

@@ -1,5 +1,6 @@
 """The `data` section of params.yaml."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -18,6 +19,7 @@ from calitune.core.params import (
 MIN_AUTO_SIZE = 64
 MAX_IMAGE_SIZE = 1024
 MAX_FOLDS = 20
+_OTHER = "(any|group)"  # the levels of data.layout besides the class and the split
 
 
 def _one_or_three(bands: list[int]) -> list[int]:
@@ -30,6 +32,17 @@ def _low_then_high(window: list[float]) -> list[float]:
     if len(window) != 2 or window[0] >= window[1]:
         raise ValueError
     return window
+
+
+def _keyword_or_pattern(text: str | None) -> str:
+    if text is None or text.lower() == "none":
+        return "none"
+    try:
+        if text == "auto" or re.compile(text).groups:
+            return text
+    except re.error:
+        pass
+    raise ValueError
 
 
 Names = list[Text]
@@ -46,8 +59,8 @@ class DataParams(Section):
     )
     layout: str = Field(
         default="auto",
-        pattern=r"^(auto|(any/)*(split/(any/)*class|class((/any)*/split)?))$",
-        description="auto, or what each level of folders is: class, split/class, any/class, ...",
+        pattern=rf"^(auto|({_OTHER}/)*(split/({_OTHER}/)*class|class((/{_OTHER})*/split)?)(/{_OTHER})*)$",
+        description="auto, or what each level of folders is: class, split/class, group/class, ...",
     )
     exclude: Names = Field(default=[], description="a list of patterns: [masks, '*_old.png']")
     path_column: Text = "path"
@@ -60,6 +73,9 @@ class DataParams(Section):
     task: Literal["auto", "single", "multi"] = "auto"
     split_column: OptionalText = "split"
     group_column: OptionalText = None
+    group_by: Annotated[Text | None, AfterValidator(_keyword_or_pattern)] = or_auto(
+        "none, a regular expression with the subject in parentheses, such as '(case[0-9]+)'"
+    )
     subgroup_columns: Names = Field(default=[], description="a list of columns: [site, sex]")
     class_names: Names | None = Field(default=None, description="a list of names, or null")
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] | Auto = or_auto(
@@ -76,7 +92,7 @@ class DataParams(Section):
     val_fraction: Proportion = 0.15
     test_fraction: Proportion = 0.2
     split_seed: Seed = 0
-    split_by: Literal["content", "name"] = "content"
+    split_by: Literal["picture", "content", "name"] = "picture"
     held_out: Literal["stable", "exact", "val"] = "stable"
     folds: Literal[0] | Annotated[int, Field(ge=2, le=MAX_FOLDS)] | Auto = or_auto(
         f"0, a whole number from 2 to {MAX_FOLDS}"
@@ -95,4 +111,4 @@ class DataParams(Section):
     @property
     def splits_by_content(self) -> bool:
         """False under `held_out: exact`, since independent draws cannot give exact proportions."""
-        return self.split_by == "content" and self.held_out != "exact"
+        return self.split_by != "name" and self.held_out != "exact"

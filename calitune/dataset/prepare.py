@@ -1,7 +1,7 @@
 """From a source to split and decoded images: the steps of `prepare`, in order."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from calitune.core.callers import caller
 from calitune.core.dataset import SPLITS, DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import scratch_folder
-from calitune.core.split import Split
+from calitune.core.split import NO_FOLD, Split
 from calitune.core.tables import write_table
-from calitune.core.task import UNKNOWN, TaskName
+from calitune.core.task import UNKNOWN, Task
 from calitune.dataset.census import Census, count_images, describe, write_contact_sheet
 from calitune.dataset.classes import (
     refuse_unknown,
@@ -27,14 +27,17 @@ from calitune.dataset.classes import (
 from calitune.dataset.corrections import Corrections, CorrectionsReader, misspellings
 from calitune.dataset.decoding import Decoded, decode, refuse_unreadable
 from calitune.dataset.entries import Entry, Listing, by_key, labels_among, of_split
+from calitune.dataset.facts import SeenImages, TooFewGroups
 from calitune.dataset.findings import check_images, check_pictures
 from calitune.dataset.folds import assign_folds
+from calitune.dataset.held_out import moved_since_last_run
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
+from calitune.dataset.related.groups import describe_groups, find_groups
 from calitune.dataset.sources.listing import list_source
 from calitune.dataset.sources.unlabelled import list_images
-from calitune.dataset.splits import split_choices
-from calitune.dataset.store import DecodedImages, rows_of, with_contents, write_store
+from calitune.dataset.splits import Splits, split_choices
+from calitune.dataset.store import DecodedImages, rows_of, write_store
 from calitune.dataset.tasks import labelling_for
 from calitune.dataset.unlabelled import place_answers, still_unlabelled
 
@@ -69,10 +72,11 @@ def prepare(
                 "Keep the images in a folder of their own."
             )
     with scratch_folder(folder) as scratch:
-        prepared = _save(
-            folder, params, *_decode_and_split(params, scratch, frame, corrections, cache)
-        )
+        parts = _decode_and_split(params, scratch, frame, corrections, cache)
+        prepared = _save(folder, params, *parts)
     progress.say(describe(prepared.census))
+    for line in moved_since_last_run(parts[0], cache) if cache else ():
+        progress.say(line)
     if cache and cache.reused:  # not in the census, which must not depend on the cache
         progress.say(f"{len(cache.reused):,} decoded images came from {cache.folder}.")
     return prepared
@@ -98,8 +102,11 @@ def _save(
     census = _with_pictures(census, images, entries)
     contact_sheet = folder / paths.CONTACT_SHEET.name
     write_contact_sheet(contact_sheet, Split.join(train, val), info.task)
-    manifest = [(entry.id, entry.label, entry.split) for entry in entries]
-    columns = ["id", "label", "split"]
+    manifest = [
+        (e.id, e.label, e.split, e.group or e.id, "" if e.fold in (None, NO_FOLD) else str(e.fold))
+        for e in entries
+    ]
+    columns = ["id", "label", "split", "group", "fold"]
     write_table(folder / paths.MANIFEST.name, [pd.DataFrame(manifest, columns=columns)])
     info.save(folder / paths.DATASET.name)
     census.save(folder / paths.CENSUS.name)
@@ -109,17 +116,19 @@ def _save(
 def read_labelled(
     params: DataParams,
     preprocessing: Preprocessing,
-    classes: Sequence[str],
+    task: Task,
     scratch: Path,
-    task_name: TaskName = "single",
     keeps_unknown: bool = False,
+    has_seen: Callable[[str], bool] = lambda digest: False,
 ) -> tuple[Split, Census]:
     """Every labelled image of a source, whatever its split, as a trained model takes them.
 
     The pictures are mapped from a file in `scratch`. The census counts them all as `test`, and
     `rows["unlike"]` marks the files that prediction would refer as unlike the training files.
-    Unknown classes are refused or, with `keeps_unknown`, are appended to `classes`.
+    Unknown classes are refused or, with `keeps_unknown`, are appended to the task's. The pictures
+    that the model `has_seen` are set aside with their relatives, and the census counts them.
     """
+    task_name, classes = task.name, list(task.classes)
     params = params.model_copy(update={"task": task_name})
     labelling = labelling_for(task_name)
     listing = labelling.for_model(list_source(params, scratch), classes)
@@ -127,20 +136,29 @@ def read_labelled(
     if not keeps_unknown:
         refuse_unknown(unknown, classes, params.source)
     classes = [*classes, *unknown]
-    listed = with_contents(spelt_as(classes, listing))
+    listed = spelt_as(classes, listing)
     images = DecodedImages(scratch / "pixels", listed, preprocessing)
     refuse_unreadable(images.unreadable, len(listed), params)
-    entries = [replace(entry, split="test") for entry in listed if entry.id in images.digests]
-    if not entries:
+    read = [replace(entry, split="test") for entry in images.readable(listed)]
+    if not read:
         raise CalituneError(f"{params.source} has no labelled images that can be read.")
+    groups = find_groups(read, listing.hints, images.properties, params)
+    seen = {entry.key for entry in groups.entries if has_seen(entry.content)}
+    entries = [entry for entry in groups.entries if entry.key not in seen]
     info = DatasetInfo(classes=list(classes), preprocessing=preprocessing, task_name=task_name)
     census = count_images(entries, info).replace(
         skipped=listing.skipped + images.unreadable,
-        findings=listing.findings + check_images(entries, images.properties),
+        seen=len(read) - len(entries),
+        findings=[
+            *listing.findings,
+            *check_images(groups.entries, images.properties),
+            *([SeenImages(seen=len(read) - len(entries), others=len(entries))] if seen else []),
+        ],
         choices=[
             *listing.choices,
-            *labelling.choices(entries, classes, params),
-            *_all_scored(listed),
+            *labelling.choices(read, classes, params),
+            *describe_groups(groups, params),
+            *_all_scored([] if seen else listed),
         ],
     )
     split = _write(scratch / "labelled", entries, images, info, params)
@@ -171,15 +189,13 @@ def _decode_and_split(
     labelling = labelling_for(listing.task_name)
     corrections = Corrections()
     if given_corrections is not None:
-        reader = CorrectionsReader(listing, params)
+        reader = CorrectionsReader(listing, params, cache)
         corrections = reader.read(reader.table(given_corrections))
     _refuse_before_decoding(listing, corrections, source)
 
     decoded = decode(listing, corrections, params, scratch, cache)
-    splits, digests, own_val = decoded.source, decoded.digests, "val" in decoded.given
-    placed = place_answers(
-        splits.entries, decoded.unlabelled, digests, corrections, params, own_val
-    )
+    splits, own_val = decoded.source, "val" in decoded.given
+    placed = place_answers(splits.entries, decoded.unlabelled, corrections, params, own_val)
     if empty := [split for split in SPLITS if not of_split(split, placed.entries)]:
         if listing.unlabelled:
             raise CalituneError(
@@ -190,10 +206,10 @@ def _decode_and_split(
     task = training_task(placed.entries, source, listing)
     about_labels = list(labelling.findings(placed.entries, task.classes, listing))
     entries = within(task.classes, placed.entries)
-    waiting = still_unlabelled(decoded.unlabelled, splits.entries, digests, corrections)
+    waiting = still_unlabelled(decoded.unlabelled, splits.entries, corrections)
     learnable = [entry for entry in waiting if entry.split != "test"]
 
-    folds = assign_folds(entries, digests, params, own_val)
+    folds = assign_folds(entries, params, own_val)
     preprocessing, properties = decoded.preprocessing, decoded.images.properties
     info = DatasetInfo(
         classes=list(task.classes),
@@ -215,8 +231,9 @@ def _decode_and_split(
             *listing.findings,
             *listing.unused,
             *about_labels,
-            *check_images([entry for entry in entries if not entry.chosen], properties),
+            *check_images(_as_drawn(entries, splits), properties),
             *splits.findings,
+            *corrections.findings(),
         ],
         relabelled=list(corrections.relabelled.values()),
         choices=[
@@ -224,6 +241,7 @@ def _decode_and_split(
             *listing.choices,
             *labelling.choices(entries, task.classes, asked),
             *_window_choices(preprocessing, any(file.kind for file in properties.values())),
+            *decoded.about_groups,
             *split_choices(params, decoded.given, census),
             folds.choice,
             *_unlabelled_choices(entries, learnable, decoded, corrections),
@@ -234,11 +252,23 @@ def _decode_and_split(
     return folds.entries, learnable, decoded, info, census
 
 
+def _as_drawn(entries: Sequence[Entry], splits: Splits) -> list[Entry]:
+    """The entries to check for leaks, without the groups that `too_few_groups` names already."""
+    parted = {label for f in splits.findings if isinstance(f, TooFewGroups) for label in f.classes}
+    groups = {entry.group for entry in entries if entry.label in parted}
+    return [replace(e, group=None) if e.group in groups else e for e in entries if not e.chosen]
+
+
 def _refuse_before_decoding(listing: Listing, corrections: Corrections, source: str) -> None:
     labelled = corrections.apply(listing.entries) + corrections.answered(listing.unlabelled)
     classes = labels_among(labelled)
     if listing.unlabelled and len(classes) < 2 and not (listing.entries and listing.advice):
         state = f"only {classes.pop()!r} has labelled images" if classes else "no image has a label"
+        if stale := corrections.stale:
+            state = (
+                f"{len(stale):,} answers are for pictures that were replaced or removed "
+                f"({abridge(stale, 3)}). Without them, {state}"
+            )
         raise CalituneError(
             f"{state} so far, and training takes two classes: {caller().label_more}."
         )
@@ -254,7 +284,7 @@ def _unlabelled_choices(
         copies = len(unanswered) - held_out - len(learnable)
         yield (
             f"unlabelled: {len(learnable):,} images may be learnt from. Set aside {held_out:,} "
-            "that would be held out, or are a held-out image's copy or in its group"
+            "that would be held out, or are related to a held-out image"
             + (f", and {copies:,} copies of other images." if copies else ".")
         )
     if chosen := sum(entry.chosen for entry in entries):

@@ -1,7 +1,7 @@
-"""Seeded splits that keep groups and copies together.
+"""Seeded splits that keep related images together.
 
-By content, each image is drawn for the held-out set on its own, as `held_out` explains. The rest
-of each class is ranked by the same hash, and cut into val | train.
+By picture or by content, each unit is drawn for the held-out set on its own, as `held_out`
+explains. The rest of each class is ranked by the same hash, and cut into val | train.
 
 By name, each class is ranked by a hash of its ids and cut into test | val | train. The proportions
 are exact, but the cuts shift as images are added.
@@ -18,17 +18,18 @@ import numpy as np
 from calitune.core.dataset import SPLITS
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
+from calitune.dataset import facts
 from calitune.dataset.census import Census
 from calitune.dataset.corrections import Corrections
-from calitune.dataset.entries import Entry
-from calitune.dataset.held_out import Placement, is_held_out
+from calitune.dataset.entries import Entry, by_key
+from calitune.dataset.held_out import Placement, draw_held_out
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import (
     Unit,
     count_holders,
     is_drawn,
+    name_of,
     ranked_units,
-    shortest_name,
     strata_of,
 )
 
@@ -44,14 +45,12 @@ class Splits:
 
 def assign_splits(
     entries: Sequence[Entry],
-    digests: Mapping[str, bytes],
     params: DataParams,
     corrections: Corrections | None = None,
 ) -> Splits:
     """Keep the user's splits, and take any that is missing out of their training images.
 
-    `digests` maps ids to a hash of their pixels, by which copies are known. `corrections` move an
-    image only where a class or a split would be left without one.
+    `corrections` move an image only where a class or a split would be left without one.
     """
     proportions = {"test": params.test_fraction, "val": params.val_fraction}
     given = {entry.split for entry in entries}
@@ -62,7 +61,7 @@ def assign_splits(
         raise CalituneError("data.val_fraction and data.test_fraction must add up to less than 1.")
 
     entries = [replace(entry, split="train") if entry.chosen else entry for entry in entries]
-    units = ranked_units([e for e in entries if e.is_trainable and not e.chosen], digests, params)
+    units = ranked_units([e for e in entries if e.is_trainable and not e.chosen], params)
     if params.task != "multi":
         _refuse_scarce_classes(units, needed=len(proportions) + 1)
     if params.splits_by_content:
@@ -70,6 +69,30 @@ def assign_splits(
     else:
         split_of, findings = _by_name(units, proportions, params), []
     return Splits([replace(e, split=split_of.get(e.id, e.split)) for e in entries], findings)
+
+
+def part_scarce_groups(
+    grouped: Sequence[Entry], before: Mapping[str, Entry]
+) -> tuple[list[Entry], list[Facts]]:
+    """Where the groups that were found leave a class too few to split, split its images singly.
+
+    They keep their group's name, so the evaluation sees that the held-out images have relatives.
+    `before` has the entries by id, as they were before they were grouped.
+    """
+    needed = 1 + len({"val", "test"} - {entry.split for entry in grouped})
+    free = [entry for entry in grouped if entry.is_trainable and not entry.chosen]
+    holders = count_holders(list(by_key((entry.key, entry) for entry in free).values()))
+    scarce = {label: count for label, count in sorted(holders.items()) if count < needed}
+    keys = {entry.key for entry in free if entry.label in scarce}
+
+    def alone(entry: Entry) -> Entry:
+        own = before[entry.id]
+        return replace(entry, key=f"group {own.group}" if own.group else own.key)
+
+    parted = [alone(entry) if entry.key in keys else entry for entry in grouped]
+    if len({entry.key for entry in parted}) == len({entry.key for entry in grouped}):
+        return list(grouped), []
+    return parted, [facts.TooFewGroups(classes=scarce, needed=needed)]
 
 
 def hold_out_val(entries: Sequence[Entry]) -> list[Entry]:
@@ -93,12 +116,12 @@ def split_choices(params: DataParams, given: set[str | None], census: Census) ->
     if "test" in given:
         return
     if params.splits_by_content:
-        by = "group" if census.grouped else "content"
+        by = "group" if census.grouped else params.split_by
         yield (
             f"Held-out images are drawn by {by}, so they stay held out and are only roughly "
             f"{100 * params.test_fraction:g}%."
         )
-    elif params.split_by == "content":
+    elif params.split_by != "name":
         yield "data.held_out is exact, so images are split by name, and added ones can move others."
     counts = zip(census.classes, census.counts["test"], strict=True)
     absent = [repr(name) for name, count in counts if not count]
@@ -114,7 +137,8 @@ def _by_content(
     units: Sequence[Unit], proportions: Proportions, params: DataParams, corrections: Corrections
 ) -> tuple[SplitById, list[Facts]]:
     draws = "test" in proportions
-    rest = [unit for unit in units if not (draws and is_held_out(unit, params))]
+    held_out = draw_held_out(units, params) if draws else set()
+    rest = [unit for unit in units if unit[0].key not in held_out]
     of_rest = {}
     if "val" in proportions:
         of_rest["val"] = proportions["val"] / (1 - proportions.get("test", 0))
@@ -136,7 +160,7 @@ def _by_name(units: Sequence[Unit], proportions: Proportions, params: DataParams
         # With no validation split between them, a cut that moved would move images from test to
         # train. So each unit is drawn by its own name, and a class keeps its last one to train on.
         stable = [
-            ["test" if is_drawn(shortest_name(unit), params) else "train" for unit in stratum[:-1]]
+            ["test" if is_drawn(name_of(unit), params) else "train" for unit in stratum[:-1]]
             + ["train"]
             for stratum in strata
         ]
@@ -159,7 +183,7 @@ def _by_id(strata: Sequence[Sequence[Unit]], cuts: Sequence[Sequence[str]]) -> S
 def _refuse_scarce_classes(units: Sequence[Unit], needed: int) -> None:
     holders = sorted(count_holders(units).items())
     if scarce := [f"{label!r} has {count}" for label, count in holders if count < needed]:
-        groups = Counter(entry.group for unit in units for entry in unit if entry.group)
+        groups = Counter(entry.group for unit in units for entry in unit if entry.is_named)
         largest = "".join(
             f" The largest group, {g!r}, has {n:,} images." for g, n in groups.most_common(1)
         )

@@ -7,7 +7,6 @@ Both files get ordinary writes: under a writable memory map, a full disk kills t
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -73,7 +72,14 @@ class DecodedImages:
                 file.write(array.tobytes())
         if cache:
             cache.trim()
-        self.digests = {id: file.digest for id, file in self.properties.items()}
+
+    def readable(self, entries: Sequence[Entry], by_bytes: bool = False) -> list[Entry]:
+        """Those that could be read, with `content` and their own `key`."""
+        entries = [entry for entry in entries if entry.id in self.properties]
+        contents = [self.properties[entry.id].content for entry in entries]
+        keys = threaded_map(_digest_of_bytes, (e.image for e in entries)) if by_bytes else contents
+        rows = zip(entries, contents, keys, strict=True)
+        return [replace(entry, content=content, key=key) for entry, content, key in rows]
 
     def preprocessing(self, train: Sequence[Entry]) -> Preprocessing:
         """The draft, with the windows, depths and band counts measured on the training files."""
@@ -121,24 +127,14 @@ class DecodedImages:
         return np.fromfile(self.path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
 
-def with_contents(entries: Sequence[Entry], cache: DecodedCache | None = None) -> list[Entry]:
-    """Set each `Entry.content`: a hash of the undecoded image, which no parameter changes."""
-
-    def content(image: Source) -> str:
-        if isinstance(image, Image.Image):  # a palette's indices are not its colours
-            return content_of(np.asarray(image.convert("RGBA") if image.palette else image))
-        if isinstance(image, bytes | np.ndarray):
-            return content_of(image)
-        with suppress(OSError):
-            if isinstance(image, Path) and image.is_file():
-                return (cache.sha256 if cache else sha256)(image)[:CONTENT_DIGITS]
-        return ""  # decoding says what is wrong
-
-    if not entries:
-        return []
-    contents = threaded_map(content, (entry.image for entry in entries))
-    pairs = zip(entries, progress.track(contents, "reading", len(entries)), strict=True)
-    return [replace(entry, content=digest) for entry, digest in pairs]
+def _digest_of_bytes(image: Source) -> str:
+    """What `data.split_by: content` draws by: a digest of the file, or of the array."""
+    if isinstance(image, Image.Image):  # a palette's indices are not its colours
+        return content_of(np.asarray(image.convert("RGBA") if image.palette else image))
+    if isinstance(image, Path):
+        return sha256(image)[:CONTENT_DIGITS]
+    assert isinstance(image, bytes | np.ndarray)
+    return content_of(image)
 
 
 def write_store(
@@ -161,7 +157,7 @@ def rows_of(entries: Sequence[Entry], subgroup_columns: Sequence[str]) -> pd.Dat
     rows["content"] = [entry.content for entry in entries]
     if any(entry.group for entry in entries):
         # An image without a group is a group of its own.
-        rows["group"] = [f"group {e.group}" if e.group else f"id {e.id}" for e in entries]
+        rows["group"] = [entry.group or entry.id for entry in entries]
     if entries and entries[0].fold is not None:
         rows["fold"] = [entry.fold for entry in entries]
     if any(entry.chosen for entry in entries):

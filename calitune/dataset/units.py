@@ -2,12 +2,12 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from calitune.dataset.entries import Entry, by_key
 from calitune.dataset.params import DataParams
 
-Unit = list[Entry]
+Unit = list[Entry]  # a group, or an image without relatives: the images that have one `key`
 
 
 def rank(name: str, seed: int) -> bytes:
@@ -19,12 +19,14 @@ def is_drawn(key: str, params: DataParams) -> bool:
     return int.from_bytes(rank(key, params.split_seed)) < params.test_fraction * 2**256
 
 
-def ranked_units(
-    entries: Sequence[Entry], digests: Mapping[str, bytes], params: DataParams
-) -> list[Unit]:
-    """The units, shuffled by a seeded hash. `digests` (of pixels, by id) identify copies."""
-    name = _least_key if params.splits_by_content else shortest_name
-    return sorted(_units(entries, digests), key=lambda unit: rank(name(unit), params.split_seed))
+def ranked_units(entries: Sequence[Entry], params: DataParams) -> list[Unit]:
+    """The units, shuffled by a seeded hash of their keys or their names."""
+
+    def place(unit: Unit) -> bytes:
+        name = unit[0].key if params.splits_by_content else name_of(unit)
+        return rank(name, params.split_seed)
+
+    return sorted(by_key((entry.key, entry) for entry in entries).values(), key=place)
 
 
 def strata_of(unit: Unit) -> set[str]:
@@ -36,28 +38,10 @@ def count_holders(units: Sequence[Unit]) -> Counter[str]:
     return Counter(label for unit in units for label in strata_of(unit))
 
 
-def _units(entries: Sequence[Entry], digests: Mapping[str, bytes]) -> list[Unit]:
-    """The connected components, by union-find, of images linked by a group or equal pixels."""
-    parents = list(range(len(entries)))
-
-    def root(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
-
-    first_with: dict[Hashable, int] = {}
-    for row, entry in enumerate(entries):
-        for link in filter(None, (entry.group, digests.get(entry.id))):
-            parents[root(row)] = root(first_with.setdefault(link, row))
-    return list(by_key((root(row), entry) for row, entry in enumerate(entries)).values())
+def name_of(unit: Unit) -> str:
+    return unit[0].group or unit[0].id
 
 
-def _least_key(unit: Unit) -> str:
-    return min(entry.key for entry in unit)
-
-
-def shortest_name(unit: Unit) -> str:
-    """The unit's shortest group name, or else id, which survives adding `a copy.png` to `a.png`."""
-    names = [entry.group for entry in unit if entry.group] or [entry.id for entry in unit]
-    return min(names, key=lambda name: (len(name), name))
+def shortest(names: Iterable[str]) -> str:
+    """The shortest name, which stays so when `a copy.png` joins `a.png`. "" if there is none."""
+    return min(names, key=lambda name: (len(name), name), default="")

@@ -4,18 +4,14 @@ Whether an image is held out is settled before it has a label, so no answer can 
 chosen by active learning are a biased sample, so only random picks validate or are held out.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from calitune.core.split import Pictures
 from calitune.dataset.corrections import CHOSEN, Corrections
 from calitune.dataset.entries import Entry, Skipped, by_key, labels_among, of_split
-from calitune.dataset.held_out import is_held_out
 from calitune.dataset.params import DataParams
 from calitune.dataset.splits import cut_into_splits
-from calitune.dataset.units import count_holders, ranked_units, strata_of
-
-Digests = Mapping[str, bytes]  # from ids to a hash of their pixels, by which copies are known
+from calitune.dataset.units import count_holders, is_drawn, ranked_units, strata_of
 
 
 @dataclass(frozen=True)
@@ -27,40 +23,34 @@ class Placed:
 def tie_to_splits(
     unlabelled: Sequence[Entry],
     source: Sequence[Entry],
-    digests: Digests,
+    near_test: Collection[str],
     params: DataParams,
     draws: bool,
 ) -> list[Entry]:
-    """Give each unlabelled image the split of its group or its copy in the source, if it has one.
+    """Give each unlabelled image the split of its relatives in the source, if it has any.
 
-    If calitune `draws` the held-out set, the others may be held out. The rest have no split yet.
+    `near_test` are the ids of those whose relatives the user held out. If calitune `draws` the
+    held-out set, the others may be held out too. The rest have no split yet.
     """
-    split_of: dict[str, str | None] = {}
-    for unit in ranked_units([*source, *unlabelled], digests, params):
-        tied = {entry.split for entry in unit if entry.split}
-        if not tied and draws and is_held_out(unit, params):
-            tied = {"test"}
-        split = next((split for split in ("test", "val", "train") if split in tied), None)
-        split_of |= {entry.id: split for entry in unit}
-    return [replace(entry, split=split_of[entry.id]) for entry in unlabelled]
+    by_group = by_key((entry.group, entry.split) for entry in source if entry.group)
 
+    def split_of(entry: Entry) -> str | None:
+        tied = by_group.get(entry.group or "", [])
+        if entry.id in near_test or (draws and not tied and is_drawn(entry.key, params)):
+            return "test"
+        return next((split for split in ("test", "val", "train") if split in tied), None)
 
-def copies_of_held_out(entries: Sequence[Entry], pictures: Pictures) -> dict[str, str]:
-    """From the id of each resized or recompressed copy to that of its held-out original."""
-    from calitune.dataset.thumbnails import copies_of  # SciPy, which most runs do without
-
-    held_out = [row for row, entry in enumerate(entries) if entry.split == "test"]
-    pairs = ((entries[own], entries[copy]) for own, copy in copies_of(held_out, pictures))
-    return {copy.id: own.id for own, copy in pairs if copy.split != "test"}
+    return [replace(entry, split=split_of(entry)) for entry in unlabelled]
 
 
 def still_unlabelled(
-    unlabelled: Sequence[Entry], source: Sequence[Entry], digests: Digests, corrections: Corrections
+    unlabelled: Sequence[Entry], source: Sequence[Entry], corrections: Corrections
 ) -> list[Entry]:
     """One of each picture that has no label and no answer, whether or not it would be held out."""
-    done = {digests.get(id) for id in (*(entry.id for entry in source), *corrections.cells)}
-    copies = by_key((digests[entry.id], entry) for entry in unlabelled)
-    return [same[0] for digest, same in copies.items() if digest not in done]
+    answered = (entry for entry in unlabelled if entry.id in corrections.cells)
+    done = {entry.content for entry in (*source, *answered)}
+    copies = by_key((entry.content, entry) for entry in unlabelled)
+    return [same[0] for content, same in copies.items() if content not in done]
 
 
 def validating_proportion(params: DataParams, has_source: bool, own_val: bool) -> float:
@@ -76,14 +66,13 @@ def validating_proportion(params: DataParams, has_source: bool, own_val: bool) -
 def place_answers(
     source: Sequence[Entry],
     unlabelled: Sequence[Entry],
-    digests: Digests,
     corrections: Corrections,
     params: DataParams,
     own_val: bool,
 ) -> Placed:
     """Correct the already split `source`, and split the answers for `tie_to_splits`' images."""
     answers = corrections.answered(unlabelled)
-    units = ranked_units([e for e in answers if not e.chosen and not e.split], digests, params)
+    units = ranked_units([e for e in answers if not e.chosen and not e.split], params)
     proportion = validating_proportion(params, bool(source), own_val)
     splits = ["val"] * len(units)
     if proportion < 1 and units:
@@ -98,18 +87,18 @@ def place_answers(
         for entry in [*corrections.apply(source), *answers]
     ]
     new_classes = labels_among(entries) - labels_among(source) if params.task != "multi" else set()
-    entries = _with_rare_classes_in_train(entries, new_classes, digests, params)
-    return _without_unusable(entries, new_classes, digests)
+    entries = _with_rare_classes_in_train(entries, new_classes, params)
+    return _without_unusable(entries, new_classes)
 
 
 def _with_rare_classes_in_train(
-    entries: Sequence[Entry], classes: Collection[str], digests: Digests, params: DataParams
+    entries: Sequence[Entry], classes: Collection[str], params: DataParams
 ) -> list[Entry]:
     """Mark a unit as chosen, so that it always trains, for each class too rare to be split."""
     if not classes:
         return list(entries)
     pool = [entry for entry in entries if entry.split != "test"]
-    units = ranked_units(pool, digests, params)
+    units = ranked_units(pool, params)
     holders, trained = count_holders(units), labels_among(of_split("train", pool))
     lacking = {name for name in classes if holders[name] == 1 or name not in trained}
     lacking -= labels_among(entry for entry in pool if entry.chosen)
@@ -120,17 +109,15 @@ def _with_rare_classes_in_train(
     return [replace(entry, chosen=True) if entry.id in train_only else entry for entry in entries]
 
 
-def _without_unusable(
-    entries: Sequence[Entry], new_classes: Collection[str], digests: Digests
-) -> Placed:
-    of_unchosen = {digests[entry.id] for entry in entries if not entry.chosen}
+def _without_unusable(entries: Sequence[Entry], new_classes: Collection[str]) -> Placed:
+    of_unchosen = {entry.content for entry in entries if not entry.chosen}
     kept, unused = [], []
     for entry in entries:
         if not entry.chosen:
             kept.append(entry)
         elif entry.split == "test":
             unused.append(Skipped(entry.id, "held out, and so to be labelled only when drawn"))
-        elif digests[entry.id] in of_unchosen:
+        elif entry.content in of_unchosen:
             unused.append(Skipped(entry.id, "a chosen copy of an image that has a label"))
         else:
             kept.append(replace(entry, split="train"))

@@ -108,9 +108,12 @@ def _refit_bundle(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, i
     old, outputs = bundle.calibration, site.outputs
     kinds = len(np.unique(outputs.targets, axis=0))
     if independent_units(outputs.groups, len(outputs)) < FEWEST or kinds < 2:
+        unseen = f", apart from the {site.census.seen:,} that were set aside" * bool(
+            site.census.seen
+        )
         raise CalituneError(
             f"recalibrating needs at least {FEWEST} labelled images, or groups of them, and two "
-            "classes. With fewer, state the classes' prevalences with --prevalence."
+            f"classes{unseen}. With fewer, state the classes' prevalences with --prevalence."
         )
     new = refit(old, outputs, params.decision)
     before, after = out_of_fold(old, outputs, params.decision)
@@ -135,7 +138,7 @@ def _refit_bundle(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, i
         if finding.code != "referral_unsupported":  # that comes last, with the advice
             progress.say(f"- {finding.code}: {message_of(finding)}")
     bundle = _with_new_familiarity(bundle.replace(calibration=new), site, old)
-    return bundle, len(outputs), advice
+    return bundle.having_seen(outputs.rows["content"]), len(outputs), advice
 
 
 def _what_changed(old: Calibration, new: Calibration, site: Outputs) -> str:

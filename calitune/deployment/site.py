@@ -18,6 +18,7 @@ from calitune.core.split import Split
 from calitune.core.task import task_named
 from calitune.core.user_files import output_file
 from calitune.dataset.census import Census, describe
+from calitune.dataset.facts import SeenImages
 from calitune.dataset.prepare import read_labelled
 from calitune.deployment.unknown_classes import (
     UnknownClass,
@@ -46,6 +47,15 @@ SETTLED = (
 )
 
 
+class AllSeenError(CalituneError):
+    def __init__(self, seen: int, source: str) -> None:
+        self.seen = seen
+        super().__init__(
+            f"all {seen:,} images of {source} have trained or calibrated this bundle, or are "
+            "related to one that has, so they cannot judge it. Give it images that it has not seen."
+        )
+
+
 @dataclass(frozen=True)
 class Site:
     """Labelled images of a bundle's classes, and its model's outputs on them."""
@@ -64,6 +74,7 @@ class SiteResult:
     findings: list[Facts]
     unknown: dict[str, UnknownClass]
     classes: list[str]
+    seen: int  # images that were set aside
 
 
 def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
@@ -88,9 +99,11 @@ def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool
     """Read and score the images. They are memory-mapped from `scratch`, so drop them first."""
     bundle = engine.bundle
     whole, census = read_labelled(
-        params.data, bundle.preprocessing, bundle.classes, scratch, bundle.task_name, keeps_unknown
+        params.data, bundle.preprocessing, bundle.task, scratch, keeps_unknown, bundle.has_seen()
     )
     progress.say(describe(census))
+    if not len(whole):
+        raise AllSeenError(census.seen, params.data.source)
     progress.say(as_lines(census.findings))
     scored, unlike = scores_of(engine, whole.images), whole.rows["unlike"].to_numpy(bool)
     referred = scored.decisions(bundle).unsure | bundle.is_unfamiliar(scored.novelty) | unlike
@@ -115,7 +128,7 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
         earlier = [*site.census.findings, *about_unknown(site.unknown, bundle.classes)]
         if not len(site.split):
             findings = [*earlier, *about_drift(site.drift, None)]
-            return SiteResult(None, findings, site.unknown, bundle.classes)
+            return SiteResult(None, findings, site.unknown, bundle.classes, site.census.seen)
         unlike = site.split.rows["unlike"].to_numpy(bool)
         unfamiliar = bundle.is_unfamiliar(site.scored.novelty) | unlike
         evaluation, findings = evaluate_model(
@@ -131,11 +144,16 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
             heatmaps = _mistake_heatmaps(engine, site, evaluation)
             page = Contents(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
             write_text(report, render(page))
-        return SiteResult(evaluation, findings, site.unknown, bundle.classes)
+        return SiteResult(evaluation, findings, site.unknown, bundle.classes, site.census.seen)
 
     writing = output_file(asked.report) if asked.report else nullcontext()
     with writing as report, scratch_folder() as scratch:
-        return scored(read_site(engine, params, scratch, keeps_unknown=True), report)
+        try:
+            return scored(read_site(engine, params, scratch, keeps_unknown=True), report)
+        except AllSeenError as error:
+            return SiteResult(
+                None, [SeenImages(seen=error.seen, others=0)], {}, bundle.classes, error.seen
+            )
 
 
 def _mistake_heatmaps(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
@@ -153,6 +171,7 @@ def site_json(result: SiteResult) -> str:
     """What `calitune evaluate --json` prints. Accuracy is that of `predict`'s labels."""
     evaluation = result.evaluation
     always = {
+        "seen": result.seen,
         "findings": worded(result.findings),
         "classes": result.classes,
         "unknown_classes": result.unknown,

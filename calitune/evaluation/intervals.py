@@ -193,6 +193,14 @@ def differs_significantly(found: Proportion, aim: float, val_units: int) -> bool
     return abs(found.value - aim) > math.hypot(own, of_threshold)
 
 
+def is_significantly_lower(first: Proportion, second: Proportion) -> bool:
+    """Whether the interval of the difference lies below 0 (Newcombe, 1998). Both have rows."""
+    assert first.value is not None and first.interval and second.value is not None
+    assert second.interval
+    margin = math.hypot(first.interval[1] - first.value, second.value - second.interval[0])
+    return second.value - first.value > margin
+
+
 def temperature_interval(val: Outputs, temperature: float) -> tuple[float, float | None]:
     """The temperature's likelihood-ratio interval; 0 or None for an open end.
 

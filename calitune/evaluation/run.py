@@ -1,6 +1,6 @@
 """Evaluate a pipeline's models, or one model from anywhere, before and after calibration."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from calitune.evaluation.forecasts import reliability, risk_coverage
 from calitune.evaluation.intervals import Bootstrap, temperature_interval
 from calitune.evaluation.metrics import Results, results_of, score_split
 from calitune.evaluation.params import CalibrationParams
+from calitune.evaluation.relatives import measure_unrelated, unless_too_few_groups
 from calitune.evaluation.shipped import (
     DecidedRows,
     allowing_for_threshold_error,
@@ -53,12 +54,14 @@ def evaluate_run(
     unfamiliar: np.ndarray | None = None,
     unfamiliar_val: np.ndarray | None = None,
     drift: Drift | None = None,
+    learnt: Collection[str] = (),
 ) -> tuple[Evaluation, list[Facts]]:
     """Assess each regime, and compare the last with the first. The mappings are by regime.
 
     `earlier` findings come first in the result. `unfamiliar`, (N,) booleans, marks the held-out
     rows that the bundled model refers as unlike its training images, and `unfamiliar_val` the
-    validation rows. `drift` says how the held-out rows have drifted, if they have.
+    validation rows. `drift` says how the held-out rows have drifted, if they have. `learnt` are
+    the names of the groups that trained or calibrated.
     """
     if any((split.targets == UNKNOWN).all() for split in test.values()):
         raise CalituneError("every label of every held-out image is unknown.")
@@ -78,7 +81,7 @@ def evaluate_run(
             findings += found.about_size(test[name])
             findings += found.about_calibration(figures, _regime(name))
 
-    shipped = shipped_val = verdict = None
+    shipped = shipped_val = unrelated = verdict = None
     if bundled in val:
         decided = DecidedRows.of(models[bundled], val[bundled], unfamiliar_val)
         shipped_val = score_decisions(decided, settings)
@@ -87,6 +90,12 @@ def evaluate_run(
         if (fitted_on := val.get(bundled)) is not None:
             shipped = allowing_for_threshold_error(
                 shipped, independent_units(fitted_on.groups, len(fitted_on))
+            )
+        has_relative = np.isin(test[bundled].subjects, list(learnt))
+        shipped = unless_too_few_groups(shipped, test[bundled], has_relative)
+        if has_relative.any():
+            unrelated = measure_unrelated(
+                models[bundled], test[bundled], settings, unfamiliar, has_relative
             )
         findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
         findings += found.about_drift(drift, _regime(bundled))
@@ -108,6 +117,7 @@ def evaluate_run(
         bundled=bundled,
         shipped=shipped,
         shipped_val=shipped_val,
+        unrelated=unrelated,
         finetune_verdict=verdict,
         same_as=same_as,
         regimes={name: assessed[same_as.get(name, name)] for name in calibrations},

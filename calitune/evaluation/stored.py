@@ -22,7 +22,9 @@ from calitune.decisions.params import DecisionParams, RuleName
 from calitune.evaluation.params import CalibrationParams
 
 Interval = tuple[float, float]  # 95%
-TargetVerdict = Literal["met", "within noise", "missed", "no threshold", "no rows"]
+TargetVerdict = Literal[
+    "met", "within noise", "missed", "no threshold", "no rows", "too few groups"
+]
 OUTSIDE = "model"  # in place of a regime, for a model from outside a pipeline
 
 
@@ -280,6 +282,14 @@ class Shipped(Record):
     subgroups: list[SubgroupColumn]
 
 
+class Unrelated(Record):
+    """The held-out rows whose group has no row that trained or calibrated, where some have one."""
+
+    related: Proportion  # the accuracy of those others
+    shipped: Shipped | None  # None if every row has one
+    is_worse: bool  # whether accuracy is significantly lower than on the others
+
+
 class ShippedFigures(Record):
     """What runs are ranked on. Each is None where it does not exist, or was not recorded."""
 
@@ -298,6 +308,7 @@ class Evaluation(Versioned):
     bundled: str
     shipped: Shipped | None = None  # None without held-out rows
     shipped_val: DecisionSummary | None = None  # the same model and rule, on validation rows
+    unrelated: Unrelated | None = None
     finetune_verdict: Comparison | None  # the last regime's main score against the first's
     same_as: dict[str, str] = Field(default={})  # regimes that only repeat an earlier one
     regimes: dict[str, Assessment] = Field(min_length=1)
@@ -306,6 +317,14 @@ class Evaluation(Versioned):
     def models(self) -> dict[str, Assessment]:
         """The regimes that are models of their own."""
         return {name: each for name, each in self.regimes.items() if name not in self.same_as}
+
+    @property
+    def leading(self) -> Shipped:
+        """The held-out figures that a reader is shown first."""
+        unrelated = self.unrelated
+        shipped = unrelated.shipped if unrelated and unrelated.is_worse else self.shipped
+        assert shipped is not None
+        return shipped
 
     def shipped_figures(self, split: Literal["val", "test"]) -> ShippedFigures:
         """The bundled model's main figures on this split, under its rule."""

@@ -1,7 +1,7 @@
 """A project's corrections.csv, read and added to. Each change is saved at once, atomically."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +14,12 @@ from filelock import FileLock
 from calitune.core import paths, progress
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import read_json, write_json
-from calitune.core.tables import column, read_table, title_of, write_table
+from calitune.core.tables import column, optional_column, read_table, title_of, write_table
 from calitune.dataset.corrections import (
     CHOSEN,
     COLUMNS,
     PICKED,
+    PICTURE,
     RANDOM,
     SUSPECT,
     Corrections,
@@ -27,9 +28,10 @@ from calitune.dataset.corrections import (
 )
 from calitune.dataset.entries import Listing
 from calitune.dataset.params import DataParams
+from calitune.dataset.pixels.cache import DecodedCache
 
-# The ids that were offered as random picks. A file that a user edits cannot vouch for that.
-DRAWN = paths.LABELLING / "drawn.json"
+# The pictures that this copy of the project offered as random picks, and as chosen ones.
+DRAWN, OFFERED = paths.LABELLING / "drawn.json", paths.LABELLING / "chosen.json"
 # The suspects that someone has looked at. A confirmed answer leaves no trace in corrections.csv.
 CHECKED = paths.LABELLING / "checked.json"
 LOCK = paths.LABELLING / "answers.lock"
@@ -39,7 +41,8 @@ Cells = Mapping[str, tuple[str, str] | None]  # by id, its new_label and picked;
 
 class Answers:
     def __init__(self, listing: Listing, params: DataParams) -> None:
-        self.listing, self.reader = listing, CorrectionsReader(listing, params)
+        self.listing = listing
+        self.reader = CorrectionsReader(listing, params, DecodedCache(paths.DECODED))
         paths.LABELLING.mkdir(exist_ok=True)
         self._lock = FileLock(LOCK)
 
@@ -75,9 +78,14 @@ class Answers:
             name for labels in (of_source | corrections.labels).values() for name in labels
         )
 
+    def picture(self, id: str) -> str:
+        entry = self.reader.images.by_id(id)
+        return self.reader.images.picture(entry) if entry else ""
+
     def note_offer(self, random: Collection[str], chosen: Collection[str]) -> None:
         with self._lock:
-            write_json(DRAWN, sorted(_ids_in(DRAWN).union(random).difference(chosen)))
+            for path, ids in ((DRAWN, random), (OFFERED, chosen)):
+                write_json(path, sorted(_ids_in(path).union(map(self.picture, ids))))
 
     def checked(self) -> set[str]:
         return _ids_in(CHECKED)
@@ -115,20 +123,21 @@ class Answers:
         said += (
             f", {picks[RANDOM]:,} of them for images picked at random." if picks[RANDOM] else "."
         )
-        if known := len(table) - len(changed):
+        if known := sum(map(bool, self.reader.entries(table))) - len(changed):
             said += f" {known:,} were there already."
         return [said, *notes]
 
     def unrecorded(self, path: Path) -> int:
         """How many of a table's answers the file lacks."""
-        return len(self._changes(self._filled_rows(path), self.read()))
+        given = self._given(self._filled_rows(path), before := self.read())
+        return sum(cell != before.cells.get(id) for id, cell in given.cells.items())
 
-    def _changes(self, table: pd.DataFrame, before: Corrections) -> dict[str, str]:
+    def _given(self, table: pd.DataFrame, before: Corrections) -> Corrections:
         given = pd.DataFrame({name: column(table, name) for name in COLUMNS}, table.index)
         given[PICKED] = SUSPECT  # any value here lets a row add a class
+        given[PICTURE] = optional_column(table, PICTURE)
         given.attrs = table.attrs
-        cells = self.reader.read(given, self.counts(before)).cells
-        return {id: cell for id, cell in cells.items() if cell != before.cells.get(id)}
+        return self.reader.read(given, self.counts(before))
 
     def _filled_rows(self, path: Path) -> pd.DataFrame:
         try:
@@ -145,14 +154,21 @@ class Answers:
 
     def _record(self, table: pd.DataFrame) -> tuple[dict[str, tuple[str, str]], list[str]]:
         with self.locked():
-            before, drawn = self.read(), _ids_in(DRAWN)
+            before, drawn, chosen = self.read(), _ids_in(DRAWN), _ids_in(OFFERED)
+            given = self._given(table, before)
+            rows = zip(self.reader.entries(table), optional_column(table, PICKED), strict=True)
+            claimed = {entry.id for entry, cell in rows if entry and cell.casefold() == RANDOM}
 
             def picked(id: str) -> str:
+                """A batch says which picks were random, unless this copy knows better."""
                 if id not in self.reader.unlabelled:
                     return before.picked.get(id) or SUSPECT
-                return before.picked.get(id) or (RANDOM if id in drawn else CHOSEN)
+                names = {id, self.picture(id)}
+                is_random = names & drawn or (id in claimed and not names & chosen)
+                return before.picked.get(id) or (RANDOM if is_random else CHOSEN)
 
-            changed = {id: (cell, picked(id)) for id, cell in self._changes(table, before).items()}
+            cells = given.cells.items()
+            changed = {id: (cell, picked(id)) for id, cell in cells if cell != before.cells.get(id)}
             after = self._save(changed) if changed else before
 
         counts, notes = self.counts(after), []
@@ -161,35 +177,33 @@ class Answers:
         if replaced := [id for id in changed if id in before.cells]:
             notes.append(f"Replaced {len(replaced):,} earlier answers: {abridge(replaced, 5)}.")
         notes += misspellings(counts, new_classes)
-        return changed, [*notes, *self._not_drawn(table, after)]
-
-    def _not_drawn(self, table: pd.DataFrame, after: Corrections) -> Sequence[str]:
-        picks = column(table, PICKED) if title_of(table, PICKED) else []
-        rows = zip(map(self.reader.entry, column(table, "id")), picks, strict=False)
-        claimed = [entry.id for entry, picked in rows if entry and picked.casefold() == RANDOM]
-        if not (ids := [id for id in claimed if after.picked[id] != RANDOM]):
-            return []
-        return [
-            f"{len(ids):,} rows say {RANDOM}, and this copy of the project did not draw them, so "
-            f"they count as chosen: {abridge(ids, 3)}. If another copy drew them, set their "
-            f"{PICKED} to {RANDOM} in {paths.CORRECTIONS}."
-        ]
+        if ids := given.stale:
+            notes.append(
+                f"{len(ids):,} answers are not recorded, since the pictures that they were given "
+                f"for are gone: {abridge(ids, 3)}."
+            )
+        if ids := sorted(id for id in claimed if after.picked.get(id) == CHOSEN):
+            notes.append(
+                f"{len(ids):,} rows say {RANDOM}, but those images were offered as {CHOSEN}, and "
+                f"count so: {abridge(ids, 3)}."
+            )
+        return changed, notes
 
     def _save(self, cells: Cells) -> Corrections:
         """Write or delete these rows. Other rows, their order and the user's columns are kept."""
         table = self._table()
-        if not title_of(table, PICKED):
-            table[PICKED] = ""
+        for name in (PICKED, PICTURE):
+            if not title_of(table, name):
+                table[name] = ""
         titles = list(table.columns)
-        places = [titles.index(title_of(table, name)) for name in (*COLUMNS, PICKED)]
-        rows: list[tuple[str, list[str]]] = []
-        for row in table.to_numpy().tolist():
-            entry = self.reader.entry(row[places[0]])
-            rows.append((entry.id if entry else "", row))
+        *places, picture = (titles.index(title_of(table, n)) for n in (*COLUMNS, PICKED, PICTURE))
+        ids = [entry.id if entry else "" for entry in self.reader.entries(table)]
+        rows = list(zip(ids, table.to_numpy().tolist(), strict=True))
         present = {id for id, _ in rows}
         rows += [(id, [""] * len(titles)) for id in cells if id not in present]
         rows = [(id, row) for id, row in rows if id not in cells or cells[id]]
         for id, row in rows:
+            row[picture] = row[picture] or self.picture(id)
             if answer := cells.get(id):
                 for place, cell in zip(places, (id, *answer), strict=True):
                     row[place] = cell

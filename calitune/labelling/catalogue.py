@@ -1,11 +1,10 @@
-"""Every image's split, digest and embedding, cached between rounds since no answer changes them.
+"""Every image's split, group and embedding, cached between rounds since no answer changes them.
 
 It is made again when an image, a parameter or calitune changes. The folder can be deleted.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,15 +28,15 @@ from calitune.probe.embedding import embed
 
 FILE = paths.LABELLING / "catalogue.npz"
 LOCK = paths.LABELLING / "catalogue.lock"
+_SETTLED = ("content", "key", "group", "split", "chosen")  # the fields that decoding gives an entry
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """The images that can be read, with the splits and digests that `prepare` gives them."""
+    """The images that can be read, with the splits and groups that `prepare` gives them."""
 
     source: list[Entry]
     unlabelled: list[Entry]
-    digests: dict[str, bytes]
     preprocessing: Preprocessing
     own_val: bool
     embedding: np.ndarray  # of the images that are not held out; empty without unlabelled ones
@@ -70,7 +69,7 @@ def _save(
         *(decoded.pictures[entry.id] for entry in embedded[len(labelled) :]),
     ]
     embedding = _embedding(pictures, decoded.preprocessing, params) if pictures else np.empty(0)
-    rows = [[e.id, e.content, e.split, e.chosen, decoded.digests[e.id].hex()] for e in entries]
+    rows = {entry.id: {name: getattr(entry, name) for name in _SETTLED} for entry in entries}
     arrays: Any = {
         "key": key,
         "rows": np.frombuffer(json.dumps(rows).encode(), np.uint8),
@@ -96,27 +95,24 @@ def _load(listing: Listing, key: str) -> Catalogue | None:
     with reading(FILE), np.load(FILE) as arrays:
         if arrays["key"] != key:
             return None
-        rows = {id: rest for id, *rest in json.loads(arrays["rows"].tobytes())}
+        rows = json.loads(arrays["rows"].tobytes())
         preprocessing = Preprocessing.model_validate_json(str(arrays["preprocessing"]))
         own_val, embedding = bool(arrays["own_val"]), arrays["embedding"]
 
-    def completed(entries: Sequence[Entry]) -> Iterator[Entry]:
-        for entry in entries:
-            if entry.id in rows:
-                content, split, chosen, _ = rows[entry.id]
-                yield replace(entry, content=content, split=split, chosen=chosen)
-
-    source, unlabelled = list(completed(listing.entries)), list(completed(listing.unlabelled))
-    digests = {id: bytes.fromhex(row[-1]) for id, row in rows.items()}
+    source, unlabelled = (
+        [replace(entry, **rows[entry.id]) for entry in entries if entry.id in rows]
+        for entries in (listing.entries, listing.unlabelled)
+    )
     embedded = (entry.id for entry in source + unlabelled if entry.split != "test")
     places = {id: place for place, id in enumerate(embedded)}
-    return Catalogue(source, unlabelled, digests, preprocessing, own_val, embedding, places)
+    return Catalogue(source, unlabelled, preprocessing, own_val, embedding, places)
 
 
 def _fingerprint(listing: Listing, params: Params) -> str:
     """The cache key. It takes the files' sizes and times, so that none has to be read."""
     weights = Path(params.model.weights)
     parts: list[object] = [params.seed, params.data, params.model, source_digest([paths.PACKAGE])]
+    parts += listing.hints
     parts += map(_stamp, [Path(params.data.source), weights, *sorted(weights.rglob("*"))])
     for entry in listing.entries + listing.unlabelled:
         stamp = _stamp(entry.image) if isinstance(entry.image, Path) else None

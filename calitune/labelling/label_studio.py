@@ -17,7 +17,7 @@ from PIL import Image
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import read_json, write_json, write_text
 from calitune.core.task import JOINER, TaskName
-from calitune.dataset.corrections import CANNOT_TELL, CHOSEN, COLUMNS, PICKED, RANDOM
+from calitune.dataset.corrections import CANNOT_TELL, CHOSEN, COLUMNS, PICKED, PICTURE, RANDOM
 from calitune.dataset.entries import tidy
 from calitune.dataset.tasks import NO_LABEL
 from calitune.labelling.session import Pick, Session
@@ -55,6 +55,7 @@ def _task(session: Session, pick: Pick) -> dict[str, object]:
     data = {
         ID: pick.id,
         PICKED: RANDOM if pick.is_random else CHOSEN,
+        PICTURE: session.file.picture(pick.id),
         IMAGE: f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}",
     }
     if pick.suggested is None:
@@ -67,13 +68,13 @@ def _task(session: Session, pick: Pick) -> dict[str, object]:
 def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str]]:
     """The answers as a table of corrections, and what was passed over. Predictions are not read."""
     cells: dict[str, set[str]] = {}
-    picked = {}
+    about = {}
     try:
         for task in read_json(path):
             data = task.get("data", task)
             given = (_cell(ticked, typed, task_name) for ticked, typed in _annotations(task))
             cells.setdefault(data[ID], set()).update(filter(None, given))
-            picked[data[ID]] = data.get(PICKED, "")
+            about[data[ID]] = data.get(PICKED, ""), data.get(PICTURE, "")
     except (AttributeError, KeyError, TypeError):
         raise CalituneError(
             f"{path} is not Label Studio's JSON export of tasks that `calitune next` wrote."
@@ -87,11 +88,11 @@ def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str
             f"These tasks' answers disagree, and are not recorded: {abridge(disputed, 5)}. "
             "Settle them in Label Studio, and export again."
         )
-    rows = [(id, *given, picked[id]) for id, given in cells.items() if len(given) == 1]
+    rows = [(id, *given, *about[id]) for id, given in cells.items() if len(given) == 1]
     if not rows:
         raise CalituneError(" ".join([f"{path} has no answer to record.", *notes]))
     numbers = [number for number, given in enumerate(cells.values(), 1) if len(given) == 1]
-    table = pd.DataFrame(rows, numbers, [*COLUMNS, PICKED])
+    table = pd.DataFrame(rows, numbers, [*COLUMNS, PICKED, PICTURE])
     table.attrs["name"] = str(path)
     return table, notes
 

@@ -151,7 +151,7 @@ class Session:
         seen = seen.union(corrections.left_out, self.file.checked())
         table, picks = read_table(paths.SUSPECTS, titles), []
         for id, label, suggested in zip(*(column(table, title) for title in titles), strict=True):
-            entry = self.file.reader.entry(id)
+            entry = self.file.reader.images.by_id(id)
             if not entry or entry.id in seen or label == suggested:
                 continue
             label, suggested = from_spreadsheet(label), from_spreadsheet(suggested)
@@ -164,7 +164,7 @@ class Session:
     def _waiting(self, corrections: Corrections) -> list[Entry]:
         """The images without an answer, in the order in which they are drawn."""
         catalogue = self._catalogue
-        return still_unlabelled(self._queue, catalogue.source, catalogue.digests, corrections)
+        return still_unlabelled(self._queue, catalogue.source, corrections)
 
     def _choose(self, among: Sequence[Entry], count: int, corrections: Corrections) -> list[Pick]:
         if not among or not count:
@@ -198,9 +198,7 @@ class Session:
         """How many more random answers a model with no mistakes needs to show `target` accuracy."""
         catalogue, data = self._catalogue, self._params.data
         source, own_val = catalogue.source, catalogue.own_val
-        placed = place_answers(
-            source, catalogue.unlabelled, catalogue.digests, corrections, data, own_val
-        )
+        placed = place_answers(source, catalogue.unlabelled, corrections, data, own_val)
         has_folds = data.folds != 0 and not (data.folds == "auto" and own_val)
         splits = ("train", "val") if has_folds else ("val",)
         independent = {

@@ -1,6 +1,7 @@
 """A batch to label as a table, which a person fills in with a spreadsheet program."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
@@ -10,15 +11,25 @@ import pandas as pd
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.tables import from_spreadsheet, read_table, write_table
-from calitune.dataset.corrections import CHOSEN, RANDOM
+from calitune.dataset.corrections import CHOSEN, PICTURE, RANDOM
 from calitune.labelling.answers import Answers
 from calitune.labelling.session import Pick
 
-COLUMNS = ["id", "path", "suggested", "new_label", "picked"]
+COLUMNS = ["id", "path", "suggested", "new_label", "picked", "picture"]
 
 
-def write_batch(picks: Sequence[Pick], path: Path) -> None:
-    rows = [(p.id, p.path, p.suggested or "", "", RANDOM if p.is_random else CHOSEN) for p in picks]
+def write_batch(answers: Answers, picks: Sequence[Pick], path: Path) -> None:
+    rows = [
+        (
+            p.id,
+            p.path,
+            p.suggested or "",
+            "",
+            RANDOM if p.is_random else CHOSEN,
+            answers.picture(p.id),
+        )
+        for p in picks
+    ]
     write_table(path, [pd.DataFrame(rows, columns=COLUMNS)])
 
 
@@ -43,9 +54,13 @@ def batch_digest(answers: Answers, path: Path) -> str:
     usual = {"id": {entry.id for entry in entries}, "path": set(files), "picked": {RANDOM, CHOSEN}}
     titles, others = table.columns.str.casefold(), []
     for row in table.map(from_spreadsheet).to_numpy().tolist():
-        cells = sorted(zip(titles, row, strict=True))
+        cells = sorted(c for c in zip(titles, row, strict=True) if not _is_digest(*c))
         if any(c and t != "new_label" and c not in usual.get(t, ()) for t, c in cells):
             others.append([cell for cell in cells if cell[0] != "new_label"])
     if table.attrs["header_line"] > 1:
         return "notes above the header"
     return hashlib.sha256(ascii(sorted(others)).encode()).hexdigest() if others else ""
+
+
+def _is_digest(title: str, cell: str) -> bool:
+    return title == PICTURE and bool(re.fullmatch("p[0-9a-f]+", cell))

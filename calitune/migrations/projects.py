@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 # The parameters whose default would change an older project's results: the release that added
-# each, and the value that keeps those results.
+# or changed each, and the value that keeps those results. The earliest release's value holds.
 OLD_BEHAVIOUR: dict[str, dict[str, object]] = {
     "0.2.0": {
         "data.folds": 0,
@@ -16,6 +16,7 @@ OLD_BEHAVIOUR: dict[str, dict[str, object]] = {
         "model.features": "last",
     },
     "0.3.0": {"data.split_by": "name", "model.self_training": False},
+    "0.4.0": {"data.split_by": "content"},
 }
 ADDED_FILES = {"corrections.csv": "0.2.0", "data/unlabelled/README.md": "0.3.0"}
 

@@ -44,7 +44,8 @@ def logits(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
 
 
 def comparable(*runs: Outputs) -> tuple[Outputs, ...]:
-    """Logits had no digests before 0.3.0. Where one run lacks them, all are paired by their ids."""
-    if all("content" in run.rows for run in runs):
+    """Pair runs by ids where their digests differ in kind: 0.3.0 hashed files, and 0.2.0 none."""
+    kinds = {run.rows["content"].iloc[0].startswith("p") for run in runs if "content" in run.rows}
+    if len(kinds) == 1 and all("content" in run.rows for run in runs):
         return runs
     return tuple(replace(run, rows=run.rows.assign(content=run.ids)) for run in runs)

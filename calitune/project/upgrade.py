@@ -138,7 +138,9 @@ def _complete(name: str, text: str) -> Change:
 
 def _add_parameters(release: str, text: str) -> Change:
     later = [name for name in released.OLD_BEHAVIOUR if _numbers(name) > _numbers(release)]
-    kept = {key: value for name in later for key, value in released.OLD_BEHAVIOUR[name].items()}
+    kept = {
+        key: value for name in later[::-1] for key, value in released.OLD_BEHAVIOUR[name].items()
+    }
     values = round_trip.load(text, PARAMS)
     added = parameters.complete(values, kept)
     parse_params(values)

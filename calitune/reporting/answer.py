@@ -9,9 +9,11 @@ from calitune.core.callers import caller
 from calitune.core.facts import Facts
 from calitune.decisions.facts import SMALL
 from calitune.decisions.rules import RULES
+from calitune.evaluation.intervals import FEWEST_UNITS
 from calitune.evaluation.stored import Evaluation, Proportion, Shipped
 from calitune.reporting import words
 from calitune.reporting.findings import kind_of, needing_action
+from calitune.reporting.findings.kinds import MORE_SUBJECTS
 
 MOST_STEPS = 2
 LABEL_MORE = "Label more images"  # steps that start so are one piece of work
@@ -19,7 +21,9 @@ MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
 WIDEST = 0.5  # a wider interval, from few groups, is too rough to extrapolate from
 LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
 
-Status = Literal["shown", "likely", "doubtful", "missed", "no threshold", "no rows"]
+Status = Literal[
+    "shown", "likely", "doubtful", "missed", "no threshold", "no rows", "too few groups"
+]
 STATUSES: dict[Status, str] = {
     "shown": "is shown to hold",
     "likely": "is likely to hold, but not yet shown",
@@ -27,6 +31,13 @@ STATUSES: dict[Status, str] = {
     "missed": "is missed",
     "no threshold": "is out of reach for now",
     "no rows": "cannot be judged",
+    "too few groups": "cannot be judged",
+}
+WITHOUT_EVIDENCE = {
+    "no threshold": "The validation images did not show when the model is that reliable.",
+    "no rows": "No held-out image counts towards it.",
+    "too few groups": f"The held-out images show fewer than {FEWEST_UNITS} subjects that are new "
+    "to the model, which is too few groups to judge by. The figures may be far too good.",
 }
 
 
@@ -61,14 +72,14 @@ class Step:
 class Answer:
     name: str
     hundred: Hundred
+    relatives: str  # how the held-out images fare that have no relative in training, if some have
     targets: list[Target]  # those that the rule in use aims at
     steps: list[Step]
     more_to_do: int  # findings that call for an action and have no step
 
 
 def answer_of(evaluation: Evaluation, findings: Sequence[Facts]) -> Answer:
-    shipped = evaluation.shipped
-    assert shipped is not None
+    shipped = evaluation.leading
     targets = [_target(evaluation, "accuracy")]
     if RULES[shipped.rule].targets_sensitivity:
         targets.append(_target(evaluation, "sensitivity"))
@@ -79,7 +90,9 @@ def answer_of(evaluation: Evaluation, findings: Sequence[Facts]) -> Answer:
         by_action.setdefault(action, _naming_the_tool(step))
     steps = list(by_action.values())[:MOST_STEPS]
     more_to_do = len(actions) - sum(step.finding is not None for step in steps)
-    return Answer(caller().name, _hundred(shipped), targets, steps, more_to_do)
+    return Answer(
+        caller().name, _hundred(shipped), words.relatives(evaluation), targets, steps, more_to_do
+    )
 
 
 def _hundred(shipped: Shipped) -> Hundred:
@@ -134,16 +147,12 @@ def growth_to_settle(measured: Proportion, target: float) -> float:
 
 
 def _target(evaluation: Evaluation, name: str) -> Target:
-    shipped = evaluation.shipped
-    assert shipped is not None
+    shipped = evaluation.leading
     check, found = shipped.targets[name], status(shipped, name)
     figure = f"{name}, counted label by label," if shipped.labels else name
     headline = f"The target of {100 * check.target:g}% {figure} {STATUSES[found]}."
-    if found in ("no threshold", "no rows"):
-        reason = "No held-out image counts towards it."
-        if found == "no threshold":
-            reason = "The validation images did not show when the model is that reliable."
-        return Target(found, check.target, check.measured, headline, reason)
+    if found in WITHOUT_EVIDENCE:
+        return Target(found, check.target, check.measured, headline, WITHOUT_EVIDENCE[found])
 
     evidence = (
         f"{_in_words(evaluation, name)}; the true figure is probably from "
@@ -166,8 +175,7 @@ def _target(evaluation: Evaluation, name: str) -> Target:
 
 
 def _in_words(evaluation: Evaluation, name: str) -> str:
-    shipped = evaluation.shipped
-    assert shipped is not None
+    shipped = evaluation.leading
     check = shipped.targets[name]
     measured = check.measured
     counts = f"{measured.count:,} of {measured.rows:,}"
@@ -191,11 +199,12 @@ def _steps(
     evaluation: Evaluation, targets: Sequence[Target], actions: Sequence[Facts]
 ) -> Iterator[Step]:
     """The candidate next steps, the most urgent first."""
-    you, shipped = caller(), evaluation.shipped
-    assert shipped is not None
+    you, shipped = caller(), evaluation.leading
     if any(finding.code == "unknown_classes" for finding in actions):
         # They explain the drift, and recalibrating would not teach the model a class.
         actions = [finding for finding in actions if finding.code != "unfamiliar_images"]
+    if any(target.status == "too few groups" for target in targets):
+        yield Step(MORE_SUBJECTS, you.run_again())
     urgent = [f for f in actions if kind_of(f).severity == "urgent"]
     for finding in urgent:
         yield _step_for(finding, shipped)

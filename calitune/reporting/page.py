@@ -18,6 +18,7 @@ from calitune.core.card import Cost, Epoch
 from calitune.core.facts import Facts
 from calitune.core.split import Split
 from calitune.dataset.census import Census
+from calitune.dataset.entries import by_key
 from calitune.evaluation.stored import Confusion, Evaluation
 from calitune.reporting import charts, findings, tables, words
 from calitune.reporting.answer import answer_of
@@ -26,6 +27,7 @@ from calitune.version import VERSION
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "dvc")
 TABLE_CLASSES = 12  # with more, the confusion matrix is a picture
 CONFUSIONS_LISTED = 10
+GROUPS_SHOWN = 6
 THUMBNAIL = 224
 
 
@@ -80,6 +82,7 @@ def render(contents: Contents) -> str:
         "task": contents.evaluation.task_name,
         "is_multi_label": contents.evaluation.task_name == "multi",
         "few_classes": len(classes) <= TABLE_CLASSES,
+        "groups": _groups_to_show(contents.pool) if contents.pool else {},
         "words": words,
         "findings": findings,
         "tables": tables,
@@ -88,6 +91,14 @@ def render(contents: Contents) -> str:
     }
     settings = {key: as_typed(value) for key, value in contents.params.items()}
     return environment.get_template("report.html").render(settings=settings, versions=_versions())
+
+
+def _groups_to_show(pool: Split) -> dict[str, list[int]]:
+    """The rows of a few groups, by name: from the largest to the smallest, at even steps."""
+    every = by_key((str(name), row) for row, name in enumerate(pool.subjects)).items()
+    groups = sorted((each for each in every if len(each[1]) > 1), key=lambda each: -len(each[1]))
+    places = np.linspace(0, len(groups) - 1, min(GROUPS_SHOWN, len(groups))).astype(int)
+    return dict(groups[place] for place in places)
 
 
 def _matrix(confusion: Confusion, classes: int) -> Matrix:

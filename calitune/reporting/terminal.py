@@ -45,7 +45,7 @@ def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     kind = "labels" if evaluation.task_name == "multi" else "classes"
     names = abridge(classes, words.names_that_fit(classes, CLASS_NAMES_WIDTH))
     lines = [f"{answer.name}: {len(classes)} {kind} ({names})"]
-    lines.append(answer.hundred.sentence)
+    lines += filter(None, [answer.hundred.sentence, answer.relatives])
     lines += [f"{target.headline} {target.evidence}" for target in answer.targets]
     for number, step in enumerate(answer.steps, 1):
         cause = f" ({step.finding.code})" if step.finding else ""

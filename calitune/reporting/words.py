@@ -91,6 +91,25 @@ def how_good(evaluation: Evaluation) -> str:
     )
 
 
+def relatives(evaluation: Evaluation) -> str:
+    """How many held-out images have a relative in training, and how the others fare."""
+    if not (found := evaluation.unrelated):
+        return ""
+    assert evaluation.shipped is not None
+    said = (
+        f"{found.related.rows:,} of the {evaluation.shipped.accuracy.rows:,} held-out images have "
+        "a relative among the images that trained or calibrated the model"
+    )
+    if not found.shipped:
+        return f"{said}, so they do not show how it does on new subjects."
+    said += (
+        f". It is right on {percent(found.related.value)} of those, and on "
+        f"{with_interval(found.shipped.accuracy)} of the other {found.shipped.accuracy.rows:,}."
+    )
+    lead = " That is significantly worse, so this answer rests on the others alone."
+    return said + lead * found.is_worse
+
+
 @dataclass(frozen=True)
 class Verdict:
     verdict: str

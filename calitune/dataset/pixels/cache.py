@@ -15,24 +15,28 @@ from calitune.core.dataset import Preprocessing
 from calitune.core.files import sha256
 from calitune.core.fingerprints import code_digest
 from calitune.dataset.pixels.formats import Source
+from calitune.dataset.pixels.identity import picture_digest
 from calitune.dataset.pixels.images import FileProperties, decode_file
 
 SMALLEST_FILE = 20_000  # bytes; decoding a smaller file costs little more than looking it up
 DECODERS = ("pillow", "numpy", "tifffile", "imagecodecs", "pydicom", "python-gdcm", "pillow-heif")
+_BYTES = ("digest", "sketch")  # the properties that JSON cannot hold as they are
 
 
 class DecodedCache(Cache):
     def __init__(self, folder: Path, most_bytes: int = MOST_BYTES) -> None:
         super().__init__(folder, most_bytes)
         self.reused: set[Path] = set()
-        self._hashed: dict[tuple[Path, tuple[int, int]], str] = {}
         self._decoder = code_digest(("dataset",), DECODERS)
 
-    def sha256(self, file: Path) -> str:
-        """The file's digest, which `decode_file` reuses unless the file has changed."""
-        stamp = _stamp(file)
-        self._hashed[file, stamp] = content = sha256(file)
-        return content
+    def picture_digest(self, source: Source) -> str:
+        """As `identity.picture_digest`, without reading a file again that has not been touched."""
+        if not isinstance(source, Path) or not source.is_file():
+            return picture_digest(source)
+        name = f"digest {source.absolute()!a} {_stamp(source)} {self._decoder}"
+        if not (digest := self.load(name)):
+            self.save(name, digest := picture_digest(source).encode())
+        return digest.decode()
 
     def decode_file(
         self, source: Source, preprocessing: Preprocessing
@@ -42,9 +46,7 @@ class DecodedCache(Cache):
             return decode_file(source, preprocessing)
         try:
             stamp = _stamp(source)
-            content = None
-            if source.stat().st_size >= SMALLEST_FILE:
-                content = self._hashed.pop((source, stamp), None) or sha256(source)
+            content = sha256(source) if source.stat().st_size >= SMALLEST_FILE else None
         except OSError:  # decoding says what is wrong
             content = None
         if content is None:
@@ -61,18 +63,18 @@ class DecodedCache(Cache):
         return result
 
 
-def _stamp(file: Path) -> tuple[int, int]:
+def _stamp(file: Path) -> tuple[int, ...]:
     status = file.stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _packed(properties: FileProperties, array: np.ndarray) -> bytes:
-    fields = asdict(properties) | {"digest": properties.digest.hex()}
+    fields = asdict(properties) | {name: getattr(properties, name).hex() for name in _BYTES}
     return json.dumps([fields, array.shape, array.dtype.str]).encode() + b"\n" + array.tobytes()
 
 
 def _unpacked(body: bytes) -> tuple[FileProperties, np.ndarray]:
     header, _, values = body.partition(b"\n")
     fields, shape, dtype = json.loads(header)
-    properties = FileProperties(**fields | {"digest": bytes.fromhex(fields["digest"])})
+    properties = FileProperties(**fields | {name: bytes.fromhex(fields[name]) for name in _BYTES})
     return properties, np.frombuffer(values, dtype).reshape(shape)

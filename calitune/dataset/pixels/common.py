@@ -3,6 +3,7 @@
 import re
 import struct
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import BinaryIO
 
@@ -25,6 +26,7 @@ _PLUGINS = {
 }
 _HEIC = rb"....ftyp(?!.{0,28}avi[fs])(hei[cxms]|hev[cxms]|m[is]f1)"
 _DEEP_COLOUR_PNG = rb".{24}\x10[^\0]"  # 16 bits, and any colour type but plain grey
+_JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its kind and length
 _GAP = rb"(?:\s|#[^\r\n]*[\r\n])+"
 _NETPBM = re.compile(rb"P([356])%b(\d+)%b(\d+)%b(\d+)\s" % (_GAP, _GAP, _GAP))
 
@@ -57,7 +59,19 @@ def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -
             ImageOps.exif_transpose(picture, in_place=True)
         return as_raster(picture, "only the first frame is used" if is_animation else None)
 
-    return Header((picture.height, picture.width), read)
+    coded = partial(_without_tags, file) if name == "Jpeg" else None
+    return Header((picture.height, picture.width), read, coded=coded)
+
+
+def _without_tags(file: BinaryIO) -> bytes:
+    """A JPEG's tables and scans: no application segment, no comment, and nothing after its end."""
+    file.seek(0)
+    content, place, kept = file.read(), 2, []
+    while (segment := _JPEG_SEGMENT.search(content, place)) and segment[1] != b"\xda":
+        place = segment.end(1) + max(2, int.from_bytes(segment[2]))
+        if segment[1] < b"\xe0":
+            kept.append(content[segment.start() : place])
+    return b"".join([*kept, content[place:].partition(b"\xff\xd9")[0]])
 
 
 def open_image(picture: Image.Image) -> Header:

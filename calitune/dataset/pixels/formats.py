@@ -28,6 +28,8 @@ SUFFIXES = (
     *(".tif", ".tiff", ".webp", ".jp2", ".j2k", ".avif", ".heic", ".heif", ".dcm", ".dicom"),
 )
 COLOUR_BANDS = (1, 3, 4)
+# A large JPEG is decoded at a reduced size, which is quicker, but never so small that it shows.
+LEAST_JPEG_SIDE = 512
 
 AnyPath = str | os.PathLike
 Buffer = bytes | bytearray | memoryview
@@ -135,7 +137,10 @@ def _open_file(file: BinaryIO, preprocessing: Preprocessing | None) -> Header:
         return tiff.open_file(file)
     if preprocessing is None:
         return common.open_file(file)
-    return common.open_file(file, preprocessing.size, own_units=preprocessing.window != "bits")
+    size = preprocessing.size
+    if preprocessing.revision >= 3:
+        size = max(2 * size, LEAST_JPEG_SIDE)
+    return common.open_file(file, size, own_units=preprocessing.window != "bits")
 
 
 def _open_array(array: np.ndarray) -> Header:

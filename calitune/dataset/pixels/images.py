@@ -8,16 +8,19 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
+from PIL import Image
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.formats import Source, opened
+from calitune.dataset.pixels.identity import digest_of_raster, picture_digest, sketch_of
 from calitune.dataset.pixels.matching import compare_with_training
-from calitune.dataset.pixels.raster import Picked, as_shown, pick_bands, square
+from calitune.dataset.pixels.raster import Picked, Raster, as_shown, pick_bands, square
 from calitune.dataset.pixels.window import FLAT, apply_window, fault_of, sample_of, window_for
 
 MASK_COLOURS = 8  # a mask has no more
@@ -40,7 +43,6 @@ class Picture:
 class FileProperties:
     """What decoding finds out about one file, without reference to the training files."""
 
-    digest: bytes  # of the pixels before resizing: equal for copies, whatever their metadata
     band_count: int
     note: str | None
     patient: str | None
@@ -49,14 +51,20 @@ class FileProperties:
     mirror: float | None = None
     is_flat: bool = False
     is_masklike: bool = False
+    # Prediction needs none of these, so `decode_file` alone sets them.
+    content: str = ""  # the picture's digest
+    digest: bytes = b""  # of the pixels that are used: equal for copies in different formats too
+    sketch: bytes = b""
 
 
 def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
     """Decode and preprocess one image. An error gives only the reason: callers name the file."""
-    picked = _read(source, preprocessing)
+    with opened(source, preprocessing) as header:
+        picked = _picked(header.read(), preprocessing)
     raster = picked.raster
     if raster.values.dtype == np.uint8:
-        return checked_picture(*_decode_8_bits(picked, preprocessing), preprocessing)
+        properties, pixels = _decode_8_bits(as_shown(picked), picked, preprocessing)
+        return checked_picture(properties, pixels, preprocessing)
     sample = sample_of(raster)
     window = window_for(raster, sample, preprocessing)
     pixels = apply_window(picked, window, preprocessing)
@@ -83,20 +91,21 @@ def load_images(
 
 def decode_file(source: Source, preprocessing: Preprocessing) -> tuple[FileProperties, np.ndarray]:
     """A file's properties, with its pixels if it has 8 bits, or else a sample of its values."""
-    picked = _read(source, preprocessing)
-    raster = picked.raster
+    with opened(source, preprocessing) as header:
+        raster = header.read()
+        content = digest_of_raster(raster, header.coded() if header.coded else None)
+        picked = _picked(raster, preprocessing)
+    if preprocessing.window == "bits" or preprocessing.revision == 1:
+        content = picture_digest(source)  # these settings change the values that a reader gives
     if raster.values.dtype == np.uint8:
-        return _decode_8_bits(picked, preprocessing)
-    sample = sample_of(raster)
-    if preprocessing.window == "bits":
-        window_for(raster, sample, preprocessing)  # refuses now what it would refuse later
-    with np.errstate(over="ignore"):
-        values = raster.values.astype(np.float32)
-    digest, peak = _digest(values.shape, values.tobytes()), float(values.max())
-    properties = FileProperties(
-        digest, picked.band_count, raster.note, raster.patient, raster.kind, peak, raster.mirror
-    )
-    return properties, sample
+        shown = as_shown(picked)
+        properties, array = _decode_8_bits(shown, picked, preprocessing)
+        digest = _digest(shown.size, shown.tobytes())
+        sketch = sketch_of(raster, _in_all_bands(raster) if preprocessing.bands else shown)
+    else:
+        properties, array, digest = _sample_deep(picked, preprocessing)
+        sketch = sketch_of(raster, None)
+    return replace(properties, content=content, digest=digest, sketch=sketch), array
 
 
 def checked_picture(
@@ -114,22 +123,42 @@ def short_side(source: Source) -> int:
         return min(header.shape[:2])
 
 
-def _read(source: Source, preprocessing: Preprocessing) -> Picked:
-    with opened(source, preprocessing) as header:
-        raster = header.read()
-        if preprocessing.revision == 1 and raster.values.dtype == np.uint8:
-            raster = replace(raster, nodata=None)
-        return pick_bands(raster, preprocessing.bands)
+def _picked(raster: Raster, preprocessing: Preprocessing) -> Picked:
+    if preprocessing.revision == 1 and raster.values.dtype == np.uint8:
+        raster = replace(raster, nodata=None)
+    return pick_bands(raster, preprocessing.bands)
+
+
+def _in_all_bands(raster: Raster) -> Image.Image | None:
+    """An 8-bit file as it is shown without data.bands, if it can be."""
+    with suppress(CalituneError):
+        return as_shown(pick_bands(raster, None))
+    return None
+
+
+def _sample_deep(
+    picked: Picked, preprocessing: Preprocessing
+) -> tuple[FileProperties, np.ndarray, bytes]:
+    """The properties, a sample of the values, and a digest of them all."""
+    raster = picked.raster
+    sample = sample_of(raster)
+    if preprocessing.window == "bits":
+        window_for(raster, sample, preprocessing)  # refuses now what it would refuse later
+    with np.errstate(over="ignore"):
+        values = raster.values.astype(np.float32)
+    peak = float(values.max())
+    properties = FileProperties(
+        picked.band_count, raster.note, raster.patient, raster.kind, peak, raster.mirror
+    )
+    return properties, sample, _digest(values.shape, values.tobytes())
 
 
 def _decode_8_bits(
-    picked: Picked, preprocessing: Preprocessing
+    picture: Image.Image, picked: Picked, preprocessing: Preprocessing
 ) -> tuple[FileProperties, np.ndarray]:
-    picture = as_shown(picked)
     extremes = np.array(picture.getextrema())
     is_on_black = not extremes[:, 0].any() and bool(extremes[:, 1].any())
     properties = FileProperties(
-        _digest(picture.size, picture.tobytes()),
         picked.band_count,
         picked.raster.note,
         picked.raster.patient,

@@ -37,6 +37,7 @@ class Header:
     shape: tuple[int, ...]  # (H, W) or (H, W, bands)
     read: Callable[[], Raster]
     patient: str | None = None
+    coded: Callable[[], bytes] | None = None  # a JPEG's compressed picture, without its tags
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pandas as pd
 from calitune.core.facts import Facts
 from calitune.core.tables import title_of
 from calitune.dataset import facts
-from calitune.dataset.entries import split_in_path, split_named
+from calitune.dataset.entries import Column, split_in_path, split_named
 from calitune.dataset.params import DataParams
 from calitune.dataset.sources.label_cells import flag, holds_flags
 
@@ -92,23 +92,22 @@ def unused_splits(table: pd.DataFrame, ids: Sequence[str], params: DataParams) -
         )
 
 
-def unused_groups(
-    table: pd.DataFrame, labels: Sequence[object], params: DataParams
-) -> Iterator[Facts]:
-    """A finding on columns that look like groups, for a table without data.group_column."""
+def group_hints(
+    table: pd.DataFrame, ids: Sequence[str], labels: Sequence[object], params: DataParams
+) -> Iterator[Column]:
+    """The unused columns that may name subjects. `ids` and `labels` are those of the rows."""
 
-    def looks_like_groups(title: str) -> bool:
-        """Whether it holds ids, or many values whose rows always share their labels."""
-        if _ID_TITLE.fullmatch(_words(title)):
-            return _could_group(table[title])
+    def may_name_subjects(title: str) -> bool:
+        """Whether it holds ids, or values whose rows always share their labels."""
         pairs = {(cell, row) for cell, row in zip(table[title], labels, strict=True) if cell}
-        values = len({cell for cell, _ in pairs})
-        is_pure = len(pairs) == values <= 0.75 * table[title].astype(bool).sum()
-        return is_pure and values >= max(10, 2 * len(set(labels)))
+        is_pure = len(pairs) == len({cell for cell, _ in pairs})
+        return _could_group(table[title]) and (is_pure or bool(_ID_TITLE.fullmatch(_words(title))))
 
     titles = unused_titles(table, params)
-    if found := group_columns(table, titles) or list(filter(looks_like_groups, titles)):
-        yield facts.UnusedGroups(tables=[table.attrs["name"]], columns=found)
+    titled = group_columns(table, titles)
+    for title in titles:
+        if title in titled or may_name_subjects(title):
+            yield Column(title, dict(zip(ids, table[title], strict=True)), title in titled)
 
 
 def _are_splits(splits: Sequence[str | None]) -> bool:

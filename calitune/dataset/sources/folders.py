@@ -24,8 +24,9 @@ _OUTSIDE, _NO_CLASS = "outside the train, val and test folders", "not in a class
 class Place:
     label: str
     split: str | None
-    layout: Sequence[str]  # what each folder from the source down is: any, split or class
+    layout: Sequence[str]  # what each folder from the source down is: any, group, split or class
     below: Sequence[str]  # the folders under those, such as one per patient
+    group: str | None
 
 
 def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) -> Listing:
@@ -49,7 +50,7 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
         places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
     for id, place in places.items():
         if isinstance(place, Place):
-            listing.entries.append(Entry(id, files[id], (place.label,), place.split))
+            listing.entries.append(Entry(id, files[id], (place.label,), place.split, place.group))
         else:
             listing.skipped.append(Skipped(id, place))
             if _is_unlabelled(folders[id], place):
@@ -81,7 +82,8 @@ def _place(folders: Sequence[str], layout: Sequence[str]) -> Place | str:
         return _OUTSIDE
     if "class" not in named:
         return _NO_CLASS
-    return Place(named["class"], split, layout, folders[len(layout) :])
+    group = "/".join(name for level, name in zip(layout, folders, strict=False) if level == "group")
+    return Place(named["class"], split, layout, folders[len(layout) :], group or None)
 
 
 def _find_places(source: Path, folders: Mapping[str, list[str]]) -> dict[str, Place | str]:

@@ -1,7 +1,6 @@
 """List the labelled images of any kind of source."""
 
 import os
-import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
 from calitune.dataset import facts
 from calitune.dataset.classes import name_classes
-from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key, tidy
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, tidy
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import opened
 from calitune.dataset.pixels.images import threaded_map
@@ -28,8 +27,6 @@ from calitune.dataset.sources.suggest import table_options, unused_tables
 from calitune.dataset.sources.tables import list_tables, with_known_export
 from calitune.dataset.walk import is_excluded
 
-_AUGMENTED = re.compile(r"(.+?)\.rf\.[0-9a-z]+[._]", re.IGNORECASE)  # NAME_jpg.rf.HASH.jpg
-
 
 def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
     listing = _list_path(params, scratch) if frame is None else list_frame(frame, params)
@@ -38,7 +35,7 @@ def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = 
         listing.task_name = "multi"
     if params.group_column == PATIENT_ID and not any(entry.group for entry in listing.entries):
         _group_by_patient(listing)
-    _group_augmented_copies(listing)
+    listing.entries = [with_subject(entry, params) for entry in listing.entries]
     if names := params.class_names or listing.class_names:
         name_classes(listing, [tidy(name) for name in names])
     return listing
@@ -95,8 +92,8 @@ def _refuse_columns(params: DataParams) -> None:
     for key in ("group_column", "subgroup_columns", "label_columns", "label_separator"):
         if getattr(params, key) not in (None, [], PATIENT_ID):
             raise CalituneError(
-                f"data.{key} is for a label table: set data.table too. Without a table, only "
-                f"DICOM files have groups, with data.group_column: {PATIENT_ID}."
+                f"data.{key} is for a label table: set data.table too. Without a table, "
+                "data.group_by or a level `group` in data.layout names the groups."
             )
 
 
@@ -121,26 +118,12 @@ def _group_by_patient(listing: Listing) -> None:
     listing.choices.append(f"groups: {len(groups):,} patients, by DICOM's {PATIENT_ID}{rest}")
 
 
-def _group_augmented_copies(listing: Listing) -> None:
-    """Group Roboflow's augmented copies of each picture, with the original if it is there."""
-    names = [posixpath.basename(entry.id) for entry in listing.entries]
-    originals = {name: match[1] for name in names if (match := _AUGMENTED.match(name))}
-    keys = (originals.get(name) or name.replace(".", "_") for name in names)
-    copied = set(originals.values())
-    by_original = by_key((key, row) for row, key in enumerate(keys) if key in copied)
-    families = {key: rows for key, rows in by_original.items() if len(rows) > 1}
-
-    entries = listing.entries
-    for key, rows in families.items():
-        group = next(filter(None, (entries[row].group for row in rows)), key)
-        for row in rows:
-            entries[row] = replace(entries[row], group=entries[row].group or group)
-    if families:
-        listing.choices.append(
-            f"groups: {sum(map(len, families.values())):,} files named NAME.rf.HASH are augmented "
-            f"copies of {len(families):,} pictures. Each picture's copies stay together in the "
-            "splits and folds that calitune makes."
-        )
+def with_subject(entry: Entry, params: DataParams) -> Entry:
+    """The entry with the group that the pattern data.group_by finds, unless it has a group."""
+    if entry.group or params.group_by in ("auto", "none"):
+        return entry
+    found = re.search(str(params.group_by), entry.id)
+    return replace(entry, group=found[1] or None) if found else entry
 
 
 def _linked_folders(source: Path, entries: Sequence[Entry]) -> list[Facts]:

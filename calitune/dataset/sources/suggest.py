@@ -210,12 +210,11 @@ def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
     if params.split_column and not title_of(table, params.split_column):
         readable = [title for title in splits if splits[title]] or _split_paths(candidate)
         kept = [{"split_column": title} for title in readable] or kept
-    group: Options = {"group_column": groups[0]} if groups and not params.group_column else {}
 
     readings = []
     for label in labels:
         separator = _separator_option(table, params.model_copy(update=label))
-        readings += [options | label | separator | split | group for split in kept]
+        readings += [options | label | separator | split for split in kept]
     return [each for each in readings if _has_labels(table, params.model_copy(update=each))]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.tables import column, read_table, require, title_of
+from calitune.core.tables import column, optional_column, read_table, require, title_of
 from calitune.dataset.entries import (
     PATIENT_ID,
     SPLIT_WORDS,
@@ -28,9 +28,9 @@ from calitune.dataset.entries import (
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source
 from calitune.dataset.sources.columns import (
+    group_hints,
     splits_in_column,
     splits_in_paths,
-    unused_groups,
     unused_splits,
 )
 from calitune.dataset.sources.label_cells import labels_in_table
@@ -166,12 +166,12 @@ def list_rows(
     task = choose_task(labels, (f"line {line}" for line in table.index), params)
     reasons = [why_unusable(row, task, columns) for row in labels]
     splits = _read_splits(table, references, reasons, params)
-    groups = _cells(table, params.group_column)
+    groups = optional_column(table, params.group_column)
     subgroups = [column(table, name) for name in params.subgroup_columns]
 
     listing = Listing(choices=list(_merged_splits(table, params)), task_name=task, columns=columns)
     sharing = splits_that_share_names(images)
-    faults = []
+    faults, named = [], []
     seen: dict[str, tuple[object, Entry]] = {}
     unlabelled: dict[str, Entry] = {}
     rows = zip(table.index, references, labels, reasons, splits, groups, *subgroups, strict=True)
@@ -181,6 +181,7 @@ def list_rows(
             # Where train/0.png is missing, test/0.png must not take its label.
             ids = [id for id in ids if split_in_path(id) in {*own_splits, None}]
         matches = preferring(split, [id for id in ids if not is_excluded(id, params.exclude)])
+        named.append(matches[0] if matches else "")
         if unusable and len(matches) == 1 and split != "test" and is_unlabelled(row, columns):
             [id] = matches
             listing.skipped.append(Skipped(id, unusable))
@@ -216,19 +217,13 @@ def list_rows(
     listing.unlabelled = [unlabelled[id] for id in sorted(unlabelled.keys() - seen.keys())]
     if params.split_column and not any(splits):
         listing.unused += unused_splits(table, [each.path for each in references], params)
-    if not params.group_column:
-        listing.unused += unused_groups(table, labels, params)
+    listing.hints += group_hints(table, named, labels, params)
     return listing
 
 
 def _shortened(cell: str) -> str:
     half = LONGEST_CELL_SHOWN // 2
     return cell if len(cell) <= LONGEST_CELL_SHOWN else f"{cell[:half]}...{cell[-half:]}"
-
-
-def _cells(table: pd.DataFrame, name: str | None) -> list[str]:
-    """A column's cells, or blanks if it is absent."""
-    return column(table, name) if name and title_of(table, name) else [""] * len(table)
 
 
 def _read_splits(
@@ -240,7 +235,7 @@ def _read_splits(
     """Each row's split, from the split column (perhaps the paths), or else its table's name."""
     if not params.split_column:
         return [None] * len(table)
-    cells = _cells(table, params.split_column)
+    cells = optional_column(table, params.split_column)
     splits = splits_in_column(params.split_column, cells)
     if title_of(table, params.split_column) == title_of(table, params.path_column):
         pairs = zip(splits_in_paths([each.path for each in references]), splits, strict=True)
@@ -261,7 +256,9 @@ def _read_splits(
 def _merged_splits(table: pd.DataFrame, params: DataParams) -> Iterator[str]:
     if params.split_column and params.split_column.casefold() == params.path_column.casefold():
         return
-    names = sorted({cell.lower(): cell for cell in _cells(table, params.split_column)}.values())
+    names = sorted(
+        {cell.lower(): cell for cell in optional_column(table, params.split_column)}.values()
+    )
     pairs = zip(splits_in_column("", names), map(str.lower, names), strict=True)
     for split, merged in by_key(pairs).items():
         if split and len(merged) > 1 and not set(merged) <= SPLIT_WORDS.keys():

@@ -12,7 +12,7 @@ from calitune.core.files import write_text
 from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.images import threaded_map
-from calitune.dataset.sources.listing import list_source, with_patient
+from calitune.dataset.sources.listing import list_source, with_patient, with_subject
 from calitune.dataset.walk import EXCLUDED, find_images, is_excluded, is_image, is_paperwork, walk
 
 PREFIX = "unlabelled/"  # of the ids of data.unlabelled's images
@@ -40,6 +40,13 @@ def list_images(params: DataParams, scratch: Path, frame: pd.DataFrame | None = 
         _add_folder(listing, folder, params)
     if params.group_column == PATIENT_ID:
         listing.unlabelled = list(threaded_map(with_patient, listing.unlabelled))
+    listing.unlabelled = [with_subject(entry, params) for entry in listing.unlabelled]
+    every = listing.entries + listing.unlabelled
+    if params.group_by not in ("auto", "none") and every and not any(e.group for e in every):
+        raise CalituneError(
+            f"data.group_by, {params.group_by!r}, finds a subject in no image's id, such as "
+            f"{every[0].id!r}."
+        )
     return listing
 
 
@@ -83,8 +90,8 @@ def _add_folder(listing: Listing, folder: Path, params: DataParams) -> None:
         )
     if found and params.group_column not in (None, PATIENT_ID):
         listing.choices.append(
-            f"data.unlabelled's images have no {params.group_column}, so each counts as a group of "
-            "its own. To give them one, list them in the source's table with an empty label."
+            f"data.unlabelled's images have no {params.group_column}, so only their look can "
+            "relate them. To give them one, list them in the source's table with an empty label."
         )
     listing.unlabelled += found
 

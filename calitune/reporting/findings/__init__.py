@@ -8,12 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from calitune.core.facts import Facts, Worded
+from calitune.dataset.facts import NearDuplicates
 from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
 from calitune.reporting.findings.kinds import REGISTERED, Kind
 from calitune.reporting.findings.phrases import without_names
 
+NEGLIGIBLE = 0.02  # of the images that are judged
 SEVERITIES = ("urgent", "warning", "information")
 KINDS = dict(sorted(REGISTERED.items(), key=lambda item: SEVERITIES.index(item[1].severity)))
 UNKNOWN = Kind("warning", "", lambda found: found.message, step=None, recalibrating_helps=False)
@@ -68,4 +70,10 @@ def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Fa
         if all(each.verdict != "missed" for name, each in targets.items() if name != "sensitivity"):
             idle.add("target_missed")
     unused = set(evaluation.regimes) - {evaluation.bundled}
-    return ranked(f for f in findings if f.code not in idle and f.regime not in unused)
+    acute = (f for f in findings if f.code not in idle and f.regime not in unused)
+    return ranked(found for found in acute if not _is_negligible(found))
+
+
+def _is_negligible(found: Facts) -> bool:
+    """Whether too few images are concerned to move a figure."""
+    return isinstance(found, NearDuplicates) and found.judged <= NEGLIGIBLE * found.total

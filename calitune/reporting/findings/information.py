@@ -65,15 +65,22 @@ def coverage_unsupported(found: validation.CoverageUnsupported) -> str:
     )
 
 
-@information("Copies, a rare class or a tiny data set moved images into or out of the held-out set")
+@information(
+    "`calitune evaluate` or `recalibrate` was given images that the bundle has learnt from"
+)
+def seen_images(found: data.SeenImages) -> str:
+    return (
+        f"{found.seen:,} images were set aside, since they or their relatives have trained or "
+        f"calibrated this bundle. {found.others:,} are left."
+    )
+
+
+@information("Large groups, a rare class or a tiny data set overruled the held-out draw")
 def held_out_moved(found: data.HeldOutMoved) -> str:
     def in_words(move: data.Move) -> str:
-        others = (
-            named(move.because_of, "file", 3) if move.because_of else "an image that is left out"
-        )
         cause = {
-            "copies": f"copies stay together (with {others})",
-            "untrained class": f"{abridge(move.because_of)!r} would have no training image",
+            "proportion": "the groups that were drawn are far from data.test_fraction",
+            "untrained class": f"{move.label!r} would have no training image",
             "empty test": "no image was drawn",
             "empty val": "validation would be empty",
         }[move.cause]

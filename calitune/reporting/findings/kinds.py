@@ -13,7 +13,7 @@ Wording = TypeVar("Wording", bound=Callable[[Any], str])
 CHECK_LABELS = "Check that the classes and labels were read as you meant, and run again."
 CHECK_IMAGES = "Check the images that look wrong, and run again."
 KEEP_GROUPS = "Keep related images in one split, and run again: the scores may be too good."
-DROP_COPIES = "Leave out the copied images, and run again: the scores may be too good."
+MORE_SUBJECTS = "Add images of more subjects, and run again."
 LABEL_MORE = "Label more images, and run again."
 LABEL_CLASSES = "Label more images of the classes that fall short, and run again."
 INVESTIGATE = "Find out why some images do worse than others."

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from calitune.checks import facts as checks
 from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.dataset import facts as data
@@ -21,6 +20,10 @@ from calitune.reporting.findings.phrases import (
 )
 
 urgent = partial(kinds.kind, "urgent")
+RESPLIT = (
+    "calitune never changes your own splits. To let it split, set data.split_column to null for a "
+    "table, or data.layout to any/class for class folders, with an any/ for each level above them."
+)
 
 
 @urgent(
@@ -139,10 +142,8 @@ def group_overlap(found: data.GroupOverlap) -> str:
             "splits by patient."
         )
     return (
-        "Your splits put images of one group in two splits, which flatters the scores: "
-        f"{named(found.groups, 'group')}. To split by group, set data.split_column to null for a "
-        "table, or data.layout to any/class for class folders, with an any/ for each level above "
-        "them."
+        "Images of one group are in two splits, which flatters the scores: "
+        f"{named(found.groups, 'group')}. {RESPLIT}"
     )
 
 
@@ -175,21 +176,31 @@ def placeholder_label(found: data.PlaceholderLabel) -> str:
     )
 
 
-@urgent("One picture is in two splits, or has two labels", kinds.DROP_COPIES)
+@urgent("One picture is in two splits, or has two labels", "Check the copies, and run again.")
 def duplicates(found: data.Duplicates) -> str:
     listed = named((abridge(same, 4, " = ") for same in found.copies), "picture", 20, "; ")
     if found.differ_in == "split":
-        return f"The same picture is in two splits, which flatters the scores: {listed}."
+        return f"The same picture is in two splits, which flatters the scores: {listed}. {RESPLIT}"
     return f"The same picture has two labels, so one is wrong: {listed}."
 
 
-@urgent("A resized or recompressed copy seems to be in two splits", kinds.DROP_COPIES)
-def near_duplicates(found: checks.NearDuplicates) -> str:
-    listed = named((" ≈ ".join(pair) for pair in found.pairs), "pair", 20, "; ")
+@urgent("Images that look like one subject are in two splits", kinds.KEEP_GROUPS)
+def near_duplicates(found: data.NearDuplicates) -> str:
+    listed = named((" ≈ ".join(group) for group in found.groups), "group", 20, "; ")
     return (
-        f"These look like one picture in two splits{' or folds' if found.in_folds else ''}, "
-        f"perhaps resized or recompressed, which flatters the scores: {listed}. Leave one of each "
-        f"pair out, {caller().how_to_correct}."
+        f"{found.judged:,} of the {found.total:,} validation and held-out images look like an "
+        f"image in another split, which flatters the scores: {listed}. {RESPLIT}"
+    )
+
+
+@urgent("A class has too few groups to keep each in one split", kinds.MORE_SUBJECTS)
+def too_few_groups(found: data.TooFewGroups) -> str:
+    classes = abridge(f"{name!r} has {count}" for name, count in found.classes.items())
+    return (
+        f"A class needs {found.needed} groups of related images to be split by group, and "
+        f"{classes}. Such a class was split image by image, so its scores are too good. Add images "
+        "of other subjects, or from other sittings. If these images are not related, set "
+        "data.group_by to none."
     )
 
 

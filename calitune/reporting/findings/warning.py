@@ -24,18 +24,19 @@ from calitune.reporting.findings.phrases import (
 warning = partial(kinds.kind, "warning")
 
 
-@warning(
-    "A column seems to name patients or other groups, and is not used as such", kinds.KEEP_GROUPS
-)
+@warning("A table that is not read seems to name patients or other groups", kinds.KEEP_GROUPS)
 def unused_groups(found: data.UnusedGroups) -> str:
-    if not found.columns:
-        tables = named(found.tables, "table")
-        return f"The groups in {tables} are not used. {how_to_keep(found.options)}"
     return (
-        f"In {named(found.tables, 'table')}, rows share values of "
-        f"{abridge(map(repr, found.columns))}. If those images are related, as one patient's are, "
-        "splitting them apart flatters the scores. To keep them together, set data.group_column to "
-        f"{' or '.join(found.columns)}."
+        f"The groups in {named(found.tables, 'table')} are not used. {how_to_keep(found.options)}"
+    )
+
+
+@warning("Answers were given for pictures that others have replaced", kinds.LABEL_MORE)
+def stale_answers(found: data.StaleAnswers) -> str:
+    return (
+        f"{len(found.ids):,} answers are not used, since their pictures were replaced or removed: "
+        f"{named(found.ids, 'file', 5)}. They apply again if the pictures come back, under any "
+        "name."
     )
 
 

@@ -1,0 +1,1 @@
+"""Related images: several pictures of one subject, which must share a split and a fold."""
