@@ -53,7 +53,7 @@ stages:
            data/features/finetune/test.npy]
 
   calibrate:
-    desc: Fit the temperature and the thresholds on validation alone, and bundle the better model
+    desc: Fit the temperature and the thresholds on validation alone, and bundle the model that ships
     cmd: python -m stages.calibrate
     deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json, models/probe/model,
            data/logits/probe/val.npz, data/features/probe/pool.npy, models/finetune/model,

@@ -17,9 +17,10 @@ data:
   group_by: auto           # related images stay together: auto finds them; none; or a regular expression on ids
   subgroup_columns: []     # the table's columns to report results by, such as [site, sex]
   class_names: null        # names for classes that are numbered from 0, such as [benign, malignant]
-  image_size: auto         # pixels; auto is the training images' median short side, but at least 64
-  max_auto_size: 224       # upper limit for image_size: auto; time grows with its square
-  fit: squash              # how an image becomes square: squash, pad or crop
+  image_size: auto         # a square's side, or [height, width]; auto is the images' own size, but at least 64
+  keep_shape: true         # image_size: auto keeps the images' proportions if they share them; false is square
+  max_auto_size: 224       # image_size: auto has at most this square's area; time grows with the area
+  fit: squash              # how an image gets that shape: squash, pad or crop
   bands: null              # of files with many bands, the one or three to use, such as [4, 3, 2]
   window: auto             # above 8 bits: [low, high] become black and white; auto takes percentiles
   val_fraction: 0.15       # proportion for validation, where calitune splits
@@ -27,7 +28,7 @@ data:
   split_seed: 0            # seeds only the splits and the folds
   split_by: picture        # a hash of the picture, or of the file's content, keeps the held-out set; name is exact
   held_out: stable         # stable follows split_by; exact splits each class by name; val uses your val split
-  folds: auto              # cross-validate in this many folds, or 0; auto is 5 with under 200 validation images
+  folds: auto              # cross-validate in this many folds, or 0; auto is 3 with under 200 validation images
   skip_unreadable: false   # true leaves out broken files and counts them; false stops on them
 
 model:
@@ -35,6 +36,7 @@ model:
   weights: pretrained      # pretrained, random, or a local path such as weights/mine.safetensors
   revision: null           # a commit, tag or branch of the backbone on the Hugging Face Hub; null is its latest
   features: auto           # the head reads the last backbone stage or all; auto is the better on validation
+  pooling: auto            # over space: mean, or mean_max for small defects; auto is the better on validation
   self_training: auto      # also train on pseudo-labels of unlabelled images; auto does if validation improves
 
 finetune:
@@ -55,8 +57,9 @@ finetune:
   head_init: probe         # start the head from the probe's, or at random
   head_width: 512          # hidden units of the mlp head
   head_dropout: 0.2        # dropout of the mlp head
-  flips: auto              # none, mirror or all; auto keeps those that do not hurt the probe's accuracy
+  flips: auto              # none, mirror or all; auto keeps those that are safe for every class
   shift: auto              # largest random shift, as a proportion of the image's side
+  augment: []              # torchvision transforms, such as [TrivialAugmentWide, {ColorJitter: {brightness: 0.2}}]
   precision: auto          # of training's arithmetic: float32, or bfloat16 where it is faster
   deterministic: true      # false lets a GPU pick faster kernels whose results vary
 

@@ -40,7 +40,7 @@ from calitune.pipeline.params import Params, parse_params
 from calitune.pipeline.stage import main_of, stage_names
 from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
-from calitune.project.default_backbone import choose_backbone
+from calitune.project.defaults import choose_backbone, choose_size
 from calitune.reporting.findings import Finding, worded
 from calitune.reporting.terminal import answer_text
 
@@ -87,7 +87,7 @@ def fit(
     gets bundle/, report.html and suspects.csv. `params` are changes to the defaults, such as
     {"finetune.epochs": 2}. `corrections` is a file or DataFrame like corrections.csv.
     `unlabelled` is a folder of images without labels; where `corrections` labels some of them,
-    `source` may be None. With `minutes`, the backbone, the image size and the epochs are chosen
+    `source` may be None. With `minutes`, the image size and the epochs are chosen
     to fit that time, as by `calitune plan`. `verbose` prints what the pipeline would.
     """
     started = time.perf_counter()
@@ -114,12 +114,15 @@ def fit(
     backbone, notes = choose_backbone(settings, given)
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    changes |= backbone  # in place, so that advice repeats the choice
-    params, settings = params | backbone, _settings(source, changes)
+    with advising(you):
+        size, said = choose_size(settings, given, frame) if minutes is None else ({}, [])
+    changes |= backbone | size  # in place, so that advice repeats the choice
+    params, settings = params | backbone | size, _settings(source, changes)
 
     stream = sys.stdout if verbose else None
     with advising(you), progress.shown(stream), _scratch_in(out) as scratch:
         workspace = Workspace(scratch, is_project=False, frame=frame, corrections=table)
+        progress.say("".join(said))
         if minutes is not None:
             plan = make_plan(settings, Budget(minutes, started, given=given), workspace)
             progress.say("\n".join(plan.reasons))
@@ -131,6 +134,7 @@ def fit(
         summary = read_json(workspace / paths.SUMMARY)
         findings = read(list[AnyFacts], workspace / paths.FACTS)
         answer = answer_text(Evaluation.load(workspace / paths.DETAILS), findings)
+        answer = "\n".join([answer, *said])
         kept = _publish(workspace, out)
     if kept:
         warnings.warn(kept, stacklevel=2)

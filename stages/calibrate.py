@@ -8,21 +8,21 @@ from calitune.bundle import write_bundle
 from calitune.core import paths, progress
 from calitune.core.workspace import Workspace
 from calitune.decisions.fitting import complete, scale_temperature
-from calitune.decisions.stored import better_regime
+from calitune.evaluation.shipping import regime_to_ship
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 
 
 def main(params: Params, workspace: Workspace) -> None:
     calibrations = {}
-    for regime in paths.REGIMES:
-        val = workspace.logits(regime, "val")
+    vals = {regime: workspace.logits(regime, "val") for regime in paths.REGIMES}
+    for regime, val in vals.items():
         scaled = scale_temperature(val, params.decision)
         calibrations[regime] = complete(scaled, val, regime)  # thresholds for the new probabilities
         calibrations[regime].save(workspace / paths.calibration(regime))
         progress.say(f"{regime}: temperature {scaled.temperature:.3f}")
 
-    bundled = better_regime(calibrations)
+    bundled = regime_to_ship(calibrations, vals)
     write_bundle(
         workspace / paths.BUNDLE,
         workspace / paths.model(bundled),

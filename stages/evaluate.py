@@ -5,6 +5,7 @@ import numpy as np
 from calitune.bundle import open_bundle, read_statistics, unfamiliar_in_validation
 from calitune.checks.audit import audit_labels
 from calitune.checks.diagnosis import SavedResults, diagnose
+from calitune.checks.resolution import about_resolution
 from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
 from calitune.core.facts import AnyFacts, Facts
@@ -14,7 +15,7 @@ from calitune.core.records import read, write
 from calitune.core.tables import write_table
 from calitune.core.workspace import Workspace
 from calitune.dataset.census import Census
-from calitune.decisions.stored import Calibration, better_regime
+from calitune.decisions.stored import Calibration
 from calitune.evaluation.run import evaluate_run
 from calitune.familiarity.drift import Drift
 from calitune.finetune.stored import Changes
@@ -26,10 +27,13 @@ from calitune.reporting.terminal import details_text
 
 
 def main(params: Params, workspace: Workspace) -> None:
-    of_data = Census.load(workspace / paths.CENSUS).findings
-    write(workspace / paths.COPIES, [each for each in of_data if each.code == "near_duplicates"])
+    census = Census.load(workspace / paths.CENSUS)
+    write(
+        workspace / paths.COPIES,
+        [each for each in census.findings if each.code == "near_duplicates"],
+    )
     earlier = [
-        *of_data,
+        *census.findings,
         *read(list[AnyFacts], workspace / paths.SELF_TRAINING),
         *check_labels(workspace),
         *check_finetune(workspace),
@@ -37,11 +41,12 @@ def main(params: Params, workspace: Workspace) -> None:
     calibrations = {r: Calibration.load(workspace / paths.calibration(r)) for r in paths.REGIMES}
     val = {name: workspace.logits(name, "val") for name in paths.REGIMES}
     test = {name: workspace.logits(name, "test") for name in paths.REGIMES}
-    unfamiliar = find_unfamiliar(workspace, better_regime(calibrations))
+    unfamiliar = find_unfamiliar(workspace)
     learnt = set(workspace.pool().split.subjects)
     evaluation, findings = evaluate_run(
         calibrations, val, test, params.calibration, earlier, *unfamiliar, learnt
     )
+    findings += about_resolution(evaluation, census)
 
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
     write_json(workspace / paths.SUMMARY, summary)
@@ -78,12 +83,12 @@ def check_finetune(workspace: Workspace) -> list[Facts]:
 
 
 def find_unfamiliar(
-    workspace: Workspace, regime: str
+    workspace: Workspace,
 ) -> tuple[np.ndarray | None, np.ndarray | None, Drift | None]:
     """The unfamiliar held-out rows, the unfamiliar validation rows, and the held-out drift."""
     folder = workspace / paths.BUNDLE
     bundle = open_bundle(folder)
-    statistics = read_statistics(folder, bundle)
+    regime, statistics = bundle.provenance.regime, read_statistics(folder, bundle)
     if statistics is None:
         return None, None, None
     held_out = statistics.novelty(workspace.features(regime, "test"))

@@ -23,7 +23,7 @@ def main(params: Params, workspace: Workspace) -> None:
     pretrained = Classifier.create(params.model, workspace.dataset(), params.seed).place()
     cache = workspace.between_runs(paths.FEATURE_CACHE)
     pool, unlabelled = workspace.pool(), workspace.unlabelled()
-    probe = train_probe(pretrained, pool, params.model.features, cache)
+    probe = train_probe(pretrained, pool, params.model.features, cache, params.model.pooling)
     probe, learnt = try_self_training(probe, pool, unlabelled, params.model.self_training, cache)
 
     learnt.save(workspace)

@@ -20,14 +20,12 @@ from calitune.reporting.terminal import closing_text
 def main(params: Params, workspace: Workspace) -> None:
     evaluation, held_out = Evaluation.load(workspace / paths.DETAILS), workspace.split("test")
     heatmaps = Heatmaps.load(workspace / paths.heatmaps(evaluation.bundled))
-    assert evaluation.shipped is not None
-    shown = evaluation.shipped.mistakes
     sheet = workspace / paths.CONTACT_SHEET
     run = Contents(
         evaluation=evaluation,
         findings=read(list[AnyFacts], workspace / paths.FACTS),
         held_out=held_out,
-        heatmaps=heatmaps.overlays(held_out.images, shown.row, shown.predicted),
+        heatmaps=heatmaps.overlays(held_out.images),
         params=dotted(params.model_dump()),
         census=Census.load(workspace / paths.CENSUS),
         history=workspace.history(),

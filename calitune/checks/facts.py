@@ -4,6 +4,7 @@ from typing import Literal
 
 from calitune.core.facts import Facts
 from calitune.core.records import Settings
+from calitune.core.shape import Size
 from calitune.core.task import TaskName
 
 
@@ -13,6 +14,13 @@ class SuspectLabels(Facts):
     wrong: int
     most: int  # the high estimate, by confident learning, for classes that look alike
     table: str  # where the suspects are listed
+
+
+class ImagesShrunk(Facts):
+    own: Size
+    size: Size
+    balanced_accuracy: float  # on validation
+    advice: Settings
 
 
 class FeatureDrift(Facts):

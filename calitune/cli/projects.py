@@ -12,7 +12,6 @@ from typer import Argument, Option
 from calitune.cli.options import Minutes, Overrides
 from calitune.cli.tools import show_plan
 from calitune.core import paths
-from calitune.core.errors import CalituneError
 from calitune.core.user_files import new_folder
 
 
@@ -31,11 +30,6 @@ def init(
     from calitune.project import git
     from calitune.project.init import create_project
 
-    if minutes is not None and not data:
-        raise CalituneError(
-            "--minutes compares models on labelled images. Leave it out, and run "
-            "`calitune plan --minutes N --apply` once you have labelled some."
-        )
     for note in create_project(folder, data, table, overrides or [], unlabelled):
         print(note)
     if minutes is not None:

@@ -7,7 +7,7 @@ import math
 import shlex
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from importlib import import_module
 from itertools import compress
 from pathlib import Path
@@ -17,6 +17,7 @@ from typer import Option
 
 from calitune.cli.options import AsJson, Minutes, Overrides
 from calitune.core import paths
+from calitune.core.callers import as_typed
 from calitune.core.errors import CalituneError
 from calitune.core.files import to_json
 from calitune.core.user_files import output_file
@@ -34,9 +35,6 @@ Chart = Annotated[Path, Option(help="The chart to write: .png, .svg or .pdf.")]
 def plan(
     minutes: Minutes = None,
     apply: Annotated[bool, Option("--apply", help="Write the choice into params.yaml.")] = False,
-    candidate: Annotated[
-        list[str] | None, Option(help="One more backbone to race, such as timm:convnext_small.")
-    ] = None,
     max_ms: Annotated[
         float, Option(min=0, show_default=False, help="Most milliseconds per image to allow.")
     ] = math.inf,
@@ -48,10 +46,10 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Choose what to run, with reasons, a time estimate and the command."""
-    if minutes is None and (candidate or max_ms != math.inf):
-        raise CalituneError("--candidate and --max-ms belong to a race: give --minutes too.")
+    if minutes is None and max_ms != math.inf:
+        raise CalituneError("--max-ms bounds the size that a time buys: give --minutes too.")
     started = time.perf_counter()
-    show_plan(started, minutes, overrides, apply, candidate or [], max_ms, domain, as_json)
+    show_plan(started, minutes, overrides, apply, max_ms, domain, as_json)
 
 
 def show_plan(
@@ -59,27 +57,23 @@ def show_plan(
     minutes: float | None,
     overrides: Sequence[str] | None,
     apply: bool,
-    candidates: Sequence[str] = (),
     max_ms: float = math.inf,
     domain: str | None = None,
     as_json: bool = False,
 ) -> None:
     overrides = overrides or []
-    # A race prepares the images afresh.
     params, workspace = _open(overrides, needs_data=minutes is None)
     if minutes is not None and not math.isfinite(minutes):
         raise CalituneError(f"--minutes is {minutes}; it accepts a number from 0.")
-    for name in candidates:  # a misspelt one is refused by the schema, before anything is timed
-        _open([f"model.backbone={name}"], needs_data=False)
     startup = _time_a_startup()
     from calitune.planning.plan import Budget, make_plan
     from calitune.project.parameters import write_values
 
     given = dict(item.split("=", 1) for item in overrides)
     limit = math.inf if minutes is None else minutes
-    budget = Budget(limit, started, max_ms, candidates, given, startup)
+    budget = Budget(limit, started, max_ms, given, startup)
     result = make_plan(params, budget, workspace, domain)
-    planned = {key: "null" if value is None else value for key, value in result.overrides.items()}
+    planned = {key: as_typed(value) for key, value in result.overrides.items()}
     assignments = [f"{key}={value}" for key, value in (given | planned).items()]
     command = " ".join(["dvc exp run", *(f"-S {shlex.quote(each)}" for each in assignments)])
     if apply:
@@ -87,10 +81,6 @@ def show_plan(
     if as_json:
         print(to_json(asdict(result) | {"command": "dvc repro" if apply else command}))
         return
-    if minutes is not None:
-        headers = ["backbone", "px", "images", "score", "NLL", "ms", "epochs", "seconds"]
-        formats = ["", "", "", ".1%", ".3f", ".1f", "", ".0f"]
-        print(_table(headers, map(astuple, result.candidates), formats), end="\n\n")
     print(f"Recommended: {result.strategy}", *(f"- {why}" for why in result.reasons), sep="\n")
     print(
         f"The run takes about {result.total_seconds / 60:.1f} minutes, of which "

@@ -26,6 +26,7 @@ class Caller:
     where_to_set = "in params.yaml, or give them to `dvc exp run`"
     how_to_correct = f"in {paths.CORRECTIONS}"
     label_more = "label images with `calitune label`, or with `calitune next` in a spreadsheet"
+    how_to_plan = "run `calitune plan --minutes N --apply`, or change that size in params.yaml"
 
     @property
     def name(self) -> str:
@@ -68,6 +69,7 @@ class FitCaller(Caller):
     where_to_set = "in the call of `fit`"
     how_to_correct = "in a table that you pass as `corrections=`"
     label_more = "pass labels as `corrections=`, with `picked` set to random where they were"
+    how_to_plan = "pass `minutes=`, or another size in `params=`"
 
     @property
     def name(self) -> str:

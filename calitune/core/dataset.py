@@ -5,6 +5,7 @@ from typing import Annotated, Final, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from calitune.core.records import Record, Versioned
+from calitune.core.shape import Size
 from calitune.core.task import Task, TaskName, task_named
 
 SPLITS = ("train", "val", "test")
@@ -27,12 +28,14 @@ class Levels(Record):
     darkest: float  # of any one image, outliers aside
     brightest: float
     least_contrast: float
+    # Per band, where small marks lie far outside the window: the range that is then kept.
+    extremes: list[ValueRange] | None = None
 
 
 class Preprocessing(Record):
-    """How a file becomes a square uint8 picture, in training and in prediction alike."""
+    """How a file becomes a uint8 picture, in training and in prediction alike."""
 
-    size: PositiveInt
+    size: Size  # as it is stored, which a network may enlarge
     fit: Literal["squash", "pad", "crop"]
     white: PositiveInt = 65535  # under the window `bits`, the value that becomes 255
     bands: list[PositiveInt] | None = None
@@ -61,10 +64,12 @@ class Preprocessing(Record):
 class DatasetInfo(Versioned):
     """Classes and preprocessing, from the training images alone so that no held-out data leaks."""
 
-    FORMAT = 3
+    FORMAT = 4
 
     classes: list[str] = Field(min_length=2)
     preprocessing: Preprocessing
+    # That the network sees. By default it is the stored size.
+    input_size: Size = Field(default_factory=lambda values: values["preprocessing"].size)
     folds: NonNegativeInt = 0  # of the cross-validation; 0 where one validation split is used
     task_name: TaskName = "single"
 

@@ -24,6 +24,12 @@ class Outputs(Labelled):
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
 
+    def least_nll(self) -> float:
+        """The mean NLL at the best of a grid of temperatures: for ranking trials, in any task."""
+        return float(
+            min(self.nll(temperature).mean() for temperature in np.geomspace(0.05, 20, 121))
+        )
+
     def hits(self) -> np.ndarray:
         return self.task.hits(self.logits, self.targets)
 

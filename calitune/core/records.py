@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, JsonValue, TypeAdapter, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
 
 from calitune.core.errors import CalituneError
@@ -13,7 +13,7 @@ from calitune.core.files import read_json, write_json
 Value = TypeVar("Value")
 
 # Parameters with each `auto` resolved, kept only to be shown.
-Settings = dict[str, bool | int | float | str | list[str]]
+Settings = dict[str, JsonValue]
 
 
 class Record(BaseModel):

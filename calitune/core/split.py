@@ -29,7 +29,7 @@ IMAGES = "images.npy"
 ROWS = "rows.npz"
 CONTENT_DIGITS = 32  # hexadecimal
 
-# Each is (size, size, 3) uint8. Prepared ones are views of a mapped file, read only when used.
+# Each is (height, width, 3) uint8. Prepared ones are views of a mapped file, read only when used.
 Pictures = Sequence[np.ndarray] | np.ndarray
 
 
@@ -155,7 +155,7 @@ class Split(Labelled):
         return Split([self.images[index] for index in indices], self.targets[indices], rows)
 
     def batch(self, indices: np.ndarray | None = None) -> np.ndarray:
-        """The pictures of these rows, or of all, in memory: (n, size, size, 3)."""
+        """The pictures of these rows, or of all, in memory: (n, height, width, 3)."""
         rows = range(len(self)) if indices is None else indices
         return np.stack([self.images[index] for index in rows])
 

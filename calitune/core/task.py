@@ -141,6 +141,14 @@ def strata(targets: np.ndarray) -> np.ndarray:
     return np.where(present.any(axis=1), commonness.argmin(axis=1), targets.shape[1])
 
 
+def in_turns(rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """`rows` reordered: the first of each class, then the second of each, and so on."""
+    by_class = np.argsort(classes, kind="stable")
+    turns = np.empty(len(rows), int)
+    turns[by_class] = np.arange(len(rows)) - classes[by_class].searchsorted(classes[by_class])
+    return np.asarray(rows[np.argsort(turns, kind="stable")])
+
+
 def as_flags(values: ArrayLike, name: str) -> np.ndarray:
     """Validate multi-label targets as a matrix of 1, 0 and UNKNOWN. NaN becomes UNKNOWN."""
     matrix = as_matrix(values, name)

@@ -13,6 +13,7 @@ from calitune.core.errors import abridge
 from calitune.core.facts import AnyFacts
 from calitune.core.files import atomic
 from calitune.core.records import Record
+from calitune.core.shape import Size
 from calitune.core.split import Split
 from calitune.core.task import Task, TaskName
 from calitune.dataset.entries import Entry, Relabelled, Skipped, by_key
@@ -25,7 +26,8 @@ SIDE, GAP, CAPTION = 112, 4, 22  # pixels on the sheet
 class Census(Record):
     classes: list[str]
     counts: dict[str, list[int]]  # split -> images of each class
-    image_size: int
+    image_size: Size  # that the network sees
+    own_size: Size | None = None  # of a typical training image
     fit: str
     grouped: bool
     skipped: list[Skipped]
@@ -47,7 +49,7 @@ def count_images(entries: Sequence[Entry], info: DatasetInfo) -> Census:
         task_name=info.task_name,
         counts={split: [counts[split, name] for name in info.classes] for split in splits},
         images={split: sizes[split] for split in splits},
-        image_size=info.preprocessing.size,
+        image_size=info.input_size,
         fit=info.preprocessing.fit,
         grouped=any(entry.group for entry in entries),
         skipped=[],
@@ -99,7 +101,10 @@ def write_contact_sheet(path: Path, pool: Split, task: Task) -> None:
         pen.text((GAP, row * row_height + GAP), caption, "black", font)
         has_it = flags[:, label] == 1
         for place, index in enumerate(_evenly_spaced(np.flatnonzero(has_it), SHEET_COLUMNS)):
-            picture = Image.fromarray(pool.images[index]).resize((SIDE, SIDE))
+            picture = Image.fromarray(pool.images[index])
+            picture = picture.resize(
+                [max(1, side * SIDE // max(picture.size)) for side in picture.size]
+            )
             sheet.paste(picture, (GAP + place * (SIDE + GAP), row * row_height + CAPTION))
     with atomic(path) as scratch:
         sheet.save(scratch, "JPEG", quality=88)

@@ -4,10 +4,8 @@ None of it depends on the answers for unlabelled images, so labelling reuses it 
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median_low
 
 import numpy as np
 
@@ -17,18 +15,15 @@ from calitune.core.facts import Facts
 from calitune.core.split import Pictures
 from calitune.dataset.corrections import Corrections
 from calitune.dataset.entries import Entry, Listing, Skipped, by_key, of_split
-from calitune.dataset.params import MIN_AUTO_SIZE, DataParams
+from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
-from calitune.dataset.pixels.images import short_side
 from calitune.dataset.related.groups import describe_groups, find_groups
+from calitune.dataset.sizes import Sizes, sizes_of
 from calitune.dataset.sources.unlabelled import PREFIX
 from calitune.dataset.splits import Splits, assign_splits, hold_out_val, part_scarce_groups
 from calitune.dataset.store import DecodedImages, rows_of, write_store
 from calitune.dataset.tasks import labelling_for
-from calitune.dataset.units import rank
 from calitune.dataset.unlabelled import tie_to_splits
-
-SIZE_SAMPLE = 500  # headers read for the typical size
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,7 @@ class Decoded:
     given: set[str | None]  # the splits that the source made itself
     unlabelled: list[Entry]  # answered or not; with a split where that is settled
     about_groups: list[str]  # in words
+    sizes: Sizes
     preprocessing: Preprocessing
     images: DecodedImages
     unreadable: list[Skipped]
@@ -60,7 +56,7 @@ def decode(
 
     # The size needs the splits, which need the pictures. So it first comes from every image that
     # may train, and in the rare case that the training images give another we decode again.
-    size = _image_size([entry for entry in listed if entry.is_trainable] or unlabelled, params)
+    size = sizes_of([entry for entry in listed if entry.is_trainable] or unlabelled, params).stored
     draft = Preprocessing(size=size, **params.model_dump(include={"fit", "bands", "window"}))
     images = DecodedImages(scratch / "pixels", listed + unlabelled, draft, cache)
     unreadable = [file for file in images.unreadable if file.id not in corrections.left_out]
@@ -83,10 +79,10 @@ def decode(
 
     training = of_split("train", corrections.apply(splits.entries))
     training = training or [entry for entry in unlabelled if entry.split != "test"]
-    if (size := _image_size(training, params)) != draft.size:
-        images = DecodedImages(scratch / "pixels", read, draft.replace(size=size), cache)
+    if (sizes := sizes_of(training, params)).stored != draft.size:
+        images = DecodedImages(scratch / "pixels", read, draft.replace(size=sizes.stored), cache)
     preprocessing, said = images.preprocessing(training), describe_groups(groups, params)
-    decoded = Decoded(splits, given, unlabelled, said, preprocessing, images, unreadable, {})
+    decoded = Decoded(splits, given, unlabelled, said, sizes, preprocessing, images, unreadable, {})
     pictures = stored_pictures(unlabelled, decoded, scratch / "unlabelled") if unlabelled else []
     return replace(decoded, pictures={e.id: pictures[row] for row, e in enumerate(unlabelled)})
 
@@ -102,17 +98,6 @@ def stored_pictures(entries: Sequence[Entry], decoded: Decoded, folder: Path) ->
     pictures = decoded.images.pictures(entries, decoded.preprocessing)
     size, no_targets = decoded.preprocessing.size, np.zeros(len(entries))
     return write_store(folder, pictures, size, no_targets, rows_of(entries, [])).images
-
-
-def _image_size(training: Sequence[Entry], params: DataParams) -> int:
-    if params.image_size != "auto":
-        return params.image_size
-    sides = []
-    for entry in sorted(training, key=lambda entry: rank(entry.id, 0))[:SIZE_SAMPLE]:
-        with suppress(CalituneError):  # decoding names every unreadable file
-            sides.append(short_side(entry.image))
-    typical = median_low(sides or [MIN_AUTO_SIZE])
-    return min(max(typical, MIN_AUTO_SIZE), params.max_auto_size)
 
 
 def refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams) -> None:

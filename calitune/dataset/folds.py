@@ -16,7 +16,7 @@ from calitune.dataset.entries import Entry, by_key, labels_among, of_split
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import ranked_units
 
-AUTO_FOLDS = 5
+AUTO_FOLDS = 3  # each costs a whole fine-tune, and five calibrate no better
 ENOUGH_VALIDATION = 200  # rows or groups
 ATTEMPTS = 20  # orders to try, since greedy assignment can fail on groups of mixed classes
 

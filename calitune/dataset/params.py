@@ -15,8 +15,9 @@ from calitune.core.params import (
     Text,
     or_auto,
 )
+from calitune.core.shape import LONGEST
+from calitune.core.work import SMALLEST_SIDE
 
-MIN_AUTO_SIZE = 64
 MAX_IMAGE_SIZE = 1024
 MAX_FOLDS = 20
 _OTHER = "(any|group)"  # the levels of data.layout besides the class and the split
@@ -45,6 +46,15 @@ def _keyword_or_pattern(text: str | None) -> str:
     raise ValueError
 
 
+def _height_and_width(sides: list[int]) -> list[int]:
+    if len(sides) != 2 or sides[0] * sides[1] > MAX_IMAGE_SIZE**2:
+        raise ValueError
+    return sides
+
+
+HeightAndWidth = Annotated[
+    list[Annotated[int, Field(ge=16, le=LONGEST)]], AfterValidator(_height_and_width)
+]
 Names = list[Text]
 Band = Annotated[int, Field(ge=1, strict=True)]
 Bands = Annotated[list[Band], AfterValidator(_one_or_three)]
@@ -78,10 +88,11 @@ class DataParams(Section):
     )
     subgroup_columns: Names = Field(default=[], description="a list of columns: [site, sex]")
     class_names: Names | None = Field(default=None, description="a list of names, or null")
-    image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] | Auto = or_auto(
-        f"a whole number from 16 to {MAX_IMAGE_SIZE}"
+    image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] | HeightAndWidth | Auto = or_auto(
+        f"a whole number from 16 to {MAX_IMAGE_SIZE}, [height, width] of at most that square's area"
     )
-    max_auto_size: Annotated[int, Field(ge=MIN_AUTO_SIZE, le=MAX_IMAGE_SIZE)] = 224
+    keep_shape: Switch = True
+    max_auto_size: Annotated[int, Field(ge=SMALLEST_SIDE, le=MAX_IMAGE_SIZE)] = 224
     fit: Literal["squash", "pad", "crop"] = "squash"
     bands: Bands | None = Field(
         default=None, description="null, or one or three band numbers from 1, such as [4, 3, 2]"

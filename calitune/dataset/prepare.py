@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from calitune.core import paths, progress
-from calitune.core.callers import caller
+from calitune.core.callers import as_typed, caller
 from calitune.core.dataset import SPLITS, DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import scratch_folder
@@ -214,6 +214,7 @@ def _decode_and_split(
     info = DatasetInfo(
         classes=list(task.classes),
         preprocessing=preprocessing,
+        input_size=decoded.sizes.input,
         folds=folds.count,
         task_name=task.name,
     )
@@ -221,6 +222,7 @@ def _decode_and_split(
     auto = " (auto)" if params.image_size == "auto" else ""
     counts = Counter(label for entry in entries for label in entry.labels)
     census = census.replace(
+        own_size=(own := decoded.sizes.own),
         skipped=[
             *listing.skipped,
             *decoded.unreadable,
@@ -237,7 +239,8 @@ def _decode_and_split(
         ],
         relabelled=list(corrections.relabelled.values()),
         choices=[
-            f"image_size: {preprocessing.size}{auto}, fit: {params.fit}",
+            f"image_size: {as_typed(info.input_size.plain())}{auto}, fit: {params.fit}"
+            + f"; the images come at about {own}" * (own != info.input_size),
             *listing.choices,
             *labelling.choices(entries, task.classes, asked),
             *_window_choices(preprocessing, any(file.kind for file in properties.values())),
@@ -330,7 +333,8 @@ def _window_choices(preprocessing: Preprocessing, has_deep: bool) -> Iterator[st
         for kind, levels in preprocessing.levels.items():
             windows = [f"[{low:.6g}, {high:.6g}]" for low, high in levels.windows]
             shown = windows[0] if len(set(windows)) == 1 else ", ".join(windows)
-            yield f"window: {shown} (auto, for {kind})"
+            marks = "; small marks lie far outside it, so values there are compressed, not cut off"
+            yield f"window: {shown} (auto, for {kind}){marks * bool(levels.extremes)}"
     elif preprocessing.window == "bits":
         if has_deep:
             yield f"Images of more than 8 bits are scaled so that {preprocessing.white} is white."

@@ -19,6 +19,7 @@ from calitune.core import progress
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic, sha256
+from calitune.core.shape import Shape
 from calitune.core.split import CONTENT_DIGITS, IMAGES, ROWS, SUBGROUP, Split, content_of
 from calitune.dataset.entries import Entry, Skipped, by_key
 from calitune.dataset.pixels.cache import DecodedCache
@@ -138,9 +139,13 @@ def _digest_of_bytes(image: Source) -> str:
 
 
 def write_store(
-    folder: Path, pictures: Iterable[np.ndarray], size: int, targets: np.ndarray, rows: pd.DataFrame
+    folder: Path,
+    pictures: Iterable[np.ndarray],
+    size: Shape,
+    targets: np.ndarray,
+    rows: pd.DataFrame,
 ) -> Split:
-    header = {"descr": "|u1", "fortran_order": False, "shape": (len(rows), size, size, 3)}
+    header = {"descr": "|u1", "fortran_order": False, "shape": (len(rows), *size, 3)}
     arrays: Any = Split([], targets, rows).row_arrays()
     with atomic(folder) as scratch:
         scratch.mkdir()

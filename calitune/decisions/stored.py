@@ -1,6 +1,5 @@
 """The stored calibration: a model's temperature and thresholds, as fitted on validation."""
 
-from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -125,8 +124,3 @@ class Calibration(Versioned):
         """The same rule and targets on the model's raw probabilities."""
         thresholds = self.uncalibrated_thresholds
         return self.replace(temperature=1.0, offsets=None, scales=None, thresholds=thresholds)
-
-
-def better_regime(calibrations: Mapping[str, Calibration]) -> str:
-    """The regime with the lowest calibrated validation NLL. A tie goes to the probe."""
-    return min(calibrations, key=lambda regime: (calibrations[regime].val_nll, regime != "probe"))

@@ -63,7 +63,7 @@ class _Embedder(nn.Module):
 
 
 def export_onnx(folder: Path, target: Path, details: bool = False) -> Bundle:
-    """The graph maps `images`, uint8 (N, size, size, 3), to `probabilities` (N, K)."""
+    """The graph maps `images`, uint8 (N, height, width, 3), to `probabilities` (N, K)."""
     bundle, model = open_bundle(folder), Classifier.load(folder, read_card(folder))
     scorer = Scorer(model, read_statistics(folder, bundle))
     write_graph(target, trace_network(model, bundle), model.embed, scorer, bundle, details)
@@ -112,7 +112,7 @@ def write_graph(
 
 
 def _noise(bundle: Bundle, count: int) -> Tensor:
-    shape = (count, bundle.preprocessing.size, bundle.preprocessing.size, 3)
+    shape = (count, *bundle.preprocessing.size, 3)
     return torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
 
 

@@ -30,6 +30,7 @@ from calitune.core.errors import CalituneError, reason
 from calitune.core.files import sha256
 from calitune.core.outputs import Outputs, load_features
 from calitune.core.pool import Pool
+from calitune.core.shape import Shape
 from calitune.core.workspace import Workspace
 from calitune.decisions.fitting import fit_calibration
 from calitune.deployment.export import quietly, trace_network, write_graph
@@ -196,7 +197,7 @@ def _quantise(network: onnx.ModelProto, model: Classifier, training: Training) -
     for proportion in FLOAT_PROPORTIONS:
         quantised = _quantised_graph(network, pictures, proportion)
         session = open_session(quantised.SerializeToString())
-        batches = batches_of(pool.split.images, batch_size(pictures.shape[1]))
+        batches = batches_of(pool.split.images, batch_size(Shape.of(pictures.shape[1:])))
         features = np.concatenate([session.run(None, {"images": x})[0] for x in batches])
         correction, val = _fit_correction(model, features, training)
         error = np.linalg.norm(val.logits - exact) / np.linalg.norm(exact - exact.mean(0))
@@ -209,7 +210,9 @@ def _quantise(network: onnx.ModelProto, model: Classifier, training: Training) -
 
 class _Batches(CalibrationDataReader):
     def __init__(self, pictures: np.ndarray) -> None:
-        self.feeds = ({"images": x} for x in batches_of(pictures, batch_size(pictures.shape[1])))
+        self.feeds = (
+            {"images": x} for x in batches_of(pictures, batch_size(Shape.of(pictures.shape[1:])))
+        )
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self.feeds, None)

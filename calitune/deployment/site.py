@@ -31,7 +31,7 @@ from calitune.evaluation.run import evaluate_model
 from calitune.evaluation.stored import Evaluation
 from calitune.familiarity.drift import Drift
 from calitune.familiarity.mahalanobis import taken
-from calitune.network.overlays import overlay
+from calitune.network.overlays import Heatmaps, classes_to_show
 from calitune.pipeline.params import Params, apply_overrides, parse_params
 from calitune.prediction.engine import Engine, Scored, scores_of
 from calitune.prediction.predictor import load_engine
@@ -43,7 +43,7 @@ SETTLED = (
     *("seed", "model", "finetune", "data.source", "data.image_size", "data.fit", "data.bands"),
     *("data.window", "data.val_fraction", "data.test_fraction", "data.split_seed"),
     *("data.split_by", "data.held_out", "data.folds", "data.task", "data.unlabelled"),
-    "data.max_auto_size",
+    *("data.max_auto_size", "data.keep_shape"),
 )
 
 
@@ -156,15 +156,19 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
             )
 
 
-def _mistake_heatmaps(engine: Engine, site: Site, evaluation: Evaluation) -> dict[int, np.ndarray]:
+def _mistake_heatmaps(
+    engine: Engine, site: Site, evaluation: Evaluation
+) -> dict[int, tuple[np.ndarray, int]]:
     """By row, heatmaps of the mistakes that the report shows."""
     assert evaluation.shipped is not None
     mistakes = evaluation.shipped.mistakes
     if not engine.has_gradients or not mistakes.row:
         return {}
-    pictures = site.split.batch(np.array(mistakes.row))
-    heat = engine.heat(pictures, np.array(mistakes.predicted))
-    return dict(zip(mistakes.row, map(overlay, pictures, heat), strict=True))
+    rows = np.array(mistakes.row)
+    labels = classes_to_show(site.outputs)[rows]
+    return Heatmaps(rows, labels, engine.heat(site.split.batch(rows), labels)).overlays(
+        site.split.images
+    )
 
 
 def site_json(result: SiteResult) -> str:

@@ -10,7 +10,7 @@ from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN
 from calitune.decisions.decide import decide
 from calitune.decisions.rules import MostProbable
-from calitune.decisions.stored import Calibration, better_regime
+from calitune.decisions.stored import Calibration
 from calitune.evaluation import findings as found
 from calitune.evaluation.comparison import compare, compare_models
 from calitune.evaluation.forecasts import reliability, risk_coverage
@@ -24,6 +24,7 @@ from calitune.evaluation.shipped import (
     measure_shipped,
     score_decisions,
 )
+from calitune.evaluation.shipping import regime_to_ship
 from calitune.evaluation.stored import (
     OUTSIDE,
     Assessment,
@@ -67,7 +68,7 @@ def evaluate_run(
         raise CalituneError("every label of every held-out image is unknown.")
     same_as = _repeats(calibrations, val, test)
     models = {name: each for name, each in calibrations.items() if name not in same_as}
-    bundled = better_regime(models)
+    bundled = regime_to_ship(models, val)
     assessed = {
         name: assess(calibration, val.get(name), test.get(name), settings)
         for name, calibration in models.items()

@@ -66,7 +66,7 @@ def learning_rate_factor(model: nn.Module, policy: Policy, steps: float) -> floa
 def check_batch_size(model: nn.Module, policy: Policy, batch_size: int) -> None:
     if uses_batch_statistics(model, policy) and batch_size < 2:
         raise CalituneError(
-            "finetune.bn_policy train needs a finetune.batch_size of 2 or more. "
+            "finetune.bn_policy train needs a finetune.batch_size of 2 or more for each process. "
             "For tiny batches use frozen or groupnorm."
         )
 
@@ -77,7 +77,7 @@ def prepare(
     """Re-estimate the statistics of `stages`, or swap in GroupNorm. True if features changed."""
     if not policy.before_first_step or not batch_norms(model):
         return False
-    sample = training.sample(max(16, SAMPLE_PIXELS // model.card.backbone.size**2))
+    sample = training.sample(max(16, SAMPLE_PIXELS // model.size.area))
     images = send(sample.batch(), model.device)
     if policy.before_first_step == "convert to GroupNorm":
         convert_to_groupnorm(model, images)
@@ -89,10 +89,12 @@ def prepare(
 
 
 def frozen_parameters(model: nn.Module, policy: Policy) -> set[Tensor]:
-    """The BatchNorm scales and shifts that stay frozen, even in a backbone stage that trains."""
+    """Every kind of norm layer's scales and shifts, if they stay frozen while a stage trains."""
     if policy.trains_scale_and_shift:
         return set()
-    return {parameter for norm in batch_norms(model).values() for parameter in norm.parameters()}
+    # By name, since libraries have classes of their own for LayerNorm and its kin.
+    norms = (m for m in model.modules() if isinstance(m, BatchNorm) or "Norm" in type(m).__name__)
+    return {p for norm in norms for p in norm.parameters(recurse=False) if p.squeeze().ndim <= 1}
 
 
 def set_training_mode(model: nn.Module, policy: Policy) -> None:

@@ -85,7 +85,9 @@ def train(
             line = f"epoch {epoch}/{recipe.epochs}: train loss {loss:.3f}, accuracy {accuracy:.1%}"
             history = list(done.history)
             if val is not None:
-                val_features = features_of(model, val.images)
+                # Only the last epoch's logits are kept, so the others take training's precision.
+                with trainer.autocast(enabled=epoch < recipe.epochs):
+                    val_features = features_of(model, val.images)
                 val_loss, val_accuracy = _scores(model, val_features, val, recipe)
                 figures = {"train_loss": loss, "train_accuracy": accuracy}
                 figures |= {"val_loss": val_loss, "val_accuracy": val_accuracy}
@@ -109,7 +111,7 @@ def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
     keeps_head = recipe.head_init == "probe"
     features_changed = batchnorm.prepare(model, recipe.policy, training, first_stages, keeps_head)
     if features_changed and keeps_head:
-        model, _ = solve_probe(model, pool_features(model, pool), pool, model.card.features)
+        model, *_ = solve_probe(model, pool_features(model, pool), pool, model.card.features)
     solved = model.head
     if recipe.head == "mlp":
         model.replace_head(recipe.head_width, recipe.head_dropout)
@@ -118,7 +120,7 @@ def starting_model(probe: Classifier, recipe: Recipe, pool: Pool) -> Classifier:
     if keeps_head:
         assert isinstance(solved, nn.Linear)
         # A ResNet with a head on its last stage was tuned without this.
-        is_plain_resnet = model.card.features == "last" and family_of(probe) is RESNET
+        is_plain_resnet = model.card.is_plain and family_of(probe) is RESNET
         if recipe.label_smoothing and not is_plain_resnet:
             _shrink_logits(solved)
         start_from(model.head, solved)
@@ -158,7 +160,7 @@ def batches(images: int, count: int, seed: int, epoch: int) -> list[tuple[np.nda
 def train_one_epoch(
     trainer: Trainer, training: Split, seed: int, epoch: int, advance: Callable[[], object]
 ) -> tuple[float, float]:
-    """Returns the mean loss, with label smoothing, and the accuracy on the augmented batches."""
+    """Returns the mean loss, without label smoothing, and the accuracy on the augmented batches."""
     recipe, device = trainer.recipe, trainer.model.device
     count = recipe.steps_per_epoch(len(training))
     # Seeded afresh each epoch, so that dropout in a resumed run matches an unbroken run's.

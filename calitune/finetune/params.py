@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from calitune.core.params import Auto, ProportionOrZero, Section, Switch, or_auto
 
@@ -29,5 +29,10 @@ class FinetuneParams(Section):
     head_dropout: ProportionOrZero = 0.2
     flips: Literal["auto", "none", "mirror", "all"] = "auto"
     shift: Annotated[float, Field(ge=0, le=0.5)] | Auto = or_auto("a number from 0 to 0.5")
+    augment: list[str | dict[str, JsonValue]] = Field(
+        default=[],
+        description="a list of torchvision.transforms.v2 transforms, such as "
+        "[TrivialAugmentWide, {ColorJitter: {brightness: 0.2}}]",
+    )
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     deterministic: Switch = True

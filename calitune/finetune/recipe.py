@@ -8,6 +8,7 @@ from typing import Literal
 from torch import nn
 
 from calitune.core.errors import CalituneError
+from calitune.core.work import MANY_IMAGES, usual_epochs
 from calitune.finetune import batchnorm
 from calitune.finetune.augment import FLIPS
 from calitune.finetune.families import family_of
@@ -15,9 +16,8 @@ from calitune.finetune.params import FinetuneParams
 from calitune.network.classifier import Classifier
 from calitune.network.device import choose_device, has_bfloat16
 from calitune.network.norms import batch_norms
+from calitune.network.params import NEEDS_BATCHNORM
 
-MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
-LARGE_SIZE = 128  # pixels; from here on images are like those of pretraining, and need less change
 ENOUGH_FOR_BFLOAT16 = 2**17  # pixels per batch; with fewer, converting weights eats a CPU's gain
 
 
@@ -32,16 +32,11 @@ class Recipe(FinetuneParams):
     shift: float
     precision: Literal["float32", "bfloat16"]
     flips: list[str]  # type: ignore[assignment]
-    fold_epochs: int = 0  # of each fold's run, under cross-validation
-    fold_freeze_stages: int = 0  # only a record, and equal to `freeze_stages`
     self_training: bool = False  # only a record: whether pseudo-labels were trained on
 
     @property
     def policy(self) -> batchnorm.Policy:
         return batchnorm.POLICIES[self.bn_policy]
-
-    def for_folds(self) -> "Recipe":
-        return self.model_copy(update={"epochs": self.fold_epochs})
 
     def steps_per_epoch(self, images: int) -> int:
         """The number of near-equal batches, such that no image is dropped or alone in a batch."""
@@ -68,13 +63,13 @@ def resolve(
     images: int,
     safe_flips: Sequence[str],
     cross_validated: bool = False,
-    size: int | None = None,
+    little_to_gain: bool = False,
 ) -> Recipe:
     """Replace each `auto` in `params`, and keep all else. docs/method.md gives the reasons.
 
-    `size` asks what the recipe would be at another image size than the model's.
+    `little_to_gain` says that the probe is nearly always right, on every class.
     """
-    size = size or model.card.backbone.size
+    size = model.size.side
     values = params.model_dump()
 
     def choose(key: str, value: object) -> None:
@@ -84,20 +79,16 @@ def resolve(
     pretrained, few_images = model.card.pretrained, images < MANY_IMAGES
     choose("bn_policy", batchnorm.automatic_policy(pretrained, images))
     choose("batch_size", 32 if few_images else 64)
-    epochs, fold_epochs = _epochs(model, images, values["batch_size"], size, cross_validated)
-    choose("epochs", epochs)
-    if cross_validated:
-        # Validation must see every value that the user gave, so only an `auto` is cut short.
-        is_cut_short = pretrained and params.epochs == "auto"
-        values["fold_epochs"] = min(epochs, fold_epochs) if is_cut_short else values["epochs"]
-        values["fold_freeze_stages"] = params.freeze_stages
+    epochs = _epochs(model, images, values["batch_size"], cross_validated)
+    # Only from many labels does a long fine-tune improve on such a probe.
+    choose("epochs", max(1, epochs // 4) if little_to_gain and cross_validated else epochs)
     choose("lr_scheme", family_of(model).lr_scheme)
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
     choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps, size))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
     choose("shift", 0.0 if pretrained and few_images else 0.1)
-    choose("precision", _precision(model, values["batch_size"] * size**2))
+    choose("precision", _precision(model, values["batch_size"] * model.size.area))
     flips = {"auto": safe_flips, "none": [], "mirror": ["mirror"], "all": FLIPS}
     values["flips"] = list(flips[params.flips])
     if not pretrained:
@@ -113,13 +104,8 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     values = recipe.model_dump() | {"flips": "+".join(recipe.flips) or "none"}
     resolved = [f"{key}={values[key]}" for key, value in params if value == "auto"]
     lines = ["auto: " + ", ".join(resolved)] if resolved else []
-    if recipe.fold_epochs:
-        lines.append(
-            f"Epochs: {recipe.fold_epochs} for each fold, and then {recipe.epochs} for the bundled "
-            "model, which trains on all the folds."
-        )
-    if not batch_norms(model):
-        lines.append(f"bn_policy {recipe.bn_policy} has nothing to act on: there is no BatchNorm.")
+    if not batch_norms(model) and params.bn_policy not in ("auto", "frozen"):
+        lines.insert(0, f"bn_policy {recipe.bn_policy} changes nothing here. {NEEDS_BATCHNORM}")
     if recipe.head_init != params.head_init:
         lines.append("The backbone starts at random, so the head does too.")
     if recipe.lr_scheme == "table" and params.decay != "auto":
@@ -127,19 +113,12 @@ def describe(params: FinetuneParams, recipe: Recipe, model: Classifier) -> str:
     return "\n".join(lines)
 
 
-def _epochs(
-    model: Classifier, images: int, batch_size: int, size: int, cross_validated: bool
-) -> tuple[int, int]:
-    """The final run's epochs and a fold's most: a ResNet's numbers, scaled by the family."""
-    fold_epochs = 7 if size < LARGE_SIZE else 5
-    most = 2 * fold_epochs if cross_validated else 20  # the folds take time too
-    fewest = 8 if images < MANY_IMAGES else 6
-    if model.card.pretrained and model.card.features == "all" and images < MANY_IMAGES:
-        fewest = 4  # a head on every stage starts much nearer to the end
-    epochs_for_200_steps = round(200 * batch_size / images)
-    epochs = min(most, max(fewest, epochs_for_200_steps))
-    length = family_of(model).length if model.card.pretrained else 2
-    return int(length * epochs), int(length * fold_epochs)
+def _epochs(model: Classifier, images: int, batch_size: int, cross_validated: bool) -> int:
+    pretrained = model.card.pretrained
+    length = family_of(model).length if pretrained else 2
+    # A head on every stage starts much nearer to the end.
+    fewest = 4 if pretrained and model.card.features == "all" else 8
+    return usual_epochs(images, batch_size, model.size.side, cross_validated, length, fewest)
 
 
 def _precision(model: Classifier, pixels: int) -> str:
@@ -155,7 +134,7 @@ def _decay(model: Classifier, scheme: str) -> float:
     return 0.85 if scheme == "layer" else family_of(model).stage_decay
 
 
-def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, size: int) -> float:
+def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, size: float) -> float:
     normalised = bool(batch_norms(model))
     if not model.card.pretrained:
         return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]

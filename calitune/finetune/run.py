@@ -10,15 +10,18 @@ import torch
 
 from calitune.core import progress
 from calitune.core.card import Cost, Epoch
+from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.finetune.augment import safe_flips
 from calitune.finetune.checkpoint import Checkpoint, TrainingProgress, checkpoint_in, fingerprint
+from calitune.finetune.flips import safe_flips
 from calitune.finetune.loop import GUESSES_PER_EPOCH, TrainingRun, require_finite, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, describe, resolve
 from calitune.network.inference import features_of, fuse_batchnorm
 from calitune.probe.probe import Trained, with_head_for, with_head_on_features
 from calitune.probe.self_training import Teacher
+
+GOOD_RECALL, FEWEST_PER_CLASS = 0.94, 20
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,18 @@ def choose_recipe(
 ) -> Recipe:
     """Decide each `auto`, and say what it became."""
     flips = safe_flips(probe, pool, cache) if params.flips == "auto" else []
-    recipe = resolve(params, probe.model, len(pool.training), flips, pool.is_cross_validated)
+    images, is_good = len(pool.training), leaves_little_to_gain(probe.val)
+    recipe = resolve(params, probe.model, images, flips, pool.is_cross_validated, is_good)
     progress.say(describe(params, recipe, probe.model))
     return recipe
+
+
+def leaves_little_to_gain(val: Outputs) -> bool:
+    """Whether the probe finds nearly all images of every class, and enough of each show it."""
+    truth = val.task.one_hot(val.targets) == 1
+    found = (truth & (val.task.one_hot(val.task.most_probable(val.logits)) == 1)).sum(axis=0)
+    counts = truth.sum(axis=0)
+    return bool(counts.min() >= FEWEST_PER_CLASS and (found / counts).mean() >= GOOD_RECALL)
 
 
 def finetune(
@@ -114,9 +126,9 @@ def _fold(
         guessed = teachers[number].guessed
     else:
         start, guessed = with_head_for(probe.model, probe.features, own), None
-    run = train(start, recipe.for_folds(), own, seed, label=f"{name}, ", guessed=guessed)
+    run = train(start, recipe, own, seed, label=f"{name}, ", guessed=guessed)
     assert run.val_logits is not None
-    features = features_of(fuse_batchnorm(run.model), pool.split.images, "features")
+    features = _pool_features(run, own)
     if kept:
         arrays = {"logits": run.val_logits, "features": features}
         kept.save({key: torch.from_numpy(array) for key, array in arrays.items()}, run.done)

@@ -1,15 +1,19 @@
 """One training step, and the optimizer that takes it."""
 
+from functools import cache, partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from calitune.core.shape import Shape
 from calitune.core.split import Split
 from calitune.finetune import batchnorm, processes
 from calitune.finetune.augment import augment
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.recipe import Recipe
+from calitune.finetune.transforms import Transforms
 from calitune.network.classifier import Classifier
 from calitune.network.device import send
 
@@ -25,10 +29,11 @@ class Trainer:
         self.peaks = peak_learning_rates(model, recipe.lr_scheme, recipe.base_lr, recipe.decay)
         self.runner: nn.Module = model
         self.open: set[int] = set()
-        batchnorm.check_batch_size(model, recipe.policy, recipe.batch_size)
+        batchnorm.check_batch_size(model, recipe.policy, recipe.batch_size // processes.count())
         self.frozen = batchnorm.frozen_parameters(model, recipe.policy)
         model.requires_grad_(False)
         self.optimizer = _optimizer(recipe)
+        self._transforms = cache(partial(Transforms, recipe.augment))
 
     def open_stages(self, stages: range) -> None:
         """Unfreeze these backbone stages. Those already unfrozen keep their optimizer state."""
@@ -55,10 +60,14 @@ class Trainer:
         """Train on one batch. Returns this process's summed loss and hits, still on the device."""
         recipe, device, task = self.recipe, self.model.device, self.model.card.task
         mine = slice(processes.rank(), None, processes.count())
-        pictures = send(train.batch(rows[mine]), device)
+        batch = train.batch(rows[mine])
+        if recipe.augment:
+            seeds = (draws[mine, -1] * 2**24).long().tolist()
+            batch = self._transforms(Shape.of(batch.shape[1:]))(batch, seeds)
+        pictures = send(batch, device)
         targets = send(train.targets[rows[mine]], device)
         pictures = augment(pictures, send(draws[mine], device), recipe.flips, recipe.shift)
-        with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
+        with self.autocast():
             logits = self.runner(pictures)
         loss = task.training_loss(logits.float(), targets, recipe.label_smoothing)
         # DistributedDataParallel averages over processes, whose parts may differ in size.
@@ -69,7 +78,12 @@ class Trainer:
             group["lr"] = group["peak"] * lr_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return torch.stack([loss.detach(), task.hits(logits, targets).sum().float()])
+        unsmoothed = task.training_loss(logits.detach().float(), targets, 0.0)  # as validation's
+        return torch.stack([unsmoothed, task.hits(logits, targets).sum().float()])
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        enabled = enabled and self.recipe.precision == "bfloat16"
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=enabled)
 
     def state(self, with_optimizer: bool = True) -> dict[str, Tensor]:
         """The model's and the optimizer's tensors, for a checkpoint."""

@@ -20,7 +20,7 @@ from calitune.core.files import atomic, reading, scratch_folder
 from calitune.core.fingerprints import source_digest
 from calitune.core.split import Pictures
 from calitune.dataset.corrections import Corrections
-from calitune.dataset.decoding import decode, stored_pictures
+from calitune.dataset.decoding import Decoded, decode, stored_pictures
 from calitune.dataset.entries import Entry, Listing
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.pipeline.params import Params
@@ -68,7 +68,7 @@ def _save(
         *stored_pictures(labelled, decoded, scratch / "labelled"),
         *(decoded.pictures[entry.id] for entry in embedded[len(labelled) :]),
     ]
-    embedding = _embedding(pictures, decoded.preprocessing, params) if pictures else np.empty(0)
+    embedding = _embedding(pictures, decoded, params) if pictures else np.empty(0)
     rows = {entry.id: {name: getattr(entry, name) for name in _SETTLED} for entry in entries}
     arrays: Any = {
         "key": key,
@@ -81,12 +81,16 @@ def _save(
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def _embedding(pictures: Pictures, preprocessing: Preprocessing, params: Params) -> np.ndarray:
+def _embedding(pictures: Pictures, decoded: Decoded, params: Params) -> np.ndarray:
     # torch takes seconds to import, which later rounds are spared.
     from calitune.network.classifier import Classifier
     from calitune.network.feature_cache import frozen_features
 
-    info = DatasetInfo(classes=["unused", "head"], preprocessing=preprocessing)
+    info = DatasetInfo(
+        classes=["unused", "head"],
+        preprocessing=decoded.preprocessing,
+        input_size=decoded.sizes.input,
+    )
     model = Classifier.create(params.model, info, params.seed).place()
     return embed(frozen_features(model, pictures, paths.FEATURE_CACHE, "features"), model.widths)
 

@@ -38,8 +38,14 @@ def calibration(values: Any) -> Any:
 
 
 def card(values: Any) -> Any:
-    """Format 1 had one label per image and a head on the last stage, which are the defaults."""
-    return values | {"format": 2} if _format_of(values) == 1 else values
+    """Format 1 had one label per image and a head on the last stage, which are the defaults.
+
+    A stored model keeps its outputs, so it resizes and pools as it did.
+    """
+    if not 0 < _format_of(values) < 3 or not isinstance(values.get("backbone"), dict):
+        return values
+    backbone = values["backbone"] | {"resample": "bilinear", "all_tokens": True}
+    return values | {"backbone": backbone, "format": 3}
 
 
 def bundle_to_recalibrate(values: Any) -> Any:

@@ -16,7 +16,7 @@ OLD_BEHAVIOUR: dict[str, dict[str, object]] = {
         "model.features": "last",
     },
     "0.3.0": {"data.split_by": "name", "model.self_training": False},
-    "0.4.0": {"data.split_by": "content"},
+    "0.4.0": {"data.keep_shape": False, "data.split_by": "content", "model.pooling": "mean"},
 }
 ADDED_FILES = {"corrections.csv": "0.2.0", "data/unlabelled/README.md": "0.3.0"}
 

@@ -14,6 +14,7 @@ from calitune.core.card import CARD, WEIGHTS, Card
 from calitune.core.dataset import DatasetInfo
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import atomic
+from calitune.core.shape import Shape
 from calitune.network.backbones import create_backbone, rebuild_backbone
 from calitune.network.backbones.base import Backbone
 from calitune.network.cpu_kernels import use_faster_kernels
@@ -21,7 +22,7 @@ from calitune.network.device import choose_device, layout_for, seeded, with_grad
 from calitune.network.heads import Standardise, new_head
 from calitune.network.norms import swap_in_groupnorm
 from calitune.network.params import ModelParams
-from calitune.network.taps import find_taps, listening, pooled
+from calitune.network.taps import find_taps, listening, maximum_of, mean_of
 
 BODY_STAGES = 4
 
@@ -35,7 +36,7 @@ class Part:
 
 
 class Classifier(nn.Module):
-    """Maps pictures (N, side, side, 3), as `prepare` stores them, to logits (N, K).
+    """Maps pictures (N, H, W, 3), as `prepare` stores them, to logits (N, K).
 
     It does so in two steps, which callers may take apart: `embed`, then `classify`.
     """
@@ -53,9 +54,8 @@ class Classifier(nn.Module):
         with torch.no_grad():
             self.widths = [stage.shape[1] for stage in self.stage_features(self._black_and_white())]
         self.update_card(widths=self.widths)
-        reads_all = card.features == "all"
-        self.width = sum(self.widths) if reads_all else self.widths[-1]
-        self.standardise = Standardise(self.width).to(device) if reads_all else nn.Identity()
+        self.width = sum(self.widths) if card.features == "all" else self.widths[-1]
+        self.standardise = nn.Identity() if card.is_plain else Standardise(self.width).to(device)
         self.replace_head(card.head_width, card.head_dropout)
 
     @classmethod
@@ -63,7 +63,7 @@ class Classifier(nn.Module):
     def create(cls, params: ModelParams, info: DatasetInfo, seed: int) -> Self:
         """On the CPU, with a random head on the last stage."""
         with seeded(seed):
-            backbone = create_backbone(params, info.preprocessing.size)
+            backbone = create_backbone(params, info.input_size)
             pretrained = params.weights != "random"
             card = Card(
                 backbone=backbone.spec,
@@ -72,7 +72,8 @@ class Classifier(nn.Module):
                 task_name=info.task_name,
             )
             model = cls(backbone, card)
-        return model.rebuilt(taps=model.find_taps())
+        taps, top_tap = model.find_taps()
+        return model.rebuilt(taps=taps, top_tap=top_tap)
 
     @with_gradients()
     def rebuilt(self, **changes: object) -> Self:
@@ -81,12 +82,21 @@ class Classifier(nn.Module):
             return type(self)(self.backbone, self.card.replace(**changes))
 
     def stage_features(self, pictures: Tensor) -> list[Tensor]:
-        """The pooled output of each tap, then the backbone's final features."""
-        with listening(self.backbone, self.card.taps) as outputs:
+        """Each tap's mean, then the backbone's final features; each with its maximum, if asked."""
+        card, has_maxima = self.card, self.card.pooling == "mean_max"
+        top = [card.top_tap] if has_maxima and card.top_tap else []
+        with listening(self.backbone, [*card.taps, *top]) as outputs:
             final = self.backbone(self.normalised(pictures))
         # At the end of the stem, a class token has not yet seen the image.
-        lower = [pooled(outputs[tap], class_token=i > 0) for i, tap in enumerate(self.card.taps)]
-        return [*lower, final]
+        means = [mean_of(outputs[tap], card.backbone, i > 0) for i, tap in enumerate(card.taps)]
+        if not has_maxima:
+            return [*means, final]
+        maps = [
+            *(outputs[tap] if i else None for i, tap in enumerate(card.taps)),
+            outputs.get(card.top_tap or ""),
+        ]
+        pairs = zip([*means, final.float()], maps, strict=True)
+        return [torch.cat([mean, *maximum_of(each, card.backbone)], dim=1) for mean, each in pairs]
 
     def embed(self, pictures: Tensor) -> Tensor:
         """(N, sum of `widths`): all stages' features concatenated, even if the head reads one."""
@@ -99,23 +109,26 @@ class Classifier(nn.Module):
         return self.head(self.head_input(embedded))
 
     def forward(self, pictures: Tensor) -> Tensor:
-        if self.card.features == "last":
+        if self.card.is_plain:
             return self.head(self.backbone(self.normalised(pictures)))
         return self.classify(self.embed(pictures))
 
     def normalised(self, pictures: Tensor) -> Tensor:
-        """The pictures as the backbone takes them: normalised floats (N, 3, size, size)."""
+        """The pictures as the backbone takes them: normalised floats (N, 3, *size)."""
         if self.card.backbone.bgr:
             pictures = pictures.flip(3)
         x = ((pictures.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        if x.shape[-1] != self.card.backbone.size:
-            x = nn.functional.interpolate(x, self.card.backbone.size, mode="bilinear")
+        if x.shape[2:] != self.size:
+            x = nn.functional.interpolate(x, self.size, mode=self.card.backbone.resample)
         return x if layout_for(self.device) == torch.channels_last else x.contiguous()
 
     def _black_and_white(self) -> Tensor:
-        size = self.card.backbone.size
-        black = torch.zeros(size, size, 3, device=self.device)
+        black = torch.zeros(*self.size, 3, device=self.device)
         return torch.stack([black, black + 255])
+
+    @property
+    def size(self) -> Shape:
+        return self.card.backbone.size
 
     @property
     def device(self) -> torch.device:
@@ -161,10 +174,11 @@ class Classifier(nn.Module):
         ]
         return [*parts, Part("head", dict(self.head.named_parameters("head")))]
 
-    def find_taps(self) -> list[str]:
-        """The module that ends each stage but the top one, whose output the backbone returns."""
-        lower_stages = [stage.parameters.values() for stage in self.stages()[:-2]]
-        return find_taps(self.backbone, lower_stages, self.normalised(self._black_and_white()))
+    def find_taps(self) -> tuple[list[str], str | None]:
+        """The card's `taps` and `top_tap`."""
+        stages = [stage.parameters.values() for stage in self.stages()[:-1]]
+        images = self.normalised(self._black_and_white())
+        return find_taps(self.backbone, stages, images, self.card.backbone)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False

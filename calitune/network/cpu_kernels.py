@@ -11,7 +11,7 @@ from torch.nn.functional import conv2d, pad
 # The largest output side at which `SmallMapConv2d` wins. It gains most in the backward pass.
 LARGEST_SIDE = {"training": 4, "inference": 2}
 FEWEST_CHANNELS = 128
-LARGEST_DEPTHWISE_SIDE = 32
+LARGEST_DEPTHWISE_SIDE = 64
 FEWEST_ROWS = 128  # with fewer, repacking the weights costs more than `LinearByConvolution` gains
 SAFE_CHANNELS = 16  # a whole vector register of them, under AVX-512
 

@@ -14,6 +14,7 @@ from calitune.core.cache import Cache
 from calitune.core.fingerprints import code_digest
 from calitune.core.outputs import Outputs
 from calitune.core.progress import Stopwatch
+from calitune.core.shape import Shape
 from calitune.core.split import Pictures, Split, content_of
 from calitune.network.classifier import Classifier
 from calitune.network.inference import batch_size, features_of, fuse_batchnorm, logits_from, noise
@@ -52,7 +53,7 @@ def frozen_features(
         stopwatch.seconds += float(seconds_per_image) * (len(images) - len(missing))
     if missing:
         fast, step, extraction = fuse_batchnorm(model), _batch_size(model), Stopwatch()
-        may_keep = seconds_per_image or _is_batch_invariant(fast, len(images[0]))
+        may_keep = seconds_per_image or _is_batch_invariant(fast, Shape.of(images[0].shape))
         with extraction.running():
             for row, values in _extracted(fast, images, missing, label):
                 features[row] = values
@@ -88,16 +89,16 @@ def _extracted(
 
 def _batch_size(model: Classifier) -> int:
     """The batch size for extraction: a power of two, so that a batch fills whole SIMD registers."""
-    most = min(LARGEST_BATCH, batch_size(model.card.backbone.size, model.device))
+    most = min(LARGEST_BATCH, batch_size(model.size, model.device))
     return 2 ** int(math.log2(most))
 
 
-def _is_batch_invariant(model: Classifier, side: int) -> bool:
+def _is_batch_invariant(model: Classifier, size: Shape) -> bool:
     """Whether an image's features are bit-identical at every position in a batch.
 
     If not, they cannot be cached. SiLU, for one, rounds differently past the last SIMD register.
     """
-    features = features_of(model, noise(1, side).repeat(_batch_size(model), axis=0))
+    features = features_of(model, noise(1, size).repeat(_batch_size(model), axis=0))
     return bool((features == features[0]).all())
 
 
@@ -106,7 +107,8 @@ def extractor_digest(model: Classifier) -> str:
     device = model.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     machine = hardware, dict(torch.cpu.get_capabilities()), torch.get_num_threads()
-    network = model.card.backbone, model.card.taps, weights_digest(model.backbone)
+    card = model.card
+    network = card.backbone, card.taps, card.top_tap, card.pooling, weights_digest(model.backbone)
     code = code_digest(("network",), LIBRARIES)
     return hashlib.sha256(repr((network, machine, code)).encode()).hexdigest()
 

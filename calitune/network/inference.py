@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from calitune.core import progress
+from calitune.core.shape import Shape
 from calitune.core.split import Pictures
 from calitune.network.classifier import Classifier
 from calitune.network.device import exact_kernels, send, with_gradients
@@ -17,15 +18,15 @@ from calitune.network.norms import activation_of
 from calitune.network.taps import hooked
 
 
-def batch_size(side: int, device: torch.device) -> int:
+def batch_size(size: Shape, device: torch.device) -> int:
     """Images per inference batch: on a CPU, about as many as keep the activations in cache."""
     pixels = 2**18 if device.type == "cpu" else 2**22
-    return max(4, min(512, pixels // side**2))
+    return max(4, min(512, pixels // size.area))
 
 
-def noise(count: int, side: int) -> np.ndarray:
+def noise(count: int, size: Shape) -> np.ndarray:
     """Random pictures, from a fixed seed."""
-    return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+    return np.random.default_rng(0).integers(256, size=(count, *size, 3), dtype=np.uint8)
 
 
 def in_batches(
@@ -35,7 +36,7 @@ def in_batches(
     label: str | None = None,
 ) -> np.ndarray:
     """Apply `function` to batches of `images`, with `model` in eval mode. `label` names a bar."""
-    step = batch_size(len(images[0]), model.device)
+    step = batch_size(model.size, model.device)
     starts = range(0, len(images), step)
     result = np.empty(0)
     with _evaluating(model):
@@ -69,7 +70,7 @@ def fuse_batchnorm(model: Classifier) -> Classifier:
     Fusing is wrong where a convolution's output has a second reader. The copy then disagrees
     with `model`, and `model` itself is returned.
     """
-    pictures = noise(2, model.card.backbone.size)
+    pictures = noise(2, model.size)
     expected, norm_after = _features_and_pairs(model, pictures)
     if not norm_after:
         return model

@@ -8,6 +8,10 @@ from calitune.core.params import Auto, OptionalText, Section, or_auto
 
 DEFAULT_BACKBONE = "timm:convnext_tiny.fb_in22k"  # which `init` and `fit` write into the parameters
 RESNET_18 = "timm:resnet18.a1_in1k"  # the fallback, and the default where params.yaml names none
+NEEDS_BATCHNORM = (
+    "Apart from `frozen`, the policies act on BatchNorm alone, which this backbone does not have "
+    f"and {RESNET_18} has."
+)
 
 
 class ModelParams(Section):
@@ -21,6 +25,7 @@ class ModelParams(Section):
     )
     revision: OptionalText = None
     features: Literal["auto", "last", "all"] = "auto"
+    pooling: Literal["auto", "mean", "mean_max"] = "auto"
     self_training: bool | Auto = or_auto("true, false")
 
     @property

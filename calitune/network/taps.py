@@ -13,6 +13,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from calitune.core.card import BackboneSpec
+from calitune.core.shape import Shape
+
+STRIDES = (16, 14, 8, 4, 32, 2, 7, 28, 64)  # of tokens, in pixels
+MOST_OTHER_TOKENS = 9
+
 
 @contextmanager
 def hooked(
@@ -46,12 +52,12 @@ def listening(net: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Tensor
 
 @torch.no_grad()
 def find_taps(
-    net: nn.Module, stages: Sequence[Iterable[nn.Parameter]], images: Tensor
-) -> list[str]:
-    """For each of `stages`, the last of its modules to finish before a later stage's does.
+    net: nn.Module, stages: Sequence[Iterable[nn.Parameter]], images: Tensor, spec: BackboneSpec
+) -> tuple[list[str], str | None]:
+    """The taps of the stages below the top one, and the last module that gives the top one's map.
 
-    `images` are two different ones. A module that gives both the same output, as a position
-    embedding does, is no tap.
+    A stage's tap is the last of its modules to finish before a later stage's does. `images` are two
+    different ones. A module that gives both the same output, as a position embedding does, is none.
     """
     stage_of = {id(p): index for index, stage in enumerate(stages) for p in stage}
     owner: dict[str, int] = {}
@@ -62,29 +68,62 @@ def find_taps(
     with listening(net, owner) as outputs:
         net(images)
     last: dict[int, str] = {}
+    top = None
     for name, output in outputs.items():
-        if _shows_two_images(output) and owner[name] >= max(last, default=0):
+        if len(output) != 2 or torch.equal(*output):
+            continue
+        grid = as_map(output, spec)  # which attention heads, among others, are not
+        if owner[name] == len(stages) - 1:
+            top = name if grid is not None and grid[0, 0].numel() > 1 else top
+        elif (grid is not None or output.ndim in (2, 3)) and owner[name] >= max(last, default=0):
             last[owner[name]] = name
-    return list(last.values())
+    return list(last.values()), top
 
 
-def _shows_two_images(output: Tensor) -> bool:
-    """Whether it is two images' distinct features, tokens or maps, and not attention heads."""
-    is_map = output.ndim == 4 and output.shape[2] in (output.shape[1], output.shape[3])
-    return (is_map or output.ndim in (2, 3)) and len(output) == 2 and not torch.equal(*output)
+def as_map(output: Tensor, spec: BackboneSpec) -> Tensor | None:
+    """(N, channels, H, W), from a map in either layout or from tokens; None if it is neither."""
+    if output.ndim == 3 and (grid := _grid_of(output.shape[1], spec.size)):
+        patches = output[:, -grid.area :]  # class and register tokens come before them
+        return patches.unflatten(1, grid).permute(0, 3, 1, 2)
+    if output.ndim != 4:
+        return None
+    layouts = [output, output.permute(0, 3, 1, 2)]
+    fitting = (
+        m for m in layouts[:: -1 if spec.channels_last else 1] if _fits(m.shape[2:], spec.size)
+    )
+    return next(fitting, None)
 
 
-def pooled(output: Tensor, class_token: bool) -> Tensor:
+def _fits(grid: Sequence[int], size: Shape) -> bool:
+    """Whether a map has the input's proportions, give or take the rounding of a stride."""
+    error = abs(grid[0] * size.width - grid[1] * size.height)
+    return error == 0 or (not size.is_square and error < size.height + size.width)
+
+
+def _grid_of(tokens: int, size: Shape) -> Shape | None:
+    """The patches' rows and columns: those of the stride that leaves the fewest other tokens."""
+    if size.is_square:
+        return Shape.of(math.isqrt(tokens))
+    grids = (
+        Shape(rounded(size.height / stride), rounded(size.width / stride))
+        for stride in STRIDES
+        for rounded in (math.floor, math.ceil)
+    )
+    fitting = (grid for grid in grids if max(1, tokens - MOST_OTHER_TOKENS) <= grid.area <= tokens)
+    return max(fitting, key=lambda grid: grid.area, default=None)
+
+
+def mean_of(output: Tensor, spec: BackboneSpec, class_token: bool) -> Tensor:
     """(N, features): the mean over positions and, if asked, the class token where there is one."""
     output = output.float()
-    if output.ndim == 4:
-        channels_first = output.shape[2] == output.shape[3]  # maps are square
-        return output.mean((2, 3) if channels_first else (1, 2))
-    if output.ndim == 2:
-        return output
-    tokens = output.shape[1]
-    patches = math.isqrt(tokens) ** 2  # class and register tokens come before them
-    mean_patch = output[:, -patches:].mean(1)
-    if class_token and tokens > patches:
-        return torch.cat([output[:, 0], mean_patch], dim=1)
-    return mean_patch
+    if (grid := as_map(output, spec)) is None:
+        return output if output.ndim == 2 else output.mean(1)
+    if class_token and output.ndim == 3 and output.shape[1] > grid.shape[2] * grid.shape[3]:
+        return torch.cat([output[:, 0], grid.mean((2, 3))], dim=1)
+    return grid.mean((2, 3))
+
+
+def maximum_of(output: Tensor | None, spec: BackboneSpec) -> list[Tensor]:
+    """The (N, channels) maximum over positions, which a small defect moves; none without a map."""
+    grid = None if output is None else as_map(output, spec)
+    return [] if grid is None else [grid.amax((2, 3)).float()]

@@ -14,7 +14,7 @@ from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier, Part
 from calitune.network.norms import BatchNorm
 from calitune.pipeline.params import Params
-from calitune.probe.probe import pool_features, solve_probe
+from calitune.probe.probe import train_probe
 from calitune.reporting.terminal import draw_table
 
 
@@ -123,11 +123,11 @@ def first_step(params: Params, workspace: Workspace) -> tuple[Trainer, str]:
     """The trainer as it is before the first step, and a note of what each `auto` became."""
     pool = workspace.pool()
     model = Classifier.create(params.model, workspace.dataset(), params.seed).place()
-    if params.model.features == "auto":  # it sets the head's size, and only a probe can settle it
-        quick = pool.cut_down()
-        model, _ = solve_probe(model, pool_features(model, quick), quick, "auto")
+    stages, pooling = params.model.features, params.model.pooling
+    if "auto" in (stages, pooling):  # they set the head's size, and only a probe can settle them
+        model = train_probe(model, pool.cut_down(), stages, pooling=pooling).model
     else:
-        model = model.rebuilt(features=params.model.features)
+        model = model.rebuilt(features=stages, pooling=pooling)
     # Neither the head's values nor the flips change what trains.
     settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
     images = len(pool.training)
@@ -135,6 +135,6 @@ def first_step(params: Params, workspace: Workspace) -> tuple[Trainer, str]:
     few = Pool.of(workspace.split("train").sample(16), workspace.split("val"))
     trainer = Trainer(starting_model(model, recipe, few), recipe)
     trainer.open_stages(recipe.stages_at(0, images, len(trainer.stages)))
-    stages = "every backbone stage" if model.card.features == "all" else "the last backbone stage"
-    notes = f"The head reads {model.width:,} features, of {stages}."
+    read = "every backbone stage" if model.card.features == "all" else "the last backbone stage"
+    notes = f"The head reads {model.width:,} features, of {read}."
     return trainer, f"{notes}\n{describe(settings, recipe, model)}"

@@ -12,7 +12,7 @@ from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
 from calitune.evaluation.metrics import balanced_accuracy, main_score
 from calitune.finetune import loop
-from calitune.finetune.augment import safe_flips
+from calitune.finetune.flips import safe_flips
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
@@ -48,11 +48,13 @@ def trace(params: Params, workspace: Workspace, sizes: Sequence[int] | None) -> 
     random = params.model.model_copy(update={"weights": "random"})
     untrained = Classifier.create(random, info, params.seed).place()
     # Learning rates and freezing that suit pretrained weights would be unfair to scratch.
-    shared = params.finetune.model_dump(include={"epochs", "batch_size", "flips", "shift"})
+    shared = params.finetune.model_dump(
+        include={"epochs", "batch_size", "flips", "shift", "augment"}
+    )
 
     for size in sorted(set(sizes)):
         pool = Pool.of(train.sample(size), val)
-        probe = train_probe(pretrained, pool, params.model.features)
+        probe = train_probe(pretrained, pool, params.model.features, pooling=params.model.pooling)
         yield _point(size, "probe", probe.val, probe.cost)
         flips = safe_flips(probe, pool)
         starts = {

@@ -11,7 +11,7 @@ from calitune.core import progress
 from calitune.core.pool import Pool
 from calitune.core.split import Split
 from calitune.core.workspace import Workspace
-from calitune.finetune.augment import safe_flips
+from calitune.finetune.flips import safe_flips
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.loop import batches, starting_model
 from calitune.finetune.recipe import Recipe, resolve
@@ -40,7 +40,7 @@ def project_ranges(params: Params, workspace: Workspace) -> list[StageRange]:
     pool = workspace.pool()
     quick = pool.cut_down()
     blank = Classifier.create(params.model, workspace.dataset(), params.seed).place()
-    probe = train_probe(blank, quick, params.model.features)
+    probe = train_probe(blank, quick, params.model.features, pooling=params.model.pooling)
     images, flips = len(pool.training), safe_flips(probe, quick)
     recipe = resolve(params.finetune, probe.model, images, flips, pool.is_cross_validated)
     return find_ranges(probe.model, recipe, quick, params.seed)

@@ -30,17 +30,18 @@ class Named(NamedTuple):
     source: Source
 
 
-def gather(images: Images) -> Iterator[Named]:
+def gather(images: Images, band_counts: Sequence[int] = ()) -> Iterator[Named]:
     """Iterate over named images: a file by its path as given, one in memory by index (#0, #1).
 
     One image, or a list of them, is copied by this call. An iterator's image is copied, and its
     file read, before the next is asked for. A list's files, a folder, an .npz file and a
-    memory-mapped batch are read lazily, so that memory stays flat.
+    memory-mapped batch are read lazily, so that memory stays flat. `band_counts` are those of the
+    training images, which tell one array of many bands from a batch.
     """
-    return chain.from_iterable(gather_runs(images))
+    return chain.from_iterable(gather_runs(images, band_counts))
 
 
-def gather_runs(images: Images) -> Iterator[Iterator[Named]]:
+def gather_runs(images: Images, band_counts: Sequence[int] = ()) -> Iterator[Iterator[Named]]:
     """As `gather`, in runs of images that may be batched. Only an iterator gives several runs."""
     # An array of text or objects is a list of paths or images, as a DataFrame's column gives.
     if isinstance(images, np.ndarray) and images.dtype.kind in "UO":
@@ -48,11 +49,14 @@ def gather_runs(images: Images) -> Iterator[Iterator[Named]]:
     is_series = hasattr(images, "iloc")  # prediction does without pandas
     runs: Iterable[Iterable[Iterable[Named]]]
     if is_one_image(images) or isinstance(images, IOBase) or not isinstance(images, Iterable):
-        runs = [[_images_of(images, read_files=not _is_folder(images))]]
+        runs = [[_images_of(images, band_counts, read_files=not _is_folder(images))]]
     elif isinstance(images, list | tuple | set | deque | ValuesView) or is_series:
-        runs = [[_images_of(item, read_files=False) for item in images]]
+        runs = [[_images_of(item, band_counts, read_files=False) for item in images]]
     else:
-        runs = ((_images_of(item, read_files=True) for item in run) for run in runs_of(images))
+        runs = (
+            (_images_of(item, band_counts, read_files=True) for item in run)
+            for run in runs_of(images)
+        )
     places = count()
 
     def named(image: Named) -> Named:
@@ -73,9 +77,9 @@ def count_images(paths: Sequence[AnyPath]) -> int:
     return sum(map(count_in, paths))
 
 
-def _images_of(item: object, read_files: bool) -> Iterable[Named]:
+def _images_of(item: object, band_counts: Sequence[int], read_files: bool) -> Iterable[Named]:
     if isinstance(item, np.ndarray):
-        pictures = _pictures_in(item)
+        pictures = _pictures_in(item, band_counts)
         copies = (Named("", take_image(picture)) for picture in pictures)
         is_mapped_batch = len(pictures) > 1 and getattr(item, "filename", None)
         return copies if is_mapped_batch else list(copies)
@@ -109,7 +113,7 @@ def _is_archive(path: AnyPath) -> bool:
     return Path(path).suffix.lower() == ".npz" and os.path.isfile(path)  # noqa: PTH113
 
 
-def _pictures_in(array: np.ndarray) -> np.ndarray:
+def _pictures_in(array: np.ndarray, band_counts: Sequence[int]) -> np.ndarray:
     """A batch, (N, H, W) or (N, H, W, C), from one picture or several."""
     shape = array.shape
     if array.dtype.kind not in "buif" or array.ndim not in (2, 3, 4) or 0 in shape[-2:]:
@@ -117,13 +121,19 @@ def _pictures_in(array: np.ndarray) -> np.ndarray:
             f"an array of {array.dtype} and shape {shape} is no image. Give numbers as (H, W) or "
             "(H, W, channels), or a batch of those."
         )
-    has_channels_last = shape[-1] <= MOST_BANDS
-    if array.ndim == 3 and not has_channels_last and shape[0] in (3, 4):
+    many = [count for count in band_counts if count > max(COLOUR_BANDS)]
+    is_one = array.ndim == 2 or shape[-1] <= MOST_BANDS or shape[-1] in many or shape[0] in many
+    if array.ndim == 3 and not is_one and shape[0] in (3, 4):
         raise CalituneError(
             f"an array of shape {shape} may be one colour picture or {shape[0]} grey ones. "
             "For one, pass array.transpose(1, 2, 0); for several, list(array)."
         )
-    if array.ndim == 2 or (array.ndim == 3 and has_channels_last):
+    if array.ndim == 3 and not is_one and shape[0] == shape[1] != shape[2] and 1 not in band_counts:
+        raise CalituneError(
+            f"an array of shape {shape} may be one picture of {shape[2]} bands or {shape[0]} grey "
+            "ones. For one, pass array[None]; for several, list(array)."
+        )
+    if array.ndim < 4 and is_one:
         array = array[None]
     elif array.ndim == 4 and shape[3] not in COLOUR_BANDS and shape[1] in COLOUR_BANDS:
         array = array.transpose(0, 2, 3, 1)

@@ -10,6 +10,7 @@ import onnxruntime
 from calitune.bundle import Bundle
 from calitune.core.errors import CalituneError, reason
 from calitune.core.records import parse
+from calitune.core.shape import Shape
 from calitune.dataset.pixels.images import thread_count
 from calitune.familiarity.mahalanobis import unmeasured
 from calitune.migrations import bundles as migrations
@@ -63,8 +64,9 @@ class OnnxEngine:
         raise CalituneError("heatmaps need gradients: give the bundle's folder, not an .onnx file.")
 
 
-def batch_size(side: int) -> int:
-    return max(1, PIXELS_PER_BATCH // side**2)
+def batch_size(size: Shape) -> int:
+    """Images per batch. The graph may enlarge small ones, which then fill more memory."""
+    return max(1, PIXELS_PER_BATCH // max(size.area, 64**2))
 
 
 def open_session(content: bytes, threads: int | None = None) -> onnxruntime.InferenceSession:

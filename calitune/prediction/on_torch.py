@@ -40,7 +40,7 @@ class TorchEngine:
         self.bundle = open_bundle(folder)
         self.model = fuse_batchnorm(Classifier.load(folder, read_card(folder)).place()).eval()
         self.scorer = Scorer(self.model, read_statistics(folder, self.bundle))
-        self.batch_size = batch_size(self.bundle.preprocessing.size, self.model.device)
+        self.batch_size = batch_size(self.model.size, self.model.device)
 
     def score(self, pictures: np.ndarray) -> Scored:
         def side_by_side(batch: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.images import Picture, threaded_map, try_loading
-from calitune.network.overlays import overlay
+from calitune.network.overlays import hottest, overlay
 from calitune.prediction.engine import Engine
 from calitune.prediction.inputs import AnyPath, Images, Named, One, gather, gather_runs
 
@@ -34,6 +34,7 @@ class Prediction:
     # `distance` over the mean distance to all classes: near 1 if no class fits better than another.
     distance_ratio: float | None = None
     nearest_mean: int | None = None  # the index of the nearest class mean
+    hottest: tuple[int, int] | None = None  # with a heatmap: its peak's x and y in the file
 
 
 class Predictor:
@@ -50,12 +51,12 @@ class Predictor:
         files, Pillow images and arrays. What is in memory is copied, so the caller may reuse it.
         A generator that has to wait for its images gets each answer before it is asked for more.
         """
-        runs = gather_runs(paths)
+        runs = gather_runs(paths, self._engine.bundle.preprocessing.band_counts)
         return (each for run in runs for each in predictions_of(self._engine, run, heatmaps))
 
     def predict_one(self, image: One, *, heatmaps: bool = False) -> Prediction:
         """The prediction for one image, in any form that `predict` takes."""
-        images = list(islice(gather(image), 2))
+        images = list(islice(gather(image, self._engine.bundle.preprocessing.band_counts), 2))
         if len(images) != 1:
             given = "several. Use `predict`" if images else "none"
             raise CalituneError(f"`predict_one` takes one image, and was given {given}.")
@@ -97,6 +98,11 @@ def predict_batch(
         elif decisions.unsure[row]:
             reason = "unsure"
         probabilities = decisions.probabilities[row].tolist()
+        heatmap = peak = None
+        if heat is not None:
+            size, fit = bundle.preprocessing.size, bundle.preprocessing.fit
+            heatmap = overlay(picture.pixels, heat[row], picture.own if fit == "squash" else None)
+            peak = hottest(heat[row], size, picture.own or size, fit)
         yield Prediction(
             path=name,
             label=labels[row],
@@ -108,9 +114,10 @@ def predict_batch(
             distance=float(novelty.distances[row]) if bundle.familiarity else None,
             unlike=picture.unlike,
             converted=picture.converted,
-            heatmap=None if heat is None else overlay(picture.pixels, heat[row]),
+            heatmap=heatmap,
             distance_ratio=float(novelty.ratios[row]) if has_ratios else None,
             nearest_mean=int(novelty.nearest[row]) if has_ratios else None,
+            hottest=peak,
         )
 
 

@@ -50,12 +50,15 @@ class Probe(Trained):
 
 
 @with_gradients()
-def train_probe(blank: Classifier, pool: Pool, stages: str, cache: Path | None = None) -> Probe:
-    """The best linear head for the backbone of `blank`. `stages` is `model.features`."""
+def train_probe(
+    blank: Classifier, pool: Pool, stages: str, cache: Path | None = None, pooling: str = "mean"
+) -> Probe:
+    """The best linear head for `blank`'s backbone, under `model.features` and `model.pooling`."""
     stopwatch = Stopwatch()
     with stopwatch.running():
+        blank = blank if pooling == "mean" else blank.rebuilt(pooling="mean_max")
         features = pool_features(blank, pool, cache, stopwatch)
-        model, validated = solve_probe(blank, features, pool, stages)
+        model, features, validated = solve_probe(blank, features, pool, stages, pooling == "auto")
     cost = Cost(
         seconds=stopwatch.seconds,
         trainable_parameters=sum(p.numel() for p in model.head.parameters()),
@@ -79,25 +82,33 @@ def pool_features(
 
 
 def solve_probe(
-    blank: Classifier, features: np.ndarray, pool: Pool, stages: str
-) -> tuple[Classifier, Validated]:
-    """Fit the head. Validation NLL selects C and, for `auto`, the backbone stages that it reads."""
-    task, training = blank.card.task, pool.training
+    blank: Classifier, features: np.ndarray, pool: Pool, stages: str, tries_mean: bool = False
+) -> tuple[Classifier, np.ndarray, Validated]:
+    """Fit the head, and give its model's own features. Validation NLL selects C and each `auto`.
+
+    With `tries_mean`, `blank` pools by mean and maximum, and the mean alone is tried too.
+    """
     choices = ["last", "all"] if stages == "auto" else [stages]
-    models = {choice: _on_stages(blank, choice, features[training]) for choice in choices}
-    tried = {
-        choice: best_penalty(head_inputs(model, features), pool, task)
-        for choice, model in models.items()
-    }
-    choice = min(tried, key=lambda choice: tried[choice].nll)
-    model, best = models[choice], tried[choice]
-    if stages == "auto":
-        losses = ", ".join(f"{name} {trial.nll:.3f}" for name, trial in tried.items())
-        progress.say(f"auto: features={choice} (validation NLL: {losses})")
+    candidates = dict.fromkeys(choices, (blank, features))
+    if tries_mean:
+        plain = blank.rebuilt(pooling="mean")
+        starts = np.cumsum([0, *blank.widths[:-1]])
+        means = features[:, np.r_[*map(slice, starts, starts + plain.widths)]]
+        candidates = {f"{choice} mean": (plain, means) for choice in choices}
+        candidates[f"{choices[-1]} mean_max"] = blank, features
+    tried = {}
+    for name, (model, own) in candidates.items():
+        model = _on_stages(model, name.split()[0], own[pool.training])
+        tried[name] = model, own, best_penalty(head_inputs(model, own), pool, model.card.task)
+    model, own, best = min(tried.values(), key=lambda trial: trial[2].nll)
+    if len(tried) > 1:
+        losses = ", ".join(f"{name} {trial.nll:.3f}" for name, (*_, trial) in tried.items())
+        chosen = f"features={model.card.features}" + f", pooling={model.card.pooling}" * tries_mean
+        progress.say(f"auto: {chosen} (validation NLL: {losses})")
     model.update_card(training={"inverse_penalty": best.inverse_penalty})
     if pool.is_cross_validated:
-        return with_head_for(model, features, pool), best
-    return _with_head(model, best.heads[0]), best
+        return with_head_for(model, own, pool), own, best
+    return _with_head(model, best.heads[0]), own, best
 
 
 def with_head_for(probe: Classifier, features: np.ndarray, pool: Pool) -> Classifier:
@@ -123,8 +134,9 @@ def head_inputs(model: Classifier, features: np.ndarray) -> np.ndarray:
 def _on_stages(blank: Classifier, stages: str, training_features: np.ndarray) -> Classifier:
     """A classifier whose head reads these backbone stages."""
     model = blank.rebuilt(features=stages, head_width=0, head_dropout=0.0)
-    if stages == "all":
-        centre, spread = map(torch.from_numpy, standardisation(training_features, model.widths))
+    if not model.card.is_plain:
+        both = standardisation(training_features, model.widths)
+        centre, spread = (torch.from_numpy(each[-model.width :]) for each in both)
         model.standardise.load_state_dict({"centre": centre, "spread": spread / DEVIATION})
     return model
 

@@ -30,10 +30,11 @@ def fresh_probe(features: np.ndarray, split: Split, task: Task, penalty: float =
 
 def as_head_reads(card: Card, features: np.ndarray, stages: str | None = None) -> np.ndarray:
     """The last stage's features, or all of them standardised. `stages` overrules the model's."""
-    if (stages or card.features) == "last":
-        return features[:, -card.widths[-1] :]
+    read = slice(-card.widths[-1] if (stages or card.features) == "last" else 0, None)
+    if read.start and card.pooling == "mean":
+        return features[:, read]
     centre, spread = standardisation(features, card.widths)
-    return (features - centre) / spread
+    return ((features - centre) / spread)[:, read]
 
 
 def gram_matrix(values: np.ndarray) -> np.ndarray:

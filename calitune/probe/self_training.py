@@ -28,7 +28,6 @@ from calitune.probe.probe import Probe, with_head_on_features
 
 MOST_IMAGES = 10_000  # the time to find neighbours grows with the square of their number
 LEAST_GAIN = 0.05  # of the validation NLL; a smaller one is usually chance
-TEMPERATURES = np.geomspace(0.05, 20, 121)
 
 Setting = bool | Literal["auto"]
 
@@ -151,7 +150,7 @@ def _self_train(probe: Probe, pool: Pool, training: np.ndarray, unlabelled: np.n
 def scores_of(val: Outputs) -> ValidationScores:
     hits = val.hits()
     recalls = [hits[val.targets == label].mean() for label in np.unique(val.targets)]
-    nll = min(val.nll(temperature).mean() for temperature in TEMPERATURES)
+    nll = val.least_nll()
     return ValidationScores(
         rows=len(val), accuracy=hits.mean(), balanced_accuracy=np.mean(recalls), nll=nll
     )

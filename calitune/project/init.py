@@ -13,9 +13,9 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 from calitune.core.params import with_values
 from calitune.dataset.sources.suggest import suggest_options
-from calitune.pipeline.params import apply_overrides, parse_params
+from calitune.pipeline.params import Params, apply_overrides, parse_params
 from calitune.project import git, pin, round_trip, settings, template
-from calitune.project.default_backbone import choose_backbone
+from calitune.project.defaults import choose_backbone, choose_size
 from calitune.project.settings import GITIGNORE
 from calitune.reporting.findings import message_of
 
@@ -43,8 +43,11 @@ def create_project(
     is_new = git.needs_init(folder)
     files = _files(folder, round_trip.dump(values), is_new)
     _check_nothing_is_overwritten(folder, files)
-    backbone, notes = choose_backbone(params, [each.partition("=")[0] for each in overrides])
-    files[template.PARAMS] = round_trip.dump(with_values(values, backbone))
+    given = [each.partition("=")[0] for each in overrides]
+    backbone, notes = choose_backbone(params, given)
+    size, said = choose_size(_seen_from(folder, params), given)
+    notes += said
+    files[template.PARAMS] = round_trip.dump(with_values(values, backbone | size))
     _check_agrees_with_earlier_init(folder, files)
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -92,6 +95,14 @@ def _inputs(
     if table and not (path := folder / inputs["source"] / table).is_file():
         raise CalituneError(f"--table names a file inside --data, and there is no {path}.")
     return inputs
+
+
+def _seen_from(folder: Path, params: Params) -> Params:
+    """The parameters with their paths made absolute, since the project may not exist yet."""
+    unlabelled = folder / str(params.data.unlabelled)
+    inputs = {"source": str(folder / params.data.source), "unlabelled": None}
+    inputs |= {"unlabelled": str(unlabelled)} if unlabelled.is_dir() else {}
+    return params.model_copy(update={"data": params.data.model_copy(update=inputs)})
 
 
 def _to_add(folder: Path, inputs: Iterable[str]) -> list[str]:

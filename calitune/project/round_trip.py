@@ -9,11 +9,16 @@ from calitune.core.errors import CalituneError
 
 
 class _Representer(RoundTripRepresenter):
-    """It writes `null`, where the library would leave the value empty."""
+    """It writes `null`, where the library would leave nothing, and a new list in one line."""
 
 
 _Representer.add_representer(
     type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+)
+
+
+_Representer.add_representer(
+    list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
 )
 
 

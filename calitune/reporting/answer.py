@@ -236,6 +236,8 @@ def _naming_the_tool(step: Step) -> Step:
 
 def _step_for(finding: Facts, shipped: Shipped) -> Step:
     you, kind = caller(), kind_of(finding)
+    if advice := getattr(finding, "advice", None):
+        return Step(kind.step or "Train again with other settings.", you.run_again(advice), finding)
     if kind.step and (you.trains or finding.code == "unknown_classes"):
         return Step(kind.step, you.run_again(), finding)
     if not you.trains and kind.recalibrating_helps:

@@ -16,6 +16,7 @@ from calitune.checks.stored import Audit, Diagnosis
 from calitune.core.callers import as_typed
 from calitune.core.card import Cost, Epoch
 from calitune.core.facts import Facts
+from calitune.core.shape import Shape
 from calitune.core.split import Split
 from calitune.dataset.census import Census
 from calitune.dataset.entries import by_key
@@ -45,7 +46,8 @@ class Contents:
     costs: Mapping[str, Cost] = field(default_factory=dict)  # by regime
     audit: Audit | None = None
     pool: Split | None = None  # the pictures that the audit's rows index
-    heatmaps: Mapping[int, np.ndarray] = field(default_factory=dict)  # uint8 pictures, by row
+    # By row, a uint8 picture and the class whose evidence it shows.
+    heatmaps: Mapping[int, tuple[np.ndarray, int]] = field(default_factory=dict)
     contact_sheet: bytes | None = None  # a JPEG
 
 
@@ -115,7 +117,7 @@ def _matrix(confusion: Confusion, classes: int) -> Matrix:
 
 def _picture(pixels: np.ndarray, side: int = THUMBNAIL) -> str:
     image = Image.fromarray(np.array(pixels))
-    image.thumbnail((side, side))
+    image.thumbnail(Shape(*image.size).scaled(side / Shape(*image.size).side))
     file = io.BytesIO()
     image.save(file, "JPEG", quality=92)
     return _data_url("image/jpeg", file.getvalue())

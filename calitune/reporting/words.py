@@ -63,11 +63,16 @@ def which_model(evaluation: Evaluation) -> str:
     if len(evaluation.models) == 1:
         return f"{holds}. Nothing was fine-tuned." if evaluation.same_as else f"{holds}."
     losses = {r: each.val.nll_after for r, each in evaluation.models.items() if each.val}
-    others = ", ".join(f"the {name(r)}'s {nll:.3f}" for r, nll in losses.items() if r != bundled)
-    return (
-        f"{holds}, chosen by its calibrated NLL on {validation(evaluation)}: "
-        f"{number(losses.get(bundled))} against {others}."
-    )
+    figures = " and ".join(f"{nll:.3f} for the {name(regime)}" for regime, nll in losses.items())
+    return f"{why_it_ships(evaluation)} Calibrated NLL there is {figures}."
+
+
+def why_it_ships(evaluation: Evaluation) -> str:
+    if evaluation.bundled == "finetune":
+        return (
+            f"The fine-tune is in use, since {validation(evaluation)} does not show it to be worse."
+        )
+    return f"The probe is in use, since {validation(evaluation)} shows the fine-tune to be worse."
 
 
 def how_good(evaluation: Evaluation) -> str:

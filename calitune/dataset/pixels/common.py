@@ -60,7 +60,17 @@ def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -
         return as_raster(picture, "only the first frame is used" if is_animation else None)
 
     coded = partial(_without_tags, file) if name == "Jpeg" else None
-    return Header((picture.height, picture.width), read, coded=coded)
+    return Header(_upright_shape(picture), read, coded=coded)
+
+
+def _upright_shape(picture: Image.Image) -> tuple[int, int]:
+    """The height and the width. Only EXIF data in the header is seen, since no pixel is read."""
+    exif = Image.Exif()
+    with suppress(Exception):  # a broken EXIF block, as above
+        exif.load(picture.info.get("exif", b""))
+        if exif.get(ExifTags.Base.Orientation, 1) > 4:
+            return picture.width, picture.height
+    return picture.height, picture.width
 
 
 def _without_tags(file: BinaryIO) -> bytes:
@@ -76,8 +86,7 @@ def _without_tags(file: BinaryIO) -> bytes:
 
 def open_image(picture: Image.Image) -> Header:
     """The header of a caller's Pillow image, which is not modified."""
-    shape = (picture.height, picture.width)
-    return Header(shape, lambda: as_raster(ImageOps.exif_transpose(picture)))
+    return Header(_upright_shape(picture), lambda: as_raster(ImageOps.exif_transpose(picture)))
 
 
 def as_raster(picture: Image.Image, note: str | None = None) -> Raster:

@@ -8,7 +8,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -47,7 +47,9 @@ def opened(source: Source, preprocessing: Preprocessing | None = None) -> Iterat
         if isinstance(source, CalituneError):
             raise source
         if isinstance(source, np.ndarray):
-            yield _within_limits(_open_array(source))
+            yield _within_limits(
+                _open_array(source, preprocessing.band_counts if preprocessing else [])
+            )
         elif isinstance(source, Image.Image):
             yield _within_limits(common.open_image(source))
         elif isinstance(source, Path) and not source.is_file():
@@ -137,23 +139,46 @@ def _open_file(file: BinaryIO, preprocessing: Preprocessing | None) -> Header:
         return tiff.open_file(file)
     if preprocessing is None:
         return common.open_file(file)
-    size = preprocessing.size
+    size = max(preprocessing.size)
     if preprocessing.revision >= 3:
         size = max(2 * size, LEAST_JPEG_SIDE)
     return common.open_file(file, size, own_units=preprocessing.window != "bits")
 
 
-def _open_array(array: np.ndarray) -> Header:
+def _open_array(array: np.ndarray, band_counts: Collection[int]) -> Header:
     if array.ndim not in (2, 3) or array.dtype.kind not in "buif" or not array.size:
         raise CalituneError(
             f"an array of {array.dtype} and shape {array.shape} is not one image, "
             "which holds numbers as (H, W) or (H, W, bands)"
         )
     values = np.atleast_3d(array)
-    first, _, last = values.shape
-    if last not in COLOUR_BANDS and (first in COLOUR_BANDS or first < last):
-        values = values.transpose(1, 2, 0)
-    return Header(values.shape, lambda: Raster(values, "perhaps" if values.shape[2] == 4 else "no"))
+    axis = axis_of_bands(values.shape, band_counts)
+    values = values.transpose(1, 2, 0) if axis == 0 else values
+
+    def read() -> Raster:
+        if axis is None:
+            raise CalituneError(
+                f"an array of shape {array.shape} may have its bands first or last; keep only the "
+                "one or three that you need"
+            )
+        return Raster(values, "perhaps" if values.shape[2] == 4 else "no")
+
+    return Header(values.shape, read)
+
+
+def axis_of_bands(shape: tuple[int, ...], band_counts: Collection[int]) -> int | None:
+    """Which end of one image's three axes counts its bands, 0 or 2; None if that is ambiguous.
+
+    `band_counts` are those of the training images, where they are known.
+    """
+    first, middle, last = shape
+    signs = [
+        (last in COLOUR_BANDS, first in COLOUR_BANDS and last not in COLOUR_BANDS),
+        (last in band_counts, first in band_counts),
+        (first == middle, middle == last),  # patches are usually square
+        (2 * last < min(first, middle), 2 * first < min(middle, last)),
+    ]
+    return next((2 * is_last for is_last, is_first in signs if is_last != is_first), None)
 
 
 def _within_limits(header: Header) -> Header:

@@ -1,4 +1,4 @@
-"""The one way from a file to a square uint8 picture, for training and prediction alike.
+"""The one way from a file to a uint8 picture, for training and prediction alike.
 
 A reader gives the file's values, `raster` picks its bands, and past 8 bits `window` scales them.
 """
@@ -17,11 +17,19 @@ from PIL import Image
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
+from calitune.core.shape import Shape
 from calitune.dataset.pixels.formats import Source, opened
 from calitune.dataset.pixels.identity import digest_of_raster, picture_digest, sketch_of
 from calitune.dataset.pixels.matching import compare_with_training
-from calitune.dataset.pixels.raster import Picked, Raster, as_shown, pick_bands, square
-from calitune.dataset.pixels.window import FLAT, apply_window, fault_of, sample_of, window_for
+from calitune.dataset.pixels.raster import Picked, Raster, as_shown, pick_bands, resized
+from calitune.dataset.pixels.window import (
+    FLAT,
+    apply_window,
+    extremes_of,
+    fault_of,
+    sample_of,
+    window_for,
+)
 
 MASK_COLOURS = 8  # a mask has no more
 
@@ -31,12 +39,13 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Picture:
-    pixels: np.ndarray  # (size, size, 3) uint8
+    pixels: np.ndarray  # (height, width, 3) uint8
     unlike: str | None = (
         None  # how the file differs from the training files, if it must be referred
     )
     converted: str | None = None  # what was assumed, or done to make it like them
     fault: str | None = None  # "nearly constant" or "mostly clipped"
+    own: Shape | None = None  # of the file
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +70,10 @@ def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
     """Decode and preprocess one image. An error gives only the reason: callers name the file."""
     with opened(source, preprocessing) as header:
         picked = _picked(header.read(), preprocessing)
-    raster = picked.raster
+    raster, own = picked.raster, Shape.of(picked.raster.values.shape)
     if raster.values.dtype == np.uint8:
         properties, pixels = _decode_8_bits(as_shown(picked), picked, preprocessing)
-        return checked_picture(properties, pixels, preprocessing)
+        return replace(checked_picture(properties, pixels, preprocessing), own=own)
     sample = sample_of(raster)
     window = window_for(raster, sample, preprocessing)
     pixels = apply_window(picked, window, preprocessing)
@@ -72,7 +81,7 @@ def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
         pixels, picked.band_count, (raster, window), preprocessing
     )
     converted = window.converted or assumed or raster.note
-    return Picture(pixels, unlike, converted, fault_of(sample, window))
+    return Picture(pixels, unlike, converted, fault_of(sample, window), own)
 
 
 def try_loading(source: Source, preprocessing: Preprocessing) -> Picture | CalituneError:
@@ -117,10 +126,10 @@ def checked_picture(
     return Picture(pixels, unlike, assumed or properties.note, fault)
 
 
-def short_side(source: Source) -> int:
-    """The smaller of height and width, read from the header alone."""
+def shape_of(source: Source) -> Shape:
+    """The picture's height and width, the right way up, from the header alone."""
     with opened(source) as header:
-        return min(header.shape[:2])
+        return Shape.of(header.shape)
 
 
 def _picked(raster: Raster, preprocessing: Preprocessing) -> Picked:
@@ -139,7 +148,7 @@ def _in_all_bands(raster: Raster) -> Image.Image | None:
 def _sample_deep(
     picked: Picked, preprocessing: Preprocessing
 ) -> tuple[FileProperties, np.ndarray, bytes]:
-    """The properties, a sample of the values, and a digest of them all."""
+    """The properties, a sample of the values with their two extremes, and a digest of them all."""
     raster = picked.raster
     sample = sample_of(raster)
     if preprocessing.window == "bits":
@@ -150,7 +159,11 @@ def _sample_deep(
     properties = FileProperties(
         picked.band_count, raster.note, raster.patient, raster.kind, peak, raster.mirror
     )
-    return properties, sample, _digest(values.shape, values.tobytes())
+    return (
+        properties,
+        np.vstack([sample, extremes_of(raster)]),
+        _digest(values.shape, values.tobytes()),
+    )
 
 
 def _decode_8_bits(
@@ -165,7 +178,7 @@ def _decode_8_bits(
         is_flat=bool(np.ptp(extremes, axis=1).max() <= FLAT),
         is_masklike=is_on_black and picture.getcolors(MASK_COLOURS) is not None,
     )
-    return properties, square(picture, preprocessing.size, preprocessing.fit)
+    return properties, resized(picture, preprocessing.size, preprocessing.fit)
 
 
 def _digest(shape: Sequence[int], pixels: bytes) -> bytes:

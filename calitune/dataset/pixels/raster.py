@@ -1,4 +1,4 @@
-"""What every reader gives, and the steps from its bands to a square picture of one or three."""
+"""What every reader gives, and the steps from its bands to a resized picture of one or three."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from calitune.core.errors import CalituneError
+from calitune.core.shape import Shape
 
 # Kinds of file, as bundles record them. Other DICOM files are a kind for each depth.
 PLAIN, CT = "images of more than 8 bits", "DICOM CT"
@@ -109,16 +110,17 @@ def as_shown(picked: Picked) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def square(picture: Image.Image, size: int, fit: str) -> np.ndarray:
-    bicubic = Image.Resampling.BICUBIC
+def resized(picture: Image.Image, shape: Shape, fit: str) -> np.ndarray:
+    bicubic, size = Image.Resampling.BICUBIC, (shape.width, shape.height)
     if fit == "crop":
-        return np.array(ImageOps.fit(picture, (size, size), bicubic))
+        return np.array(ImageOps.fit(picture, size, bicubic))
     if fit == "squash":
-        return np.array(picture.resize((size, size), bicubic))
+        return np.array(picture.resize(size, bicubic))
     # ImageOps.pad fails on a strip so thin that it rounds to no pixels.
-    width, height = (max(1, round(side * size / max(picture.size))) for side in picture.size)
-    padded = Image.new(picture.mode, (size, size))
-    corner = ((size - width) // 2, (size - height) // 2)
+    wanted, own = min(zip(size, picture.size, strict=True), key=lambda pair: pair[0] / pair[1])
+    width, height = (max(1, round(side * wanted / own)) for side in picture.size)
+    padded = Image.new(picture.mode, size)
+    corner = ((shape.width - width) // 2, (shape.height - height) // 2)
     padded.paste(picture.resize((width, height), bicubic), corner)
     return np.array(padded)
 

@@ -62,6 +62,8 @@ def open_file(file: BinaryIO) -> Header:
             note="pages of another size are left out" if len(whole) > len(alike) else note,
         )
 
+    if page.tags.valueof("Orientation", 1) > 4:
+        return Header(tuple(shape[place] for place in (order[1], order[0], *order[2:])), read)
     return Header(tuple(shape[place] for place in order), read)
 
 

@@ -8,11 +8,13 @@ from PIL import Image
 
 from calitune.core.dataset import Levels, Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.raster import PLAIN, Picked, Raster, opaque_value, square
+from calitune.dataset.pixels.raster import PLAIN, Picked, Raster, opaque_value, resized
 
 SAMPLE = 2048  # pixels of each image
 PERCENTILES = (0.5, 99.5)
 FULL_SCALES = (1, 255, 65535)
+FILLS = (0, -9999, -32768, 32767, 65535)  # that files use for no value, without saying so
+RARE = 1  # percent of the images, at least, must have a mark for the window to keep it
 FLAT = 3  # grey levels; a picture that spans no more is nearly constant
 
 
@@ -24,6 +26,7 @@ class Window:
     dark: float  # the `robust_range` of the file's values, as they compare with the training files'
     bright: float
     converted: str | None = None
+    extremes: Sequence[tuple[float, float]] | None = None  # as `Levels` has them
 
 
 def sample_of(raster: Raster) -> np.ndarray:
@@ -43,6 +46,20 @@ def sample_of(raster: Raster) -> np.ndarray:
     return sample.repeat(3 // bands, axis=1)
 
 
+def extremes_of(raster: Raster) -> np.ndarray:
+    """(2, 3) as `sample_of`: the darkest and brightest mark of 2 × 2 pixels, so no hot pixel."""
+    values = raster.values.astype(np.float32)
+    is_fill = ~(np.abs(values) < 1e30) | np.isin(raster.values, FILLS)
+    values[is_fill if raster.nodata is None else is_fill | raster.nodata] = np.nan
+    values = values if raster.mirror is None else raster.mirror - values
+    ends = []
+    for erode, reduce in ((np.maximum, np.fmin), (np.minimum, np.fmax)):
+        eroded = erode(values[1:], values[:-1])
+        eroded = erode(eroded[:, 1:], eroded[:, :-1])
+        ends.append([reduce.reduce(band, axis=None, initial=np.nan) for band in eroded.T])
+    return np.array(ends).repeat(3 // values.shape[2], axis=1)
+
+
 def robust_range(values: np.ndarray) -> tuple[float, float]:
     """The low and the high `PERCENTILES` of the values, without nodata and fill values."""
     values = values[np.isfinite(values)]
@@ -59,8 +76,12 @@ def robust_range(values: np.ndarray) -> tuple[float, float]:
 
 
 def measure_levels(samples: Sequence[np.ndarray], mirrors: Sequence[float | None]) -> Levels:
-    """The automatic window and the range of training files of one kind, from `sample_of` each."""
+    """The automatic window and the range of training files of one kind, from each one's sample.
+
+    That is `sample_of` it, with its `extremes_of` as two more rows.
+    """
     samples = _on_one_scale(samples, mirrors)
+    ends, samples = np.array([each[-2:] for each in samples]), [each[:-2] for each in samples]
     pooled = np.concatenate(samples)
     windows = np.array([robust_range(band) for band in pooled.T])
     low, high = windows.min(), windows.max()
@@ -77,7 +98,22 @@ def measure_levels(samples: Sequence[np.ndarray], mirrors: Sequence[float | None
         darkest=of_images.min(),
         brightest=of_images.max(),
         least_contrast=min(contrasts, default=0),
+        extremes=_marks_beyond(windows, ends),
     )
+
+
+def _marks_beyond(windows: np.ndarray, ends: np.ndarray) -> list[tuple[float, float]] | None:
+    """Each band's range with the images' small marks, if any lies a whole window outside it.
+
+    `windows` are (3, 2), and `ends` (N, 2, 3). A percentile misses a small, bright finding.
+    """
+    lows, highs = windows.T
+    ends = np.sort(np.where(np.isnan(ends), (lows + highs) / 2, ends), axis=1)
+    darkest = np.percentile(ends[:, 0], RARE, axis=0, method="higher")
+    brightest = np.percentile(ends[:, 1], 100 - RARE, axis=0, method="lower")
+    if (np.maximum(lows - darkest, brightest - highs) <= highs - lows).all():
+        return None
+    return list(zip(np.minimum(darkest, lows), np.maximum(brightest, highs), strict=True))
 
 
 def _on_one_scale(
@@ -116,7 +152,7 @@ def window_for(raster: Raster, sample: np.ndarray, preprocessing: Preprocessing)
         said = "zero is white, and the picture is inverted after the window"
         return Window(_as_given(raster, *levels.windows[0]), *stored, said)
     if levels:
-        return Window(levels.windows, dark, bright)
+        return Window(levels.windows, dark, bright, extremes=levels.extremes)
     if top := _evident_top(raster, dark, bright):
         said = f"values are scaled to 8 bits, with {top} as white"
         return Window([(0, top)] * 3, dark, bright, said)
@@ -144,7 +180,7 @@ def _evident_top(raster: Raster, dark: float, bright: float) -> int | None:
 
 
 def apply_window(picked: Picked, window: Window, preprocessing: Preprocessing) -> np.ndarray:
-    """(size, size, 3) uint8. Nodata is black."""
+    """(height, width, 3) uint8. Nodata is black."""
     raster = picked.raster
     planes: list[np.ndarray] = []
     is_grey = raster.values.shape[2] == 1
@@ -155,6 +191,8 @@ def apply_window(picked: Picked, window: Window, preprocessing: Preprocessing) -
         stored = raster.values[..., 0 if is_grey else band]
         values = stored.astype(np.result_type(stored.dtype, np.float32))
         values = values - low if raster.mirror is None else (raster.mirror - low) - values
+        if window.extremes:
+            values = _compressed(values, high - low, np.subtract(window.extremes[band], low))
         if preprocessing.window != "bits":
             values = values.clip(0, high - low)  # before resizing, or a hot pixel would spread
             values[~np.isfinite(stored)] = 0
@@ -163,11 +201,17 @@ def apply_window(picked: Picked, window: Window, preprocessing: Preprocessing) -
         if picked.alpha is not None:
             opacity = picked.alpha / np.float32(opaque_value(picked.alpha))
             values = values * opacity + (high - low) * (1 - opacity)
-        small = square(
+        small = resized(
             Image.fromarray(values.astype(np.float32)), preprocessing.size, preprocessing.fit
         )
         planes.append(np.rint(small * (255 / (high - low))).clip(0, 255).astype(np.uint8))
     return np.dstack(planes)
+
+
+def _compressed(values: np.ndarray, width: float, extremes: np.ndarray) -> np.ndarray:
+    """Map `extremes` to 0 and `width` by asinh: nearly linear in the window, and log outside."""
+    curved, (start, end) = (np.arcsinh(2 * each / width - 1) for each in (values, extremes))
+    return np.asarray((curved - start) * (width / (end - start)))
 
 
 def fault_of(sample: np.ndarray, window: Window) -> str | None:

@@ -7,6 +7,7 @@ import torch
 from calitune.core import progress
 from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError, reason
+from calitune.core.shape import Shape
 from calitune.network.backbones.base import Backbone, NotFetched
 from calitune.network.cpu_kernels import subsample_before_convolving
 from calitune.network.params import ModelParams
@@ -14,7 +15,7 @@ from calitune.network.params import ModelParams
 _MODULES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_transformers"}
 
 
-def create_backbone(params: ModelParams, size: int) -> Backbone:
+def create_backbone(params: ModelParams, size: Shape) -> Backbone:
     """Build a backbone and test it on images of `size`, rounded to a whole number of patches."""
     try:
         backbone = _create_and_test(params, size)
@@ -22,18 +23,21 @@ def create_backbone(params: ModelParams, size: int) -> Backbone:
         raise
     except CalituneError:
         # Networks fail in many ways at a size that they cannot take. The sure sign is that
-        # all goes well at their own; if not, that failure is the one to report.
+        # all goes well at another; if not, that failure is the one to report.
+        if not size.is_square:
+            backbone = create_backbone(params, Shape(1, 1).within(size.side))
+            progress.say(f"{params.backbone} cannot take {size}, so it sees the images squashed.")
+            return backbone
         own_size = _backbone_class(params.backbone).own_size(params)
-        if own_size in (None, size):
+        if own_size is None or own_size == size.height:
             raise
-        _create_and_test(params, own_size)
+        _create_and_test(params, Shape.of(own_size))
         raise CalituneError(
-            f"{params.backbone} cannot take images of {size} px. "
+            f"{params.backbone} cannot take images of {size}. "
             f"Set data.image_size to {own_size}, the size that it was made for."
         ) from None
     if backbone.spec.size != size:
-        rounded = backbone.spec.size
-        progress.say(f"Images go from {size} to {rounded} px, a whole number of patches.")
+        progress.say(f"Images go from {size} to {backbone.spec.size}, a whole number of patches.")
     if params.revision and not backbone.spec.revision:
         progress.say("model.revision is not used: these weights are not the Hugging Face Hub's.")
     return backbone
@@ -46,19 +50,18 @@ def rebuild_backbone(spec: BackboneSpec) -> Backbone:
     return backbone
 
 
-def _create_and_test(params: ModelParams, size: int) -> Backbone:
+def _create_and_test(params: ModelParams, size: Shape) -> Backbone:
     try:
         backbone = _backbone_class(params.backbone).create(params, size).eval()
         subsample_before_convolving(backbone)
-        side = backbone.spec.size
-        image = torch.linspace(-1, 1, 3 * side * side).view(1, 3, side, side)
+        image = torch.linspace(-1, 1, 3 * backbone.spec.size.area).view(1, 3, *backbone.spec.size)
         with torch.no_grad():
             first, second = backbone(image), backbone(image)
     except CalituneError:
         raise
     except Exception as error:  # the architecture's own code
         raise CalituneError(
-            f"{params.backbone} does not run on images of {size} px ({reason(error)})."
+            f"{params.backbone} does not run on images of {size} ({reason(error)})."
         ) from None
     if not torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
         raise CalituneError(

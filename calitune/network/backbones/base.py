@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError, reason
+from calitune.core.shape import Shape
 from calitune.network.params import ModelParams
 
 Groups = list[list[str]]  # names of parameters, from the stem up
@@ -21,7 +22,7 @@ class NotFetched(CalituneError):
 
 
 class Backbone(nn.Module):
-    """Maps normalised images (N, 3, size, size) to features (N, D)."""
+    """Maps normalised images (N, 3, H, W) to features (N, D)."""
 
     net: nn.Module
 
@@ -30,7 +31,7 @@ class Backbone(nn.Module):
         self.spec = spec
 
     @classmethod
-    def create(cls, params: ModelParams, size: int) -> "Backbone":
+    def create(cls, params: ModelParams, size: Shape) -> "Backbone":
         raise NotImplementedError
 
     @classmethod
@@ -97,8 +98,8 @@ def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield from _blocks(child, f"{prefix}{name}.")
 
 
-def whole_patches(size: int, patch: int | None) -> int:
-    return max(1, round(size / patch)) * patch if patch else size
+def whole_patches(size: Shape, patch: int | None) -> Shape:
+    return Shape(*(max(1, round(side / patch)) * patch for side in size)) if patch else size
 
 
 def unknown_name(name: str, known: Iterable[str]) -> CalituneError:

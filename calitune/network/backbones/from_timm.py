@@ -16,6 +16,7 @@ from timm.models import (
 )
 
 from calitune.core.card import BackboneSpec
+from calitune.core.shape import Shape
 from calitune.network.backbones import base
 from calitune.network.params import ModelParams
 
@@ -30,15 +31,22 @@ class LibraryBackbone(base.Backbone):
         self.net = timm.create_model(**_arguments(spec.name, spec.config) | loading)
 
     @classmethod
-    def create(cls, params: ModelParams, size: int) -> base.Backbone:
+    def create(cls, params: ModelParams, size: Shape) -> base.Backbone:
         name = params.backbone
         known, config = _describe(params)
+        with torch.device("meta"):
+            net = timm.create_model(**_arguments(name, config))
         if known.fixed_input_size:  # built for one size, which must be whole patches
-            with torch.device("meta"):
-                net = timm.create_model(**_arguments(name, config))
             size = base.whole_patches(size, _patch_size(net))
-            config |= {"img_size": size}
-        spec = BackboneSpec(name=name, size=size, mean=known.mean, std=known.std, config=config)
+            config |= {"img_size": size.plain()}
+        spec = BackboneSpec(
+            name=name,
+            size=size,
+            channels_last=getattr(net, "output_fmt", None) == "NHWC",
+            mean=known.mean,
+            std=known.std,
+            config=config,
+        )
         if params.weights == "pretrained":
             return cls._downloaded(spec, known, params.revision)
         backbone = cls(spec)

@@ -11,6 +11,7 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
+from calitune.core.shape import Shape
 from calitune.network.backbones import base
 from calitune.network.params import ModelParams
 
@@ -37,7 +38,7 @@ class LibraryBackbone(base.Backbone):
         self.net.set_submodule(last, nn.Identity())
 
     @classmethod
-    def create(cls, params: ModelParams, size: int) -> base.Backbone:
+    def create(cls, params: ModelParams, size: Shape) -> base.Backbone:
         name, weights = params.backbone, params.weights
         model, published = name.partition(":")[2], _published(name)
         patch = None
@@ -46,9 +47,10 @@ class LibraryBackbone(base.Backbone):
                 patch = models.get_model(model).patch_size
         size = base.whole_patches(size, patch)
         transform = published.transforms()
-        config: Any = {"image_size": size} if patch else {}
+        config: Any = {"image_size": size.height} if patch else {}
         mean, std = transform.mean, transform.std
-        backbone = cls(BackboneSpec(name=name, size=size, mean=mean, std=std, config=config))
+        spec = BackboneSpec(name=name, size=size, mean=mean, std=std, config=config)
+        backbone = cls(spec.replace(channels_last=model.startswith("swin")))
         if weights == "random":
             return backbone
         if weights == "pretrained":
@@ -57,7 +59,7 @@ class LibraryBackbone(base.Backbone):
         else:
             state = base.read_weights(Path(weights))
         if patch and "encoder.pos_embedding" in state:
-            state = interpolate_embeddings(size, patch, state)
+            state = interpolate_embeddings(size.height, patch, state)
         base.load_weights(backbone, _renamed(state))
         return backbone
 

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
+from calitune.core.shape import Shape
 from calitune.network.backbones import base
 from calitune.network.params import ModelParams
+from calitune.network.taps import mean_of
 
 try:
     import transformers
@@ -72,7 +74,7 @@ class LibraryBackbone(base.Backbone):
         self.net = net
 
     @classmethod
-    def create(cls, params: ModelParams, size: int) -> base.Backbone:
+    def create(cls, params: ModelParams, size: Shape) -> base.Backbone:
         name = params.backbone
         source, revision = _source(params)
         config = _config(params)
@@ -115,14 +117,19 @@ class LibraryBackbone(base.Backbone):
     def forward(self, images: Tensor) -> Tensor:
         options: dict[str, object] = dict(self.options)
         if self.masks_patches:  # it sorts the patches by this noise, so they stay in their order
-            patches = (self.spec.size // self.net.config.patch_size) ** 2
+            patches = self.spec.size.area // self.net.config.patch_size**2
             order = torch.arange(patches, device=images.device, dtype=torch.float32)
             options["noise"] = order.expand(images.shape[0], -1)
         output = self.net(pixel_values=images, **options)
         hidden, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
-        if hidden.ndim == 3:  # tokens: the class token beside the mean of the patches
-            summary = pooled if self.spec.own_pooling and pooled is not None else hidden[:, 0]
-            return torch.cat([summary, hidden[:, 1:].mean(1)], dim=1)
+        if hidden.ndim == 3:  # tokens: the class token, if there is one, beside the patches' mean
+            pooled = pooled if self.spec.own_pooling else None
+            if not self.spec.all_tokens and pooled is None:
+                return mean_of(hidden, self.spec, class_token=True)
+            mean = (
+                hidden[:, 1:].mean(1) if self.spec.all_tokens else mean_of(hidden, self.spec, False)
+            )
+            return torch.cat([hidden[:, 0] if pooled is None else pooled, mean], dim=1)
         return hidden.mean((2, 3)) if pooled is None else pooled.flatten(1)
 
 

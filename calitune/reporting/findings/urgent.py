@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from calitune.checks import facts as checks
 from calitune.core.callers import caller
 from calitune.core.errors import abridge
 from calitune.dataset import facts as data
@@ -17,6 +18,7 @@ from calitune.reporting.findings.phrases import (
     rows_of,
     size_of,
     target,
+    trying,
 )
 
 urgent = partial(kinds.kind, "urgent")
@@ -24,6 +26,15 @@ RESPLIT = (
     "calitune never changes your own splits. To let it split, set data.split_column to null for a "
     "table, or data.layout to any/class for class folders, with an any/ for each level above them."
 )
+
+
+@urgent("The model is poor, and the images were shrunk much", "Try a larger image size.")
+def images_shrunk(found: checks.ImagesShrunk) -> str:
+    return (
+        f"The images were shrunk from about {found.own} to {found.size}, and balanced accuracy on "
+        f"validation is only {found.balanced_accuracy:.0%}. Small details may be lost at that "
+        f"size. A larger one takes longer.{trying(found.advice)}"
+    )
 
 
 @urgent(
