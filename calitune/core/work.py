@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from calitune.core.shape import SHORTEST, Shape
 
-USUAL_WORK = 750e6  # `init` and `fit` spend at most this: about ten minutes on two cores
+USUAL_WORK = 850e6  # `init` and `fit` spend at most this: about ten minutes on two cores
 TIMES_ON = {"cpu": 1, "mps": 4, "cuda": 20}  # as much, by device
 MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs and shifts pay
 LARGE_SIDE = 128  # pixels; from here on images are like those of pretraining, and need less change

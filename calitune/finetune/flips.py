@@ -60,7 +60,9 @@ def survives(before: np.ndarray, after: np.ndarray, truth: np.ndarray) -> bool:
     """
     before, after = (np.where(truth == 1, each, 0) for each in (before, after))
     losses = before - after
-    is_significant = losses.sum(0) > np.sqrt(np.log10(truth.shape[1])) * np.linalg.norm(losses, axis=0)
+    is_significant = losses.sum(0) > np.sqrt(np.log10(truth.shape[1])) * np.linalg.norm(
+        losses, axis=0
+    )
     is_ruined = (after.sum(0) < KEPT_BY_EACH * before.sum(0)) & is_significant
     return bool(after.sum() >= KEPT_IN_ALL * before.sum() and not is_ruined.any())
 
@@ -77,10 +79,6 @@ def swaps_classes(changes: np.ndarray, truth: np.ndarray) -> bool:
     np.fill_diagonal(cosines, 0)
     totals, pairs = members.T @ cosines @ members, np.outer(members.sum(0), members.sum(0))
     scores = totals / np.sqrt(members.T @ cosines**2 @ members + 1e-12)
-    import os
-
-        "swap", (totals / np.maximum(pairs, 1)).min().round(3), scores.min().round(1)
-    )
     return bool(((totals < OPPOSITE * pairs) & (scores < SIGNIFICANT)).any())
 
 

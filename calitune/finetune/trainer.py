@@ -1,5 +1,6 @@
 """One training step, and the optimizer that takes it."""
 
+import math
 from functools import cache, partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from calitune.network.classifier import Classifier
 from calitune.network.device import send
 
 MAX_GRADIENT_NORM = 1.0
+PIXELS_PER_PART = 420_000  # eight pictures of 224 px
 
 
 class Trainer:
@@ -67,19 +69,36 @@ class Trainer:
         pictures = send(batch, device)
         targets = send(train.targets[rows[mine]], device)
         pictures = augment(pictures, send(draws[mine], device), recipe.flips, recipe.shift)
-        with self.autocast():
-            logits = self.runner(pictures)
-        loss = task.training_loss(logits.float(), targets, recipe.label_smoothing)
-        # DistributedDataParallel averages over processes, whose parts may differ in size.
-        (loss * processes.count() / len(rows)).backward()
+        parts = []
+        for part, own in zip(
+            *(each.tensor_split(self._parts(len(pictures))) for each in (pictures, targets)),
+            strict=True,
+        ):
+            with self.autocast():
+                logits = self.runner(part).float()
+            loss = task.training_loss(logits, own, recipe.label_smoothing)
+            # DistributedDataParallel averages over processes, whose parts may differ in size.
+            (loss * processes.count() / len(rows)).backward()
+            parts.append(logits.detach())
+        logits = torch.cat(parts)
         if recipe.clip_gradients:
             nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * lr_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
-        unsmoothed = task.training_loss(logits.detach().float(), targets, 0.0)  # as validation's
+        unsmoothed = task.training_loss(logits, targets, 0.0)  # as validation's
         return torch.stack([unsmoothed, task.hits(logits, targets).sum().float()])
+
+    def _parts(self, count: int) -> int:
+        """Into how many parts a batch is cut, whose gradients are summed.
+
+        On a CPU, large pictures' activations would take gigabytes, and be mapped anew at each step.
+        """
+        is_whole = batchnorm.uses_batch_statistics(self.model, self.recipe.policy)
+        if is_whole or self.model.device.type != "cpu" or processes.count() > 1:
+            return 1
+        return min(count, math.ceil(count * self.model.size.area / PIXELS_PER_PART))
 
     def autocast(self, enabled: bool = True) -> torch.autocast:
         enabled = enabled and self.recipe.precision == "bfloat16"
