@@ -80,7 +80,8 @@ stages:
     outs: [metrics/details.json: {cache: false}, metrics/findings.json: {cache: false},
            metrics/plots/training.csv: {cache: false}, data/audit/suspects.csv,
            metrics/plots/reliability.csv: {cache: false}, data/audit/audit.json,
-           data/audit/copies.json, data/audit/facts.json, models/finetune/diagnosis.json]
+           data/audit/copies.json, data/audit/facts.json, models/finetune/diagnosis.json,
+           data/predictions.csv]
 
   report:
     desc: Write the offline report

@@ -70,6 +70,8 @@ calibration:
 decision:
   rule: most_probable      # what a predicted label is: most_probable, balanced or sensitivity
   target_accuracy: 0.95    # accuracy wanted on the images that are not referred to a person
+  max_missed: auto         # proportion of a class that may get another label unreferred; auto is 1 - target_accuracy
+  max_referred: null       # proportion of images that a person can look at, which overrules both; null is no limit
   min_confidence: 0        # refer an image below this confidence, whatever threshold validation gives
   coverage: 0.9            # proportion of prediction sets that should hold the true class
   target_sensitivity: 0.95 # for binary or multi-label tasks: the recall wanted

@@ -23,6 +23,7 @@ from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.reporting import metric_files
 from calitune.reporting.findings import for_git
+from calitune.reporting.predictions import predictions_table
 from calitune.reporting.terminal import details_text
 
 
@@ -48,6 +49,13 @@ def main(params: Params, workspace: Workspace) -> None:
     )
     findings += about_resolution(evaluation, census)
 
+    shipped = evaluation.bundled
+    splits = {"val": (val[shipped], unfamiliar[1]), "test": (test[shipped], unfamiliar[0])}
+    tables = [
+        predictions_table(calibrations[shipped], outputs, name, odd)
+        for name, (outputs, odd) in splits.items()
+    ]
+    write_table(workspace / paths.PREDICTIONS, tables)
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
     write_json(workspace / paths.SUMMARY, summary)
     write(workspace / paths.FACTS, findings)

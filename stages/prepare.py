@@ -4,7 +4,6 @@ from calitune.core import paths
 from calitune.core.workspace import Workspace
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.prepare import prepare
-from calitune.pipeline.early_checks import warn_of_unreachable_target
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage, show
 
@@ -16,7 +15,6 @@ def main(params: Params, workspace: Workspace) -> None:
     prepared = prepare(params.data, folder, workspace.frame, workspace.corrections, cache)
 
     show(prepared.census.findings)
-    warn_of_unreachable_target(params, workspace)
 
 
 if __name__ == "__main__":

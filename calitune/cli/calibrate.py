@@ -34,6 +34,12 @@ def calibrate(
     target_accuracy: Annotated[
         float, Option(help="Accuracy wanted on the rows that are not referred.")
     ] = 0.95,
+    max_missed: Annotated[
+        str, Option(help="Proportion of a class that may be wrong and not referred, or null.")
+    ] = "auto",
+    max_referred: Annotated[
+        float | None, Option(help="Proportion of rows that a person can look at.")
+    ] = None,
     coverage: Annotated[
         float, Option(help="Proportion of prediction sets that should hold the true class.")
     ] = 0.9,
@@ -57,19 +63,22 @@ def calibrate(
     from calitune.evaluation.logit_files import read_splits
     from calitune.evaluation.logit_table import Form
     from calitune.evaluation.run import evaluate_model
-    from calitune.pipeline.params import parse_params
+    from calitune.pipeline.params import apply_overrides, parse_params
     from calitune.reporting.metric_files import model_json
     from calitune.reporting.terminal import model_text
 
     decision = {
         "target_accuracy": target_accuracy,
+        "max_referred": max_referred,
+        "unfamiliar_share": 0,  # logits alone do not show it
         "coverage": coverage,
         "target_sensitivity": target_sensitivity,
         "positive_class": positive_class,
         "rule": rule,
     }
     scoring = {"bins": bins, "resamples": resamples}
-    params = parse_params({"data": {"task": task}, "calibration": scoring, "decision": decision})
+    values = {"data": {"task": task}, "calibration": scoring, "decision": decision}
+    params = parse_params(apply_overrides(values, [f"decision.max_missed={max_missed}"]))
     form = Form(logits, labels, groups, probabilities, params.data.task, label_separator)
     with progress.shown(sys.stderr if json else sys.stdout):
         val_outputs, test_outputs = read_splits(val, test, form)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import count, filterfalse
 from pathlib import Path
 
 from calitune.core import paths
@@ -50,6 +51,9 @@ class Caller:
 
     def refit(self) -> str:
         """The command that chooses the temperature and the thresholds anew."""
+        return self.run_again()
+
+    def train(self) -> str:
         return self.run_again()
 
     def predict(self) -> str:
@@ -137,7 +141,14 @@ class SiteCaller(Caller):
     def refit(self) -> str:
         # An ONNX file cannot be recalibrated: the bundle that it was exported from can.
         bundle = str(self.bundle) if self.bundle.is_dir() else "BUNDLE"
-        return self._command("recalibrate", bundle, "--out", f"{self.data.resolve().name}-bundle")
+        names = (f"{self.data.resolve().name}-bundle{f'-{n}' * (n > 1)}" for n in count(1))
+        return self._command(
+            "recalibrate", bundle, "--out", next(filterfalse(os.path.lexists, names))
+        )
+
+    def train(self) -> str:
+        table = ["--table", self.table] if self.table else []
+        return shlex.join(["calitune", "init", "PROJECT", "--data", str(self.data), *table])
 
     def predict(self) -> str:
         return f"calitune predict {shlex.quote(str(self.bundle))} FOLDER --out predictions.csv"
@@ -153,7 +164,11 @@ class LogitsCaller(Caller):
 
     def trying(self, changes: Changes) -> str:
         options = {key.partition(".")[2].replace("_", "-"): value for key, value in changes.items()}
-        return " ".join(f"--{option} {as_typed(value)}" for option, value in options.items())
+        return " ".join(f"--{key} {as_typed(v)}" for key, v in options.items() if v is not None)
+
+    @property
+    def report(self) -> None:
+        return None
 
 
 _caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
@@ -176,6 +191,8 @@ def as_typed(value: object) -> str:
     """A parameter's value as text that both YAML and DVC's `-S` parse back to that value."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{key}: {as_typed(each)}' for key, each in value.items())}}}"
     if not isinstance(value, str):
         return json.dumps(value)
     is_word = re.fullmatch(r"(?!(null|true|false)$)[a-z_][\w./-]*", value, re.I | re.ASCII)

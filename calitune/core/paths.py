@@ -40,6 +40,7 @@ SUSPECTS = Path("data/audit/suspects.csv")
 AUDIT = Path("data/audit/audit.json")
 COPIES = Path("data/audit/copies.json")
 FACTS = Path("data/audit/facts.json")
+PREDICTIONS = Path("data/predictions.csv")
 BUNDLE = Path("models/bundle")
 
 SUMMARY = Path("metrics/summary.json")

@@ -27,7 +27,7 @@ class Decisions(Generic[Array]):
     probabilities: Array  # (N, K)
     labels: Array  # (N,) by the rule
     confidence: Array  # (N,) the probability of that label, which need not be the largest
-    unsure: Array  # (N,) whether the confidence is below the referral threshold
+    unsure: Array  # (N,) whether the confidence is too low, or another class is not ruled out
     sets: Array  # (N, K) whether each class is in the row's prediction set
 
 
@@ -73,6 +73,9 @@ class SingleLabelDecider:
         least_in_set = thresholds.conformal_by_class or thresholds.conformal or 0.0
         sets = probabilities >= xp.asarray(least_in_set)
         unsure = _unsure(confidence, self.calibration)
+        if thresholds.ruled_out:
+            is_open = ~is_label & (probabilities >= xp.asarray(thresholds.ruled_out))
+            unsure, sets = unsure | xp.any(is_open, 1), sets | is_open | is_label
         return Decisions(probabilities, labels, confidence, unsure, sets)
 
 
@@ -95,6 +98,8 @@ class MultiLabelDecider:
         given = probabilities >= xp.asarray(thresholds.present)
         confidence = xp.where(given, probabilities, 1 - probabilities)
         unsure = _unsure(confidence, self.calibration)
+        if thresholds.ruled_out:
+            unsure = unsure | (~given & (probabilities >= xp.asarray(thresholds.ruled_out)))
         sets = given | unsure
         return Decisions(probabilities, given, xp.amin(confidence, 1), xp.any(unsure, 1), sets)
 

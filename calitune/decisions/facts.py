@@ -48,7 +48,13 @@ class LabelTooRare(Facts):
 class ReferralUnsupported(Facts):
     sample: Sample
     target: float
-    needed: int | None  # independent rows, if not even a faultless model could show the target
+
+
+class TargetsEstimated(Facts):
+    sample: Sample
+    target: float
+    more: int  # groups or rows that would show the target accuracy; 0 if it is shown
+    more_by_class: dict[str, int]  # the same for each class's decision.max_missed
 
 
 class CoverageUnsupported(Facts):
@@ -63,18 +69,7 @@ class SensitivityUnsupported(Facts):
     sample: Sample
     target: float
     needed: int
-    classes: list[str]
-    positives: Sample | None  # None for multi-label
-    groups_needed: int | None
-    fallback: Literal["old threshold", "no threshold", "all positive", "balanced rule"]
-
-
-class SensitivityAssumed(Facts):
-    sample: Sample
-    target: float
-    needed: int  # groups
-    classes: list[str]
-    positives: Sample | None  # None for multi-label
+    classes: dict[str, int]  # the groups or rows that each has
 
 
 class ThresholdsUnchecked(Facts):

@@ -1,8 +1,7 @@
 """Checks of a fitted calibration: which of its targets its rows are too few to support."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,11 +10,13 @@ from calitune.calibration.platt import FEWEST_OF_EACH, can_be_fitted
 from calitune.core.facts import Facts
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN
-from calitune.decisions import facts, multi, single
+from calitune.decisions import facts, single
 from calitune.decisions.decide import decide
 from calitune.decisions.facts import SMALL, Sample
+from calitune.decisions.policy import sensitivities
 from calitune.decisions.stored import Calibration
-from calitune.decisions.thresholds import FEWEST_POSITIVE_GROUPS, rows_for
+from calitune.decisions.thresholds import rows_for
+from calitune.proportions import among
 
 CHANCE_Z = 3.0  # standard deviations by which a model must beat shuffled labels
 AT_SITE = "recalibrates"  # a column that marks a new site's rows, as "fold" marks folds
@@ -44,13 +45,12 @@ def find_problems(calibration: Calibration, val: Outputs, regime: str | None) ->
         if calibration.rule.is_supported(calibration.fitted):  # else another finding has the cause
             yield from _about_referral(calibration, val, regime)
         yield from _about_sets(calibration, probabilities, val)
-        yield from _about_sensitivity(calibration, val)
     else:
         yield from _rare_labels(val)
         beats_chance = _labels_beat_chance(probabilities, val.targets)
         yield from _about_fit(calibration, beats_chance, val, regime)
         yield from _about_referral(calibration, val, regime)
-        yield from _about_label_sensitivities(calibration, val)
+    yield from _about_sensitivity(calibration, val)
 
 
 def _absent_classes(val: Outputs) -> Iterator[Facts]:
@@ -97,17 +97,34 @@ def _labels_beat_chance(probabilities: np.ndarray, targets: np.ndarray) -> bool:
 
 
 def _about_referral(calibration: Calibration, val: Outputs, regime: str | None) -> Iterator[Facts]:
-    if calibration.thresholds.referral is not None:
-        return
-    target = calibration.decision.target_accuracy
-    best_possible, _ = proportions.proportion_interval(np.ones(len(val), bool), val.groups)
-    is_too_small = best_possible < target  # for any model
-    yield facts.ReferralUnsupported(
-        regime=None if is_too_small else regime,
-        sample=sample_of(val),
-        target=target,
-        needed=proportions.rows_without_a_mistake(target) if is_too_small else None,
-    )
+    thresholds, decision, sample = calibration.thresholds, calibration.decision, sample_of(val)
+    if thresholds.referral is None:
+        yield facts.ReferralUnsupported(
+            regime=regime, sample=sample, target=decision.target_accuracy
+        )
+    elif not thresholds.is_loosened and (
+        thresholds.is_accuracy_estimated or thresholds.estimated_classes
+    ):
+        units = _units_by_class(val, thresholds.estimated_classes)
+        needs = [
+            rows_for(1 - decision.miss_bounds(val.classes)[k]) for k in thresholds.estimated_classes
+        ]
+        yield facts.TargetsEstimated(
+            regime=regime,
+            sample=sample,
+            target=decision.target_accuracy,
+            more=_more_to_show(sample, decision.target_accuracy) * thresholds.is_accuracy_estimated,
+            # Groups of unequal sizes can count for less than their number.
+            more_by_class={
+                n: max(need - has, 1) for (n, has), need in zip(units.items(), needs, strict=True)
+            },
+        )
+
+
+def _more_to_show(sample: Sample, target: float) -> int:
+    """The further groups or rows with which half the allowed mistakes would show the target."""
+    # Wilson's interval ends at the target where the rows number z² t (1 - t) / (p - t)².
+    return max(4 * proportions.rows_without_a_mistake(target) - sample.units, sample.units // 2)
 
 
 def _about_sets(
@@ -128,36 +145,27 @@ def _about_sets(
 
 
 def _about_sensitivity(calibration: Calibration, val: Outputs) -> Iterator[Facts]:
-    if calibration.positive is None:
-        return
-    target = calibration.decision.target_sensitivity
-    positives = sample_of(val.take(np.flatnonzero(val.targets == calibration.positive)))
-    shared: Any = {"sample": sample_of(val), "target": target, "needed": rows_for(target)}
-    shared |= {"classes": [val.classes[calibration.positive]], "positives": positives}
-    if single.positive_threshold(calibration, val) is None:
-        fallback: Any = "all positive" if calibration.rule.targets_sensitivity else "no threshold"
-        if calibration.thresholds.sensitivity is not None:
-            fallback = "old threshold"
-        groups = None if val.groups is None else FEWEST_POSITIVE_GROUPS
-        yield facts.SensitivityUnsupported(**shared, groups_needed=groups, fallback=fallback)
-    elif positives.units < rows_for(target):
-        yield facts.SensitivityAssumed(**shared)
-
-
-def _about_label_sensitivities(calibration: Calibration, val: Outputs) -> Iterator[Facts]:
-    if not calibration.rule.targets_sensitivity:
-        return
-    target, classes = calibration.decision.target_sensitivity, np.array(val.classes)
-    shared: Any = {"sample": sample_of(val), "target": target, "needed": rows_for(target)}
-    lacking = np.isnan(multi.label_sensitivities(calibration, val))
-    if names := classes[lacking & can_be_fitted(val.targets)].tolist():
-        fallback: Any = "old threshold" if AT_SITE in val.rows else "balanced rule"
+    """The classes with too few rows to show the target sensitivity, where a rule may aim at it."""
+    aimed_at = np.arange(len(val.classes)) == calibration.positive
+    if not val.task.exclusive:
+        aimed_at = can_be_fitted(val.targets) & calibration.rule.targets_sensitivity
+    thresholds, is_estimated = sensitivities(calibration, val) if aimed_at.any() else (0, False)
+    if (lacking := aimed_at & (is_estimated | np.isnan(thresholds))).any():
+        target = calibration.decision.target_sensitivity
         yield facts.SensitivityUnsupported(
-            **shared, classes=names, positives=None, groups_needed=None, fallback=fallback
+            sample=sample_of(val),
+            target=target,
+            needed=rows_for(target),
+            classes=_units_by_class(val, np.flatnonzero(lacking).tolist()),
         )
-    units = [
-        proportions.independent_units(proportions.among(val.groups, rows), rows.sum())
-        for rows in val.targets.T == 1
-    ]
-    if names := classes[~lacking & (np.array(units) < rows_for(target))].tolist():
-        yield facts.SensitivityAssumed(**shared, classes=names, positives=None)
+
+
+def _units_by_class(val: Outputs, labels: Sequence[int]) -> dict[str, int]:
+    """The groups, or else the rows, that have each of these classes."""
+    members, groups = val.task.one_hot(val.targets) == 1, val.groups
+    return {
+        val.classes[k]: proportions.independent_units(
+            among(groups, members[:, k]), members[:, k].sum()
+        )
+        for k in labels
+    }

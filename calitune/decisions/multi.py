@@ -9,20 +9,17 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logit
 
-from calitune import proportions
 from calitune.calibration import prior_shift
 from calitune.calibration.platt import can_be_fitted, fit_scales_and_offsets
 from calitune.calibration.temperature import fit_temperature
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.task import UNKNOWN
-from calitune.decisions.decide import decide
 from calitune.decisions.facts import ThresholdsUnchecked
 from calitune.decisions.params import DecisionParams
+from calitune.decisions.policy import moved_policy, sensitivities, with_referral
 from calitune.decisions.rules import EVEN_ODDS, RULES
 from calitune.decisions.stored import NO_THRESHOLDS, Calibration, Thresholds
-from calitune.decisions.thresholds import referral_threshold, sensitivity_threshold
-from calitune.proportions import among
 
 
 def fit_probabilities(val: Outputs, decision: DecisionParams) -> Calibration:
@@ -81,7 +78,7 @@ def refit_probabilities(
         offsets=(scales * np.array(old.offsets or 0.0) + steps).tolist(),
         outcome=outcome,
         decision=decision,
-        thresholds=old.thresholds.replace(present=present.tolist()),
+        thresholds=moved_policy(old.thresholds, steps, scales).replace(present=present.tolist()),
         frequencies=prevalences.tolist(),
     )
     return [draft]
@@ -96,36 +93,16 @@ def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     earlier = calibration.thresholds
 
     def for_sensitivity() -> np.ndarray:
-        measured = label_sensitivities(calibration, val)
+        measured, _ = sensitivities(calibration, val)
         return np.where(np.isnan(measured), np.array(earlier.present), measured)
 
     by_rule = calibration.rule.label_thresholds(np.array(calibration.frequencies), for_sensitivity)
     present = np.where(can_be_fitted(val.targets), by_rule, np.array(earlier.present))
-    thresholds = NO_THRESHOLDS.replace(present=present.tolist())
-    # Accuracy is counted per cell, but a whole image is referred, by its least confident label.
-    decisions = decide(calibration.replace(thresholds=thresholds), val.task, val.logits)
-    known = val.targets != UNKNOWN
-    referral = referral_threshold(
-        decisions.confidence[np.nonzero(known)[0]],
-        (decisions.labels == val.targets)[known],
-        proportions.of_cells(val.groups, known),
-        calibration.decision.target_accuracy,
-    )
-    if referral and earlier.referral and not known.any(axis=0).all():
+    thresholds = with_referral(calibration, val, NO_THRESHOLDS.replace(present=present.tolist()))
+    referral, lacks_labels = thresholds.referral, (val.targets == UNKNOWN).all(axis=0).any()
+    if referral and earlier.referral and lacks_labels and not thresholds.is_loosened:
         referral = max(referral, earlier.referral)  # it also guards the labels that `val` lacks
     return thresholds.replace(referral=referral)
-
-
-def label_sensitivities(calibration: Calibration, val: Outputs) -> np.ndarray:
-    """Each label's least probability for the target sensitivity, or NaN if its rows are too few."""
-    log_odds = calibration.applied(val.logits)
-    target, groups = calibration.decision.target_sensitivity, val.groups
-    columns = zip(log_odds.T, val.targets.T == 1, can_be_fitted(val.targets), strict=True)
-    thresholds = [
-        sensitivity_threshold(values[rows], among(groups, rows), target) if fitted else None
-        for values, rows, fitted in columns
-    ]
-    return np.array(thresholds, dtype=float)
 
 
 def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) -> np.ndarray:
@@ -155,4 +132,4 @@ def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> C
     if calibration.rule.ignores_prevalence:
         present = prior_shift.moved_thresholds(np.array(thresholds.present), steps)
         thresholds = thresholds.replace(present=present.tolist())
-    return calibration.for_prevalences(prevalences, steps, thresholds, caveat)
+    return calibration.for_prevalences(prevalences, steps, moved_policy(thresholds, steps), caveat)

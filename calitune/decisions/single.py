@@ -4,22 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logit, logsumexp
 
 from calitune.calibration import prior_shift
 from calitune.calibration.offsets import fit_offsets, fit_temperature_given
 from calitune.calibration.temperature import TemperatureFit, fit_temperature
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.outputs import Outputs
-from calitune.decisions.decide import decide
 from calitune.decisions.facts import ThresholdsUnchecked
 from calitune.decisions.params import DecisionParams
+from calitune.decisions.policy import moved_policy, sensitivities, with_referral
 from calitune.decisions.stored import NO_THRESHOLDS, Calibration, Thresholds
-from calitune.decisions.thresholds import (
-    conformal_threshold,
-    referral_threshold,
-    sensitivity_threshold,
-)
+from calitune.decisions.thresholds import conformal_threshold
 from calitune.proportions import among
 
 ROUNDING = 0.01  # stated prevalences may miss a sum of 1 by this much, as 0.33 three times does
@@ -87,15 +83,18 @@ def _with_old_thresholds(old: Calibration, new: Calibration) -> Calibration:
     """`new` with the per-class thresholds of `old`, shifted as each class's log odds were."""
     was, is_now = (np.broadcast_to(c.offsets or 0.0, len(old.frequencies)) for c in (old, new))
     by_class = sensitivity = None
+    of_each = is_now - was - logsumexp(is_now - was, b=_prevalences_of(old))
     if least := old.thresholds.conformal_by_class or old.thresholds.conformal:
-        steps = is_now - was - logsumexp(is_now - was, b=_prevalences_of(old))
-        by_class = prior_shift.moved_thresholds(least, steps).tolist()
+        by_class = prior_shift.moved_thresholds(least, of_each).tolist()
     if old.thresholds.sensitivity is not None and new.positive == old.positive is not None:
         scale = old.temperature / new.temperature
         steps = is_now - scale * was
         step = steps[old.positive] - steps[1 - old.positive]
         sensitivity = float(prior_shift.moved_thresholds(old.thresholds.sensitivity, step, scale))
-    carried = NO_THRESHOLDS.replace(conformal_by_class=by_class, sensitivity=sensitivity)
+    ruled_out = moved_policy(old.thresholds, of_each).ruled_out
+    carried = NO_THRESHOLDS.replace(
+        conformal_by_class=by_class, sensitivity=sensitivity, ruled_out=ruled_out
+    )
     return new.replace(thresholds=carried)
 
 
@@ -111,24 +110,22 @@ def _positive_class(
 
 def choose_thresholds(calibration: Calibration, val: Outputs) -> Thresholds:
     """Thresholds for the calibration's temperature, offsets, rule and targets."""
-    decision, groups = calibration.decision, val.groups
-    sensitivity = None if calibration.positive is None else positive_threshold(calibration, val)
-    if sensitivity is None:
-        sensitivity = calibration.thresholds.sensitivity
-    # Referral judges the labels that the rule gives, and the rule may need that threshold.
-    labelling = calibration.replace(thresholds=NO_THRESHOLDS.replace(sensitivity=sensitivity))
-    decided = decide(labelling, val.task, val.logits)
-    referral = None
-    if calibration.rule.is_supported(labelling.fitted):
-        hits = decided.labels == val.targets
-        referral = referral_threshold(decided.confidence, hits, groups, decision.target_accuracy)
-
-    of_truth = decided.probabilities[np.arange(len(val)), val.targets]
-    overall = conformal_threshold(of_truth, groups, decision.coverage)
-    by_class = None if overall is None else _by_class(of_truth, val, calibration)
-    return Thresholds(
-        referral=referral, conformal=overall, sensitivity=sensitivity, conformal_by_class=by_class
+    probabilities = val.task.probabilities(calibration.applied(val.logits))
+    of_truth = probabilities[np.arange(len(val)), val.targets]
+    overall = conformal_threshold(of_truth, val.groups, calibration.decision.coverage)
+    sensitivity = calibration.thresholds.sensitivity
+    if (positive := calibration.positive) is not None:
+        found, is_estimated = sensitivities(calibration, val)
+        # What few rows suggest does not replace what many have shown.
+        if not np.isnan(found[positive]) and not (is_estimated[positive] and sensitivity):
+            sensitivity = float(found[positive])
+    thresholds = NO_THRESHOLDS.replace(
+        conformal=overall,
+        conformal_by_class=None if overall is None else _by_class(of_truth, val, calibration),
+        sensitivity=sensitivity,
     )
+    is_supported = calibration.rule.is_supported(calibration.replace(thresholds=thresholds).fitted)
+    return with_referral(calibration, val, thresholds) if is_supported else thresholds
 
 
 def class_set_thresholds(of_truth: np.ndarray, val: Outputs, coverage: float) -> list[float | None]:
@@ -146,16 +143,6 @@ def _by_class(of_truth: np.ndarray, val: Outputs, calibration: Calibration) -> l
     shared = conformal_threshold(of_truth[rare], among(val.groups, rare), coverage) or 0.0
     earlier = calibration.thresholds.conformal_by_class or [shared] * len(own)
     return [old if new is None else new for old, new in zip(earlier, own, strict=True)]
-
-
-def positive_threshold(calibration: Calibration, val: Outputs) -> float | None:
-    """The positive class's least probability for the target sensitivity; None on too few rows."""
-    positive, target = calibration.positive, calibration.decision.target_sensitivity
-    assert positive is not None
-    rows = val.targets == positive
-    logits = calibration.applied(val.logits[rows])
-    log_odds = logits[:, positive] - logits[:, 1 - positive]
-    return sensitivity_threshold(log_odds, among(val.groups, rows), target)
 
 
 def estimate_prevalences(calibration: Calibration, probabilities: np.ndarray) -> np.ndarray:
@@ -189,6 +176,8 @@ def shift_to_prevalences(calibration: Calibration, prevalences: np.ndarray) -> C
         thresholds = thresholds.replace(
             sensitivity=float(prior_shift.moved_thresholds(thresholds.sensitivity, step))
         )
+    # Each class's log odds against all the others.
+    thresholds = moved_policy(thresholds, logit(prevalences) - logit(_prevalences_of(calibration)))
     caveat = ThresholdsUnchecked(moved_sensitivity=thresholds.sensitivity is not None)
     return calibration.for_prevalences(prevalences, steps, thresholds, caveat)
 

@@ -14,6 +14,7 @@ from calitune.decisions.params import DecisionParams
 from calitune.decisions.rules import RULES, Fitted, Rule
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+ROUNDING = 2e-7  # of a probability near 1, in float32
 
 
 class Thresholds(Record):
@@ -24,6 +25,12 @@ class Thresholds(Record):
     sensitivity: Probability | None  # the least probability that counts as positive; two classes
     conformal_by_class: list[Probability] | None = None  # where given, it replaces `conformal`
     present: list[Probability] | None = None  # multi-label: each label's threshold
+    # For each class, the probability below which it is ruled out. Without it, every class is.
+    ruled_out: list[Probability] | None = None
+    # What rests on the calibrated probabilities, since validation was too small to show it.
+    is_accuracy_estimated: bool = False
+    estimated_classes: list[int] = Field(default=[])
+    is_loosened: bool = False  # for decision.max_referred
 
 
 NO_THRESHOLDS = Thresholds(referral=None, conformal=None, sensitivity=None)
@@ -64,7 +71,7 @@ class Calibration(Versioned):
         for thresholds in (self.thresholds, self.uncalibrated_thresholds):
             if (thresholds.present is None) != single:
                 raise ValueError(f"its thresholds are not those of the task {self.task_name!r}")
-            lists += [thresholds.conformal_by_class, thresholds.present]
+            lists += [thresholds.conformal_by_class, thresholds.present, thresholds.ruled_out]
         for by_class in lists:
             if by_class is not None and len(by_class) != classes:
                 raise ValueError(f"it has {classes} frequencies, and a list of {len(by_class)}")
@@ -79,6 +86,14 @@ class Calibration(Versioned):
         """The referral threshold, raised to `min_confidence`. None refers every image."""
         fitted = self.thresholds.referral
         return None if fitted is None else max(fitted, self.decision.min_confidence)
+
+    @property
+    def safe_confidence(self) -> float | None:
+        """A confidence from which no image is unsure, for a client that applies one threshold."""
+        least, rarest = self.least_confidence, min(self.thresholds.ruled_out or [1.0])
+        if least is None or rarest < 2 * ROUNDING:
+            return None
+        return max(least, 1 - rarest + ROUNDING) if rarest < 1 else least
 
     @property
     def fitted(self) -> Fitted:

@@ -1,29 +1,88 @@
-"""The thresholds that validation supports for referral, prediction sets and sensitivity."""
+"""The thresholds that validation supports for accuracy, misses and prediction sets."""
 
 import math
+from itertools import takewhile
 
 import numpy as np
-from scipy.special import expit, stdtrit
 
 from calitune import proportions
 from calitune.proportions import among
 
 REFERRAL_CANDIDATES = 100
-FEWEST_POSITIVE_GROUPS = 3
+MARGIN = 3  # standard errors by which a threshold that is not shown aims above its target
 
 
 def referral_threshold(
-    confidence: np.ndarray, hits: np.ndarray, groups: np.ndarray | None, target: float
-) -> float | None:
-    """The lowest confidence above which accuracy's interval lies wholly at or over `target`."""
-    for threshold in candidate_thresholds(confidence, REFERRAL_CANDIDATES):
-        kept = confidence >= threshold
-        # Multiple testing: small subsets pass by luck most easily, so they get a stricter alpha.
-        alpha = proportions.ALPHA * math.sqrt(kept.mean())
-        low, _ = proportions.proportion_interval(hits[kept], among(groups, kept), alpha)
-        if low >= target:
-            return float(threshold)
-    return None
+    confidence: np.ndarray,
+    chances: np.ndarray,
+    hits: np.ndarray,
+    groups: np.ndarray | None,
+    target: float,
+) -> tuple[float | None, bool]:
+    """The least confidence for `target` accuracy, and whether the `hits` show that it holds.
+
+    `chances` are the calibrated probabilities that the answers are right. They alone give a first
+    threshold, with a margin. If Wilson's interval there lies above the target, the threshold falls
+    for as long as it does: tests in a fixed sequence are together wrong no more often than one.
+    Otherwise the threshold is an estimate, at which the hits have that margin too.
+    """
+    if not len(confidence):
+        return None, False
+    thresholds, allowed = candidate_thresholds(confidence, REFERRAL_CANDIDATES), 1 - target
+    kept = confidence >= thresholds[:, None]
+    counts = kept.sum(axis=1)
+    units = counts / proportions.typical_size(proportions.numbered(groups, len(hits)))
+    aims = np.maximum(allowed / 2, allowed - MARGIN * np.sqrt(allowed * target / units))
+    expected, observed = ((kept * errors).sum(axis=1) / counts for errors in (1 - chances, ~hits))
+
+    def is_shown(step: int) -> bool:
+        rows = kept[step]
+        return proportions.proportion_interval(hits[rows], among(groups, rows))[0] >= target
+
+    promising = np.flatnonzero(expected <= aims)
+    if shown := list(takewhile(is_shown, range(promising[0], -1, -1) if len(promising) else ())):
+        return float(thresholds[shown[-1]]), True
+    estimated = thresholds[(expected <= aims) & (observed <= aims)]
+    return (float(estimated[0]) if len(estimated) else None), False
+
+
+def miss_thresholds(
+    probabilities: np.ndarray,
+    truth: np.ndarray,
+    at_risk: np.ndarray,
+    groups: np.ndarray | None,
+    bounds: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """(K,) the probability below which each class is ruled out, and whether that is an estimate.
+
+    A row of a class is missed if it is `at_risk` and ruled out. On average at most the class's
+    bound is, by the conformal rank. Where a class has too few rows for that, its threshold is the
+    one below which half that much of its calibrated probability lies. Without a bound it is NaN.
+    The first three arguments are (N, K).
+    """
+    thresholds, few = np.full(len(bounds), np.nan), []
+    for k in np.flatnonzero(~np.isnan(bounds)):
+        rows = truth[:, k] == 1
+        scores = np.where(at_risk[rows, k], probabilities[rows, k], 1.0)
+        found = conformal_threshold(scores, among(groups, rows), 1 - bounds[k], interpolates=True)
+        thresholds[k] = np.nan if found is None else found
+        few += [k] * (found is None)
+
+    curves, levels = {}, []
+    for k in few:
+        order = np.argsort(np.where(at_risk[:, k], probabilities[:, k], np.inf))[
+            : at_risk[:, k].sum()
+        ]
+        used = np.cumsum(probabilities[order, k]) / (probabilities[:, k].sum() * bounds[k] + 1e-300)
+        curves[k] = used, np.append(probabilities[order, k], 1.0)
+        levels += used[truth[order, k] == 1].tolist()
+    # Calibration may be poor for rare classes, so together their own rows must keep the bounds too.
+    tolerated = int(sum(bounds[k] * (truth[:, k] == 1).sum() for k in few))
+    level = min([0.5, *sorted(levels)[tolerated : tolerated + 1]])
+    for k, (used, values) in curves.items():
+        thresholds[k] = values[used.searchsorted(level)]
+    # Slightly lower, so that rounding cannot rule out the rows that lie on a threshold.
+    return thresholds * (1 - 1e-6), np.isin(np.arange(len(bounds)), few)
 
 
 def candidate_thresholds(confidence: np.ndarray, count: int) -> np.ndarray:
@@ -32,9 +91,12 @@ def candidate_thresholds(confidence: np.ndarray, count: int) -> np.ndarray:
 
 
 def conformal_threshold(
-    values: np.ndarray, groups: np.ndarray | None, proportion: float
+    values: np.ndarray, groups: np.ndarray | None, proportion: float, interpolates: bool = False
 ) -> float | None:
-    """The split-conformal quantile: the highest threshold that `proportion` of new values reach."""
+    """The split-conformal quantile: the highest threshold that `proportion` of new values reach.
+
+    Rounding its rank down makes it stricter than was asked, so it `interpolates` if told to.
+    """
     if len(values) < rows_for(proportion):
         return None
     ordered = np.sort(values)
@@ -43,44 +105,13 @@ def conformal_threshold(
     block = proportions.kish_design_effect(group, proportions.intraclass_correlation(ranks, group))
     # A new value is equally likely to fall in each of the n + 1 gaps between the sorted ones.
     # Grouped rows, the new one included, fall together in blocks the size of the design effect.
-    rank = math.floor((len(values) + block) * (1 - proportion) - (block - 1) + 1e-9)
-    return float(ordered[min(rank, len(values)) - 1]) if rank >= 1 else None
+    rank, rest = divmod((len(values) + block) * (1 - proportion) - (block - 1) + 1e-9, 1)
+    if rank < 1:
+        return None
+    low, high = ordered[np.minimum([int(rank) - 1, int(rank)], len(values) - 1)]
+    return float(low ** (1 - rest) * high**rest if interpolates else low)
 
 
 def rows_for(proportion: float) -> int:
     """The fewest independent values from which `conformal_threshold` gives one."""
     return max(math.ceil(proportion / (1 - proportion) - 1e-9), 1)
-
-
-def sensitivity_threshold(
-    log_odds: np.ndarray, groups: np.ndarray | None, target: float
-) -> float | None:
-    """The probability threshold for `target` sensitivity, from the positive rows' log odds."""
-    units = proportions.independent_units(groups, len(log_odds))
-    if len(log_odds) < rows_for(target) or units < min(FEWEST_POSITIVE_GROUPS, rows_for(target)):
-        return None
-    if units < rows_for(target):
-        least = _normal_bound(log_odds, proportions.numbered(groups, len(log_odds)), target)
-    else:
-        ranked = conformal_threshold(log_odds, groups, target)
-        least = log_odds.min() if ranked is None else ranked
-    # Slightly lower, so that rounding cannot drop the rows that lie on the threshold.
-    return float(expit(least)) * (1 - 1e-12)
-
-
-def _normal_bound(values: np.ndarray, group: np.ndarray, proportion: float) -> float:
-    """Student's lower prediction bound, at level `proportion`, for a row of a new group.
-
-    It assumes normal random group effects, and uses Satterthwaite's degrees of freedom. A conformal
-    quantile cannot go below the lowest of a few groups, and a new group often lies there.
-    """
-    sizes = np.bincount(group)
-    means = np.bincount(group, values) / sizes
-    units, within_df = len(sizes), len(values) - len(sizes)
-    between = means.var(ddof=1) * (1 + 1 / units)
-    # The groups' means already hold a part of the variance within groups.
-    within = ((values - means[group]) ** 2).sum() / within_df * (1 - (1 / sizes).mean())
-    if between + within == 0:
-        return float(values.min())
-    df = (between + within) ** 2 / (between**2 / (units - 1) + within**2 / within_df)
-    return float(means.mean() - stdtrit(df, proportion) * math.sqrt(between + within))

@@ -100,7 +100,9 @@ def write_graph(
     metadata = {
         "classes": json.dumps(bundle.classes),
         "preprocessing": bundle.preprocessing.model_dump_json(),
-        "referral_threshold": json.dumps(bundle.calibration.least_confidence),
+        "referral_threshold": json.dumps(bundle.calibration.safe_confidence),
+        "least_confidence": json.dumps(bundle.calibration.least_confidence),
+        "ruled_out_below": json.dumps(bundle.calibration.thresholds.ruled_out),
         "rule": json.dumps(bundle.calibration.decision.rule),
         **{key: json.dumps(values) for key, values in decider.for_task.graph_metadata().items()},
         "bundle": bundle.model_dump_json(),

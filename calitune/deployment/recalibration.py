@@ -29,7 +29,6 @@ from calitune.deployment.refit import (
     out_of_fold,
     reachable_target,
     refit,
-    rows_that_would_do,
 )
 from calitune.deployment.site import Site, read_site, site_params
 from calitune.evaluation.shipped import DecidedRows, score_decisions
@@ -39,7 +38,7 @@ from calitune.pipeline.params import Params
 from calitune.prediction.batch import Tally
 from calitune.prediction.inputs import count_images, gather
 from calitune.prediction.predictor import load_engine, predictions_of
-from calitune.proportions import independent_units, rows_without_a_mistake
+from calitune.proportions import independent_units
 from calitune.reporting.findings import message_of
 from calitune.reporting.tables import decision_figures
 from calitune.reporting.terminal import side_by_side
@@ -120,7 +119,7 @@ def _refit_bundle(bundle: Bundle, site: Site, params: Params) -> tuple[Bundle, i
     advice = ""
     if new.thresholds.referral is None:
         after = replace(after, referred=np.ones(len(outputs), bool))  # whatever a fold's fit did
-        advice = _referral_advice(new, outputs, after)
+        advice = _referral_advice(new, outputs)
     if not after.hits.all():  # the fit may have removed mistakes that new images would show
         findings = [each for each in new.findings if each.code != "temperature_unidentified"]
         new = new.replace(findings=findings)
@@ -154,20 +153,16 @@ def _what_changed(old: Calibration, new: Calibration, site: Outputs) -> str:
     return f"{said} The images support class offsets.{seldom if absent else ''}"
 
 
-def _referral_advice(new: Calibration, site: Outputs, after: DecidedRows) -> str:
+def _referral_advice(new: Calibration, site: Outputs) -> str:
     target = new.decision.target_accuracy
-    said = [f"These {len(site):,} images cannot support a target accuracy of {100 * target:g}%."]
+    said = f"On these {len(site):,} images no confidence reaches {100 * target:g}% accuracy."
     if lower := reachable_target(new, site):
         option = f"-S decision.target_accuracy={lower:g}"
-        said.append(f"To accept less, run this command with `{option}` and another --out.")
-    least = rows_without_a_mistake(target)
-    if site.task.exclusive and independent_units(site.groups, len(site)) < least:
-        said.append(f"Your target takes at least {least:,} independent images.")
-    if enough := rows_that_would_do(new, after):
-        said.append(f"About {enough:,} labelled images would do, if they fare as these did.")
-    else:
-        said.append("If more images fare as these did, labelling them is unlikely to be enough.")
-    return " ".join(said)
+        said += (
+            f" To accept less, and up to {100 * (1 - lower):.0f}% missed of each class, run this "
+            f"command with `{option}` and another --out."
+        )
+    return said
 
 
 def _shifted(bundle: Bundle, prevalences: np.ndarray) -> Bundle:

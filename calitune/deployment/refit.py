@@ -17,8 +17,6 @@ from calitune.proportions import numbered
 
 FOLDS = 5
 LOWER_TARGETS = (0.95, 0.9, 0.85, 0.8, 0.7)
-GROWTHS = (1.25, 1.5, 2, 3, 5, 10)  # of the labelled rows
-MOST_ROWS = 5000  # that anyone is advised to label
 
 
 def refit(old: Calibration, site: Outputs, decision: DecisionParams) -> Calibration:
@@ -46,22 +44,6 @@ def reachable_target(new: Calibration, site: Outputs) -> float | None:
         decision = new.decision.model_copy(update={"target_accuracy": target})
         if _has_referral_threshold(new.replace(decision=decision), site):
             return target
-    return None
-
-
-def rows_that_would_do(new: Calibration, after: DecidedRows) -> int | None:
-    """About how many labelled rows would support a referral threshold, by replicating `after`."""
-    rows, plain = after.calibrated, new.replace(temperature=1.0, offsets=None, scales=None)
-    group = numbered(rows.groups, len(rows))
-    # Groups stay whole, and each repeat of one counts as a new group.
-    order = np.argsort(np.random.default_rng(0).permutation(group.max() + 1)[group])
-    counts = (round(growth * len(rows)) for growth in GROWTHS)
-    for count in filter(lambda count: count <= MOST_ROWS, counts):
-        repeated = np.resize(order, count)
-        more = rows.take(repeated)
-        more.rows["group"] = group[repeated] + np.arange(count) // len(rows) * len(rows)
-        if _has_referral_threshold(plain, more):
-            return count
     return None
 
 

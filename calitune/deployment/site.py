@@ -24,6 +24,7 @@ from calitune.deployment.unknown_classes import (
     UnknownClass,
     about_unknown,
     count_unknown,
+    counting_unknown,
     known_part,
 )
 from calitune.evaluation.findings import about_drift
@@ -140,6 +141,12 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
             unfamiliar if bundle.familiarity or unfamiliar.any() else None,
             site.drift,
         )
+        evaluation = evaluation.replace(
+            shipped=counting_unknown(evaluation.leading, site.unknown),
+            is_recalibrated=any(
+                step.method == "labelled" for step in bundle.provenance.recalibrations
+            ),
+        )
         if report:
             heatmaps = _mistake_heatmaps(engine, site, evaluation)
             page = Contents(evaluation, findings, site.split, census=site.census, heatmaps=heatmaps)
@@ -194,6 +201,7 @@ def site_json(result: SiteResult) -> str:
         "ece_floor": scores.ece_floor_after,
         "auroc": scores.auroc_after,
         "referred": shipped.referred.value,
+        "missed": shipped.missed,
         "unfamiliar": shipped.unfamiliar and shipped.unfamiliar.value,
         "targets": {name: check.verdict for name, check in shipped.targets.items()},
         **always,

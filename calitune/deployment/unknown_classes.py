@@ -10,6 +10,8 @@ from calitune.core.split import Split
 from calitune.core.task import Task
 from calitune.dataset.classes import misspelt
 from calitune.evaluation.facts import UnknownClasses
+from calitune.evaluation.intervals import check_target, proportion
+from calitune.evaluation.stored import Shipped
 
 
 @dataclass(frozen=True)
@@ -42,3 +44,19 @@ def about_unknown(unknown: Mapping[str, UnknownClass], classes: Sequence[str]) -
     counts = {name: (round(c.rows * (1 - c.referred)), c.rows) for name, c in unknown.items()}
     if counts:
         yield UnknownClasses(counts=counts, misspelt=misspelt(list(unknown), classes))
+
+
+def counting_unknown(shipped: Shipped, unknown: Mapping[str, UnknownClass]) -> Shipped:
+    """`shipped`, in which each image of an unknown class that was decided is a wrong decision."""
+    if not unknown or shipped.labels:  # an unknown label makes no answer wrong
+        return shipped
+    known, check = shipped.decided_accuracy, shipped.targets["accuracy"]
+    escaped = sum(round(each.rows * (1 - each.referred)) for each in unknown.values())
+    decided = proportion(np.arange(known.rows + escaped) < known.count, None) if escaped else known
+    if escaped and check.verdict != "too few groups":
+        check = check_target(check.target, 0.0, decided)
+    return shipped.replace(
+        unknown=sum(each.rows for each in unknown.values()),
+        decided_accuracy=decided,
+        targets=shipped.targets | {"accuracy": check},
+    )

@@ -39,12 +39,12 @@ class TargetMissed(Facts):
 
 class ClassNeverPredicted(Facts):
     rows: dict[str, int]  # held out, by class
-    balanced_rule_helps: bool
+    advice: Settings = Field(default={})
 
 
 class ErrorsEscapeReferral(Facts):
     counts: dict[str, tuple[int, int]]  # each class's escaped rows, and all its rows
-    balanced_rule_helps: bool
+    advice: Settings = Field(default={})
 
 
 class Gap(Record):

@@ -7,8 +7,10 @@ import numpy as np
 from calitune import proportions
 from calitune.core.facts import Facts
 from calitune.core.outputs import Outputs
+from calitune.core.records import Settings
 from calitune.decisions.facts import SMALL
 from calitune.decisions.findings import sample_of
+from calitune.decisions.params import DecisionParams
 from calitune.decisions.rules import RULES, Sensitivity
 from calitune.evaluation import facts
 from calitune.evaluation.metrics import main_score
@@ -16,7 +18,8 @@ from calitune.evaluation.stored import Assessment, Comparison, HeldOut, Shipped
 from calitune.familiarity.drift import Drift
 
 USELESS_SPECIFICITY = 0.2  # below this, a rule reaches its sensitivity by flagging nearly all
-ESCAPE_MARGIN = 2  # a class may escape this many times the errors that the target allows overall
+ESCAPE_MARGIN = 2  # a class may escape this many times its bound, which holds only on average
+USUAL_BOUND = 0.05
 FEWEST_MISSED = 5  # even a model that finds half of a class often misses all of fewer images
 RARE = 2  # a class is rare where the commonest has this many times its images
 
@@ -63,7 +66,7 @@ def about_shipped(
     found = [
         *_missed_targets(shipped, assessment, test.classes),
         *_never_predicted(shipped, assessment, sizes, test.classes),
-        *_escapes(shipped, sizes, test),
+        *_escapes(shipped, assessment.targets, test),
         *_gaps(shipped),
     ]
     return [each.replace(regime=regime) for each in found]
@@ -73,6 +76,9 @@ def _missed_targets(
     shipped: Shipped, assessment: Assessment, classes: Sequence[str]
 ) -> Iterator[Facts]:
     missed = {name: check for name, check in shipped.targets.items() if check.verdict == "missed"}
+    missed.pop("max_missed", None)  # `_escapes` names the classes
+    if assessment.targets.max_referred is not None:  # which overrules it, as the opening says
+        missed.pop("accuracy", None)
     specificity = useless_specificity(assessment)
     if missed or specificity is not None:
         label = missed["sensitivity"].label if "sensitivity" in missed else None
@@ -112,31 +118,40 @@ def _never_predicted(
         for label, rows in enumerate(shipped.per_class.rows)
         if rows and shipped.per_class.precision[label] is None and missed(label) >= FEWEST_MISSED
     }
-    if never:
+    # The sensitivity rule starves the other class by itself, which `_missed_targets` says.
+    if never and not (RULES[shipped.rule].targets_sensitivity and shipped.two_classes):
         yield facts.ClassNeverPredicted(
             rows={classes[label]: rows for label, rows in never.items()},
-            balanced_rule_helps=_balanced_rule_helps(shipped, sizes, never),
+            advice={"decision.rule": "balanced"}
+            if _balanced_rule_helps(shipped, sizes, never)
+            else {},
         )
 
 
-def _escapes(shipped: Shipped, sizes: np.ndarray, test: Outputs) -> Iterator[Facts]:
-    """Classes whose unreferred errors are significantly more than the target allows."""
-    allowed = 1 - shipped.targets["accuracy"].target
+def _escapes(shipped: Shipped, decision: DecisionParams, test: Outputs) -> Iterator[Facts]:
+    """Classes whose unreferred errors are significantly more than their bounds allow.
+
+    A low target accuracy loosens the `auto` bound, which its user may not have meant.
+    """
+    if decision.max_referred is not None:
+        return
+    bounds = decision.miss_bounds(test.classes)
+    is_loose = decision.max_missed == "auto" and bounds[0] > USUAL_BOUND
+    bounds = np.minimum(bounds, USUAL_BOUND) if is_loose else bounds
     judged = sum(map(bool, shipped.per_class.rows)) or 1
     alpha = 2 * proportions.ALPHA / judged  # one-sided, with Bonferroni's correction
     groups, members, named = test.groups, test.task.one_hot(test.targets) == 1, {}
-    counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, strict=True)
-    for label, (escaped, rows) in enumerate(counts):
-        if escaped <= ESCAPE_MARGIN * allowed * rows:
-            continue
-        units = proportions.independent_units(proportions.among(groups, members[:, label]), rows)
-        if proportions.wilson(escaped / rows, units, alpha)[0] > allowed:
-            named[label] = escaped, rows
+    counts = zip(shipped.outcomes.escaped, shipped.per_class.rows, bounds, strict=True)
+    for label, (escaped, rows, allowed) in enumerate(counts):
+        if escaped > ESCAPE_MARGIN * allowed * rows:
+            units = proportions.independent_units(
+                proportions.among(groups, members[:, label]), rows
+            )
+            if proportions.wilson(escaped / rows, units, alpha)[0] > allowed:
+                named[test.classes[label]] = escaped, rows
     if named:
-        yield facts.ErrorsEscapeReferral(
-            counts={test.classes[label]: each for label, each in named.items()},
-            balanced_rule_helps=_balanced_rule_helps(shipped, sizes, named),
-        )
+        advice: Settings = {"decision.max_missed": USUAL_BOUND} if is_loose else {}
+        yield facts.ErrorsEscapeReferral(counts=named, advice=advice)
 
 
 def _gaps(shipped: Shipped) -> Iterator[Facts]:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
 from calitune import proportions
 from calitune.decisions.thresholds import candidate_thresholds
-from calitune.evaluation.intervals import SEED, Bootstrap, QuickBootstrap
+from calitune.evaluation.intervals import SEED, Bootstrap
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import ranked_counts
 from calitune.evaluation.stored import Curve, Estimate, Reliability, RiskCoverage
@@ -25,8 +24,6 @@ class Forecasts:
     A single-label row gives one forecast, for its most probable class (top-label calibration).
     A multi-label row gives one per known label, that the label is present.
     """
-
-    BOOTSTRAP: ClassVar[type[Bootstrap]] = Bootstrap
 
     probability: np.ndarray
     came_true: np.ndarray
@@ -59,7 +56,7 @@ class Forecasts:
         Sampling noise biases ECE upwards, by at most the bins' summed absolute noise, so the lower
         end subtracts that. Noise can lower ECE only about as far as it can move the accuracy.
         """
-        bootstrap = self.BOOTSTRAP(self.groups, len(self.probability), self.settings.resamples)
+        bootstrap = Bootstrap(self.groups, len(self.probability), self.settings.resamples)
         used = (np.cumsum(np.bincount(self._bin) > 0) - 1)[self._bin]  # numbered without gaps
         gaps = self.probability - self.came_true
         noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
@@ -79,8 +76,6 @@ class Forecasts:
 
 class LabelForecasts(Forecasts):
     """Multi-label forecasts. There can be millions, so outcomes are simulated per bin."""
-
-    BOOTSTRAP = QuickBootstrap
 
     @classmethod
     def of(

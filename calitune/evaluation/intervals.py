@@ -23,7 +23,7 @@ from calitune.proportions import Interval
 SEED = 0  # fixed, so that an interval moves only when the logits do
 CHUNK = 1_000_000  # random numbers at a time
 FEWEST_UNITS = 10
-HEAVY_UNITS = 250  # of the highest leverage, which `QuickBootstrap` resamples one by one
+MOST_KEPT = 20_000_000  # random numbers
 REACH = math.log(1000)  # beyond 1000 times the fit, an end of the temperature's interval is open
 
 
@@ -126,37 +126,20 @@ class Bootstrap:
         return float(ndtr(-proportions.t_critical(units) * math.sqrt(units / (units - 1))))
 
     def _weights(self) -> Iterator[np.ndarray]:
-        rng = np.random.default_rng(SEED)
-        step = max(CHUNK // self.units, 1)
-        for done in range(0, self.resamples, step):
-            yield rng.standard_exponential((min(step, self.resamples - done), self.units + 1))
+        if self.units * self.resamples <= MOST_KEPT:  # each of many labels needs the same ones
+            return iter(_kept_weights(self.units, self.resamples))
+        return _drawn_weights(self.units, self.resamples)
 
 
-class QuickBootstrap(Bootstrap):
-    """An approximate bootstrap for per-label intervals, whose time hardly grows with the units.
-
-    The units of the highest leverage are resampled, so rare events and outliers keep their skew.
-    The others are many and small, and their sum is drawn from its normal approximation.
-    """
-
-    def sums(self, by_unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.units <= 2 * HEAVY_UNITS:
-            return super().sums(by_unit)
-        squares = np.square(by_unit, order="F")
-        leverage = (squares / squares.sum(axis=0).clip(1e-300)).max(axis=1)
-        heavy, light = np.split(by_unit[np.argpartition(-leverage, HEAVY_UNITS)], [HEAVY_UNITS])
-        # An exponential weight has a mean and a variance of 1.
-        variances, axes = np.linalg.eigh(light.T @ light)
-        weights, normal = _draws(self.resamples, by_unit.shape[1])
-        of_light = light.sum(axis=0) + (normal * np.sqrt(variances.clip(0))) @ axes.T
-        return weights[:, 1:] @ heavy + of_light, weights[:, 0]
+def _drawn_weights(units: int, resamples: int) -> Iterator[np.ndarray]:
+    rng, step = np.random.default_rng(SEED), max(CHUNK // units, 1)
+    for done in range(0, resamples, step):
+        yield rng.standard_exponential((min(step, resamples - done), units + 1))
 
 
-@lru_cache(maxsize=8)
-def _draws(resamples: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng(SEED)
-    weights = rng.standard_exponential((resamples, HEAVY_UNITS + 1))
-    return weights, rng.standard_normal((resamples, columns))
+@lru_cache(maxsize=1)
+def _kept_weights(units: int, resamples: int) -> list[np.ndarray]:
+    return list(_drawn_weights(units, resamples))
 
 
 def proportion(
@@ -182,6 +165,34 @@ def check_target(target: float, threshold: float | None, measured: Proportion) -
     else:
         verdict = "missed" if measured.interval[1] < target else "within noise"
     return TargetCheck(target=target, measured=measured, verdict=verdict)
+
+
+def check_classes(
+    targets: np.ndarray, hits: np.ndarray, scope: np.ndarray, groups: np.ndarray | None
+) -> TargetCheck:
+    """Check (K,) targets on the weakest class, each on its own rows; `hits` and `scope` are (N, K).
+
+    The worst of many classes is low by chance, so "missed" allows for their number (Bonferroni).
+    Where all meet their targets, the weakest is the one that is furthest from showing it.
+    """
+    judged = np.flatnonzero(scope.any(axis=0) & ~np.isnan(targets)).tolist()
+    if not judged:
+        none = proportion(hits[:0, 0], None)
+        return TargetCheck(target=float(np.nanmax(targets)), measured=none, verdict="no rows")
+
+    def strength(label: int) -> tuple[int, float]:
+        own, among = hits[scope[:, label], label], proportions.among(groups, scope[:, label])
+        if own.mean() >= targets[label]:
+            return 2, proportions.proportion_interval(own, among)[0] - targets[label]
+        _, high = proportions.proportion_interval(own, among, proportions.ALPHA / len(judged))
+        return int(high >= targets[label]), own.mean() - targets[label]
+
+    (rank, _), worst = min((strength(label), label) for label in judged)
+    verdicts: list[TargetVerdict] = ["missed", "within noise", "met"]
+    measured = proportion(hits[:, worst], groups, of=scope[:, worst])
+    return TargetCheck(
+        target=targets[worst], measured=measured, verdict=verdicts[rank], label=worst
+    )
 
 
 def differs_significantly(found: Proportion, aim: float, val_units: int) -> bool:

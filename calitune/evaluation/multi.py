@@ -16,7 +16,14 @@ from calitune.decisions.decide import Decisions
 from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.forecasts import Forecasts, LabelForecasts
-from calitune.evaluation.intervals import Figure, Mean, QuickBootstrap, check_target, proportion
+from calitune.evaluation.intervals import (
+    Bootstrap,
+    Figure,
+    Mean,
+    check_classes,
+    check_target,
+    proportion,
+)
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.stored import (
@@ -26,7 +33,6 @@ from calitune.evaluation.stored import (
     Mistakes,
     RuleScores,
     Sets,
-    TargetCheck,
     Worst,
 )
 
@@ -116,16 +122,17 @@ class MultiLabelResults:
     def confusion(self) -> Confusion | None:
         return None
 
-    def mistakes(self, decisions: Decisions) -> Mistakes:
+    def mistakes(self, decisions: Decisions, referred: np.ndarray | None = None) -> Mistakes:
         """The most confident false positives, at most one per row."""
         alarms = decisions.probabilities * ((decisions.labels == 1) & (self.outputs.targets == 0))
         labels, confidence = alarms.argmax(axis=1), alarms.max(axis=1)
-        rows = scores.highest(confidence, among=confidence > 0)
+        rows = scores.worst(confidence, confidence > 0, labels, referred)
         return Mistakes(
             row=rows.tolist(),
             true=[],
             predicted=labels[rows].tolist(),
             confidence=confidence[rows].tolist(),
+            escaped=[] if referred is None else (~referred[rows]).tolist(),
         )
 
     def sets(self, calibration: Calibration, decisions: Decisions) -> Sets | None:
@@ -145,8 +152,8 @@ class MultiLabelResults:
         answers = proportion(hits[decided], proportions.of_cells(test.groups, decided))
         targets = {"accuracy": check_target(wanted.target_accuracy, thresholds.referral, answers)}
         if calibration.rule.targets_sensitivity:
-            target, present = wanted.target_sensitivity, test.targets == 1
-            targets["sensitivity"] = _check_labels(target, hits, present, test.groups)
+            each = np.full(len(test.classes), wanted.target_sensitivity)
+            targets["sensitivity"] = check_classes(each, hits, test.targets == 1, test.groups)
         assert thresholds.present is not None
         labels = [
             self._label_figures(label, threshold, decisions, referred)
@@ -185,36 +192,10 @@ def _estimates(
     forecasts = LabelForecasts.of(probability, present, groups, settings)
     figures: dict[str, Figure | None] = {score.__name__: score(binary) for score in LABEL_SCORES}
     figures |= {"ece": forecasts.ece_estimate(), "ece_floor": forecasts.ece_floor()}
-    bootstrap = QuickBootstrap(groups, len(present), settings.resamples, binary.correct)
+    bootstrap = Bootstrap(groups, len(present), settings.resamples, binary.correct)
     intervals = bootstrap.intervals_of(figures)
     return {
         name: Estimate.model_validate({"value": figure.value, "interval": intervals.get(name)})
         for name, figure in figures.items()
         if figure
     }
-
-
-def _check_labels(
-    target: float, hits: np.ndarray, scope: np.ndarray, groups: np.ndarray | None
-) -> TargetCheck:
-    """Check a target on the weakest label, each on its own rows; `hits` and `scope` are (N, K).
-
-    The worst of many labels is low by chance, so "missed" allows for their number (Bonferroni).
-    """
-    judged = np.flatnonzero(scope.any(axis=0)).tolist()
-    if not judged:
-        return TargetCheck(target=target, measured=proportion(hits[:0, 0], None), verdict="no rows")
-
-    def sort_key(label: int) -> tuple[bool, float]:
-        rows = scope[:, label]
-        own, alpha = hits[rows, label], proportions.ALPHA / len(judged)
-        _, high = proportions.proportion_interval(own, proportions.among(groups, rows), alpha)
-        return high >= target, float(own.mean())
-
-    (could_meet, value), worst = min((sort_key(label), label) for label in judged)
-    return TargetCheck(
-        target=target,
-        measured=proportion(hits[:, worst], groups, of=scope[:, worst]),
-        verdict="met" if value >= target else "within noise" if could_meet else "missed",
-        label=worst,
-    )

@@ -12,6 +12,7 @@ from calitune.decisions.decide import decide
 from calitune.decisions.rules import MostProbable
 from calitune.decisions.stored import Calibration
 from calitune.evaluation import findings as found
+from calitune.evaluation.choices import choices_for
 from calitune.evaluation.comparison import compare, compare_models
 from calitune.evaluation.forecasts import reliability, risk_coverage
 from calitune.evaluation.intervals import Bootstrap, temperature_interval
@@ -118,6 +119,7 @@ def evaluate_run(
         bundled=bundled,
         shipped=shipped,
         shipped_val=shipped_val,
+        choices=choices_for(models[bundled], val[bundled]) if bundled in val else [],
         unrelated=unrelated,
         finetune_verdict=verdict,
         same_as=same_as,
@@ -244,7 +246,7 @@ def _of_calibration(calibration: Calibration, fitted_here: bool) -> list[Facts]:
     """The calibration's findings; on other data, only those of missing or unchecked thresholds."""
     if fitted_here:
         return calibration.findings
-    endings = "_unsupported", "_unchecked", "_assumed"
+    endings = "_unsupported", "_unchecked", "_assumed", "_estimated"
     return [finding for finding in calibration.findings if finding.code.endswith(endings)]
 
 

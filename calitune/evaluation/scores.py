@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calitune.core.outputs import Outputs
-from calitune.core.task import UNKNOWN, SingleLabel, Task
+from calitune.core.task import UNKNOWN, SingleLabel, Task, in_turns
 from calitune.decisions.stored import Calibration
 from calitune.evaluation.intervals import Mean
 from calitune.evaluation.stored import Confusion, PerClass
@@ -198,6 +198,15 @@ def per_class(task: Task, targets: np.ndarray, given: np.ndarray) -> PerClass:
 def confusion(labels: np.ndarray, predicted: np.ndarray) -> Confusion:
     (true, called), count = np.unique(np.stack([labels, predicted]), axis=1, return_counts=True)
     return Confusion(true=true.tolist(), predicted=called.tolist(), count=count.tolist())
+
+
+def worst(
+    confidence: np.ndarray, wrong: np.ndarray, classes: np.ndarray, referred: np.ndarray | None
+) -> np.ndarray:
+    """The `wrong` rows to show: the surest of each class in turn, and those not referred first."""
+    parts = [wrong] if referred is None else [wrong & ~referred, wrong & referred]
+    ranked = (highest(confidence, part, len(part)) for part in parts)
+    return np.concatenate([in_turns(rows, classes[rows]) for rows in ranked])[:MISTAKES_KEPT]
 
 
 def highest(values: np.ndarray, among: np.ndarray, count: int = MISTAKES_KEPT) -> np.ndarray:

@@ -11,7 +11,12 @@ from calitune.decisions.decide import decide
 from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare
-from calitune.evaluation.intervals import Bootstrap, differs_significantly, proportion
+from calitune.evaluation.intervals import (
+    Bootstrap,
+    check_classes,
+    differs_significantly,
+    proportion,
+)
 from calitune.evaluation.metrics import results_of
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.stored import ClassOutcomes, Comparison, DecisionSummary, Shipped
@@ -25,6 +30,7 @@ class DecidedRows:
     calibrated: Outputs  # with calibrated logits
     hits: np.ndarray  # (N,) whether the rule gets all of a row's known labels right
     referred: np.ndarray  # (N,)
+    overlooked: np.ndarray  # (N, K) whether a row has a class, and the rule does not give it
 
     @classmethod
     def of(
@@ -33,10 +39,12 @@ class DecidedRows:
         """Decide every row. Those that (N,) `unfamiliar` marks are referred, however confident."""
         decisions = decide(calibration, outputs.task, outputs.logits)
         right = (decisions.labels == outputs.targets) | (outputs.targets == UNKNOWN)
+        one_hot = outputs.task.one_hot
         return cls(
             calibrated=replace(outputs, logits=scores.calibrated(outputs, calibration)),
             hits=np.asarray(right.reshape(len(right), -1).all(axis=1)),
             referred=decisions.unsure if unfamiliar is None else decisions.unsure | unfamiliar,
+            overlooked=(one_hot(outputs.targets) == 1) & (one_hot(decisions.labels) != 1),
         )
 
     @classmethod
@@ -45,7 +53,22 @@ class DecidedRows:
             Outputs.join(*(part.calibrated for part in parts)),
             np.concatenate([part.hits for part in parts]),
             np.concatenate([part.referred for part in parts]),
+            np.concatenate([part.overlooked for part in parts]),
         )
+
+    @property
+    def members(self) -> np.ndarray:
+        """(N, K) whether a row has a class."""
+        return np.asarray(self.calibrated.task.one_hot(self.calibrated.targets) == 1)
+
+    @property
+    def escaped(self) -> np.ndarray:
+        """(N, K) whether a row's class is overlooked, and the row is not referred."""
+        return np.asarray(self.overlooked & ~self.referred[:, None])
+
+    def missed(self) -> np.ndarray:
+        """(K,) the proportion of each class's rows that escape; 0 without rows."""
+        return np.asarray(self.escaped.sum(axis=0) / self.members.sum(axis=0).clip(1))
 
     def nll_against(self, old: "DecidedRows") -> Comparison:
         new_nll, old_nll = self.calibrated.nll(), old.calibrated.nll()
@@ -62,6 +85,7 @@ def score_decisions(rows: DecidedRows, settings: CalibrationParams) -> DecisionS
         accuracy=proportion(rows.hits, outputs.groups),
         referred=proportion(rows.referred, outputs.groups),
         decided_accuracy=proportion(rows.hits, outputs.groups, of=~rows.referred),
+        missed=rows.missed().max(),
         nll=outputs.nll().mean(),
         ece=results_of(outputs, None, settings).forecasts.ece(),
     )
@@ -79,9 +103,7 @@ def measure_shipped(
     results = results_of(test, calibration, settings)
     decisions = decide(calibration, test.task, test.logits)
 
-    # (N, K): the rows that have each class, and those of them that do not get it.
-    members = test.task.one_hot(test.targets) == 1
-    missed = members & (test.task.one_hot(decisions.labels) != 1)
+    members = rows.members
     balanced = results.balanced_accuracy(decisions.labels)
     bootstrap = Bootstrap(test.groups, len(test), settings.resamples, rows.hits)
     figures = {
@@ -95,14 +117,20 @@ def measure_shipped(
         "per_class": scores.per_class(test.task, test.targets, decisions.labels),
         "outcomes": ClassOutcomes(
             referred=members[rows.referred].sum(axis=0).tolist(),
-            escaped=missed[~rows.referred].sum(axis=0).tolist(),
+            escaped=rows.escaped.sum(axis=0).tolist(),
             covered=(members & decisions.sets).sum(axis=0).tolist(),
         ),
-        "mistakes": results.mistakes(decisions),
+        "mistakes": results.mistakes(decisions, rows.referred),
+        "missed": summary.missed,
         "subgroups": by_subgroup(test, rows.hits, rows.referred, calibration.positive),
     }
     of_task = results.shipped_fields(calibration, decisions, rows.referred)
-    return Shipped.model_validate(figures | of_task)
+    shipped = Shipped.model_validate(figures | of_task)
+    if calibration.thresholds.ruled_out is None or calibration.thresholds.referral is None:
+        return shipped
+    wanted = 1 - calibration.decision.miss_bounds(test.classes)
+    check = check_classes(wanted, ~rows.escaped, members, test.groups)
+    return shipped.replace(targets=shipped.targets | {"max_missed": check})
 
 
 def allowing_for_threshold_error(shipped: Shipped, val_units: int) -> Shipped:

@@ -70,14 +70,15 @@ class SingleLabelResults:
     def confusion(self) -> Confusion | None:
         return scores.confusion(self.outputs.targets, self.predicted)
 
-    def mistakes(self, decisions: Decisions) -> Mistakes:
+    def mistakes(self, decisions: Decisions, referred: np.ndarray | None = None) -> Mistakes:
         truth = self.outputs.targets
-        rows = scores.highest(decisions.confidence, among=decisions.labels != truth)
+        rows = scores.worst(decisions.confidence, decisions.labels != truth, truth, referred)
         return Mistakes(
             row=rows.tolist(),
             true=truth[rows].tolist(),
             predicted=decisions.labels[rows].tolist(),
             confidence=decisions.confidence[rows].tolist(),
+            escaped=[] if referred is None else (~referred[rows]).tolist(),
         )
 
     def sets(self, calibration: Calibration, decisions: Decisions) -> Sets | None:
@@ -165,9 +166,15 @@ def _two_classes(
         roc, precision_recall = forecasts.ranking_curves(log_odds, is_positive)
         average_precision = scores.average_precision(Predictions.of_label(log_odds, is_positive))
     probability = decisions.probabilities[:, positive]
+    threshold, band = calibration.rule.positive_threshold(calibration.fitted, positive), None
+    if (least := calibration.least_confidence) is not None:
+        ruled_out = calibration.thresholds.ruled_out or [1, 1]
+        low = min(threshold, 1 - least, ruled_out[positive])
+        band = low, max(threshold, least, 1 - ruled_out[1 - positive])
     return TwoClasses(
         positive=positive,
-        threshold=calibration.rule.positive_threshold(calibration.fitted, positive),
+        threshold=threshold,
+        band=band,
         sensitivity=proportion(hits, groups, of=is_positive),
         specificity=proportion(hits, groups, of=~is_positive),
         ppv=proportion(hits, groups, of=called),

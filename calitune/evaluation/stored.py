@@ -76,6 +76,7 @@ class Mistakes(Record):
     true: list[NonNegativeInt]
     predicted: list[NonNegativeInt]
     confidence: list[float]
+    escaped: list[bool] = Field(default=[])  # whether each was not referred, where that is known
 
 
 class Scores(Record):
@@ -186,7 +187,7 @@ class TargetCheck(Record):
     target: float
     measured: Proportion
     verdict: TargetVerdict
-    label: int | None = None  # for multi-label sensitivity: the weakest label, measured here
+    label: int | None = None  # for a target of each class: the weakest one, measured here
 
 
 class ClassOutcomes(Record):
@@ -205,6 +206,7 @@ class Curve(Record):
 class TwoClasses(Record):
     positive: Literal[0, 1]
     threshold: float  # the probability from which the rule calls a row positive
+    band: Interval | None = None  # the probabilities between which a row is referred as unsure
     sensitivity: Proportion
     specificity: Proportion
     ppv: Proportion
@@ -256,8 +258,20 @@ class DecisionSummary(Record):
     accuracy: Proportion  # under the rule, of all rows
     referred: Proportion
     decided_accuracy: Proportion  # of the rows that are not referred
+    missed: float | None = None  # the highest proportion of a class that is wrong and not referred
     nll: float
     ece: float
+
+
+class Choice(Record):
+    """What a target would do on validation."""
+
+    target: float
+    max_referred: float | None
+    decided: float
+    missed: float  # of the class `label`, which has the most
+    label: int
+    is_in_use: bool
 
 
 class Shipped(Record):
@@ -272,7 +286,9 @@ class Shipped(Record):
     decided_accuracy: Proportion
     coverage: Proportion | None = None  # of the prediction sets, for single-label only
     set_size: float | None = None
-    targets: dict[str, TargetCheck]  # accuracy, coverage and, for two classes, sensitivity
+    targets: dict[
+        str, TargetCheck
+    ]  # accuracy, max_missed, coverage and sensitivity, where they apply
     per_class: PerClass
     outcomes: ClassOutcomes
     confusion: Confusion | None = None
@@ -280,6 +296,12 @@ class Shipped(Record):
     two_classes: TwoClasses | None = None
     labels: list[LabelFigures] = Field(default=[])  # only for multi-label
     subgroups: list[SubgroupColumn]
+    missed: float | None = None  # as `DecisionSummary` has it
+    unknown: NonNegativeInt = 0  # more images, of other classes; `decided_accuracy` counts them too
+
+    @property
+    def images(self) -> int:
+        return self.accuracy.rows + self.unknown
 
 
 class Unrelated(Record):
@@ -297,6 +319,7 @@ class ShippedFigures(Record):
     nll_after: float | None = None
     referred: float | None = None
     accuracy_decided: float | None = None
+    missed: float | None = None
 
 
 class Evaluation(Versioned):
@@ -308,6 +331,8 @@ class Evaluation(Versioned):
     bundled: str
     shipped: Shipped | None = None  # None without held-out rows
     shipped_val: DecisionSummary | None = None  # the same model and rule, on validation rows
+    choices: list[Choice] = Field(default=[])
+    is_recalibrated: bool = False  # on labelled images of a site
     unrelated: Unrelated | None = None
     finetune_verdict: Comparison | None  # the last regime's main score against the first's
     same_as: dict[str, str] = Field(default={})  # regimes that only repeat an earlier one
@@ -338,6 +363,7 @@ class Evaluation(Versioned):
             nll_after=scores.nll_after,
             referred=decisions.referred.value,
             accuracy_decided=decisions.decided_accuracy.value,
+            missed=decisions.missed,
         )
 
     @model_validator(mode="after")

@@ -49,12 +49,15 @@ class LabellingProgress:
     unlabelled: int  # different pictures that have no answer yet
     random_needed: int  # further random answers before validation can support the target
     target: float
+    folder: str = paths.UNLABELLED.as_posix()
 
     def describe(self) -> str:
         state = (
             f"{self.answers:,} answers so far, {self.random:,} of them for images picked at "
             f"random; {self.unlabelled:,} images have no label."
         )
+        if not self.unlabelled:
+            return f"{state} To label more, put new images in {self.folder}."
         target = f"the target of {100 * self.target:g}% accuracy"
         if not self.random_needed:
             return f"{state} Validation is large enough to show {target}, if the model meets it."
@@ -124,7 +127,10 @@ class Session:
         picks = [p for id, p in corrections.picked.items() if id in self.file.reader.unlabelled]
         waiting = self._waiting(corrections)
         needed = self._random_needed(corrections, waiting, target)
-        return LabellingProgress(len(picks), picks.count(RANDOM), len(waiting), needed, target)
+        folder = self._params.data.unlabelled or paths.UNLABELLED.as_posix()
+        return LabellingProgress(
+            len(picks), picks.count(RANDOM), len(waiting), needed, target, folder
+        )
 
     def next_batch(self, count: int) -> list[Pick]:
         """The chosen images, grouped by suggestion, and then the random ones."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -22,13 +22,20 @@ DETAILS = ["reason", "set"]
 ROWS_PER_PART = 1000
 
 
+def columns_for(
+    classes: Sequence[str], before: Sequence[str] = (), after: Sequence[str] = ()
+) -> list[str]:
+    """The titles of COLUMNS with these others around them, and then of each class's probability."""
+    columns = [*before, *COLUMNS, *after]
+    is_taken = {name.casefold() for name in classes} & set(columns)
+    return columns + [f"p_{name}" if is_taken else name for name in classes]
+
+
 def write_csv(
     path: Path, classes: list[str], predictions: Iterable[Prediction], details: bool = False
 ) -> None:
     """Write one row per readable image, a part at a time."""
-    columns = COLUMNS + DETAILS if details else COLUMNS
-    if {name.casefold() for name in classes} & set(columns):
-        classes = [f"p_{name}" for name in classes]  # or two columns would have one name
+    columns = columns_for(classes, after=DETAILS if details else ())
 
     def cells(each: Prediction) -> list[object]:
         more = [each.reason or "", "|".join(each.set)] if details else []
@@ -37,9 +44,9 @@ def write_csv(
 
     def parts() -> Iterator[pd.DataFrame]:
         rows = (cells(each) for each in predictions if each.error is None)
-        yield pd.DataFrame(columns=columns + classes)
+        yield pd.DataFrame(columns=columns)
         while part := list(islice(rows, ROWS_PER_PART)):
-            yield pd.DataFrame(part, columns=columns + classes, dtype=object)
+            yield pd.DataFrame(part, columns=columns, dtype=object)
 
     write_table(path, parts())
 

@@ -33,6 +33,7 @@ PRIVATE = (
     *_all_but_pointers("data/unlabelled"),
     "!/data/unlabelled/README.md",
     *(f"/{folder}/" for folder in OUTPUT_FOLDERS),
+    "/data/predictions.csv",
     "/metrics/report.html",
     "/.checkpoints/",
     "/.decoded/",

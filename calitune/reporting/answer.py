@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from calitune.core import paths
 from calitune.core.callers import caller
 from calitune.core.facts import Facts
 from calitune.decisions.facts import SMALL
@@ -14,19 +15,24 @@ from calitune.evaluation.stored import Evaluation, Proportion, Shipped
 from calitune.reporting import words
 from calitune.reporting.findings import kind_of, needing_action
 from calitune.reporting.findings.kinds import MORE_SUBJECTS
+from calitune.reporting.opening import Hundred, against_a_constant, of_all_classes, of_worst_class
 
 MOST_STEPS = 2
 LABEL_MORE = "Label more images"  # steps that start so are one piece of work
 MOST_IMAGES = 100_000  # nobody labels more than this to settle a target
 WIDEST = 0.5  # a wider interval, from few groups, is too rough to extrapolate from
-LOWEST_TARGET = 60  # percent; a lower one is not worth suggesting
+MOSTLY_UNFAMILIAR = 0.25  # of the images
+ADVISED = {  # in place of a finding's usual step, where it has settings to try
+    "errors_escape_referral": "Bound the misses of each class.",
+    "class_never_predicted": "Give rare classes more weight.",
+}
 
 Status = Literal[
     "shown", "likely", "doubtful", "missed", "no threshold", "no rows", "too few groups"
 ]
 STATUSES: dict[Status, str] = {
     "shown": "is shown to hold",
-    "likely": "is likely to hold, but not yet shown",
+    "likely": "is estimated to hold, and not yet shown",
     "doubtful": "is in doubt",
     "missed": "is missed",
     "no threshold": "is out of reach for now",
@@ -42,17 +48,8 @@ WITHOUT_EVIDENCE = {
 
 
 @dataclass(frozen=True)
-class Hundred:
-    """What happens to 100 images like the held-out ones. The three add up to 100."""
-
-    right: int
-    wrong: int
-    referred: int
-    sentence: str
-
-
-@dataclass(frozen=True)
 class Target:
+    name: str
     status: Status
     wanted: float
     measured: Proportion
@@ -71,62 +68,62 @@ class Step:
 @dataclass(frozen=True)
 class Answer:
     name: str
+    alarm: str  # what makes the rest doubtful, if anything does
+    worst: Hundred | None
     hundred: Hundred
-    relatives: str  # how the held-out images fare that have no relative in training, if some have
-    targets: list[Target]  # those that the rule in use aims at
+    remarks: list[str]
+    targets: list[Target]  # those that the policy in use aims at
     steps: list[Step]
     more_to_do: int  # findings that call for an action and have no step
 
 
 def answer_of(evaluation: Evaluation, findings: Sequence[Facts]) -> Answer:
     shipped = evaluation.leading
-    targets = [_target(evaluation, "accuracy")]
-    if RULES[shipped.rule].targets_sensitivity:
-        targets.append(_target(evaluation, "sensitivity"))
+    names = ["accuracy", "max_missed"]
+    names += ["sensitivity"] * RULES[shipped.rule].targets_sensitivity
+    targets = [_target(evaluation, name) for name in names if name in shipped.targets]
+    if targets[0].status == "too few groups":  # which holds for them all
+        targets = targets[:1]
     actions = needing_action(evaluation, findings)
     by_action: dict[str, Step] = {}
     for step in _steps(evaluation, targets, actions):
         action = LABEL_MORE if step.action.startswith(LABEL_MORE) else step.action
-        by_action.setdefault(action, _naming_the_tool(step))
+        by_action.setdefault(action, _saying_where(step))
     steps = list(by_action.values())[:MOST_STEPS]
-    more_to_do = len(actions) - sum(step.finding is not None for step in steps)
+    remarks = [
+        words.relatives(evaluation),
+        f"That counts {shipped.unknown:,} images of unknown classes." * bool(shipped.unknown),
+        against_a_constant(evaluation),
+        words.three_bands(evaluation),
+        words.cost_of_the_limit(evaluation),
+    ]
     return Answer(
-        caller().name, _hundred(shipped), words.relatives(evaluation), targets, steps, more_to_do
+        name=caller().name,
+        alarm=_alarm(shipped),
+        worst=of_worst_class(evaluation),
+        hundred=of_all_classes(shipped),
+        remarks=list(filter(None, remarks)),
+        targets=targets,
+        steps=steps,
+        more_to_do=len(actions) - sum(step.finding is not None for step in steps),
     )
 
 
-def _hundred(shipped: Shipped) -> Hundred:
-    decided_images, images = shipped.decided_accuracy.rows, shipped.referred.rows
-    if decided_images == 0:
-        return Hundred(0, 0, 100, "Of 100 images, the model decides none: all go to a person.")
-    mistakes = decided_images - shipped.decided_accuracy.count
-    # Rounding never turns some images into none or all.
-    decided = min(max(round(100 * decided_images / images), 1), 99 + (decided_images == images))
-    wrong, referred = min(round(100 * mistakes / images), decided), 100 - decided
-
-    how = "with a wrong label or a missing one" if shipped.labels else "wrongly"
-    errors = f"about {wrong} of those {how}" if wrong else f"fewer than 1 of those {how}"
-    if not mistakes:
-        errors = "with no mistake so far"
-    rest = {0: "none goes", 1: "1 goes"}.get(referred, f"{referred} go")
-    sentence = f"Of 100 images, the model decides {decided}, {errors}, and {rest} to a person."
-    return Hundred(decided - wrong, wrong, referred, sentence)
-
-
-def _deciding(shipped: Shipped, name: str) -> list[Proportion]:
-    """The proportions that must all reach a target: for multi-label, each label's sensitivity."""
-    check = shipped.targets[name]
-    if check.label is None or check.verdict != "met":
-        return [check.measured]
-    return [label.sensitivity for label in shipped.labels if label.sensitivity.rows]
+def _alarm(shipped: Shipped) -> str:
+    if not shipped.unfamiliar or (shipped.unfamiliar.value or 0) < MOSTLY_UNFAMILIAR:
+        return ""
+    return (
+        f"{shipped.unfamiliar.count:,} of these {shipped.unfamiliar.rows:,} images are unlike "
+        "those that the model learnt from, so it refers them as unfamiliar."
+    )
 
 
 def status(shipped: Shipped, name: str) -> Status:
     """A target's status. One that is met is "shown" if its whole interval is, else "likely"."""
     check = shipped.targets[name]
     if check.verdict == "met":
-        lowest = min(each.interval[0] for each in _deciding(shipped, name) if each.interval)
-        return "shown" if lowest >= check.target else "likely"
+        assert check.measured.interval
+        return "shown" if check.measured.interval[0] >= check.target else "likely"
     return "doubtful" if check.verdict == "within noise" else check.verdict
 
 
@@ -149,20 +146,25 @@ def growth_to_settle(measured: Proportion, target: float) -> float:
 def _target(evaluation: Evaluation, name: str) -> Target:
     shipped = evaluation.leading
     check, found = shipped.targets[name], status(shipped, name)
-    figure = f"{name}, counted label by label," if shipped.labels else name
-    headline = f"The target of {100 * check.target:g}% {figure} {STATUSES[found]}."
+    measured, aim = check.measured, f"{100 * check.target:g}% {name}"
+    if name == "max_missed":
+        aim = f"missing at most {100 * (1 - check.target):.3g}% of a class"
+    elif shipped.labels:
+        aim += ", counted label by label,"
+    headline = f"The target of {aim} {STATUSES[found]}."
     if found in WITHOUT_EVIDENCE:
-        return Target(found, check.target, check.measured, headline, WITHOUT_EVIDENCE[found])
+        return Target(name, found, check.target, measured, headline, WITHOUT_EVIDENCE[found])
 
-    evidence = (
-        f"{_in_words(evaluation, name)}; the true figure is probably from "
-        f"{words.span(check.measured.interval)}."
-    )
-    needed = None
+    assert measured.interval is not None
+    evidence, needed = _in_words(evaluation, name), None
     if found in ("likely", "doubtful"):
-        images, deciding = shipped.accuracy.rows, _deciding(shipped, name)
-        growth = max(growth_to_settle(each, check.target) for each in deciding)
-        width = max(each.interval[1] - each.interval[0] for each in deciding if each.interval)
+        growth, width = (
+            growth_to_settle(measured, check.target),
+            measured.interval[1] - measured.interval[0],
+        )
+        images, which = shipped.accuracy.rows, "like these"
+        if name == "max_missed" and check.label is not None:
+            images, which = measured.rows, f"of {evaluation.classes[check.label]!r}"
         if evaluation.grouped and width > WIDEST:
             evidence += " To settle it takes held-out images from more groups."
         elif images * (growth - 1) > MOST_IMAGES:
@@ -170,23 +172,29 @@ def _target(evaluation: Evaluation, name: str) -> Target:
         else:
             more = _rounded_up(max(images * (growth - 1), 1))
             needed = images + more
-            evidence += f" About {more:,} more held-out images like these would settle it."
-    return Target(found, check.target, check.measured, headline, evidence, needed)
+            evidence += f" About {more:,} more held-out images {which} would settle it."
+    return Target(name, found, check.target, measured, headline, evidence, needed)
 
 
 def _in_words(evaluation: Evaluation, name: str) -> str:
     shipped = evaluation.leading
     check = shipped.targets[name]
-    measured = check.measured
-    counts = f"{measured.count:,} of {measured.rows:,}"
-    percent = words.percent(measured.value)
-    if name == "accuracy":
-        unit = "yes-or-no answers" if shipped.labels else "decisions"
-        return f"{counts} {unit} were right ({percent})"
-    label = shipped.two_classes.positive if shipped.two_classes else check.label
-    assert label is not None
-    weakest = ", the weakest label," if shipped.labels else ""
-    return f"{counts} images of {evaluation.classes[label]!r}{weakest} were found ({percent})"
+    measured = words.as_misses(check.measured) if name == "max_missed" else check.measured
+    what = f"{'yes-or-no answers' if shipped.labels else 'decisions'} were right"
+    if name != "accuracy":
+        label = (
+            shipped.two_classes.positive
+            if check.label is None and shipped.two_classes
+            else check.label
+        )
+        assert label is not None
+        weakest = ", the weakest," * (check.label is not None)
+        fate = "missed" if name == "max_missed" else "found"
+        what = f"images of {evaluation.classes[label]!r}{weakest} were {fate}"
+    return (
+        f"{measured.count:,} of {measured.rows:,} {what} ({words.percent(measured.value)}); the "
+        f"true figure is probably from {words.span(measured.interval)}."
+    )
 
 
 def _rounded_up(number: float) -> int:
@@ -199,60 +207,53 @@ def _steps(
     evaluation: Evaluation, targets: Sequence[Target], actions: Sequence[Facts]
 ) -> Iterator[Step]:
     """The candidate next steps, the most urgent first."""
-    you, shipped = caller(), evaluation.leading
-    if any(finding.code == "unknown_classes" for finding in actions):
+    you, codes = caller(), {finding.code for finding in actions}
+    if "unknown_classes" in codes:
         # They explain the drift, and recalibrating would not teach the model a class.
         actions = [finding for finding in actions if finding.code != "unfamiliar_images"]
+    elif _alarm(evaluation.leading) and "unfamiliar_images" in codes:
+        # More of such images would be referred too.
+        yield from (_step_for(f, evaluation) for f in actions if f.code == "unfamiliar_images")
+        return
     if any(target.status == "too few groups" for target in targets):
         yield Step(MORE_SUBJECTS, you.run_again())
-    urgent = [f for f in actions if kind_of(f).severity == "urgent"]
-    for finding in urgent:
-        yield _step_for(finding, shipped)
-        if finding.code == "referral_unsupported" and (lower := _supported_target(evaluation)):
-            action = f"Accept a target of {lower}%, which these images do support."
-            yield Step(action, you.run_again({"decision.target_accuracy": lower / 100}))
+    # A change of settings is quicker to try than more labels are to get.
+    first = [f for f in actions if kind_of(f).severity == "urgent" or getattr(f, "advice", None)]
+    yield from (_step_for(finding, evaluation) for finding in first)
 
-    needed = max(target.images_needed or 0 for target in targets)
+    needed = max(target.images_needed or 0 for target in targets if target.name != "max_missed")
+    statuses = {target.status for target in targets}
     if needed:
         aim = f"about {needed:,} are held out" if you.trains else f"there are about {needed:,}"
-        yield Step(f"Label more images, until {aim}, and run again.", you.run_again())
-    for finding in actions[len(urgent) :]:
-        if not (needed and finding.code == "small_validation"):  # which asks for the same
-            yield _step_for(finding, shipped)
-
-    statuses = {target.status for target in targets}
-    if statuses <= {"shown", "likely"}:
-        verb = "Use" if statuses == {"shown"} and not urgent else "Try"
+        times = f", {needed / evaluation.leading.accuracy.rows:.2g} times as many as now"
+        yield Step(f"{LABEL_MORE}, until {aim}{times}, and run again.", you.run_again())
+    if statuses <= {"shown", "likely"} and not first:
+        verb = "Use" if statuses == {"shown"} else "Try"
         yield Step(f"{verb} the model on a folder of new images.", you.predict())
-    elif not actions and not needed:
-        yield Step("Label more images, and run again.", you.run_again())
+    yield from (_step_for(finding, evaluation) for finding in actions if finding not in first)
+    if not actions and not needed and not statuses <= {"shown", "likely"}:
+        yield Step(f"{LABEL_MORE}, and run again.", you.run_again())
 
 
-def _naming_the_tool(step: Step) -> Step:
+def _saying_where(step: Step) -> Step:
     if not (caller().has_dvc and step.action.startswith(LABEL_MORE)):
         return step
-    return replace(step, action=step.action.replace(LABEL_MORE, f"{LABEL_MORE} (`calitune label`)"))
+    where = f"Add them to your images, or put them in {paths.UNLABELLED} for `calitune label`."
+    return replace(step, action=f"{step.action} {where}")
 
 
-def _step_for(finding: Facts, shipped: Shipped) -> Step:
+def _step_for(finding: Facts, evaluation: Evaluation) -> Step:
     you, kind = caller(), kind_of(finding)
     if advice := getattr(finding, "advice", None):
-        return Step(kind.step or "Train again with other settings.", you.run_again(advice), finding)
+        return Step(ADVISED.get(finding.code) or str(kind.step), you.run_again(advice), finding)
     if kind.step and (you.trains or finding.code == "unknown_classes"):
         return Step(kind.step, you.run_again(), finding)
-    if not you.trains and kind.recalibrating_helps:
+    if not you.trains and kind.recalibrating_helps and not evaluation.is_recalibrated:
         action = "Recalibrate the model on these images."
-        if shipped.accuracy.rows < SMALL:  # from very few, it would refer every image
-            action = f"Label more images, until there are {SMALL}, and recalibrate the model."
+        if evaluation.leading.accuracy.rows < SMALL:  # from very few, the thresholds are rough
+            action = f"Recalibrate the model on these images or, better, on {SMALL} or more."
         return Step(action, you.refit(), finding)
+    if not you.trains and kind.recalibrating_helps:
+        action = "Recalibrating was not enough. Train a model on images like these."
+        return Step(action, you.train(), finding)
     return Step("Look into this finding, and run again.", you.run_again(), finding)
-
-
-def _supported_target(evaluation: Evaluation) -> int | None:
-    """A lower target accuracy, in percent, that validation supports even without referral."""
-    model = evaluation.regimes[evaluation.bundled]
-    interval = model.val and model.val.intervals.get("accuracy")
-    if not interval or not RULES[model.targets.rule].picks_most_probable:
-        return None
-    target = math.floor(100 * interval[0])
-    return target if LOWEST_TARGET <= target < 100 * model.targets.target_accuracy else None

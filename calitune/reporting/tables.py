@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from calitune.core.callers import caller
 from calitune.core.task import TaskName
 from calitune.decisions.rules import RULES
 from calitune.evaluation.metrics import Metric, metrics_of
@@ -23,10 +24,12 @@ from calitune.reporting.words import MISSING, Style, number, percent, span
 STYLES = {"percent": percent, "number": number}
 TARGETS = {
     "accuracy": "Accuracy where not referred",
+    "max_missed": "Not missed",
     "coverage": "Coverage of prediction sets",
     "sensitivity": "Sensitivity",
 }
-RESULTS = {"likely": "only likely", "doubtful": "in doubt", "no rows": "no images"}
+CHOICES = ["Target", "Decided", "Most missed", "Command"]
+RESULTS = {"likely": "not yet shown", "doubtful": "in doubt", "no rows": "no images"}
 
 Cell = tuple[str, str]  # a value, and its 95% interval or nothing
 
@@ -54,7 +57,38 @@ def brief_rows(evaluation: Evaluation) -> list[Row]:
     """The models side by side, on held-out images."""
     models = list(evaluation.models.values())
     rows = score_rows(evaluation.task_name, [each.test for each in models if each.test], brief=True)
+    rule = RULES[evaluation.regimes[evaluation.bundled].targets.rule]
+    ruled = [each.test.after.rules.get(rule.details_key) for each in models if each.test]
+    if not rule.picks_most_probable and all(ruled):  # the figures of what would ship
+        metrics = metrics_of(evaluation.task_name)
+        under_rule = {
+            metrics[key].title_for(evaluation.task_name): [
+                (percent(getattr(each, key)), "") for each in ruled
+            ]
+            for key in ("accuracy", "balanced_accuracy")
+        }
+        rows = [Row(row.name, under_rule.get(row.name, row.cells)) for row in rows]
     return [*rows, Row("Temperature", [(number(each.temperature), "") for each in models])]
+
+
+def choice_rows(evaluation: Evaluation) -> list[Row]:
+    """A row per target. Cells: the proportion decided, the most missed, and the command."""
+    is_limited = any(choice.max_referred is not None for choice in evaluation.choices)
+    rows = []
+    for choice in evaluation.choices:
+        changes = {"decision.target_accuracy": choice.target} | (
+            {"decision.max_referred": None} if is_limited else {}
+        )
+        name = f"{100 * choice.target:g}%"
+        name += "" if choice.max_referred is None else f", referring {100 * choice.max_referred:g}%"
+        missed = (
+            f"{percent(choice.missed)} of {evaluation.classes[choice.label]}"
+            if choice.missed
+            else "none"
+        )
+        command = "in use" if choice.is_in_use else caller().trying(changes)
+        rows.append(Row(name, [(percent(choice.decided), ""), (missed, ""), (command, "")]))
+    return rows
 
 
 def score_cell(task: TaskName, split: Scores, name: str) -> Cell:
@@ -75,6 +109,7 @@ def decision_figures(task: TaskName, summary: DecisionSummary) -> dict[str, str]
         "NLL": number(summary.nll),
         "ECE": number(summary.ece),
         "referred as unsure": percent(summary.referred.value),
+        "most missed of a class": percent(summary.missed),
         "right among the rest": percent(summary.decided_accuracy.value),
     }
 
@@ -104,7 +139,7 @@ def target_rows(evaluation: Evaluation) -> list[Row]:
         if name == "accuracy" and shipped.labels:
             title = "Right answers, yes or no, where not referred"
         if check.label is not None:
-            title += f", of the weakest label ({evaluation.classes[check.label]})"
+            title += f", of the weakest ({evaluation.classes[check.label]})"
         measured = (
             (MISSING, "") if check.verdict == "no threshold" else proportion_cell(check.measured)
         )

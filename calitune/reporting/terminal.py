@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -15,15 +16,19 @@ from calitune.evaluation.stored import Evaluation
 from calitune.reporting import tables, words
 from calitune.reporting.answer import answer_of
 from calitune.reporting.findings import message_of, needing_action, ranked
+from calitune.reporting.opening import of_worst_class
 from calitune.reporting.tables import Row
 
+MOSTLY = 0.8  # where a model decides fewer images, its user is shown other targets
 CLASS_NAMES_WIDTH = 40  # characters
 
 
 def details_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """Targets, verdicts and findings. They are printed before the answer, and may scroll away."""
     return _paragraphs(
-        *_shipped(evaluation), _verdicts(evaluation), _findings(evaluation, findings)
+        *_shipped(evaluation),
+        _verdicts(evaluation),
+        _findings(evaluation, findings, caller().report),
     )
 
 
@@ -37,7 +42,10 @@ def closing_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
             for row in tables.brief_rows(evaluation)
         ],
     )
-    return _paragraphs(scores, answer_text(evaluation, findings))
+    decided = next((each.decided for each in evaluation.choices if each.is_in_use), 1)
+    return _paragraphs(
+        scores, _choices(evaluation) if decided < MOSTLY else "", answer_text(evaluation, findings)
+    )
 
 
 def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
@@ -45,7 +53,8 @@ def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     kind = "labels" if evaluation.task_name == "multi" else "classes"
     names = abridge(classes, words.names_that_fit(classes, CLASS_NAMES_WIDTH))
     lines = [f"{answer.name}: {len(classes)} {kind} ({names})"]
-    lines += filter(None, [answer.hundred.sentence, answer.relatives])
+    worst = answer.worst.sentence if answer.worst else ""
+    lines += filter(None, [answer.alarm, worst, answer.hundred.sentence, *answer.remarks])
     lines += [f"{target.headline} {target.evidence}" for target in answer.targets]
     for number, step in enumerate(answer.steps, 1):
         cause = f" ({step.finding.code})" if step.finding else ""
@@ -97,6 +106,8 @@ def model_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
         *parts,
         _table("Decisions", ["held out\nbefore -> after"], rows),
         "" if positive is None else f"The positive class is {positive!r}.",
+        worst.sentence if (worst := of_worst_class(evaluation)) else "",
+        _choices(evaluation),
         _verdicts(evaluation),
         _findings(evaluation, findings),
     )
@@ -107,6 +118,16 @@ def side_by_side(title: str, columns: dict[str, dict[str, str]]) -> str:
     names = next(iter(columns.values()))
     rows = [[name, *(each[name] for each in columns.values())] for name in names]
     return f"{title}\n{draw_table(['', *columns], rows, numeric=columns)}"
+
+
+def _choices(evaluation: Evaluation) -> str:
+    rows = [
+        [row.name, *(value for value, _ in row.cells)] for row in tables.choice_rows(evaluation)
+    ]
+    if not rows:
+        return ""
+    table = draw_table(tables.CHOICES, rows, numeric=["Decided"], width=200)  # commands stay whole
+    return f"What other targets would do, on {words.validation(evaluation)}:\n{table}"
 
 
 def _shipped(evaluation: Evaluation) -> list[str]:
@@ -126,21 +147,30 @@ def _shipped(evaluation: Evaluation) -> list[str]:
 
 
 def _verdicts(evaluation: Evaluation) -> str:
-    return "\n".join(f"{each.answer} {each.evidence}" for each in words.verdicts(evaluation))
+    verdicts = [
+        each
+        for each in words.verdicts(evaluation)
+        if each.regime == evaluation.bundled or not each.regime
+    ]
+    return "\n".join(f"{each.answer} {each.evidence}" for each in verdicts)
 
 
-def _findings(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
-    """The findings as a list. Those that call for action come last, nearest to the prompt."""
+def _findings(evaluation: Evaluation, findings: Sequence[Facts], report: Path | None = None) -> str:
+    """The findings that call for action, last. The others are listed only without a `report`."""
     actions = needing_action(evaluation, findings)
     lists = {
-        "Findings that call for no action:": [f for f in ranked(findings) if f not in actions],
+        "Findings that call for no action:": [
+            f for f in ranked(findings) if f not in actions and not report
+        ],
         "Findings that call for action:": actions,
     }
     lines = []
     for heading, members in lists.items():
         if members:
             lines += [heading, *(f"- {words.finding_title(f)}: {message_of(f)}" for f in members)]
-    return "\n".join(lines) or "There are no findings."
+    return "\n".join(lines) or (
+        "No finding calls for action." if findings else "There are no findings."
+    )
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> str:

@@ -96,6 +96,45 @@ def how_good(evaluation: Evaluation) -> str:
     )
 
 
+def as_misses(kept: Proportion) -> Proportion:
+    """The complement of a proportion that has rows."""
+    assert kept.value is not None and kept.interval is not None
+    interval = 1 - kept.interval[1], 1 - kept.interval[0]
+    return kept.replace(count=kept.rows - kept.count, value=1 - kept.value, interval=interval)
+
+
+def three_bands(evaluation: Evaluation) -> str:
+    """Under the sensitivity rule: where an image passes, is referred, or is flagged."""
+    shipped = evaluation.leading
+    if not (
+        RULES[shipped.rule].targets_sensitivity and shipped.two_classes and shipped.two_classes.band
+    ):
+        return ""
+    two = shipped.two_classes
+    low, high = two.band or (0, 0)
+    positive, negative = (evaluation.classes[k] for k in (two.positive, 1 - two.positive))
+    return (
+        f"An image passes as {negative!r} where the probability of {positive!r} is under "
+        f"{low:.3g}, is decided as {positive!r} from {high:.3g}, and goes to a person in between."
+    )
+
+
+def cost_of_the_limit(evaluation: Evaluation) -> str:
+    """What decision.max_referred costs in misses, where it overrules the targets."""
+    own = next((each for each in evaluation.choices if each.is_in_use), None)
+    if own is None or own.max_referred is None:
+        return ""
+    free = next(each for each in evaluation.choices if each.target == own.target)
+    if free.decided >= own.decided:
+        return ""
+    return (
+        f"decision.max_referred overrules the targets. On {validation(evaluation)} it lowers the "
+        f"referrals from {percent(1 - free.decided)} to {percent(1 - own.decided)}, and so the "
+        f"most missed of a class goes from {percent(free.missed)} to {percent(own.missed)}, of "
+        f"{evaluation.classes[own.label]!r}."
+    )
+
+
 def relatives(evaluation: Evaluation) -> str:
     """How many held-out images have a relative in training, and how the others fare."""
     if not (found := evaluation.unrelated):
@@ -120,12 +159,13 @@ class Verdict:
     verdict: str
     answer: str
     evidence: str
+    regime: str | None = None  # whose calibration it judges
 
 
 def verdicts(evaluation: Evaluation) -> list[Verdict]:
     """Whether fine-tuning helped, if there was any, and whether calibration helped each model."""
     held_out = {regime: each.test for regime, each in evaluation.models.items() if each.test}
-    calibration = [_calibration_verdict(held_out[r], name(r)) for r in reversed(held_out)]
+    calibration = [_calibration_verdict(held_out[r], r) for r in reversed(held_out)]
     return [*_finetune_verdict(evaluation), *calibration]
 
 
@@ -159,8 +199,8 @@ def _finetune_verdict(evaluation: Evaluation) -> list[Verdict]:
     return [Verdict(comparison.verdict, answer, evidence)]
 
 
-def _calibration_verdict(test: HeldOut, model: str) -> Verdict:
-    comparison = test.calibration_verdict
+def _calibration_verdict(test: HeldOut, regime: str) -> Verdict:
+    comparison, model = test.calibration_verdict, name(regime)
     answer = {
         "better": f"Calibration helped the {model}.",
         "worse": f"Calibration hurt the {model}.",
@@ -172,7 +212,7 @@ def _calibration_verdict(test: HeldOut, model: str) -> Verdict:
     )
     if comparison.verdict == "cannot tell":
         evidence += NOT_SIGNIFICANT
-    return Verdict(comparison.verdict, answer, evidence)
+    return Verdict(comparison.verdict, answer, evidence, regime)
 
 
 def _bracket(interval: tuple[float, float] | None, scale: int, decimals: int) -> str:

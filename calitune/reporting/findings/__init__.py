@@ -12,7 +12,7 @@ from calitune.dataset.facts import NearDuplicates
 from calitune.decisions.rules import RULES
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
-from calitune.reporting.findings.kinds import REGISTERED, Kind
+from calitune.reporting.findings.kinds import REGISTERED, RETRAIN, Kind
 from calitune.reporting.findings.phrases import without_names
 
 NEGLIGIBLE = 0.02  # of the images that are judged
@@ -70,7 +70,12 @@ def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Fa
         if all(each.verdict != "missed" for name, each in targets.items() if name != "sensitivity"):
             idle.add("target_missed")
     unused = set(evaluation.regimes) - {evaluation.bundled}
-    acute = (f for f in findings if f.code not in idle and f.regime not in unused)
+    # A fine-tune that went wrong calls for action, although the probe ships in its place.
+    acute = (
+        f
+        for f in findings
+        if f.code not in idle and (f.regime not in unused or kind_of(f).step == RETRAIN)
+    )
     return ranked(found for found in acute if not _is_negligible(found))
 
 

@@ -16,6 +16,7 @@ KEEP_GROUPS = "Keep related images in one split, and run again: the scores may b
 MORE_SUBJECTS = "Add images of more subjects, and run again."
 LABEL_MORE = "Label more images, and run again."
 LABEL_CLASSES = "Label more images of the classes that fall short, and run again."
+RETRAIN = "Fine-tune again with safer settings."
 INVESTIGATE = "Find out why some images do worse than others."
 
 

@@ -10,13 +10,10 @@ from calitune.decisions import facts as validation
 from calitune.evaluation import facts as held_out
 from calitune.reporting.findings import kinds
 from calitune.reporting.findings.phrases import (
-    get_more,
     how_to_keep,
     measured,
-    name_of,
     named,
     rows_of,
-    size_of,
     target,
     trying,
 )
@@ -110,11 +107,6 @@ def target_missed(found: held_out.TargetMissed) -> str:
     return " ".join(sentences)
 
 
-def _balanced_rule(helps: bool) -> str:
-    command = caller().trying({"decision.rule": "balanced"})
-    return f" The balanced rule favours rare classes: `{command}`." if helps else ""
-
-
 @urgent(
     "No held-out image gets a class that some have, and 5 or more of its images were missed",
     kinds.LABEL_CLASSES,
@@ -123,12 +115,12 @@ def _balanced_rule(helps: bool) -> str:
 def class_never_predicted(found: held_out.ClassNeverPredicted) -> str:
     classes = abridge(f"{name!r} ({rows:,} held out)" for name, rows in found.rows.items())
     advice = " Add training images of such a class." if caller().trains else ""
-    advice += _balanced_rule(found.balanced_rule_helps)
+    advice += f" The balanced rule favours rare classes.{trying(found.advice)}" * bool(found.advice)
     return f"The model gives no held-out image the label {classes}.{advice}"
 
 
 @urgent(
-    "A class is missed without referral over twice as often as the target accuracy allows",
+    "A class is missed without referral over twice as often as `decision.max_missed` allows",
     kinds.LABEL_CLASSES,
     recalibrating_helps=True,
 )
@@ -137,11 +129,10 @@ def errors_escape_referral(found: held_out.ErrorsEscapeReferral) -> str:
         f"{name!r} ({escaped:,} of {rows:,}, {escaped / rows:.0%})"
         for name, (escaped, rows) in found.counts.items()
     )
-    return (
-        f"Many held-out images of {classes} do not get that label and are not referred. The "
-        "accuracy target is an average over all images, and does not protect each class. A higher "
-        f"`decision.target_accuracy` refers more images.{_balanced_rule(found.balanced_rule_helps)}"
-    )
+    cause = "The images that chose the thresholds are too few, or unlike these."
+    if found.advice:
+        cause = f"The low target accuracy has loosened the bound on misses.{trying(found.advice)}"
+    return f"Many held-out images of {classes} get another label and are not referred. {cause}"
 
 
 @urgent("A group, or a DICOM patient, is in two splits", kinds.KEEP_GROUPS)
@@ -229,8 +220,9 @@ def unknown_classes(found: held_out.UnknownClasses) -> str:
         for name, known in found.misspelt.items()
     )
     return (
-        f"The bundle does not know the class {abridge(classes, 30)}. The scores are of the known "
-        f"classes alone.{''.join(misspellings)}"
+        f"The bundle does not know the class {abridge(classes, 30)}. Those that escape count as "
+        "wrong decisions, and the other scores are of the known classes "
+        f"alone.{''.join(misspellings)}"
     )
 
 
@@ -257,19 +249,13 @@ def subgroup_gap(found: held_out.SubgroupGap) -> str:
     )
 
 
-@urgent("Validation cannot support the target accuracy", kinds.LABEL_MORE, recalibrating_helps=True)
+@urgent("No confidence reaches the target accuracy", kinds.LABEL_MORE, recalibrating_helps=True)
 def referral_unsupported(found: validation.ReferralUnsupported) -> str:
-    sample, accuracy = found.sample, f"{target(found.target)} accuracy"
-    cause = (
-        f"No confidence threshold is shown to give {accuracy}: {name_of(sample).lower()} is too "
-        "small for that, or the confident predictions are wrong too often."
+    return (
+        f"On {rows_of(found.sample)}, even the most confident predictions fall short of "
+        f"{target(found.target)} accuracy, so everything is referred. That takes a better model, "
+        "or a lower target."
     )
-    if found.needed:
-        cause = (
-            f"{name_of(sample)} is too small to support {accuracy}: it has {size_of(sample)}, and "
-            f"that takes {found.needed:,} independent rows without a mistake."
-        )
-    return f"{cause} So everything is referred. Lower the target accuracy, or {get_more(sample)}."
 
 
 @urgent("`calitune recalibrate` shifted the probabilities without labels", recalibrating_helps=True)

@@ -12,7 +12,6 @@ from calitune.decisions.facts import SMALL
 from calitune.evaluation import facts as held_out
 from calitune.reporting.findings import kinds
 from calitune.reporting.findings.phrases import (
-    get_more,
     how_to_keep,
     name_of,
     named,
@@ -110,7 +109,10 @@ def suspect_labels(found: checks.SuspectLabels) -> str:
     )
 
 
-@warning("The fine-tune is significantly worse than the probe, on validation or held-out images")
+@warning(
+    "The fine-tune is significantly worse than the probe, on validation or held-out images",
+    kinds.RETRAIN,
+)
 def below_probe(found: held_out.BelowProbe) -> str:
     probe, tuned = found.scores
     if found.split == "test":
@@ -125,7 +127,7 @@ def below_probe(found: held_out.BelowProbe) -> str:
     )
 
 
-@warning("Too high a learning rate wrecked pretrained backbone stages")
+@warning("Too high a learning rate wrecked pretrained backbone stages", kinds.RETRAIN)
 def feature_drift(found: checks.FeatureDrift) -> str:
     sign = {
         "similarity": f"the output of {found.stage} has a similarity of {found.value:.2f} to what "
@@ -136,7 +138,7 @@ def feature_drift(found: checks.FeatureDrift) -> str:
     return f"The learning rate wrecked pretrained features: {sign}.{trying(found.advice)}"
 
 
-@warning("The fine-tuned backbone has lost what it knew")
+@warning("The fine-tuned backbone has lost what it knew", kinds.RETRAIN)
 def forgetting(found: checks.Forgetting) -> str:
     return (
         "The backbone has lost what it knew: a fresh linear classifier reaches a validation "
@@ -145,12 +147,29 @@ def forgetting(found: checks.Forgetting) -> str:
     )
 
 
-@warning("BatchNorm's running statistics do not fit the data")
+@warning("BatchNorm's running statistics do not fit the data", kinds.RETRAIN)
 def bn_collapse(found: checks.BnCollapse) -> str:
     return (
         "BatchNorm's running statistics do not fit the data: validation loss is "
         f"{found.running_loss:.3g} with them, and {found.batch_loss:.3g} with each batch's own."
         + trying(found.advice)
+    )
+
+
+@warning(
+    "Validation is too small to show a target, so its threshold is estimated", kinds.LABEL_MORE
+)
+def targets_estimated(found: validation.TargetsEstimated) -> str:
+    unit = "images" if found.sample.groups is None else "independent images"
+    needs = []
+    if found.more:
+        needs.append(f"{target(found.target)} accuracy would take about {found.more:,} more {unit}")
+    if classes := [f"{more:,} more of {name!r}" for name, more in found.more_by_class.items()]:
+        needs.append(f"the bound on misses would take at least {abridge(classes)}")
+    return (
+        f"{name_of(found.sample)} has {size_of(found.sample)}. The thresholds are estimated from "
+        "the calibrated probabilities, and the target is not yet shown there: "
+        f"{', and '.join(needs)}."
     )
 
 
@@ -163,7 +182,7 @@ def small_validation(found: validation.SmallValidation) -> str:
     if found.sample.source == "cross-validation":
         advice = " Every image that is not held out is in use already: label more."
     elif found.in_pipeline:
-        advice = " To choose them from the training images too, set `data.folds` to 5."
+        advice = " To choose them from the training images too, set `data.folds` to 3."
     return (
         f"{name_of(found.sample)} has only {size_of(found.sample)}, so the temperature and the "
         f"thresholds are rough. {SMALL} independent rows or more would steady them.{advice}"
@@ -192,46 +211,13 @@ def label_too_rare(found: validation.LabelTooRare) -> str:
     )
 
 
-@warning(
-    "Validation cannot support the target sensitivity",
-    kinds.LABEL_CLASSES,
-    recalibrating_helps=True,
-)
+@warning("Validation is too small to show the target sensitivity", kinds.LABEL_CLASSES)
 def sensitivity_unsupported(found: validation.SensitivityUnsupported) -> str:
-    too_small = f"{name_of(found.sample)} is too small for {target(found.target)} sensitivity"
-    names, more = abridge(map(repr, found.classes)), get_more(found.sample)
-    is_kept = found.fallback == "old threshold"
-    if found.positives is None:
-        return (
-            f"{too_small} to {names}: that takes {found.needed:,} images with the label. Such a "
-            f"label {'flags the images that it did' if is_kept else 'follows the balanced rule'}. "
-            f"Lower the target sensitivity, or {more}."
-        )
-    in_groups = f" in {found.groups_needed} groups or more" if found.groups_needed else ""
-    result = "The threshold flags the images that it did." if is_kept else "No threshold was set."
-    if found.fallback == "all positive":
-        result += (
-            f" So the rule labels every image {names}, and every image is referred. Lower the "
-            f"target sensitivity, choose another rule, or {more}."
-        )
+    classes = abridge(f"{name!r} has {count:,}" for name, count in found.classes.items())
     return (
-        f"{too_small}: it has {size_of(found.positives)} of {names}, and that takes "
-        f"{found.needed:,}{in_groups}. {result}"
-    )
-
-
-@warning(
-    "The positives lie in so few groups that the threshold assumes normal log odds",
-    kinds.LABEL_CLASSES,
-    recalibrating_helps=True,
-)
-def sensitivity_assumed(found: validation.SensitivityAssumed) -> str:
-    few = f"{size_of(found.positives)} of" if found.positives else "few groups with"
-    return (
-        f"{name_of(found.sample)} has {few} {abridge(map(repr, found.classes))}, and "
-        f"{target(found.target)} sensitivity takes {found.needed:,} groups to show. The threshold "
-        "assumes that their log odds are normally distributed. Check the sensitivity on held-out "
-        "images."
+        f"{name_of(found.sample)} is too small to show {target(found.target)} sensitivity: that "
+        f"takes {found.needed:,} independent images of a class, and {classes}. The threshold is "
+        "estimated from the calibrated probabilities."
     )
 
 
