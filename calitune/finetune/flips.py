@@ -17,7 +17,9 @@ from calitune.probe.probe import Trained, with_head_for
 
 IMAGES, FEWEST_PER_CLASS, MOST_IMAGES = 150, 10, 600  # of the test, shared evenly by the classes
 HEAD_IMAGES = 1000  # more that the heads learn from
-KEPT_IN_ALL, KEPT_BY_EACH = 0.95, 0.7  # of the probability of the true classes
+# Of the true classes' probability, a flip may lose this much in all, or less if the loss is
+# significant. Each class must keep a part of its own.
+LOST, LOST_IF_CLEAR, KEPT_BY_EACH = 0.05, 0.015, 0.7
 OPPOSITE, SIGNIFICANT = -0.04, -3  # a mean cosine, and its standard score
 
 
@@ -64,7 +66,9 @@ def survives(before: np.ndarray, after: np.ndarray, truth: np.ndarray) -> bool:
         losses, axis=0
     )
     is_ruined = (after.sum(0) < KEPT_BY_EACH * before.sum(0)) & is_significant
-    return bool(after.sum() >= KEPT_IN_ALL * before.sum() and not is_ruined.any())
+    in_all = losses.sum() / max(before.sum(), 1e-12)
+    is_clear = losses.sum() > 2 * np.linalg.norm(losses.sum(1))
+    return bool(in_all <= (LOST_IF_CLEAR if is_clear else LOST) and not is_ruined.any())
 
 
 def swaps_classes(changes: np.ndarray, truth: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from calitune.core.facts import Facts, Worded
 from calitune.dataset.facts import NearDuplicates
 from calitune.decisions.rules import RULES
+from calitune.evaluation.facts import UnfamiliarImages
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
 from calitune.reporting.findings.kinds import REGISTERED, RETRAIN, Kind
@@ -76,9 +77,11 @@ def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Fa
         for f in findings
         if f.code not in idle and (f.regime not in unused or kind_of(f).step == RETRAIN)
     )
-    return ranked(found for found in acute if not _is_negligible(found))
+    return ranked(found for found in acute if not _is_negligible(found, evaluation))
 
 
-def _is_negligible(found: Facts) -> bool:
-    """Whether too few images are concerned to move a figure."""
+def _is_negligible(found: Facts, evaluation: Evaluation) -> bool:
+    """Whether it concerns too few images to move a figure, or the labels show it to be harmless."""
+    if isinstance(found, UnfamiliarImages) and found.drift.test == "ranks" and evaluation.shipped:
+        return evaluation.leading.targets["accuracy"].verdict == "met"
     return isinstance(found, NearDuplicates) and found.judged <= NEGLIGIBLE * found.total
