@@ -24,7 +24,8 @@ def referral_threshold(
     `chances` are the calibrated probabilities that the answers are right. They alone give a first
     threshold, with a margin. If Wilson's interval there lies above the target, the threshold falls
     for as long as it does: tests in a fixed sequence are together wrong no more often than one.
-    Otherwise the threshold is an estimate, at which the hits have that margin too.
+    Otherwise the threshold is an estimate: the hits have that margin too, or every answer has the
+    target's probability and the hits agree.
     """
     if not len(confidence):
         return None, False
@@ -42,7 +43,8 @@ def referral_threshold(
     promising = np.flatnonzero(expected <= aims)
     if shown := list(takewhile(is_shown, range(promising[0], -1, -1) if len(promising) else ())):
         return float(thresholds[shown[-1]]), True
-    estimated = thresholds[(expected <= aims) & (observed <= aims)]
+    has_margin = (expected <= aims) & (observed <= aims)
+    estimated = thresholds[has_margin | ((thresholds >= target) & (observed <= allowed))]
     return (float(estimated[0]) if len(estimated) else None), False
 
 
