@@ -81,7 +81,9 @@ stages:
            metrics/plots/training.csv: {cache: false}, data/audit/suspects.csv,
            metrics/plots/reliability.csv: {cache: false}, data/audit/audit.json,
            data/audit/copies.json, data/audit/facts.json, models/finetune/diagnosis.json,
-           data/predictions.csv]
+           data/predictions.csv, metrics/images.csv: {cache: false}]
+    plots: [metrics/plots/confusion.csv: {cache: false, template: confusion, x: predicted, y: actual},
+            metrics/plots/coverage.csv: {cache: false, x: decided, y: accuracy}]
 
   report:
     desc: Write the offline report

@@ -3,10 +3,14 @@
 It needs only git, DVC and PyYAML, and runs no stage.
 """
 
+import csv
+import io
 import json
+import random
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,8 @@ from typing import Any
 import yaml
 
 LOCK = Path("dvc.lock")
+IMAGES = Path("metrics/images.csv")
+FEWEST, RESAMPLES = 10, 1000
 SUMMARY = str(Path("metrics/summary.json"))
 ABSENT = ("deleted", "not in cache")  # as every cached output is, in a fresh clone
 
@@ -35,13 +41,16 @@ def as_text(value: object) -> str:
     return f"{fence} {text} {fence}" if longest_run else f"`{text}`"
 
 
-def locked_stages(revision: str | None = None) -> dict[str, Any]:
-    """The stages in dvc.lock: the workspace's, or a revision's."""
+def text_of(path: Path, revision: str | None) -> str:
+    """A file in a revision, or in the workspace; empty if it is not there."""
     if revision is None:
-        text = LOCK.read_text(encoding="utf-8") if LOCK.exists() else ""
-    else:
-        exists = output("git", "ls-tree", revision, "--", str(LOCK))
-        text = output("git", "show", f"{revision}:./{LOCK}") if exists else ""
+        return path.read_text(encoding="utf-8") if path.exists() else ""
+    exists = output("git", "ls-tree", revision, "--", path.as_posix())
+    return output("git", "show", f"{revision}:./{path.as_posix()}") if exists else ""
+
+
+def locked_stages(revision: str | None = None) -> dict[str, Any]:
+    text = text_of(LOCK, revision)
     return yaml.safe_load(text)["stages"] if text else {}
 
 
@@ -138,16 +147,76 @@ def other_images(metrics: dict[str, Any]) -> str:
     )
 
 
-def what_ships(metrics: dict[str, Any]) -> str:
-    """A paragraph on the figure that ranks the two sides, where both have it and it changed."""
-    nll = metrics.get(SUMMARY, {}).get("shipped.val.nll_after", {})
-    if "diff" not in nll:
-        return ""
-    return (
-        f"The validation NLL of the model that ships went from {as_text(nll['old'])} to "
-        f"{as_text(nll['new'])}, and lower is better. `calitune compare` says whether such a "
-        "change is statistically significant.\n\n"
+def images_of(text: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(io.StringIO(text.lstrip("\ufeff"))))
+
+
+def interval_of(differences: dict[str, list[float]]) -> tuple[float, float]:
+    """A 95% interval of the mean, as `calitune compare` finds it. `differences` are by group.
+
+    It is the Bayesian bootstrap of the groups, with one more group that is as bad as any.
+    """
+    units = [(sum(each), len(each)) for each in differences.values()]
+    totals, size = [total for total, _ in units], sum(n for _, n in units) / len(units)
+    typical = sum(total**2 for total in totals) / (sum(map(abs, totals)) or 1)
+    extremes = min(*totals, -typical), max(*totals, typical)
+    draw, ends = random.Random(0).expovariate, []
+    for _ in range(RESAMPLES):
+        weights, unseen = [draw(1) for _ in units], draw(1)
+        total, rows = (
+            sum(w * unit[i] for w, unit in zip(weights, units, strict=True)) for i in (0, 1)
+        )
+        ends.append([(total + unseen * end) / (rows + unseen * size) for end in extremes])
+    lows, highs = map(sorted, zip(*ends, strict=True))
+    return lows[RESAMPLES // 40 - 1], highs[-RESAMPLES // 40]
+
+
+def verdict(old: list[dict[str, str]], new: list[dict[str, str]]) -> str:
+    """Whether the new model is better, on the images that both sides validated under one label."""
+    if not old or not new:
+        return f"**No verdict:** one side has no `{IMAGES}`, which `dvc repro` writes since 0.4.0."
+    before, after = (
+        {(r["picture"], r["label"]): r for r in side if r["nll"]} for side in (old, new)
     )
+    pairs = [(before[key], after[key]) for key in sorted(before.keys() & after.keys())]
+    had, has = ({row["picture"] for row in side} for side in (old, new))
+    changes = f"{len(has - had):,} labelled images were added, and {len(had - has):,} removed."
+    if len(pairs) < FEWEST:
+        return f"**No verdict:** the two sides share {len(pairs)} validation images. {changes}"
+
+    def means(name: str) -> list[float]:
+        cells = (
+            [float(row[name]) if name != "missed" else bool(row[name]) for row in side]
+            for side in zip(*pairs, strict=True)
+        )
+        return [sum(side) / len(pairs) for side in cells]
+
+    side = min((0, 1), key=lambda side: len({pair[side]["group"] for pair in pairs}))
+    differences = defaultdict(list)
+    for pair in pairs:
+        differences[pair[side]["group"]].append(float(pair[1]["nll"]) - float(pair[0]["nll"]))
+    low, high = interval_of(differences)
+    answer = "The validation images cannot tell whether the new model is better."
+    if low > 0 or high < 0:
+        answer = f"The new model is {'better' if high < 0 else 'worse'}."
+    elif low == high:
+        answer = "The model is the same."
+    moves = {
+        name: " to ".join(format(mean, ".4f" if name == "nll" else ".1%") for mean in means(name))
+        for name in ("nll", "right", "referred", "missed")
+    }
+    return (
+        f"**{answer}** On the {len(pairs):,} images that both sides validated, NLL went from "
+        f"{moves['nll']}, and lower is better; the change is probably from {low:+.4f} to "
+        f"{high:+.4f}. Accuracy went from {moves['right']}, referrals from {moves['referred']}, "
+        f"and wrong decisions from {moves['missed']}. {changes}"
+    )
+
+
+def what_ships(metrics: dict[str, Any]) -> str:
+    if not (change := metrics.get(SUMMARY, {}).get("bundled")) or None in change.values():
+        return ""
+    return f" What ships changed from the {as_text(change['old'])} to the {as_text(change['new'])}."
 
 
 def table(differences: dict[str, Any]) -> str:
@@ -169,9 +238,10 @@ def shipped_first(change: tuple[str, Any]) -> tuple[bool, bool, str]:
 
 def main(revision: str = "main") -> None:
     base = output("git", "rev-parse", "--short", "--verify", revision)
-    print(staleness(base))
     metrics = diff("metrics", base)
-    print(f"\n### Metrics\n\n{what_ships(metrics)}{other_images(metrics)}{table(metrics)}")
+    sides = (images_of(text_of(IMAGES, side)) for side in (base, None))
+    print(f"{verdict(*sides)}{what_ships(metrics)}\n\n{staleness(base)}")
+    print(f"\n### Metrics\n\n{other_images(metrics)}{table(metrics)}")
     print(f"\n### Parameters\n\n{table(diff('params', base))}")
 
 

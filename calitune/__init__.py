@@ -8,15 +8,17 @@ from calitune.core.startup import opt_out_of_telemetry
 if TYPE_CHECKING:
     from calitune.calibration.temperature import fit_temperature
     from calitune.core.errors import CalituneError
+    from calitune.deployment.site import evaluate
     from calitune.fitting import fit
     from calitune.planning.inspector import inspect_training
     from calitune.prediction.predictor import Predictor
 
-__all__ = ["CalituneError", "Predictor", "fit", "fit_temperature", "inspect_training"]
+__all__ = ["CalituneError", "Predictor", "evaluate", "fit", "fit_temperature", "inspect_training"]
 
 _HOMES = {
     "CalituneError": "core.errors",
     "Predictor": "prediction.predictor",
+    "evaluate": "deployment.site",
     "fit": "fitting",
     "fit_temperature": "calibration.temperature",
     "inspect_training": "planning.inspector",
@@ -30,3 +32,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'calitune' has no attribute {name!r}")
     return getattr(import_module(f"calitune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -62,6 +62,7 @@ class Provenance(Record):
 class Bundle(Versioned):
     FORMAT: ClassVar[int] = 4
 
+    id: str = ""  # which metrics/summary.json has too; `identified` sets it
     classes: list[str] = Field(min_length=2)
     task_name: TaskName = "single"
     preprocessing: Preprocessing
@@ -78,6 +79,13 @@ class Bundle(Versioned):
     @property
     def is_finetuned(self) -> bool:
         return self.provenance.regime == "finetune"
+
+    def identified(self) -> "Bundle":
+        """With an id that digests all that decides. A changed bundle's begins with its parent's."""
+        deciding = self.model_dump_json(exclude={"id", "provenance", "seen", "format"})
+        digest = hashlib.sha256(f"{self.provenance.weights_sha256}{deciding}".encode()).hexdigest()
+        trained = self.id.partition("+")[0]
+        return self.replace(id=f"{trained}+{digest[:6]}" if trained else f"m{digest[:12]}")
 
     def having_seen(self, digests: Iterable[str]) -> "Bundle":
         short = {digest[:SEEN_DIGITS] for digest in digests}
@@ -145,7 +153,7 @@ def write_bundle(
         provenance=provenance,
     ).having_seen([*pool.split.rows.get("content", []), *self_trained])
     bundle, statistics = with_familiarity(plain, pool, features, card.widths, fold_features)
-    save_bundle(folder, bundle, model, statistics)
+    save_bundle(folder, bundle := bundle.identified(), model, statistics)
     return bundle
 
 

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from numbers import Real
 from pathlib import Path
@@ -33,6 +33,7 @@ from calitune.core.files import (
 )
 from calitune.core.params import dotted, with_values
 from calitune.core.records import read
+from calitune.core.tables import from_spreadsheet
 from calitune.core.user_files import hide_from_git
 from calitune.core.workspace import Workspace
 from calitune.evaluation.stored import Evaluation
@@ -61,6 +62,8 @@ class FitResult:
     report: Path
     predictor: Predictor
     answer: str = ""  # the few lines that the report opens with
+    # Each validation and held-out image: `id`, `split`, `truth`, and what `predict` gives.
+    predictions: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 
     def __repr__(self) -> str:
         return self.answer or f"FitResult(bundle={self.bundle!r}, report={self.report!r})"
@@ -135,11 +138,15 @@ def fit(
         findings = read(list[AnyFacts], workspace / paths.FACTS)
         answer = answer_text(Evaluation.load(workspace / paths.DETAILS), findings)
         answer = "\n".join([answer, *said])
+        texts = dict.fromkeys(["id", "split", "truth", "path", "label"], from_spreadsheet)
+        predictions = pd.read_csv(workspace / paths.PREDICTIONS, converters=texts)
         kept = _publish(workspace, out)
     if kept:
         warnings.warn(kept, stacklevel=2)
     bundle, report = out / paths.BUNDLE.name, out / paths.REPORT.name
-    return FitResult(summary, worded(findings), params, bundle, report, Predictor(bundle), answer)
+    return FitResult(
+        summary, worded(findings), params, bundle, report, Predictor(bundle), answer, predictions
+    )
 
 
 def _corrections(given: AnyPath | pd.DataFrame | None) -> Path | pd.DataFrame | None:

@@ -1,10 +1,18 @@
 """Check the data and the fine-tune, and score both models before and after calibration."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from calitune.bundle import open_bundle, read_statistics, unfamiliar_in_validation
+from calitune.bundle import (
+    Bundle,
+    open_bundle,
+    read_card,
+    read_statistics,
+    unfamiliar_in_validation,
+)
 from calitune.checks.audit import audit_labels
-from calitune.checks.diagnosis import SavedResults, diagnose
+from calitune.checks.diagnosis import SavedResults, diagnose, summarise_training
 from calitune.checks.resolution import about_resolution
 from calitune.checks.stored import Diagnosis
 from calitune.core import paths, progress
@@ -16,6 +24,7 @@ from calitune.core.tables import write_table
 from calitune.core.workspace import Workspace
 from calitune.dataset.census import Census
 from calitune.decisions.stored import Calibration
+from calitune.evaluation import ranking
 from calitune.evaluation.run import evaluate_run
 from calitune.familiarity.drift import Drift
 from calitune.finetune.stored import Changes
@@ -26,9 +35,11 @@ from calitune.reporting.findings import for_git
 from calitune.reporting.predictions import predictions_table
 from calitune.reporting.terminal import details_text
 
+Unfamiliar = Mapping[str, np.ndarray | None]  # by split, the rows that are referred as such
+
 
 def main(params: Params, workspace: Workspace) -> None:
-    census = Census.load(workspace / paths.CENSUS)
+    census, bundle = Census.load(workspace / paths.CENSUS), open_bundle(workspace / paths.BUNDLE)
     write(
         workspace / paths.COPIES,
         [each for each in census.findings if each.code == "near_duplicates"],
@@ -37,25 +48,22 @@ def main(params: Params, workspace: Workspace) -> None:
         *census.findings,
         *read(list[AnyFacts], workspace / paths.SELF_TRAINING),
         *check_labels(workspace),
-        *check_finetune(workspace),
+        *(diagnosis := check_finetune(workspace)).findings,
     ]
     calibrations = {r: Calibration.load(workspace / paths.calibration(r)) for r in paths.REGIMES}
     val = {name: workspace.logits(name, "val") for name in paths.REGIMES}
     test = {name: workspace.logits(name, "test") for name in paths.REGIMES}
-    unfamiliar = find_unfamiliar(workspace)
+    odd, drift = find_unfamiliar(workspace, bundle)
     learnt = set(workspace.pool().split.subjects)
     evaluation, findings = evaluate_run(
-        calibrations, val, test, params.calibration, earlier, *unfamiliar, learnt
+        calibrations, val, test, params.calibration, earlier, odd["test"], odd["val"], drift, learnt
     )
+    training = summarise_training(
+        diagnosis, read_card(workspace / paths.BUNDLE), evaluation.bundled
+    )
+    evaluation = evaluation.replace(model=bundle.id, training=training)
     findings += about_resolution(evaluation, census)
 
-    shipped = evaluation.bundled
-    splits = {"val": (val[shipped], unfamiliar[1]), "test": (test[shipped], unfamiliar[0])}
-    tables = [
-        predictions_table(calibrations[shipped], outputs, name, odd)
-        for name, (outputs, odd) in splits.items()
-    ]
-    write_table(workspace / paths.PREDICTIONS, tables)
     summary = metric_files.summary(evaluation) | metric_files.held_out(test["probe"])
     write_json(workspace / paths.SUMMARY, summary)
     write(workspace / paths.FACTS, findings)
@@ -63,6 +71,7 @@ def main(params: Params, workspace: Workspace) -> None:
     write_text(workspace / paths.DETAILS, metric_files.details_json(evaluation))
     write_text(workspace / paths.TRAINING_PLOT, metric_files.training_csv(workspace.history()))
     write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))
+    write_by_image(workspace, bundle, odd)
     progress.say(details_text(evaluation, findings))
 
 
@@ -76,7 +85,7 @@ def check_labels(workspace: Workspace) -> list[Facts]:
     return audit.findings
 
 
-def check_finetune(workspace: Workspace) -> list[Facts]:
+def check_finetune(workspace: Workspace) -> Diagnosis:
     """Look for the ways in which a fine-tune fails without an error."""
     diagnosis = Diagnosis()
     if workspace.history():
@@ -87,22 +96,35 @@ def check_finetune(workspace: Workspace) -> list[Facts]:
         changes = Changes.load(workspace / paths.CHANGES)
         diagnosis = diagnose(probe, tuned, changes, workspace.pool())
     diagnosis.save(workspace / paths.DIAGNOSIS)
-    return diagnosis.findings
+    return diagnosis
 
 
-def find_unfamiliar(
-    workspace: Workspace,
-) -> tuple[np.ndarray | None, np.ndarray | None, Drift | None]:
-    """The unfamiliar held-out rows, the unfamiliar validation rows, and the held-out drift."""
-    folder = workspace / paths.BUNDLE
-    bundle = open_bundle(folder)
-    regime, statistics = bundle.provenance.regime, read_statistics(folder, bundle)
+def find_unfamiliar(workspace: Workspace, bundle: Bundle) -> tuple[Unfamiliar, Drift | None]:
+    """The unfamiliar validation and held-out rows, and the held-out drift."""
+    folder, regime = workspace / paths.BUNDLE, bundle.provenance.regime
+    statistics = read_statistics(folder, bundle)
     if statistics is None:
-        return None, None, None
+        return {"val": None, "test": None}, None
     held_out = statistics.novelty(workspace.features(regime, "test"))
     features, by_fold = workspace.features(regime, "pool"), workspace.fold_features(regime)
     in_validation = unfamiliar_in_validation(folder, workspace.pool(), features, by_fold)
-    return bundle.is_unfamiliar(held_out), in_validation, bundle.new_batch().add(held_out).drift()
+    unfamiliar = {"val": in_validation, "test": bundle.is_unfamiliar(held_out)}
+    return unfamiliar, bundle.new_batch().add(held_out).drift()
+
+
+def write_by_image(workspace: Workspace, bundle: Bundle, unfamiliar: Unfamiliar) -> None:
+    """The shipped model's results for each image: by name for the user, and by digest for git."""
+    calibration, regime = bundle.calibration, bundle.provenance.regime
+    outputs = {split: workspace.logits(regime, split) for split in unfamiliar}
+    tables = (predictions_table(calibration, outputs[s], s, unfamiliar[s]) for s in outputs)
+    write_table(workspace / paths.PREDICTIONS, tables)
+
+    val = outputs["val"]
+    judged = ranking.judged_images(calibration, val, unfamiliar["val"])
+    others = {"train": workspace.pool().split, "test": workspace.split("test")}
+    write_table(workspace / paths.IMAGES, [ranking.every_image(judged, others, val.task)])
+    write_table(workspace / paths.CONFUSION_PLOT, [metric_files.confusion_table(calibration, val)])
+    write_text(workspace / paths.COVERAGE_PLOT, metric_files.coverage_csv(calibration, val))
 
 
 if __name__ == "__main__":

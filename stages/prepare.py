@@ -1,9 +1,10 @@
 """Split the images, and decode them once into one array file per split."""
 
-from calitune.core import paths
+from calitune.core import paths, progress
 from calitune.core.workspace import Workspace
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.prepare import prepare
+from calitune.pipeline.history import missing_images
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage, show
 
@@ -15,6 +16,7 @@ def main(params: Params, workspace: Workspace) -> None:
     prepared = prepare(params.data, folder, workspace.frame, workspace.corrections, cache)
 
     show(prepared.census.findings)
+    progress.say(missing_images(workspace))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from calitune.core.workspace import Workspace
 from calitune.evaluation.comparison import compare, compare_models
 from calitune.evaluation.facts import BelowProbe
 from calitune.evaluation.metrics import main_score
+from calitune.evaluation.stored import Training
 from calitune.finetune.stored import DIAGNOSED_IMAGES, BatchLosses, Changes
 from calitune.probe.ridge import as_head_reads, fresh_probe, gram_matrix
 
@@ -65,6 +66,19 @@ def diagnose(probe: SavedResults, tuned: SavedResults, changes: Changes, pool: P
     findings = [fault.replace(regime="finetune") for fault in faults if fault]
     return Diagnosis(
         recipe=recipe, has_batchnorm=changes.has_batchnorm, stages=stages, findings=findings
+    )
+
+
+def summarise_training(diagnosis: Diagnosis, card: Card, bundled: str) -> Training:
+    """What each `auto` came to, and whether the fine-tune failed. `card` is the shipped model's."""
+    used = {f"finetune.{key}": value for key, value in diagnosis.recipe.items()}
+    faults = [finding.code for finding in diagnosis.findings]
+    if diagnosis.recipe and bundled == "probe" and not faults:
+        faults = [BelowProbe.own_code()]  # by its NLL
+    return Training(
+        used=used | {"model.features": card.features, "model.pooling": card.pooling},
+        has_batchnorm=diagnosis.has_batchnorm,
+        faults=faults,
     )
 
 

@@ -22,12 +22,12 @@ def compare(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Set runs beside the current commit, and name the cheapest that is as good as the best."""
+    """Set runs beside the current commit, with a verdict on each, and name the best."""
     from calitune.project.standings import compare_runs
     from calitune.project.standings_text import NO_EXPERIMENTS, standings_json, standings_text
 
     standings = compare_runs(Path.cwd(), names or [])
-    advice = NO_EXPERIMENTS if not names and len(standings.runs) == 1 else ""
+    advice = NO_EXPERIMENTS if not names and len(standings) == 1 else ""
     if as_json:
         progress.say(advice)
         print(standings_json(standings, held_out), end="")

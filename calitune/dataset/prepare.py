@@ -120,6 +120,7 @@ def read_labelled(
     scratch: Path,
     keeps_unknown: bool = False,
     has_seen: Callable[[str], bool] = lambda digest: False,
+    frame: pd.DataFrame | None = None,
 ) -> tuple[Split, Census]:
     """Every labelled image of a source, whatever its split, as a trained model takes them.
 
@@ -131,7 +132,7 @@ def read_labelled(
     task_name, classes = task.name, list(task.classes)
     params = params.model_copy(update={"task": task_name})
     labelling = labelling_for(task_name)
-    listing = labelling.for_model(list_source(params, scratch), classes)
+    listing = labelling.for_model(list_source(params, scratch, frame), classes)
     unknown = unknown_to_model(classes, listing)
     if not keeps_unknown:
         refuse_unknown(unknown, classes, params.source)

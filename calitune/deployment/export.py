@@ -98,6 +98,7 @@ def write_graph(
     # The others stay in the graph as inner tensors, where `Predictor` finds them by name.
     del whole.graph.output[1 + len(DETAILS) if details else 1 :]
     metadata = {
+        "model": json.dumps(bundle.id),
         "classes": json.dumps(bundle.classes),
         "preprocessing": bundle.preprocessing.model_dump_json(),
         "referral_threshold": json.dumps(bundle.calibration.safe_confidence),

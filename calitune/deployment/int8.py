@@ -147,7 +147,7 @@ def export_int8(
     new, statistics = with_familiarity(calibrated, pool, features, model.widths, by_fold)
     scorer = _Corrected(model, statistics)
     scorer.correction = int8.correction
-    write_graph(target, int8.network, int8.embed, scorer, new, details)
+    write_graph(target, int8.network, int8.embed, scorer, new.identified(), details)
 
     pictures = pool.split.sample(batch_size(old.preprocessing.size)).batch()
     with TemporaryDirectory() as scratch:

@@ -220,7 +220,7 @@ def _save(
         calitune=VERSION,
     )
     provenance = bundle.provenance.replace(recalibrations=[*bundle.provenance.recalibrations, step])
-    recorded = bundle.replace(provenance=provenance)
+    recorded = bundle.replace(provenance=provenance).identified()
     save_bundle(folder, recorded, parent, read_statistics(parent, bundle))
 
 

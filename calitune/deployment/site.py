@@ -1,19 +1,24 @@
 """Evaluating a bundle on another site's labelled images, with the pipeline's own evaluation."""
 
+import json
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
 from calitune.bundle import Bundle
 from calitune.core import progress
-from calitune.core.callers import SiteCaller
+from calitune.core.callers import SiteCaller, advising, as_typed
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
 from calitune.core.files import scratch_folder, to_json, write_text
 from calitune.core.outputs import Outputs
+from calitune.core.params import dotted
 from calitune.core.split import Split
 from calitune.core.task import task_named
 from calitune.core.user_files import output_file
@@ -35,6 +40,7 @@ from calitune.familiarity.mahalanobis import taken
 from calitune.network.overlays import Heatmaps, classes_to_show
 from calitune.pipeline.params import Params, apply_overrides, parse_params
 from calitune.prediction.engine import Engine, Scored, scores_of
+from calitune.prediction.inputs import AnyPath
 from calitune.prediction.predictor import load_engine
 from calitune.reporting.findings import as_lines, worded
 from calitune.reporting.page import Contents, render
@@ -96,11 +102,23 @@ def site_params(bundle: Bundle, asked: SiteCaller, refits: bool) -> Params:
     return params
 
 
-def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool = False) -> Site:
+def read_site(
+    engine: Engine,
+    params: Params,
+    scratch: Path,
+    keeps_unknown: bool = False,
+    frame: pd.DataFrame | None = None,
+) -> Site:
     """Read and score the images. They are memory-mapped from `scratch`, so drop them first."""
     bundle = engine.bundle
     whole, census = read_labelled(
-        params.data, bundle.preprocessing, bundle.task, scratch, keeps_unknown, bundle.has_seen()
+        params.data,
+        bundle.preprocessing,
+        bundle.task,
+        scratch,
+        keeps_unknown,
+        bundle.has_seen(),
+        frame,
     )
     progress.say(describe(census))
     if not len(whole):
@@ -120,7 +138,27 @@ def read_site(engine: Engine, params: Params, scratch: Path, keeps_unknown: bool
     )
 
 
-def evaluate_site(asked: SiteCaller) -> SiteResult:
+def evaluate(
+    bundle: AnyPath,
+    source: AnyPath | pd.DataFrame,
+    params: Mapping[str, object] | None = None,
+    *,
+    out: AnyPath | None = None,
+) -> dict[str, JsonValue]:
+    """Score a bundle or an .onnx file on labelled images, as `calitune evaluate --json` does.
+
+    `source` is a folder, an .npz file, or a DataFrame with the columns `path` and `label`. `params`
+    say how to read it, such as {"data.table": "labels.csv"}. `out` is a folder for report.html.
+    """
+    frame = source if isinstance(source, pd.DataFrame) else None
+    data = Path() if isinstance(source, pd.DataFrame) else Path(source).expanduser()
+    given = [f"{key}={as_typed(value)}" for key, value in dotted(params or {}).items()]
+    asked = SiteCaller(Path(bundle).expanduser(), data, None, given, Path(out) if out else None)
+    with advising(asked), progress.shown(None):
+        return dict(json.loads(site_json(evaluate_site(asked, frame))))
+
+
+def evaluate_site(asked: SiteCaller, frame: pd.DataFrame | None = None) -> SiteResult:
     """Score a bundle or a graph, and write the report if one is asked for."""
     engine = load_engine(asked.bundle)
     bundle, params = engine.bundle, site_params(engine.bundle, asked, refits=False)
@@ -143,6 +181,7 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
         )
         evaluation = evaluation.replace(
             shipped=counting_unknown(evaluation.leading, site.unknown),
+            model=bundle.id,
             is_recalibrated=any(
                 step.method == "labelled" for step in bundle.provenance.recalibrations
             ),
@@ -156,7 +195,9 @@ def evaluate_site(asked: SiteCaller) -> SiteResult:
     writing = output_file(asked.report) if asked.report else nullcontext()
     with writing as report, scratch_folder() as scratch:
         try:
-            return scored(read_site(engine, params, scratch, keeps_unknown=True), report)
+            return scored(
+                read_site(engine, params, scratch, keeps_unknown=True, frame=frame), report
+            )
         except AllSeenError as error:
             return SiteResult(
                 None, [SeenImages(seen=error.seen, others=0)], {}, bundle.classes, error.seen
@@ -192,6 +233,7 @@ def site_json(result: SiteResult) -> str:
     shipped, scores = evaluation.shipped, evaluation.regimes[evaluation.bundled].test
     assert shipped is not None and scores is not None
     figures = {
+        "model": evaluation.model,
         "rows": scores.rows,
         "accuracy": shipped.accuracy.value,
         "balanced_accuracy": shipped.balanced_accuracy,

@@ -1,86 +1,93 @@
-"""Model selection: compare runs with a baseline by validation NLL, and pick one to keep."""
+"""Comparing runs on the images that both have validated, each known by its picture's digest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from calitune.core.outputs import Outputs
-from calitune.core.split import digest_of
+from calitune.core.split import Split, short_digests
+from calitune.core.tables import from_spreadsheet
+from calitune.core.task import JOINER, Task
+from calitune.decisions.stored import Calibration
 from calitune.evaluation.comparison import compare
+from calitune.evaluation.intervals import FEWEST_UNITS
+from calitune.evaluation.shipped import DecidedRows
 from calitune.evaluation.stored import Comparison
-from calitune.migrations import runs as migrations
-from calitune.proportions import ALPHA
+from calitune.proportions import ALPHA, numbered
+
+KEY = ["picture", "label"]  # an image whose label was changed is another one to judge
+COLUMNS = [*KEY, "split", "group", "nll", "right", "referred", "missed"]
 
 
-def why_not_comparable(new: Outputs, old: Outputs) -> str | None:
-    """Why `new` cannot be compared with `old`; None if they share validation images and labels."""
-    if new.task.name != old.task.name:
-        return f"its task is {new.task.name}, against {old.task.name}, so its NLL is another score"
-    new, old = _in_one_order(new, old)
-    if digest_of(new, new.classes) == digest_of(old, old.classes):
-        if new.targets.shape != old.targets.shape:  # a label that no image here has
-            return f"its NLL is a mean over {len(new.classes)} labels, against {len(old.classes)}"
-        return None
-    new_way, old_way = (
-        f"{len(each):,} images in {'folds' if 'fold' in each.rows else 'one split'}"
-        for each in (new, old)
-    )
-    if new_way != old_way:
-        return f"it was validated on {new_way}, against {old_way}"
-    same_images = np.array_equal(_identities(new), _identities(old))
-    return "its validation images " + ("have other labels" if same_images else "are other ones")
+def judged_images(
+    calibration: Calibration, val: Outputs, unfamiliar: np.ndarray | None = None
+) -> pd.DataFrame:
+    """A row for each validation image, with COLUMNS. `missed` has the classes that escape."""
+    rows, classes = DecidedRows.of(calibration, val, unfamiliar), np.array(val.classes)
+    cells = [
+        short_digests(val.rows["content"]),
+        val.task.as_text(val.targets),
+        "val",
+        numbered(val.groups, len(val)),
+        rows.calibrated.nll().round(6),
+        rows.hits.astype(int),
+        rows.referred.astype(int),
+        [JOINER.join(classes[row]) for row in rows.escaped],
+    ]
+    return pd.DataFrame(dict(zip(COLUMNS, cells, strict=True)))
 
 
-def against(reference: Outputs, runs: Mapping[str, Outputs]) -> dict[str, Comparison]:
-    """The NLL of each comparable run against that of `reference`. All logits are calibrated.
+def every_image(judged: pd.DataFrame, splits: Mapping[str, Split], task: Task) -> pd.DataFrame:
+    """metrics/images.csv: the `judged` images, and the digest and label of each of the others.
 
-    The runs share the error rate of one test (Bonferroni), so their intervals are wider than 95%.
+    It has no file's name. It is sorted by digest, so that added images are added lines.
     """
-    comparisons = {}
-    for name, run in runs.items():
-        new, old = _in_one_order(run, reference)
-        groups = new.groups if old.groups is None else old.groups
-        comparisons[name] = compare(
-            new.nll(), old.nll(), groups, higher_is_better=False, alpha=ALPHA / len(runs)
+    listed = [
+        pd.DataFrame(
+            {
+                "picture": short_digests(split.rows["content"]),
+                "label": task.as_text(split.targets),
+                "split": name,
+            }
         )
-    return comparisons
+        for name, split in splits.items()
+    ]
+    others = pd.concat(listed)
+    others = others[~others["picture"].isin(judged["picture"])]
+    table = pd.concat([judged.astype(object), others]).reindex(columns=COLUMNS).fillna("")
+    return table.sort_values(KEY, kind="stable")
 
 
-def comparable_with(reference: Outputs, runs: Mapping[str, Outputs]) -> dict[str, Outputs]:
-    return {name: run for name, run in runs.items() if not why_not_comparable(run, reference)}
+def read_images(path: Path) -> pd.DataFrame:
+    numbers = {name: [""] for name in ("group", "nll", "right", "referred")}
+    texts = {name: from_spreadsheet for name in COLUMNS if name not in numbers}
+    return pd.read_csv(path, converters=texts, na_values=numbers, keep_default_na=False)
 
 
-def contenders(runs: Mapping[str, Outputs]) -> dict[str, Outputs]:
-    """The first run and those comparable with it; if none is, the largest comparable set."""
-    largest: dict[str, Outputs] = {}
-    for place, run in enumerate(runs.values()):
-        alike = comparable_with(run, runs)
-        if place == 0 and len(alike) > 1:
-            return alike
-        largest = max(largest, alike, key=len)
-    return largest
+def shared(runs: Sequence[pd.DataFrame]) -> list[pd.DataFrame] | None:
+    """Each run's rows for the images that all have judged, in one order; None if too few."""
+    tables = [run.drop_duplicates(KEY).set_index(KEY).sort_index() for run in runs]
+    common = tables[0].index
+    for table in tables[1:]:
+        common = common.intersection(table.index)
+    if len(common) < min(FEWEST_UNITS, max(map(len, tables))):
+        return None
+    return [table.loc[common].reset_index() for table in tables]
 
 
-def cheapest_good_run(
-    runs: Mapping[str, Outputs], seconds: Mapping[str, float], ruled_out: Collection[str] = ()
-) -> tuple[str, str, Comparison | None]:
-    """The cheapest run that is not significantly worse than the best; the best; and their gap."""
-    nll = {name: run.nll().mean() for name, run in runs.items()}
-    best = min(runs, key=lambda name: (nll[name], seconds[name]))
-    gaps = against(runs[best], {name: run for name, run in runs.items() if name != best})
-    close = [name for name, gap in gaps.items() if gap.verdict != "worse" and name not in ruled_out]
-    cheapest = min([best, *close], key=lambda name: (seconds[name], nll[name]))
-    return cheapest, best, gaps.get(cheapest)
+def by_nll(new: pd.DataFrame, old: pd.DataFrame, runs: int = 1) -> Comparison:
+    """Of two `shared` tables. Several `runs` share the error rate of one test (Bonferroni)."""
+    groups = min((each["group"].to_numpy() for each in (old, new)), key=lambda g: len(set(g)))
+    after, before = (each["nll"].to_numpy(float) for each in (new, old))
+    return compare(after, before, groups, higher_is_better=False, alpha=ALPHA / runs)
 
 
-def _in_one_order(*runs: Outputs) -> list[Outputs]:
-    """Each run's rows sorted by their images' digests, so that they can be paired."""
-    runs = migrations.comparable(*runs)
-    # Copies of one file may have different labels.
-    labels = (np.array(run.task.as_text(run.targets)) for run in runs)
-    pairs = zip(runs, labels, strict=True)
-    return [run.take(np.lexsort([label, _identities(run)])) for run, label in pairs]
-
-
-def _identities(run: Outputs) -> np.ndarray:
-    return run.rows["content"].to_numpy(str)
+def most_missed(table: pd.DataFrame) -> float:
+    """The highest proportion of a class's images that are wrong and not referred."""
+    members, missed = (
+        table[name].str.split(JOINER, regex=False).explode().value_counts()
+        for name in ("label", "missed")
+    )
+    return float((missed / members).drop("", errors="ignore").fillna(0).max(skipna=True) or 0)

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from calitune.core.records import Record, Versioned
+from calitune.core.records import Record, Settings, Versioned
 from calitune.core.task import TaskName
 from calitune.decisions.params import DecisionParams, RuleName
 from calitune.evaluation.params import CalibrationParams
@@ -322,6 +322,14 @@ class ShippedFigures(Record):
     missed: float | None = None
 
 
+class Training(Record):
+    """What `compare` shows of how a run trained, from validation alone."""
+
+    used: Settings = Field(default={})  # by dotted key, what the parameters came to
+    has_batchnorm: bool = True
+    faults: list[str] = Field(default=[])  # the codes of findings by which the fine-tune failed
+
+
 class Evaluation(Versioned):
     classes: list[str] = Field(min_length=2)
     task_name: TaskName = "single"
@@ -332,6 +340,8 @@ class Evaluation(Versioned):
     shipped: Shipped | None = None  # None without held-out rows
     shipped_val: DecisionSummary | None = None  # the same model and rule, on validation rows
     choices: list[Choice] = Field(default=[])
+    training: Training = Training()
+    model: str | None = None  # the bundle's id
     is_recalibrated: bool = False  # on labelled images of a site
     unrelated: Unrelated | None = None
     finetune_verdict: Comparison | None  # the last regime's main score against the first's

@@ -29,7 +29,9 @@ def bundle(values: Any) -> Any:
     if isinstance(preprocessing, dict):
         preprocessing = {"window": "bits", "revision": 1} | preprocessing
     parts = {"preprocessing": preprocessing, "calibration": calibration(values.get("calibration"))}
-    return values | parts | {"format": 4}
+    provenance = values.get("provenance")
+    weights = provenance.get("weights_sha256") if isinstance(provenance, dict) else None
+    return values | parts | {"format": 4, "id": f"w{str(weights)[:12]}" if weights else ""}
 
 
 def calibration(values: Any) -> Any:

@@ -1,19 +1,16 @@
 """The metrics and logits that earlier releases committed, as `calitune compare` reads today's."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from calitune.core.outputs import Outputs
 
-
-def summary(values: Any, details: Callable[[], Any]) -> Any:
-    """Before 0.3.0, summary.json had no `shipped`. `details()` reads details.json."""
+def summary(values: Any, stored: Any) -> Any:
+    """Before 0.3.0, summary.json had no `shipped`. `stored` is details.json."""
     if "shipped" in values:
         return values
-    stored = details()
     regimes = stored["regimes"]
     # 0.1.0 did not record its choice, which was the lower validation NLL.
     bundled = stored.get("bundled") or min(regimes, key=lambda r: regimes[r]["val"]["nll_after"])
@@ -37,15 +34,19 @@ def summary(values: Any, details: Callable[[], Any]) -> Any:
 
 
 def logits(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-    """0.1.0 numbered its groups, and stored no names."""
+    """0.1.0 numbered its groups, and stored no names. Before 0.3.0 there were no digests."""
+    arrays = {"contents": np.full(len(arrays["ids"]), ""), **arrays}
     if "group_names" in arrays or "groups" not in arrays:
         return arrays
     return {**arrays, "group_names": np.char.zfill(arrays["groups"].astype(str), 9)}
 
 
-def comparable(*runs: Outputs) -> tuple[Outputs, ...]:
+def comparable(*runs: pd.DataFrame) -> tuple[pd.DataFrame, ...]:
     """Pair runs by ids where their digests differ in kind: 0.3.0 hashed files, and 0.2.0 none."""
-    kinds = {run.rows["content"].iloc[0].startswith("p") for run in runs if "content" in run.rows}
-    if len(kinds) == 1 and all("content" in run.rows for run in runs):
+    kinds = {
+        run["picture"].iloc[0][:1] if run["picture"].iloc[0][:1] in ("p", "") else "file"
+        for run in runs
+    }
+    if (len(kinds) == 1 and kinds != {""}) or not all("id" in run for run in runs):
         return runs
-    return tuple(replace(run, rows=run.rows.assign(content=run.ids)) for run in runs)
+    return tuple(run.assign(picture=run["id"]) for run in runs)

@@ -11,12 +11,14 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from calitune.core.errors import CalituneError
-from calitune.core.params import Section, Seed, with_values
+from calitune.core.params import Section, Seed, dotted, with_values
 from calitune.dataset.params import DataParams
 from calitune.decisions.params import DecisionParams
 from calitune.evaluation.params import CalibrationParams
 from calitune.finetune.params import FinetuneParams
 from calitune.network.params import ModelParams
+
+REMOTE = "remote://"
 
 
 class Params(Section):
@@ -91,7 +93,41 @@ def load_params(path: Path, overrides: Sequence[str] = ()) -> Params:
         raise CalituneError(f"there is no {path} here: run this in a project's folder.") from None
     except ValueError as error:
         raise CalituneError(f"{path} is not valid YAML: {error}") from None
-    return parse_params(apply_overrides(values, overrides))
+    params = parse_params(apply_overrides(own_sections(values), overrides))
+    places = {key: resolved(getattr(params.data, key)) for key in ("source", "unlabelled")}
+    return params.model_copy(update={"data": params.data.model_copy(update=places)})
+
+
+def own_sections(values: Any) -> Any:
+    """Without the sections for the user's own stages. A near miss of ours stays, to be refused."""
+    if not isinstance(values, dict):
+        return values
+    keys = {key.rpartition(".")[2] for key in dotted(Params().model_dump())}
+
+    def is_ours(name: str) -> bool:
+        is_close = get_close_matches(
+            name.lower().partition(".")[0], Params.model_fields, cutoff=0.75
+        )
+        return bool(is_close) or (name in keys and not isinstance(values[name], dict))
+
+    return {name: value for name, value in values.items() if is_ours(str(name))}
+
+
+def resolved(place: str | None) -> str | None:
+    """A path for DVC's remote://NAME/PATH, whose folder each clone can set for itself."""
+    if not place or not place.startswith(REMOTE):
+        return place
+    from dvc.config import Config  # an install for serving has no DVC
+
+    name, _, below = place.removeprefix(REMOTE).partition("/")
+    url = Config.from_cwd()["remote"].get(name.lower(), {}).get("url")
+    if not url or not Path(url).exists():
+        raise CalituneError(
+            f"{place} is {url or 'not set'}, which does not exist here. Say where your copy is: "
+            f"dvc remote {'modify --local ' + name + ' url' if url else 'add --local ' + name} "
+            "FOLDER"
+        )
+    return Path(url, below).as_posix()
 
 
 def apply_overrides(values: Any, overrides: Sequence[str]) -> Any:

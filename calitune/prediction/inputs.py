@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from io import IOBase
 from itertools import chain, count
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -46,7 +46,9 @@ def gather_runs(images: Images, band_counts: Sequence[int] = ()) -> Iterator[Ite
     # An array of text or objects is a list of paths or images, as a DataFrame's column gives.
     if isinstance(images, np.ndarray) and images.dtype.kind in "UO":
         images = images.ravel().tolist()
-    is_series = hasattr(images, "iloc")  # prediction does without pandas
+    if hasattr(images, "columns") and hasattr(images, "iloc"):  # prediction does without pandas
+        images = _column_of_images(images)
+    is_series = hasattr(images, "iloc")
     runs: Iterable[Iterable[Iterable[Named]]]
     if is_one_image(images) or isinstance(images, IOBase) or not isinstance(images, Iterable):
         runs = [[_images_of(images, band_counts, read_files=not _is_folder(images))]]
@@ -64,6 +66,17 @@ def gather_runs(images: Images, band_counts: Sequence[int] = ()) -> Iterator[Ite
         return Named(image.name or f"#{place}", image.source)
 
     return (map(named, chain.from_iterable(run)) for run in runs)
+
+
+def _column_of_images(table: Any) -> Any:
+    titles = {str(title).strip().casefold(): title for title in table.columns}
+    for name in ("path", "image"):
+        if name in titles:
+            return table[titles[name]]
+    raise CalituneError(
+        f"the DataFrame has no column `path` or `image`, but {abridge(map(repr, table.columns))}. "
+        "Pass the column that holds the images."
+    )
 
 
 def count_images(paths: Sequence[AnyPath]) -> int:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from calitune.bundle import open_bundle, read_card, read_statistics
+from calitune.decisions.stored import Calibration
 from calitune.familiarity.mahalanobis import FeatureStatistics, Novelty
 from calitune.network.classifier import Classifier
 from calitune.network.heatmaps import heat_of
-from calitune.network.inference import batch_size, fuse_batchnorm, in_batches
+from calitune.network.inference import batch_size, features_of, fuse_batchnorm, in_batches
 from calitune.prediction.engine import Scored
 
 
@@ -33,11 +34,28 @@ class Scorer(nn.Module):
         return logits, self.statistics.novelty(features, torch)
 
 
+class Calibrated(nn.Module):
+    """Maps pictures to calibrated logits, whose softmax or sigmoid gives the probabilities."""
+
+    scales: Tensor
+    offsets: Tensor
+
+    def __init__(self, model: Classifier, calibration: Calibration) -> None:
+        super().__init__()
+        self.model = model
+        scales = torch.tensor(calibration.scales or 1.0) / calibration.temperature
+        self.register_buffer("scales", scales)
+        self.register_buffer("offsets", torch.tensor(calibration.offsets or 0.0))
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        return self.scales * self.model(pictures) + self.offsets
+
+
 class TorchEngine:
     has_gradients = True
 
     def __init__(self, folder: Path) -> None:
-        self.bundle = open_bundle(folder)
+        self.folder, self.bundle = folder.absolute(), open_bundle(folder)
         self.model = fuse_batchnorm(Classifier.load(folder, read_card(folder)).place()).eval()
         self.scorer = Scorer(self.model, read_statistics(folder, self.bundle))
         self.batch_size = batch_size(self.model.size, self.model.device)
@@ -50,6 +68,14 @@ class TorchEngine:
         columns = in_batches(self.model, side_by_side, pictures)
         distances, ratios, nearest = columns[:, :3].T
         return Scored(columns[:, 3:], Novelty(distances, ratios, nearest.astype(int)))
+
+    def embed(self, pictures: np.ndarray) -> np.ndarray:
+        return features_of(self.model, pictures)[:, -self.model.width :]
+
+    def calibrated_module(self) -> nn.Module:
+        """From the stored weights, with no layer fused or swapped for speed."""
+        model = Classifier.load(self.folder, read_card(self.folder))
+        return Calibrated(model, self.bundle.calibration).eval()
 
     def heat(self, pictures: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return heat_of(self.model, pictures, labels)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress, islice
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from calitune.dataset.pixels.images import Picture, threaded_map, try_loading
 from calitune.network.overlays import hottest, overlay
 from calitune.prediction.engine import Engine
 from calitune.prediction.inputs import AnyPath, Images, Named, One, gather, gather_runs
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from calitune.prediction.on_torch import TorchEngine
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Prediction:
     distance_ratio: float | None = None
     nearest_mean: int | None = None  # the index of the nearest class mean
     hottest: tuple[int, int] | None = None  # with a heatmap: its peak's x and y in the file
+    model: str | None = None  # the bundle's id
 
 
 class Predictor:
@@ -43,12 +50,14 @@ class Predictor:
     def __init__(self, bundle: AnyPath) -> None:
         self._engine = load_engine(Path(bundle))
         self.classes = list(self._engine.bundle.classes)
+        self.model = self._engine.bundle.id
 
     def predict(self, paths: Images, *, heatmaps: bool = False) -> Iterator[Prediction]:
         """A prediction for each image, in order, as they come.
 
         It takes paths of files, folders and .npz files, open binary files, the bytes of image
-        files, Pillow images and arrays. What is in memory is copied, so the caller may reuse it.
+        files, Pillow images, arrays, and a DataFrame with a column `path` or `image`. What is in
+        memory is copied, so the caller may reuse it.
         A generator that has to wait for its images gets each answer before it is asked for more.
         """
         runs = gather_runs(paths, self._engine.bundle.preprocessing.band_counts)
@@ -61,6 +70,34 @@ class Predictor:
             given = "several. Use `predict`" if images else "none"
             raise CalituneError(f"`predict_one` takes one image, and was given {given}.")
         return next(predictions_of(self._engine, images, heatmaps))
+
+    def embed(self, images: Images) -> np.ndarray:
+        """(N, D) the features that the head reads, for whatever `predict` takes.
+
+        An image that cannot be read raises an error, so that the rows match the images.
+        """
+        engine, preprocessing = self._on_torch("`embed`"), self._engine.bundle.preprocessing
+
+        def pixels(image: Named) -> np.ndarray:
+            if isinstance(picture := try_loading(image.source, preprocessing), CalituneError):
+                raise CalituneError(f"{image.name} cannot be read: {picture}.")
+            return picture.pixels
+
+        loaded = threaded_map(pixels, gather(images, preprocessing.band_counts))
+        parts = [np.empty((0, engine.model.width), np.float32)]
+        while batch := list(islice(loaded, engine.batch_size)):
+            parts.append(engine.embed(np.stack(batch)))
+        return np.concatenate(parts)
+
+    @cached_property
+    def module(self) -> "nn.Module":
+        """A copy of the model on the CPU, from uint8 (N, H, W, 3) pictures to calibrated logits."""
+        return self._on_torch("`module`").calibrated_module()
+
+    def _on_torch(self, what: str) -> "TorchEngine":
+        if not self._engine.has_gradients:
+            raise CalituneError(f"{what} needs the bundle's folder, not an .onnx file.")
+        return cast("TorchEngine", self._engine)
 
 
 def predictions_of(
@@ -118,6 +155,7 @@ def predict_batch(
             distance_ratio=float(novelty.ratios[row]) if has_ratios else None,
             nearest_mean=int(novelty.nearest[row]) if has_ratios else None,
             hottest=peak,
+            model=bundle.id,
         )
 
 

@@ -13,7 +13,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 from calitune.core.params import with_values
 from calitune.dataset.sources.suggest import suggest_options
-from calitune.pipeline.params import Params, apply_overrides, parse_params
+from calitune.pipeline.params import REMOTE, Params, apply_overrides, parse_params
 from calitune.project import git, pin, round_trip, settings, template
 from calitune.project.defaults import choose_backbone, choose_size
 from calitune.project.settings import GITIGNORE
@@ -47,7 +47,12 @@ def create_project(
     backbone, notes = choose_backbone(params, given)
     size, said = choose_size(_seen_from(folder, params), given)
     notes += said
-    files[template.PARAMS] = round_trip.dump(with_values(values, backbone | size))
+    places, remotes = _by_remote(
+        folder, {k: v for k, v in inputs.items() if f"data.{k}" not in given}
+    )
+    files[template.PARAMS] = round_trip.dump(with_values(values, backbone | size | places))
+    if _is_free(folder / "README.md", readme := template.clone_guide(folder.name, remotes)):
+        files["README.md"] = readme
     _check_agrees_with_earlier_init(folder, files)
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -57,6 +62,7 @@ def create_project(
         raise CalituneError(f"git ignores {folder}, so a project there could not be committed.")
     to_add = _to_add(folder, inputs.values())
     completed, edited = _settings(folder, to_add)
+    completed[".dvc/config"] = settings.with_remotes(completed[".dvc/config"], remotes)
     for name, text in (completed | files).items():
         write_text(folder / name, text)
     written = [*completed, *files, *(name for each in to_add for name in _dvc_add(folder, each))]
@@ -95,6 +101,22 @@ def _inputs(
     if table and not (path := folder / inputs["source"] / table).is_file():
         raise CalituneError(f"--table names a file inside --data, and there is no {path}.")
     return inputs
+
+
+def _by_remote(folder: Path, inputs: dict[str, str]) -> tuple[dict[str, object], dict[str, str]]:
+    """Parameters that name folders outside the project through DVC's remotes, and those remotes.
+
+    Each clone can then keep its copy anywhere, with the same params.yaml and dvc.lock.
+    """
+    places: dict[str, object] = {}
+    remotes: dict[str, str] = {}
+    config = git.committed(folder, ".dvc/config")
+    for key, name in {"source": "images", "unlabelled": "unlabelled"}.items():
+        if (path := Path(inputs.get(key, ""))).is_absolute() and f'remote "{name}"' not in config:
+            url, below = (path, "") if path.is_dir() else (path.parent, f"/{path.name}")
+            name = next((n for n, each in remotes.items() if each == url.as_posix()), name)
+            places[f"data.{key}"], remotes[name] = f"{REMOTE}{name}{below}", url.as_posix()
+    return places, remotes
 
 
 def _seen_from(folder: Path, params: Params) -> Params:

@@ -5,13 +5,14 @@ import math
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from shlex import quote
 from typing import Any, Literal
 
+import pandas as pd
 from dvc.api import DVCFileSystem
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
@@ -25,8 +26,8 @@ from calitune.core.outputs import Outputs
 from calitune.core.params import dotted
 from calitune.core.records import Record, parse
 from calitune.decisions.stored import Calibration
-from calitune.evaluation.scores import calibrated
-from calitune.evaluation.stored import ShippedFigures
+from calitune.evaluation import ranking
+from calitune.evaluation.stored import ShippedFigures, Training
 from calitune.migrations import bundles, runs
 from calitune.pipeline.params import read_yaml
 from calitune.project import git
@@ -56,12 +57,23 @@ class HeldOutSet(Record):
     digest: str | None = None
 
 
+class RegimeScores(Record):
+    accuracy: float
+    nll_after: float
+
+
+class Regime(Record):
+    val: RegimeScores | None = None
+
+
 class Summary(Record):
     """What `compare` reads of metrics/summary.json."""
 
     bundled: str
     shipped: dict[Literal["val", "test"], ShippedFigures]
     held_out: HeldOutSet = HeldOutSet()
+    finetune: Regime | None = None
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,10 +83,19 @@ class StoredRun:
     revision: Revision
     params: dict[str, object] = field(default_factory=dict)  # by dotted name
     summary: Summary | None = None
-    val: Outputs | None = None  # the bundled model's, calibrated
+    training: Training = field(default_factory=Training)
+    scored_as: str = ""  # the task, with the number of labels that a multi-label NLL is a mean of
+    val: pd.DataFrame | None = None  # as `ranking.judged_images` gives it
+    pictures: set[str] | None = None  # of every labelled image, where the run recorded them
     seconds: dict[str, float] = field(default_factory=dict)  # of training, by regime
     problem: str | None = None
     is_stale: bool = False  # params.yaml was edited after the run
+
+    @property
+    def used(self) -> dict[str, object]:
+        """The parameters, with each `auto` as the run resolved it, where it recorded that."""
+        resolved = self.training.used
+        return {k: resolved.get(k, v) if v == "auto" else v for k, v in self.params.items()}
 
 
 def read_runs(folder: Path, names: Sequence[str]) -> list[StoredRun]:
@@ -196,12 +217,16 @@ def _with_metrics(run: StoredRun, fetch: Fetch) -> StoredRun:
         return replace(run, problem=CUT_OFF)
     for stage in stages:
         used = dotted(stage.get("params", {}).get(paths.PARAMS.name, {})) | used
-    summary = runs.summary(read_json(fetch(paths.SUMMARY)), lambda: read_json(fetch(paths.DETAILS)))
+    details = read_json(fetch(paths.DETAILS))
+    summary = runs.summary(read_json(fetch(paths.SUMMARY)), details)
+    is_multi = details.get("task_name") == "multi"
     return replace(
         run,
         params=run.params | used,
         is_stale=any(used.get(name, value) != value for name, value in run.params.items()),
         summary=parse(Summary, summary, paths.SUMMARY),
+        training=parse(Training, details.get("training", {}), paths.DETAILS),
+        scored_as=f"multi, with {len(details['classes'])} labels" if is_multi else "single",
     )
 
 
@@ -221,16 +246,32 @@ def _is_unfinished(stages: Collection[Any]) -> bool:
 
 
 def _with_logits(run: StoredRun, fetch: Fetch) -> StoredRun:
+    """Git has each validation image's results. The ids and costs are in DVC's cache, if here."""
     assert run.summary is not None
-    regime = run.summary.bundled
-    val = Outputs.load(fetch(paths.logits(regime, "val")), runs.logits)
-    calibration = Calibration.load(fetch(paths.calibration(regime)), bundles.calibration)
-    val = replace(val, logits=calibrated(val, calibration))
-    recorded = run.summary.shipped["val"].nll_after
-    if recorded is None or not math.isclose(recorded, val.nll().mean(), abs_tol=1e-4):
+    regime, recorded = run.summary.bundled, run.summary.shipped["val"].nll_after
+    with suppress(FileNotFoundError):
+        seconds = {each: Cost.load(fetch(paths.cost(each))).seconds for each in paths.REGIMES}
+        run = replace(run, seconds=seconds)
+    judged = None
+    with suppress(FileNotFoundError):
+        images = ranking.read_images(fetch(paths.IMAGES))
+        run, judged = (
+            replace(run, pictures=set(images["picture"])),
+            images[images["split"] == "val"],
+        )
+    try:
+        val = Outputs.load(fetch(paths.logits(regime, "val")), runs.logits)
+        calibration = Calibration.load(fetch(paths.calibration(regime)), bundles.calibration)
+    except FileNotFoundError:
+        if judged is None:
+            raise
+    else:
+        of_logits = ranking.judged_images(calibration, val).assign(id=val.ids)
+        ids = dict(zip(of_logits["picture"], val.ids, strict=True))
+        judged = of_logits if judged is None else judged.assign(id=judged["picture"].map(ids))
+    if recorded is None or not math.isclose(recorded, judged["nll"].mean(), abs_tol=1e-4):
         return replace(run, problem="its metrics are not those of its logits: run `dvc repro`")
-    seconds = {each: Cost.load(fetch(paths.cost(each))).seconds for each in paths.REGIMES}
-    return replace(run, val=val, seconds=seconds)
+    return replace(run, val=judged)
 
 
 def _missing(run: StoredRun) -> str:

@@ -5,7 +5,7 @@ an earlier, failed run built. So the rules are written before anything runs.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from configobj import ConfigObj, ConfigObjError
@@ -58,6 +58,11 @@ BYTES = tuple(
     f"{pattern} -text"
     for pattern in ("*.csv", "*.tsv", "calitune-*.txt", "data/**", "metrics/**", "weights/**")
 )
+MERGES_HEADING = "# calitune: a merge keeps both sides' answers. `dvc repro` then remakes the rest."
+MERGES = (
+    "corrections.csv merge=union",
+    *(f"{name} merge=binary" for name in ("dvc.lock", "metrics/**", "data/unlabelled/README.md")),
+)
 CLUTTER_HEADING = "# calitune: what other programs leave in a folder must not rerun a stage."
 CLUTTER = (
     "__pycache__/",
@@ -90,7 +95,15 @@ def with_dvc_rules(text: str) -> str:
 
 
 def with_attributes(text: str) -> str:
-    return _append(text, BYTES_HEADING, _missing(BYTES, text))
+    text = _append(text, BYTES_HEADING, _missing(BYTES, text))
+    return _append(text, MERGES_HEADING, _missing(MERGES, text))
+
+
+def with_remotes(text: str, folders: Mapping[str, str]) -> str:
+    """DVC's configuration with a name for each folder. A clone's config.local can overrule it."""
+    config = ConfigObj(text.splitlines(), indent_type="    ")
+    config.update({f'remote "{name}"': {"url": url} for name, url in folders.items()})
+    return "\n".join(config.write()) + "\n" if folders else text
 
 
 def without_analytics(text: str) -> str:
@@ -108,7 +121,7 @@ def without_analytics(text: str) -> str:
 # Each file, what completes its text, and how `upgrade` describes that.
 FILES: dict[str, tuple[Callable[[str], str], str]] = {
     GITIGNORE: (with_git_rules, "keeps out images and weights"),
-    ".gitattributes": (with_attributes, "keeps the line ends of the files that DVC hashes"),
+    ".gitattributes": (with_attributes, "keeps line ends that DVC hashes, and merges answers"),
     ".dvcignore": (with_dvc_rules, "ignores .DS_Store, Thumbs.db and the like"),
     ".dvc/config": (without_analytics, "turns off DVC's analytics and update check, unless set"),
 }

@@ -17,7 +17,7 @@ from calitune.migrations import projects as released
 from calitune.project import round_trip, template
 from calitune.project.template import LOCK, PIPELINE
 
-LISTS = ("deps", "params", "outs", "metrics")
+LISTS = ("deps", "params", "outs", "metrics", "plots")
 CALL = re.compile(r"-m (?:stages\.|calitune\.stage )(\w+)(?: \$\{\w+\})?")
 COMMENT = re.compile(r"(?:^|(?<=\s))#.*", re.MULTILINE)
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+import pandas as pd
+
 from calitune.evaluation import ranking
 from calitune.evaluation.stored import Comparison, Interval, ShippedFigures
-from calitune.project.revisions import StoredRun, command_to_apply, read_runs
+from calitune.migrations.runs import comparable
+from calitune.network.params import NEEDS_BATCHNORM
+from calitune.project.revisions import RegimeScores, StoredRun, command_to_apply, read_runs
 
-Verdict = Literal["better", "worse", "cannot tell", "not comparable"]
-
-PROBE_WORK = (
-    *("model.backbone", "model.features", "model.self_training"),
-    *("data.image_size", "data.max_auto_size", "data.folds"),
-)
+Verdict = Literal["better", "worse", "cannot tell", "the same", "a trade-off", "not comparable"]
 
 
 @dataclass(frozen=True)
@@ -24,89 +24,156 @@ class Standing:
     name: str
     nll: float | None
     verdict: Verdict | None  # None for the baseline
-    reason: str | None  # why it is not comparable
-    difference: float | None  # its NLL less the baseline's
+    reason: str | None  # why it is not comparable, or why its parameters changed nothing
+    images: int | None  # that it and the baseline have both validated
+    added: int | None  # labelled images, in any split, that the baseline does not have
+    removed: int | None
+    difference: float | None  # its NLL less the baseline's, on the `images`
     interval: Interval | None
-    params: dict[str, object]  # those that differ between the runs
+    params: dict[str, object]  # those that differ between the runs, with what `auto` became
     stale: bool  # its params.yaml was edited after it ran
     ships: str | None
+    faults: list[str]  # the codes of findings by which its fine-tune failed, on validation
     seconds: float | None
     val: ShippedFigures
+    finetune: RegimeScores | None  # on validation, whether or not it ships
     test: ShippedFigures
     held_out_digest: str | None
+    model: str | None  # the bundle's id
     recommended: bool
     command: str | None  # that applies it, if it is recommended and not in the workspace
 
 
-@dataclass(frozen=True)
-class Standings:
-    runs: list[Standing]  # the baseline first
-    best: str | None  # the lowest NLL of the runs that the recommended one was chosen from
-    gap: Comparison | None  # of the recommended run against the best, if they differ
-
-
-def compare_runs(folder: Path, names: Sequence[str]) -> Standings:
+def compare_runs(folder: Path, names: Sequence[str]) -> list[Standing]:
+    """The baseline comes first."""
     runs = read_runs(folder, names)
-    baseline = runs[0]
-    vals = {run.revision.name: run.val for run in runs if run.val is not None}
-    comparisons = {}
-    if baseline.val is not None:
-        others = {name: val for name, val in vals.items() if name != baseline.revision.name}
-        comparisons = ranking.against(baseline.val, ranking.comparable_with(baseline.val, others))
-
-    seconds = {run.revision.name: _cost(run, runs) for run in runs if run.seconds}
-    recommended = best = gap = None
-    if len(contenders := ranking.contenders(vals)) > 1:
-        # A run can be worse than the baseline, and yet too unlike the best to be told from it.
-        worse = [name for name, each in comparisons.items() if each.verdict == "worse"]
-        recommended, best, gap = ranking.cheapest_good_run(contenders, seconds, ruled_out=worse)
-
+    baseline, tested = runs[0], sum(run.val is not None for run in runs[1:])
+    judged = {run.revision.name: _judge(run, baseline, tested) for run in runs[1:]}
+    verdicts = {name: verdict for name, (verdict, *_) in judged.items()}
+    best = _best(
+        [run for run in runs if verdicts.get(run.revision.name) not in ("worse", "a trade-off")],
+        verdicts,
+    )
     differing = dict.fromkeys(
-        name
+        key
         for run in runs
-        for name, value in run.params.items()
-        if value != baseline.params.get(name)
+        for key, value in run.used.items()
+        if _differs(key, value, run, baseline)
     )
     standings = []
     for run in runs:
         name, summary = run.revision.name, run.summary
-        comparison = comparisons.get(name)
-        verdict: Verdict = comparison.verdict if comparison else "not comparable"
+        verdict, comparison, images = judged.get(name, (None, None, None))
         val = summary.shipped["val"] if summary else ShippedFigures()
+        added, removed = _changed_images(run, baseline)
         standing = Standing(
             name=name,
             nll=val.nll_after,
-            verdict=None if run is baseline else verdict,
-            reason=_reason(run, baseline),
+            verdict=verdict,
+            reason=_reason(run, baseline, verdict),
+            images=images or (len(run.val) if run is baseline and run.val is not None else None),
+            added=added,
+            removed=removed,
             difference=comparison.difference if comparison else None,
             interval=comparison.interval if comparison else None,
-            params={key: run.params[key] for key in differing if key in run.params},
+            params={key: run.used[key] for key in differing if key in run.used},
             stale=run.is_stale,
             ships=summary.bundled if summary else None,
-            seconds=seconds.get(name),
+            faults=run.training.faults,
+            seconds=sum(run.seconds.values()) if run.seconds else None,
             val=val,
+            finetune=summary.finetune.val if summary and summary.finetune else None,
             test=summary.shipped["test"] if summary else ShippedFigures(),
             held_out_digest=summary.held_out.digest if summary else None,
-            recommended=name == recommended,
-            command=command_to_apply(folder, run) if name == recommended else None,
+            model=summary.model if summary else None,
+            recommended=run is best,
+            command=command_to_apply(folder, run) if run is best else None,
         )
         standings.append(standing)
-    return Standings(standings, best, gap)
+    return standings
 
 
-def _cost(run: StoredRun, runs: Sequence[StoredRun]) -> float:
-    """Seconds of training. The same probe costs the same, however busy the machine was."""
-
-    def work(each: StoredRun) -> tuple[object, ...]:
-        return len(each.val or ()), *map(each.params.get, PROBE_WORK)
-
-    alike = (each for each in runs if each.seconds and work(each) == work(run))
-    return min(each.seconds["probe"] for each in alike) + run.seconds["finetune"]
+def _differs(key: str, value: object, run: StoredRun, baseline: StoredRun) -> bool:
+    """Whether it was set otherwise, or is an `auto` that both runs resolved, and differently."""
+    if run.params.get(key) != baseline.params.get(key):
+        return True
+    return "auto" not in (value, baseline.used.get(key)) and value != baseline.used.get(key)
 
 
-def _reason(run: StoredRun, baseline: StoredRun) -> str | None:
+def _shared(runs: Sequence[StoredRun]) -> list[pd.DataFrame] | None:
+    tables = [run.val for run in runs if run.val is not None]
+    if len(tables) < len(runs) or len({run.scored_as for run in runs}) > 1:
+        return None
+    return ranking.shared(comparable(*tables))
+
+
+def _judge(
+    run: StoredRun, baseline: StoredRun, tested: int
+) -> tuple[Verdict, Comparison | None, int | None]:
+    """The verdict, the difference in NLL, and the number of images behind them."""
+    if not (tables := _shared([run, baseline])):
+        return "not comparable", None, None
+    new, old = tables
+    comparison = ranking.by_nll(new, old, tested)
+    if not np.allclose(new["nll"], old["nll"], rtol=0, atol=2e-6):
+        return comparison.verdict, comparison, len(new)
+    # One model, so only its decisions can differ. Referring or missing less is better.
+    costs = [
+        (t["referred"].mean(), ranking.most_missed(t), (t["right"] + t["referred"] == 0).mean())
+        for t in tables
+    ]
+    signs = set(np.sign(np.subtract(costs[0], costs[1]))) - {0}
+    if not signs and new["right"].sum() != old["right"].sum():
+        signs = {-1, 1}
+    verdicts: dict[int, Verdict] = {
+        0: "a trade-off" if signs else "the same",
+        1: "worse",
+        -1: "better",
+    }
+    return verdicts[int(sum(signs))], comparison, len(new)
+
+
+def _best(runs: Sequence[StoredRun], verdicts: dict[str, Verdict]) -> StoredRun | None:
+    """The sound run with the lowest NLL on the images that all share. Every run is paid for."""
+    runs = [run for run in runs if run.val is not None]
+    alike = [run for run in runs if _shared([run, runs[0]])]
+    if len(alike) < 2:  # the baseline stands alone, so the others are ranked among themselves
+        alike = max(([r for r in runs if _shared([r, run])] for run in runs), key=len, default=[])
+    has_rival = len(alike) > 1 or "worse" in verdicts.values()
+    if not has_rival or not (tables := _shared(alike)):
+        return None
+
+    def rank(pair: tuple[StoredRun, pd.DataFrame]) -> tuple[bool, float, bool]:
+        run, table = pair
+        is_better = verdicts.get(run.revision.name) == "better"
+        return table["referred"].all(), round(table["nll"].mean(), 5), not is_better
+
+    sound = (pair for pair in zip(alike, tables, strict=True) if not pair[0].training.faults)
+    return min(sound, key=rank, default=(None,))[0]
+
+
+def _changed_images(run: StoredRun, baseline: StoredRun) -> tuple[int | None, int | None]:
+    if run.pictures is None or baseline.pictures is None:
+        return None, None
+    return len(run.pictures - baseline.pictures), len(baseline.pictures - run.pictures)
+
+
+def _reason(run: StoredRun, baseline: StoredRun, verdict: Verdict | None) -> str | None:
     if run.val is None:
         return run.problem
     if baseline.val is None:
-        return "the baseline has no validation logits"
-    return ranking.why_not_comparable(run.val, baseline.val)
+        return "the baseline has no validation results"
+    if run.scored_as != baseline.scored_as:
+        return (
+            f"its NLL is another score: the task is {run.scored_as}, against {baseline.scored_as}"
+        )
+    if verdict == "not comparable":
+        return "it shares too few validation images and labels with the baseline"
+    changed = [key for key, value in run.params.items() if value != baseline.params.get(key)]
+    if verdict != "the same" or not any(key.startswith("finetune.") for key in changed):
+        return None
+    if "finetune.bn_policy" in changed and not run.training.has_batchnorm:
+        return f"bn_policy changed nothing. {NEEDS_BATCHNORM}".removesuffix(".")
+    if run.summary and run.summary.bundled == "probe":
+        return "the probe ships, which no setting of the fine-tune changes"
+    return "these settings come to those of the baseline, or are not used beside the others"

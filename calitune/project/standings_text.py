@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pydantic_core import to_jsonable_python
 
@@ -10,12 +10,13 @@ from calitune.core.callers import as_typed
 from calitune.core.errors import abridge
 from calitune.core.files import to_json
 from calitune.evaluation.stored import Interval, ShippedFigures
-from calitune.project.standings import Standing, Standings
+from calitune.project.standings import Standing
 from calitune.reporting import words
 from calitune.reporting.terminal import draw_table
 
-WIDTH = 100
-FIGURES = ["NLL", "accuracy", "referred", "decided\naccuracy"]
+WIDTH = 120
+FIGURES = ["NLL", "accuracy", "referred", "decided\naccuracy", "most\nmissed"]
+TUNED = "fine-tune\nNLL, accuracy"
 SECONDS = "training\nseconds"
 STALE = "its params.yaml was edited after it ran, and the edit is left out"
 NO_EXPERIMENTS = (
@@ -24,27 +25,43 @@ NO_EXPERIMENTS = (
 )
 
 
-def standings_json(standings: Standings, held_out: bool) -> str:
+def standings_json(runs: Sequence[Standing], held_out: bool) -> str:
     hidden = None if held_out else {"__all__": {"test", "held_out_digest"}}
-    runs = to_jsonable_python(standings.runs, exclude=hidden, inf_nan_mode="strings")
-    return to_json(runs, exact=True)
+    return to_json(to_jsonable_python(runs, exclude=hidden, inf_nan_mode="strings"), exact=True)
 
 
-def standings_text(standings: Standings, held_out: bool) -> str:
-    return "\n\n".join(filter(None, _parts(standings, held_out)))
+def standings_text(runs: Sequence[Standing], held_out: bool) -> str:
+    return "\n\n".join(filter(None, _parts(runs, held_out)))
 
 
-def _parts(standings: Standings, held_out: bool) -> Iterator[str]:
-    runs = standings.runs
+def _parts(runs: Sequence[Standing], held_out: bool) -> Iterator[str]:
+    yield _wrapped(_in_words(run, runs[0]) for run in runs[1:] if run.images)
     if any(run.params for run in runs):
         yield _table(["run", "parameters that differ"], [_parameters(run, runs[0]) for run in runs])
-    headers = ["validation", "ships", *FIGURES, SECONDS, "verdict\nby NLL"]
+    headers = ["validation", "ships", *FIGURES, TUNED, SECONDS, "verdict"]
     yield _table(headers, [_on_validation(run) for run in runs])
     if held_out:
         rows = [[run.name, *_figures(run.test), run.held_out_digest or ""] for run in runs]
         yield _table(["held out", *FIGURES, "digest of\nthe images"], rows)
-    yield "\n".join(textwrap.fill(note, WIDTH, break_on_hyphens=False) for note in _notes(runs))
-    yield _choice(standings)
+    yield _wrapped(_notes(runs))
+    yield _choice(runs)
+
+
+def _in_words(run: Standing, baseline: Standing) -> str:
+    """The verdict, and the images that it rests on."""
+    said = f"{run.name} against {baseline.name}: {run.verdict}, "
+    said += f"on the {run.images:,} images that both validated."
+    if run.difference:
+        said += f" NLL differs by {run.difference:+.3f}{_span(run.interval)}."
+    elif run.verdict != "the same":
+        said += " The model is the same, so what it misses and refers decides."
+    if run.added or run.removed:
+        said += f" {run.added:,} labelled images were added, and {run.removed:,} removed."
+    return said
+
+
+def _wrapped(notes: Iterable[str]) -> str:
+    return "\n".join(textwrap.fill(_escaped(note), WIDTH, break_on_hyphens=False) for note in notes)
 
 
 def _parameters(run: Standing, baseline: Standing) -> list[str]:
@@ -60,11 +77,12 @@ def _parameters(run: Standing, baseline: Standing) -> list[str]:
 def _on_validation(run: Standing) -> list[str]:
     seconds = "" if run.seconds is None else f"{run.seconds:,.1f}"
     ships = words.name(run.ships) if run.ships else ""
-    return [run.name, ships, *_figures(run.val), seconds, run.verdict or "baseline"]
+    tuned = run.finetune and f"{run.finetune.nll_after:.3f}, {run.finetune.accuracy:.1%}"
+    return [run.name, ships, *_figures(run.val), tuned or "", seconds, run.verdict or "baseline"]
 
 
 def _figures(figures: ShippedFigures) -> list[str]:
-    proportions = figures.accuracy, figures.referred, figures.accuracy_decided
+    proportions = figures.accuracy, figures.referred, figures.accuracy_decided, figures.missed
     return [words.number(figures.nll_after), *map(words.percent, proportions)]
 
 
@@ -73,26 +91,23 @@ def _notes(runs: Sequence[Standing]) -> Iterator[str]:
     for run in runs:
         if run.reason:
             names[run.reason].append(run.name)
+        if run.faults:
+            names[f"its fine-tune failed ({', '.join(run.faults)})"].append(run.name)
         if run.stale:
             names[STALE].append(run.name)
     for note, subjects in names.items():
         yield f"{abridge(subjects)}: {note}."
 
 
-def _choice(standings: Standings) -> str:
-    recommended = next((run for run in standings.runs if run.recommended), None)
+def _choice(runs: Sequence[Standing]) -> str:
+    recommended = next((run for run in runs if run.recommended), None)
     if recommended is None:
-        return ""
-    why = "it has the lowest NLL, and no run that is as good is cheaper to train"
-    if gap := standings.gap:
-        why = (
-            "it is the cheapest to train of the runs that are not significantly worse than the "
-            f"best, {standings.best}. Its NLL differs from that run's by "
-            f"{gap.difference:+.3f}{_span(gap.interval)}"
-        )
-    text = textwrap.fill(
-        f"Recommended: {recommended.name}, as {why}.", WIDTH, break_on_hyphens=False
-    )
+        is_open = any(run.verdict == "a trade-off" for run in runs)
+        return "No run is recommended: choose by what you can refer and miss." * is_open
+    why = "no sound run has a lower NLL"
+    if recommended.verdict == "cannot tell":
+        why += ", although its lead over the baseline may be chance"
+    text = _wrapped([f"Recommended: {recommended.name}, as {why}."])
     action = (
         f"To apply it:\n  {recommended.command}"
         if recommended.command
@@ -107,7 +122,7 @@ def _span(interval: Interval | None) -> str:
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     escaped = [list(map(_escaped, row)) for row in rows]
-    return draw_table(headers, escaped, numeric=[*FIGURES, SECONDS], width=WIDTH)
+    return draw_table(headers, escaped, numeric=[*FIGURES, TUNED, SECONDS], width=WIDTH)
 
 
 def _escaped(text: str) -> str:

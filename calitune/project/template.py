@@ -1,6 +1,7 @@
 """What calitune writes into a project, derived from its own dvc.yaml and params.yaml."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from calitune.core import paths
@@ -24,6 +25,30 @@ def extras() -> dict[str, str]:
     # In a checkout, the rows below the header correct that checkout's own images.
     header = files[CORRECTIONS].splitlines()[0] + "\n"
     return files | {CORRECTIONS: header, paths.UNLABELLED_README.as_posix(): readme()}
+
+
+def clone_guide(name: str, remotes: Collection[str]) -> str:
+    """A project's README.md, which tells a colleague how to run a clone."""
+    pointing = "".join(f"dvc remote modify --local {each} url FOLDER\n" for each in remotes)
+    images = (
+        "\nThe images are not in git. Replace FOLDER by the absolute path of your own copy. "
+        "Without that line,\nDVC looks where the project's author has them, and stops with `[Errno "
+        "2]`.\n"
+    )
+    return f"""\
+# {name}
+
+This project trains and calibrates an image classifier with calitune. To run a clone, install the
+version of calitune that `{paths.VERSION_PIN}` names, from the same repository as its author did.
+
+```sh
+pip install "calitune[web,onnx] @ git+URL"
+{pointing}dvc pull     # if the project has a remote for its results
+dvc repro
+```
+{images * bool(remotes)}
+If a merge conflicts in `dvc.lock` or `metrics/`, run `dvc repro && git add . && git commit`.
+"""
 
 
 def parameters() -> Any:

@@ -19,7 +19,7 @@ from calitune.core.files import write_text
 from calitune.core.fingerprints import text_digest
 from calitune.migrations import projects as released
 from calitune.migrations.projects import RECORD
-from calitune.pipeline.params import parse_params
+from calitune.pipeline.params import own_sections, parse_params
 from calitune.project import git, parameters, pin, round_trip, settings, template
 from calitune.project.pin import VERSION_PIN
 from calitune.project.stages import replace_stages, without_retired_stages
@@ -143,7 +143,7 @@ def _add_parameters(release: str, text: str) -> Change:
     }
     values = round_trip.load(text, PARAMS)
     added = parameters.complete(values, kept)
-    parse_params(values)
+    parse_params(own_sections(values))
     listed = ", ".join(f"{name}: {json.dumps(value)}" for name, value in added.items())
     return Change(PARAMS, round_trip.dump(values) if added else text, f"added {listed}")
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+import pandas as pd
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
@@ -11,6 +13,11 @@ from calitune.core.facts import Facts
 from calitune.core.files import DECIMALS, to_json
 from calitune.core.outputs import Outputs
 from calitune.core.split import digest_of
+from calitune.core.task import UNKNOWN
+from calitune.decisions.decide import decide
+from calitune.decisions.stored import Calibration
+from calitune.evaluation.forecasts import risk_coverage
+from calitune.evaluation.shipped import DecidedRows
 from calitune.evaluation.stored import Assessment, Evaluation, Scores
 from calitune.reporting.findings import worded
 
@@ -30,7 +37,7 @@ def summary(evaluation: Evaluation) -> dict[str, JsonValue]:
         "val": _rounded(dict(evaluation.shipped_figures("val"))),
         "test": _rounded(dict(evaluation.shipped_figures("test"))),
     }
-    return {"shipped": shipped, **regimes, "bundled": evaluation.bundled}
+    return {"shipped": shipped, **regimes, "bundled": evaluation.bundled, "model": evaluation.model}
 
 
 def held_out(test: Outputs) -> dict[str, JsonValue]:
@@ -92,6 +99,26 @@ def reliability_csv(evaluation: Evaluation) -> str:
     assert last.test is not None
     curve = dict(last.test.after.reliability)
     return _csv(list(curve), zip(*curve.values(), strict=True))
+
+
+def confusion_table(calibration: Calibration, val: Outputs) -> pd.DataFrame:
+    """Validation's true and given labels, sorted. Multi-label has a row for each known answer."""
+    task, labels = val.task, decide(calibration, val.task, val.logits).labels
+    sides = [task.as_text(each) for each in (val.targets, labels)]
+    if not task.exclusive:
+        known = val.targets != UNKNOWN
+        sides = [
+            np.where(each[known] == 1, "present", "absent").tolist()
+            for each in (val.targets, labels)
+        ]
+    return pd.DataFrame(sorted(zip(*sides, strict=True)), columns=["actual", "predicted"])
+
+
+def coverage_csv(calibration: Calibration, val: Outputs) -> str:
+    """Validation's accuracy against the proportion decided, from the most confident images on."""
+    confidence = decide(calibration, val.task, val.logits).confidence
+    curve = risk_coverage(confidence, DecidedRows.of(calibration, val).hits)
+    return _csv(["decided", "accuracy"], zip(curve.coverage, 1 - np.array(curve.risk), strict=True))
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[float | None]]) -> str:

@@ -6,6 +6,7 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
@@ -49,6 +50,7 @@ class Contents:
     # By row, a uint8 picture and the class whose evidence it shows.
     heatmaps: Mapping[int, tuple[np.ndarray, int]] = field(default_factory=dict)
     contact_sheet: bytes | None = None  # a JPEG
+    commit: str = ""  # that the run started from
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ def render(contents: Contents) -> str:
         "is_multi_label": contents.evaluation.task_name == "multi",
         "few_classes": len(classes) <= TABLE_CLASSES,
         "groups": _groups_to_show(contents.pool) if contents.pool else {},
+        "today": datetime.now(UTC).date(),
         "words": words,
         "findings": findings,
         "tables": tables,

@@ -46,6 +46,7 @@ class Refusal(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok"]
+    model: str = Field(description="The bundle's id, which leads to the commit that made it.")
     images: int = Field(description="Predicted since the server started.")
     drift: str | None = Field(description=f"A warning, if the last {WINDOW} images have drifted.")
 
@@ -85,7 +86,9 @@ def create_app(
     @app.get("/health")
     async def health() -> Health:
         """Report liveness and drift. Drift leaves the status ok: a restart would not mend it."""
-        return Health(status="ok", images=monitor.images, drift=monitor.drift())
+        return Health(
+            status="ok", model=engine.bundle.id, images=monitor.images, drift=monitor.drift()
+        )
 
     @app.get("/metrics", dependencies=guards, response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
