@@ -26,7 +26,7 @@ from calitune.core.tables import (
 from calitune.core.task import JOINER
 from calitune.dataset.entries import Entry, Listing, Relabelled, Skipped, tidy
 from calitune.dataset.facts import StaleAnswers
-from calitune.dataset.identities import Identities
+from calitune.dataset.identities import Identities, digest_in
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.sources.unlabelled import PREFIX
@@ -134,7 +134,7 @@ class CorrectionsReader:
         picks = [picked.casefold() for picked in optional_column(table, PICKED)]
         entries = self.entries(table)
         rows = zip(table.index, ids, entries, optional_column(table, PICTURE), strict=True)
-        lost = {line: id for line, id, entry, picture in rows if picture and not entry}
+        lost = {line: id for line, id, entry, picture in rows if digest_in(picture) and not entry}
         # Where some names now have other pictures, a folder was used again, and nothing is amiss.
         stale = lost if any(map(self.images.by_id, lost.values())) else {}
         spellings = _Spellings([*self.classes, *more_classes])

@@ -32,13 +32,13 @@ def draw_held_out(units: Sequence[Unit], params: DataParams) -> set[str]:
     drawn = {key for key in sizes if is_drawn(key, params)}
     wanted = params.test_fraction * sum(sizes.values())
     excess = sum(sizes[key] for key in drawn) - wanted
-    sign = 1 if excess > 0 else -1
-    movable = [key for key in sizes if sizes[key] > 1 and (key in drawn) == (excess > 0)]
-    # A group that is larger than the whole held-out set should be the first to leave it.
-    for key in sorted(movable[::-sign], key=lambda key: sign * sizes[key] <= wanted):
-        if sign * excess > TOLERANCE * wanted and sizes[key] < 2 * abs(excess):
-            drawn ^= {key}
-            excess -= sign * sizes[key]
+    for sign, order in ((1, -1), (-1, 1)):  # a large group that leaves may leave too few behind
+        movable = [key for key in sizes if sizes[key] > 1 and (key in drawn) == (sign > 0)]
+        # A group that is larger than the whole held-out set should be the first to leave it.
+        for key in sorted(movable[::order], key=lambda key: sign * sizes[key] <= wanted):
+            if sign * excess > TOLERANCE * wanted and sizes[key] < 2 * abs(excess):
+                drawn ^= {key}
+                excess -= sign * sizes[key]
     return drawn
 
 

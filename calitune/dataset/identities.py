@@ -1,5 +1,6 @@
 """Which image a row of answers means: the one with its id, unless that is another picture now."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,10 +11,15 @@ from calitune.core.errors import CalituneError
 from calitune.core.tables import spreadsheet_text
 from calitune.dataset.entries import Entry, Listing, by_key, tidy
 from calitune.dataset.pixels.cache import DecodedCache
-from calitune.dataset.pixels.identity import picture_digest
+from calitune.dataset.pixels.identity import PREFIX, picture_digest
 from calitune.dataset.pixels.images import threaded_map
 
 DIGITS = 17  # of a picture's digest, in a table
+
+
+def digest_in(cell: str) -> str:
+    """The cell's digest, or "" if it holds none: a user's own column may have the same title."""
+    return cell.lower() if re.fullmatch(f"{PREFIX}[0-9a-f]{{{DIGITS - 1}}}", cell.lower()) else ""
 
 
 class Identities:
@@ -46,7 +52,7 @@ class Identities:
     def of_rows(self, ids: Sequence[str], pictures: Sequence[str]) -> list[Entry | None]:
         """Each row's image. A row whose picture was renamed follows it, unless that has a row."""
         found = [self.by_id(id) for id in ids]
-        pictures = [picture.casefold() for picture in pictures]
+        pictures = list(map(digest_in, pictures))
         self._read(
             [entry for entry, picture in zip(found, pictures, strict=True) if entry and picture]
         )

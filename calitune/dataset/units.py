@@ -8,23 +8,30 @@ from calitune.dataset.entries import Entry, by_key
 from calitune.dataset.params import DataParams
 
 Unit = list[Entry]  # a group, or an image without relatives: the images that have one `key`
+# In the name of a subject that was found inside one folder, this comes before that folder. The draw
+# ignores the folder, so it stays the same if more images show that the name holds across folders.
+INSIDE = "\x1f"
 
 
 def rank(name: str, seed: int) -> bytes:
     return hashlib.sha256(f"{seed}:{name}".encode()).digest()
 
 
+def _draw(key: str, params: DataParams) -> bytes:
+    return rank(key.partition(INSIDE)[0], params.split_seed)
+
+
 def is_drawn(key: str, params: DataParams) -> bool:
     """Whether the hash of an `Entry.key` holds it out. No label or other image affects that."""
-    return int.from_bytes(rank(key, params.split_seed)) < params.test_fraction * 2**256
+    return int.from_bytes(_draw(key, params)) < params.test_fraction * 2**256
 
 
 def ranked_units(entries: Sequence[Entry], params: DataParams) -> list[Unit]:
     """The units, shuffled by a seeded hash of their keys or their names."""
 
-    def place(unit: Unit) -> bytes:
+    def place(unit: Unit) -> tuple[bytes, bytes]:
         name = unit[0].key if params.splits_by_content else name_of(unit)
-        return rank(name, params.split_seed)
+        return _draw(name, params), rank(name, params.split_seed)
 
     return sorted(by_key((entry.key, entry) for entry in entries).values(), key=place)
 

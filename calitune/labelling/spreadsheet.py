@@ -1,7 +1,6 @@
 """A batch to label as a table, which a person fills in with a spreadsheet program."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
@@ -12,6 +11,7 @@ from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.tables import from_spreadsheet, read_table, write_table
 from calitune.dataset.corrections import CHOSEN, PICTURE, RANDOM
+from calitune.dataset.identities import digest_in
 from calitune.labelling.answers import Answers
 from calitune.labelling.session import Pick
 
@@ -63,4 +63,4 @@ def batch_digest(answers: Answers, path: Path) -> str:
 
 
 def _is_digest(title: str, cell: str) -> bool:
-    return title == PICTURE and bool(re.fullmatch("p[0-9a-f]+", cell))
+    return title == PICTURE and bool(digest_in(cell))

@@ -6,7 +6,6 @@ The digest tells one picture from all others. The sketch is a tiny version, for 
 import numpy as np
 from PIL import Image
 
-from calitune.core.split import content_of
 from calitune.dataset.pixels.formats import Source, opened
 from calitune.dataset.pixels.raster import Raster
 
@@ -18,12 +17,12 @@ PREFIX = "p"  # which no digest of a file's bytes has
 def picture_digest(source: Source) -> str:
     """As `digest_of_raster`, but a JPEG is not decoded."""
     with opened(source) as header:
-        return PREFIX + content_of(header.coded() if header.coded else header.read().values)
+        return _digest(header.coded() if header.coded else header.read().values)
 
 
 def digest_of_raster(raster: Raster, coded: bytes | None) -> str:
     """A digest of every band's values or, since JPEG decoders round differently, of `coded`."""
-    return PREFIX + content_of(coded or raster.values)
+    return _digest(coded or raster.values)
 
 
 def sketch_of(raster: Raster, shown: Image.Image | None) -> bytes:
@@ -37,6 +36,12 @@ def unpack_sketches(sketches: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
     rows = np.frombuffer(b"".join(sketches), np.uint8).reshape(len(sketches), -1)
     grey, colours = np.split(rows, [SIDE**2], axis=1)
     return grey.reshape(-1, SIDE, SIDE), colours.reshape(len(rows), -1, 3)
+
+
+def _digest(content: bytes | np.ndarray) -> str:
+    from calitune.core.split import content_of  # it loads pandas, which the small install lacks
+
+    return PREFIX + content_of(content)
 
 
 def _shrunk(picture: Image.Image) -> Image.Image:

@@ -16,7 +16,7 @@ from calitune.dataset.pixels.images import FileProperties
 from calitune.dataset.related.evidence import Evidence, components, numbered_by
 from calitune.dataset.related.look import look_alikes
 from calitune.dataset.related.proposals import proposals
-from calitune.dataset.units import rank, shortest
+from calitune.dataset.units import INSIDE, rank, shortest
 
 # A chain of look-alikes is no subject if it has several labels and more images than both of these.
 LONGEST_CHAIN, LONGEST_CHAIN_PROPORTION = 12, 0.05
@@ -57,7 +57,7 @@ def find_groups(
 
 def describe_groups(groups: Groups, params: DataParams) -> list[str]:
     """The line that says what was found and how to overrule it, if anything was."""
-    sizes = Counter(entry.group for entry in groups.entries if entry.group)
+    sizes = Counter(entry.group or entry.id for entry in groups.entries)
     joined = [size for size in sizes.values() if size > 1]
     if not groups.sources or not joined:
         return []
@@ -79,11 +79,13 @@ def _grouped(
     names = np.array([entry.group or "" for entry in entries], object)
     groups, sources = numbered_by(names), []
 
-    def join(others: np.ndarray, source: str) -> None:
+    def join(others: np.ndarray, source: str) -> np.ndarray:
+        """Merge the groups, and return (N,) whether each image's has grown."""
         nonlocal groups
         before, groups = groups, components(groups, others)
         if groups.max() < before.max() and source not in sources:
             sources.append(source)
+        return np.asarray(np.bincount(groups)[groups] > np.bincount(before)[before])
 
     if params.group_by == "auto":
         evidence = _evidence(entries, files, params)
@@ -92,9 +94,8 @@ def _grouped(
         for proposal in () if names.any() else proposals(entries, columns, patients):
             if (found := evidence.subjects(proposal, groups, proposal.keys in passed)) is not None:
                 passed.append(proposal.keys)
-                join(numbered_by(found), proposal.source)
-                pairs = zip(names, found, strict=True)
-                names = np.array([shortest(filter(None, pair)) for pair in pairs], object)
+                grown = join(numbered_by(found), proposal.source)
+                names = np.array(list(map(_renamed, names, found, grown)), object)
         # A name that only one image has says nothing, so that image keeps its own draw.
         is_alone = np.bincount(groups)[groups] == 1
         names[is_alone] = [entry.group or "" for entry in np.array(entries, object)[is_alone]]
@@ -109,6 +110,12 @@ def _grouped(
         group, key = _name_and_key(unit, set(names[rows]) - {""})
         grouped |= {entry.id: replace(entry, group=group, key=key) for entry in unit}
     return grouped, sources
+
+
+def _renamed(name: str, found: str, has_grown: bool) -> str:
+    """The shorter name, but not another one for the same images, which would draw them anew."""
+    is_better = has_grown or not name or name.startswith(found.partition(INSIDE)[0])
+    return shortest(filter(None, (name, found))) if is_better else name
 
 
 def _evidence(entries: Sequence[Entry], files: Files, params: DataParams) -> Evidence:
@@ -147,6 +154,7 @@ def _name_and_key(unit: Sequence[Entry], names: set[str]) -> tuple[str | None, s
     A second hash picks that image, so that the draw is fair and a new relative seldom changes it.
     """
     if names:
-        return shortest(names), f"group {shortest(names)}"
+        name = shortest(names)
+        return "/".join(filter(None, reversed(name.split(INSIDE)))), f"group {name}"
     key = min((entry.key for entry in unit), key=lambda key: rank(f"first {key}", 0))
     return shortest(entry.id for entry in unit) if len(unit) > 1 else None, key

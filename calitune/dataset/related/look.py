@@ -37,13 +37,13 @@ def look_alikes(sketches: np.ndarray, in_sequence: np.ndarray) -> coo_array:
     The first rows must be a random sample. `in_sequence` are the rows in the order of their names.
     Only a spanning forest of the links is kept.
     """
-    turned = _turned_alike(sketches)
+    turned, orientations = _turned_alike(sketches)
     common, when_turned = (_Common.of(patterns_of(each[:SAMPLE])) for each in (sketches, turned))
-    found = [
-        *_links(sketches, common, LEAST),
-        *_links(turned, when_turned, LEAST_TURNED),
-        *_successors(sketches, common, in_sequence),
-    ]
+    found = [*_links(sketches, common, LEAST), *_successors(sketches, common, in_sequence)]
+    for first, second, distances in _links(turned, when_turned, LEAST_TURNED):
+        # Turning splits aligned pictures into a few sets, whose likeness then passes for a scene's.
+        kept = orientations[first] != orientations[second]
+        found.append((first[kept], second[kept], distances[kept]))
     first, second, distances = map(np.concatenate, zip(*found, strict=True))
     return coo_array((distances, (first, second)), shape=(len(sketches),) * 2)
 
@@ -163,13 +163,14 @@ def _blocks(sketches: np.ndarray) -> Iterator[np.ndarray]:
         waiting += [ranked[:half], ranked[-half:]]
 
 
-def _turned_alike(sketches: np.ndarray) -> np.ndarray:
-    """Each sketch in the one of its eight orientations that its centre of brightness selects."""
+def _turned_alike(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each sketch in the orientation that its centre of brightness selects, and which of the 8."""
     ramp = np.linspace(-1, 1, SIDE)
     down, across = (sketches.sum(axis, np.int32)[:, None, None] @ ramp for axis in (2, 1))
     sketches = np.where(down < 0, sketches[:, ::-1], sketches)
     sketches = np.where(across < 0, sketches[:, :, ::-1], sketches)
-    return np.where(abs(down) < abs(across), sketches.swapaxes(1, 2), sketches)
+    sketches = np.where(is_swapped := abs(down) < abs(across), sketches.swapaxes(1, 2), sketches)
+    return sketches, (4 * (down < 0) + 2 * (across < 0) + is_swapped).ravel()
 
 
 def _blurred(pictures: np.ndarray, sigma: float) -> np.ndarray:

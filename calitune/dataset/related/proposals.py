@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal
 
 from calitune.dataset.entries import PATIENT_ID, Column, Entry, split_named
@@ -16,6 +17,7 @@ from calitune.dataset.sources.unlabelled import PREFIX
 
 MOST_PARTS = 6  # of a name, counted from either end
 COMMON_FIELD = 0.05  # a field in more of the names than this, such as `flip`, names no subject
+OUTSIZE = 3  # times the next smaller group; such a name is probably that of a batch of files
 _FIELD = re.compile(r"[^\W_]+")
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
 
@@ -33,6 +35,14 @@ class Proposal:
         """The mean, over the images, of the number that have an image's key."""
         counts = Counter(self.keys)
         return sum(n * n if key else n for key, n in counts.items()) / len(self.keys)
+
+    def readings(self) -> Iterator["Proposal"]:
+        """Itself, and then without any outsize keys, which would hide the subjects beside them."""
+        yield self
+        counts = Counter(filter(None, self.keys))
+        sizes = sorted(set(counts.values()) - {1})
+        if gaps := [size for size, larger in pairwise(sizes) if larger > OUTSIZE * size]:
+            yield replace(self, keys=[key * (counts[key] <= gaps[-1]) for key in self.keys])
 
 
 def proposals(
@@ -69,13 +79,21 @@ def _finest_first(some: Sequence[Proposal]) -> Iterator[Proposal]:
 def _of_folders(folders: Sequence[list[str]], entries: Sequence[Entry]) -> Iterator[Proposal]:
     """Each level of folders, the deepest first, apart from those of the class and the split."""
     splits = {name for name in {name for above in folders for name in above} if split_named(name)}
-    levels = [
-        [(name, "/".join(above[:depth])) for depth, name in enumerate(above) if name not in known]
-        for above, entry in zip(folders, entries, strict=True)
-        if (known := {"", *splits, *entry.labels})
-    ]
-    for depth in reversed(range(max(map(len, levels)))):
-        keys, scopes = zip(*(o[depth] if depth < len(o) else ("", "") for o in levels), strict=True)
+
+    def levels_of(above: list[str], entry: Entry) -> list[tuple[str, str]]:
+        # A patient's folder may have the same number as the class's folder inside it.
+        of_class = {name: depth for depth, name in enumerate(above) if name in entry.labels}
+        return [
+            (name, "/".join(above[:depth]))
+            for depth, name in enumerate(above)
+            if name and name not in splits and of_class.get(name) != depth
+        ]
+
+    levels = list(map(levels_of, folders, entries))
+    depths = set(map(len, levels)) - {0}
+    # A subject's folder may lie deeper among the unlabelled images than among the labelled ones.
+    for depth in [*reversed(range(max(depths, default=0))), *[-1] * (len(depths) > 1)]:
+        keys, scopes = zip(*((own[depth:] or [("", "")])[0] for own in levels), strict=True)
         yield from _finest_first([Proposal("folders", keys, "folder", scopes)])
 
 
@@ -99,7 +117,9 @@ def _of_names(
         return read(stem[: own[count - 1]] if count <= len(own) else stem for stem, own in pairs)
 
     starts = [first_tokens(n) for n in range(1, min(max(map(len, ends)), MOST_PARTS) + 1)]
-    others = [read("_".join(f for f in own if counts[f] <= common) for own in fields)]
+    rare = [[field for field in own if counts[field] <= common] for own in fields]
+    numbers = (next((field for field in own if not field.isalpha()), "") for own in rare)
+    others = [read(map("_".join, rare)), read(numbers)]
     for n in range(1, min(max(map(len, fields)), MOST_PARTS)):
         starts += [read("_".join(own[part]) for own in fields) for part in (slice(n), slice(-n))]
         others += [read("_".join(own[part]) for own in fields) for part in _later_parts(n)]
