@@ -6,11 +6,11 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+from calitune.checks.copies import copied_pairs
 from numpy.lib.format import open_memmap
 from PIL import Image
 
 from benchmarks.harness import show
-from calitune.checks.copies import copied_pairs
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows

@@ -66,7 +66,8 @@ def test_held_out_labels_change_nothing_under_folds_and_the_caller_is_untouched(
     assert second.summary["probe"]["val"] == first.summary["probe"]["val"]
     assert second.summary["probe"]["test"] != first.summary["probe"]["test"]
     assert "&lt;html" in first._repr_html_() and "<script" not in first._repr_html_()
-    assert str(first).startswith("first: 3 classes") and len(str(first).splitlines()) <= 8
+    assert str(first).startswith("first: 3 classes") and len(str(first).splitlines()) <= 9
+    assert "of the 30 held-out images have a relative" in str(first).splitlines()[2]
     assert "calitune.fit(frame, " in str(first) and "dvc " not in str(first)
 
 

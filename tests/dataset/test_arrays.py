@@ -85,10 +85,10 @@ def test_a_cut_off_download_is_refused(run, tmp_path):
 
 def test_the_images_are_never_in_memory_together(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    images = np.random.default_rng(0).integers(0, 256, (200, 224, 224, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (200, 320, 320, 3), dtype=np.uint8)
     np.savez(tmp_path / "set.npz", images=images, labels=np.arange(200) % 2)
     tracemalloc.start()
-    prepare(DataParams(source=str(tmp_path / "set.npz")), tmp_path / "out")
+    prepare(DataParams(source=str(tmp_path / "set.npz"), image_size=320), tmp_path / "out")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < images.nbytes / 4

@@ -9,6 +9,7 @@ from calitune.core.errors import CalituneError
 from calitune.dataset.entries import Entry
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
+from tests.dataset.subjects import keyed
 
 
 def images(label, count, split="train", per_group=None):
@@ -25,7 +26,7 @@ def images(label, count, split="train", per_group=None):
 
 
 def folds_of(entries, digests=None, own_val=False, **params):
-    return assign_folds(entries, digests or {}, DataParams(**params), own_val)
+    return assign_folds(keyed(entries, digests), DataParams(**params), own_val)
 
 
 def folds_by_id(entries, **params):

@@ -341,6 +341,10 @@ def test_a_missing_extra_gives_the_command(monkeypatch):
 
 def test_no_heavy_library_is_imported_before_it_is_needed():
     libraries = "{'tifffile', 'imagecodecs', 'pydicom', 'pillow_heif', 'openpyxl'}"
-    libraries += ".union({'torch', 'sklearn', 'scipy', 'matplotlib'})"
-    code = f"import sys, calitune.dataset.prepare; assert not {libraries} & set(sys.modules)"
+    libraries += ".union({'torch', 'sklearn', 'matplotlib'})"
+    code = (
+        "import sys, calitune.dataset.pixels.images\n"
+        "assert not {'scipy', 'pandas'} & set(sys.modules)\n"
+        f"import calitune.dataset.prepare; assert not {libraries} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -23,6 +23,7 @@ from calitune.dataset.facts import Move
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
 from calitune.dataset.splits import assign_splits
+from tests.dataset.subjects import digest_of_file, keyed
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
@@ -49,7 +50,7 @@ def images(label, held_out, others):
 def split(entries, copies=(), corrections=None, **params):
     """Each id's split, and the moves that the findings name."""
     digests = {entry.id: b"the same pixels" for entry in copies}
-    result = assign_splits(entries, digests, DataParams(**params), corrections)
+    result = assign_splits(keyed(entries, digests), DataParams(**params), corrections)
     return {e.id: e.split for e in result.entries}, moves_in(result)
 
 
@@ -99,7 +100,9 @@ def test_no_chain_of_changes_moves_an_image(changes, task, grouped, own, random,
         }[change]
         split_of, moves = split(entries + val, (), corrections, task=task, split_seed=seed)
         keys = {e.id: f"group {e.group}" if grouped else e.content for e in entries}
-        assert (held(split_of), moves) == ({id for id in keys if drawn(keys[id], seed)}, [])
+        by_draw = {id for id in keys if drawn(keys[id], seed)}
+        assert held(split_of) == by_draw ^ {id for move in moves for id in move.ids}
+        assert not moves or (grouped and abs(len(by_draw) / len(keys) - 0.2) > 0.08)
 
 
 @settings(seeded, max_examples=200)
@@ -114,7 +117,7 @@ def test_in_any_small_set_units_stay_whole_labels_train_and_every_move_is_named(
     ]
     digests = {entry.id: bytes([row[2]]) for entry, row in zip(entries, rows, strict=True)}
     entries += [image(name, "e") for name in "xyz"]
-    result = assign_splits(entries, digests, DataParams(task="multi", split_seed=seed))
+    result = assign_splits(keyed(entries, digests), DataParams(task="multi", split_seed=seed))
     moved = {id for move in moves_in(result) for id in move.ids}
     places = defaultdict(set)
     for entry in result.entries:
@@ -127,21 +130,32 @@ def test_in_any_small_set_units_stay_whole_labels_train_and_every_move_is_named(
     assert trained == {label for entry in entries for label in entry.labels}
 
 
-def test_copies_that_were_drawn_differently_move_the_fewer_files():
-    entries = images("a", 5, 20)
-    first, last, other = entries[0], entries[-1], entries[-2]
-    before = held(split(entries)[0])
+def test_a_picture_and_its_copy_are_drawn_as_one_of_them_and_so_fairly():
+    entries = images("a", 200, 800)
+    before, order = held(split(entries)[0]), np.random.default_rng(0).permutation(1000)
+    pairs = [[entries[row] for row in pair] for pair in order.reshape(-1, 2)]
+    digests = {entry.id: pair[0].id for pair in pairs for entry in pair}
+    after = {
+        e.id
+        for e in assign_splits(keyed(entries, digests), DataParams()).entries
+        if e.split == "test"
+    }
+    for first, second in pairs:
+        assert (first.id in after) == (second.id in after)
+        assert (first.id in after) in (first.id in before, second.id in before)
+    assert 160 < len(after) < 240
 
-    split_of, moves = split(entries, [first, last])
-    assert held(split_of) == before | {last.id}
-    assert moves == [Move(ids=[last.id], is_held_out=True, cause="copies", because_of=[first.id])]
 
-    same_bytes = replace(last, id="again.png")
-    assert first.id in held(split([*entries, same_bytes], [first, last, same_bytes])[0])
-
-    split_of, moves = split(entries, [first, last, other])
-    assert held(split_of) == before - {first.id}
-    assert [(move.ids, move.is_held_out) for move in moves] == [([first.id], False)]
+@seeded
+@given(st.lists(st.integers(2, 12), min_size=30, max_size=60), st.integers(0, 300), st.integers())
+def test_about_a_fifth_is_held_out_whatever_the_groups_sizes(sizes, largest, seed):
+    sizes = [min(largest, 2 * sum(sizes)), *sizes]
+    entries = [
+        image(f"{g} {n}", group=f"g{g}") for g, size in enumerate(sizes) for n in range(size)
+    ]
+    split_of, moves = split(entries, split_seed=seed % 1000)
+    assert 0.12 <= len(held(split_of)) / len(entries) <= 0.28
+    assert {move.cause for move in moves} <= {"proportion"}
 
 
 def test_a_copy_of_a_grouped_image_follows_the_group():
@@ -149,18 +163,16 @@ def test_a_copy_of_a_grouped_image_follows_the_group():
     group, entries = [image(f"in {n}", group=name) for n in range(3)], images("a", 5, 20)
     split_of, moves = split(entries + group, [entries[0], group[0]])
     assert held(split_of) == {entry.id for entry in entries[1:5]}
-    assert [(move.ids, move.is_held_out) for move in moves] == [([entries[0].id], False)]
+    assert moves == []
 
 
 def test_a_class_that_is_all_drawn_gives_up_its_smallest_unit():
     names = islice((f"g{number}" for number in count() if drawn(f"group g{number}")), 3)
     sizes = zip(names, (3, 1, 2), strict=True)
     rare = [image(f"{name} {n}", "b", name) for name, size in sizes for n in range(size)]
-    split_of, moves = split(images("a", 5, 20) + rare)
+    split_of, moves = split(images("a", 5, 40) + rare)
     assert [split_of[entry.id] for entry in rare] == ["test"] * 3 + ["train"] + ["test"] * 2
-    assert moves == [
-        Move(ids=[rare[3].id], is_held_out=False, cause="untrained class", because_of=["b"])
-    ]
+    assert moves == [Move(ids=[rare[3].id], is_held_out=False, cause="untrained class", label="b")]
 
 
 def test_corrections_take_a_training_image_from_validation_before_the_held_out_set():
@@ -188,8 +200,8 @@ def test_a_tiny_set_still_has_every_split(held_out, cause):
 
 def test_validation_and_folds_are_stratified_and_an_added_image_changes_few():
     def placed(entries):
-        entries = assign_splits(entries, {}, DataParams()).entries
-        return assign_folds(entries, {}, DataParams(), own_val=False).entries
+        entries = assign_splits(keyed(entries), DataParams()).entries
+        return assign_folds(entries, DataParams(), own_val=False).entries
 
     entries = images("a", 40, 160) + images("b", 20, 80)
     before = placed(entries)
@@ -216,21 +228,23 @@ def held_out_of(result):
     return set(test.ids), digest_of(test, result.info.classes)
 
 
-def test_100_images_added_to_90_move_none(run, fill, source):
+@pytest.mark.parametrize("by", ["picture", "content"])
+def test_100_images_added_to_90_move_none(run, fill, source, by):
     fill("a", "b", count=45)
-    old, (before, digest) = set(run().manifest), held_out_of(run())
+    old, (before, digest) = set(run().manifest), held_out_of(run(split_by=by))
     fill("a/new", "b/new", count=50)
-    after, new_digest = held_out_of(run())
+    after, new_digest = held_out_of(run(split_by=by))
     assert after & old == before and new_digest != digest
-    contents = {p: hashlib.sha256(p.read_bytes()).hexdigest()[:32] for p in source.rglob("*.png")}
-    assert {source / id for id in after} == {p for p in contents if drawn(contents[p])}
+    keys = {p: hashlib.sha256(p.read_bytes()).hexdigest()[:32] for p in source.rglob("*.png")}
+    keys = keys if by == "content" else {path: digest_of_file(path) for path in keys}
+    assert {source / id for id in after} == {path for path in keys if drawn(keys[path])}
 
 
 def test_the_digest_changes_with_held_out_images_and_labels_alone(run, put, source):
     for number in range(30):
         put(f"{'bc'[number % 2]}/{number}.jpg", side=64)  # image_size changes its decoding
     ids, digest = held_out_of(run())
-    assert isinstance(yaml.safe_load(digest), str)
+    assert yaml.safe_load(digest).startswith("pictures-")
     for settings_ in ({"image_size": 64}, {"fit": "pad", "bands": [2], "window": [0, 99]}):
         assert held_out_of(run(**settings_)) == (ids, digest)
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -76,7 +77,7 @@ def test_named_columns_are_read_and_groups_stay_in_one_split(run_table):
     assert result.census["grouped"]
     for store in result.stores.values():
         numbers = dict(zip(store.ids, store.groups, strict=True))
-        assert sorted(numbers.values()) == [0, 0, 1, 1]
+        assert set(np.bincount(store.groups)) == {2}
         assert all(numbers.get(FILES[n]) == numbers.get(FILES[n + 1]) for n in range(0, 12, 2))
 
 

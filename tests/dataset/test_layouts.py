@@ -99,15 +99,17 @@ def test_dicom_patients_are_groups_and_their_ids_are_written_nowhere(run, source
         path = source / "ab"[number % 2] / f"{number}.dcm"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(dicom(noise(number, 0, 999), PatientID=f"MRN{number % 10}"))
-    ungrouped = run()
+    ungrouped = run(group_by="none")
     overlap = findings(ungrouped)["group_overlap"]
     assert overlap.by == "patient" and "data.group_column: PatientID" in message_of(overlap)
     grouped = run(group_column="PatientID")
     splits = {(int(id[2:-4]) % 10, split) for id, (_, split) in grouped.manifest.items()}
     assert len(splits) == 10
-    assert findings(grouped) == {}
+    assert findings(grouped).keys() <= {"held_out_moved"}
+    found = run()
+    assert found.manifest == grouped.manifest
     assert "MRN" not in capsys.readouterr().out + message_of(overlap)
-    for content in [*ungrouped.files.values(), *grouped.files.values()]:
+    for content in (c for each in (ungrouped, grouped, found) for c in each.files.values()):
         assert b"MRN0" not in content and "MRN0".encode("utf-32-le") not in content
 
 
@@ -131,7 +133,7 @@ def test_roboflows_augmented_copies_stay_together(run, put, source, table):
         rows = zip(store.ids, folds, strict=True)
         places |= {(ids.index(id) // 4, split, fold) for id, fold in rows}
     assert (len(places), result.info.folds) == (20, 5)
-    assert "augmented copies of 20 pictures" in " ".join(result.census["choices"])
+    assert "They form 20 groups of up to 4" in " ".join(result.census["choices"])
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,14 @@ import pandas as pd
 import pytest
 
 from calitune.core.errors import CalituneError
+from calitune.core.task import task_named
 from calitune.dataset.entries import Entry
 from calitune.dataset.facts import UnlearnableLabels
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import read_labelled
 from calitune.dataset.splits import assign_splits
+from tests.dataset.subjects import keyed
 
 TAGS = ["car", "sea", "tree"]
 FLAGS = np.array([[n % 2, n % 3 == 0, n % 5 == 0] for n in range(30)], np.int8)
@@ -128,13 +130,13 @@ def test_another_source_is_read_under_the_models_labels(run_columns, source, tmp
     preprocessing = run_columns().info.preprocessing
     params = DataParams(source=str(source), table="t.csv", label_columns=TAGS)
     split, census = read_labelled(
-        params, preprocessing, ["Tree", "boat", "sea", "car"], tmp_path, "multi"
+        params, preprocessing, task_named("multi", ["Tree", "boat", "sea", "car"]), tmp_path
     )
     rows = [int(id.removesuffix(".png")) for id in split.ids]
     assert np.array_equal(split.targets, np.insert(FLAGS[rows, ::-1], 1, -1, axis=1))
     assert census.images["test"] == 30
     with pytest.raises(CalituneError, match="multi-label"):
-        read_labelled(params, preprocessing, TAGS, tmp_path)
+        read_labelled(params, preprocessing, task_named("single", TAGS), tmp_path)
 
 
 def scenes(count, seed, per_group=None):
@@ -144,14 +146,14 @@ def scenes(count, seed, per_group=None):
     draws[:, 3] = draws[:, 2] * np.where(draws[:, 3] < 0.5, 0.95, 1.05)
     groups = [per_group and f"g{n // per_group}" for n in range(count)]
     labels = [tuple(map(str, np.flatnonzero(row < shares))) for row in draws]
-    return [Entry(str(n), Path(), labels[n], None, groups[n]) for n in range(count)]
+    return keyed([Entry(str(n), Path(), labels[n], None, groups[n]) for n in range(count)])
 
 
 @pytest.mark.parametrize("per_group", [None, 3])
 @pytest.mark.parametrize("seed", range(4))
 def test_rare_labels_reach_every_split_and_fold_and_groups_stay_whole(seed, per_group):
-    split = assign_splits(scenes(1500, seed, per_group), {}, MULTI).entries
-    entries = assign_folds(split, {}, MULTI, own_val=False).entries
+    split = assign_splits(scenes(1500, seed, per_group), MULTI).entries
+    entries = assign_folds(split, MULTI, own_val=False).entries
     for label in "012345":
         having = [entry for entry in entries if label in entry.labels]
         assert 0.12 < np.mean([entry.split == "test" for entry in having]) < 0.28
@@ -168,6 +170,6 @@ def test_rare_labels_reach_every_split_and_fold_and_groups_stay_whole(seed, per_
 @pytest.mark.parametrize("seed", range(10))
 def test_added_images_move_nothing_between_train_and_test(seed):
     entries = scenes(1550, seed)
-    before, after = (assign_splits(entries[:count], {}, MULTI).entries for count in (1500, 1550))
+    before, after = (assign_splits(entries[:count], MULTI).entries for count in (1500, 1550))
     moves = [{old.split, new.split} for old, new in zip(before, after, strict=False)]
     assert {"train", "test"} not in moves

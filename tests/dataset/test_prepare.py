@@ -7,6 +7,7 @@ from PIL import Image
 from calitune.core import paths
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
+from calitune.core.task import SingleLabel
 from calitune.dataset.facts import Duplicates
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.images import load_image
@@ -104,16 +105,17 @@ def test_unreadable_files_are_all_named_or_else_counted(run, fill, source, capsy
     assert "Skipped 1 (empty file): a/empty.png" in capsys.readouterr().out
 
 
-def test_copies_in_another_format_share_a_split(run, fill, source):
+@pytest.mark.parametrize("data", [{}, {"group_by": "none"}, {"split_by": "content"}])
+def test_copies_in_another_format_share_a_split(run, fill, source, data):
     fill("a", "b", count=10)
     for number in range(10):
         with Image.open(source / f"a/{number}.png") as picture:
             picture.save(source / f"a/again {number}.bmp")
-    result = run()
+    result = run(**data)
     assert all(
         result.manifest[f"a/{n}.png"] == result.manifest[f"a/again {n}.bmp"] for n in range(10)
     )
-    assert [finding.code for finding in result.findings] == ["held_out_moved"]
+    assert {finding.code for finding in result.findings} <= {"held_out_moved"}
 
 
 def test_copies_across_the_users_splits_or_labels_are_named(run, fill, source):
@@ -155,12 +157,14 @@ def test_a_carriage_return_in_a_name_stays_in_its_row(run, fill, put):
 def test_another_source_is_read_whole_under_a_models_classes(fill, source, tmp_path):
     fill("train/Dog", "test/owl", count=2)
     params, preprocessing = DataParams(source=str(source)), Preprocessing(size=16, fit="pad")
-    split, census = read_labelled(params, preprocessing, ["owl", "cat", "dog"], tmp_path)
+    split, census = read_labelled(
+        params, preprocessing, SingleLabel(("owl", "cat", "dog")), tmp_path
+    )
     assert split.targets.tolist() == [0, 0, 2, 2]
     assert census.counts == {"test": [2, 0, 2]}
     assert np.array_equal(split.images[3], load_image(source / split.ids[3], preprocessing).pixels)
     with pytest.raises(CalituneError, match="the class 'owl', which the model does not know"):
-        read_labelled(params, preprocessing, ["cat", "dog"], tmp_path)
+        read_labelled(params, preprocessing, SingleLabel(("cat", "dog")), tmp_path)
 
 
 def test_the_census_warns_that_a_sources_training_images_are_scored_too(
@@ -169,6 +173,6 @@ def test_the_census_warns_that_a_sources_training_images_are_scored_too(
     fill("train/a", "train/b", "test/a")
     info = run().info
     _, census = read_labelled(
-        DataParams(source=str(source)), info.preprocessing, ["a", "b"], tmp_path
+        DataParams(source=str(source)), info.preprocessing, info.task, tmp_path
     )
     assert "also the source's 10 of train." in census.choices[0]

@@ -1,4 +1,4 @@
-"""Splits under `data.split_by: name`. test_held_out.py has those by content."""
+"""Splits under `data.split_by: name`. test_held_out.py has those by picture."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -11,6 +11,7 @@ from calitune.core.errors import CalituneError
 from calitune.dataset.entries import Entry
 from calitune.dataset.params import DataParams
 from calitune.dataset.splits import assign_splits
+from tests.dataset.subjects import keyed
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 seeds = st.integers(0, 2**32 - 1)
@@ -24,7 +25,7 @@ def images(label, count, start=0, split=None, per_group=None):
 
 
 def splits(entries, digests=None, **params):
-    assigned = assign_splits(entries, digests or {}, DataParams(split_by="name", **params)).entries
+    assigned = assign_splits(keyed(entries, digests), DataParams(split_by="name", **params)).entries
     return {entry.id: entry.split for entry in assigned}
 
 

@@ -11,10 +11,10 @@ from scipy.ndimage import gaussian_filter
 
 from calitune.core import paths
 from calitune.core.errors import CalituneError
-from calitune.core.split import content_of
 from calitune.core.workspace import Workspace
 from calitune.dataset.params import DataParams
 from calitune.dataset.units import is_drawn
+from tests.dataset.subjects import digest_of_file
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def pile(source):
         for number in range(count):
             path = paths.UNLABELLED / f"{number:03}.png"
             smooth(1000 + number, side).save(path)
-            held_out = is_drawn(content_of(path.read_bytes()), DataParams())
+            held_out = is_drawn(digest_of_file(path), DataParams())
             (drawn if held_out else free).append(f"unlabelled/{path.name}")
         return drawn, free
 
@@ -85,13 +85,15 @@ def test_no_copy_of_a_held_out_image_is_learnt_from(run, source, pile):
     assert learnt() == {*drawn, *free}  # the source has its own test split, so none is drawn
 
 
-def test_a_copy_of_an_image_that_would_be_held_out_is_not_learnt_from(run, fill, pile):
+def test_copies_are_learnt_from_or_set_aside_together(run, fill, pile):
     fill("cat", "dog", count=10)
     drawn, free = pile(40, side=48)
-    for number, id in enumerate(drawn):
-        Image.open(Path("data", id)).save(paths.UNLABELLED / f"again{number}.jpg", quality=90)
+    for id in drawn:
+        Image.open(Path("data", id)).save(Path("data", id).with_suffix(".jpg"), quality=90)
     run(image_size=32)
-    assert learnt() == set(free)
+    kept = [id for id in drawn if id in learnt()]  # each pair is drawn as one of its pictures
+    assert learnt() == {*free, *kept, *(id.replace(".png", ".jpg") for id in kept)}
+    assert len(kept) < len(drawn)
 
 
 def test_a_tables_rows_without_a_label_go_with_their_groups(run, put, source):

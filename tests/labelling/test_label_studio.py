@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from base64 import b64decode
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,6 +14,7 @@ from PIL import Image
 from calitune.cli.labelling import label, next_images
 from calitune.core import paths
 from calitune.core.errors import CalituneError
+from tests.dataset.subjects import digest_of_file
 from tests.labelling.conftest import COLOURS, PARAMS, read, saved, truth
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -36,7 +38,7 @@ def export(*annotations):
 
 
 def test_a_round_trip_keeps_which_picks_were_random():
-    label(export([annotation("red")], [annotation("green")], [annotation(typed="=blue")]))
+    label(export(*[[annotation("red")], [annotation("green")], [annotation(typed="=blue")]] * 3))
     next_images(10, TASKS)
     config = ElementTree.parse("tasks.xml")
     offered = [choice.get("value") for choice in config.iter("Choice")]
@@ -47,6 +49,7 @@ def test_a_round_trip_keeps_which_picks_were_random():
         id = task["data"]["calitune_id"]
         picture = Image.open(io.BytesIO(b64decode(task["data"]["image"].split(",")[1])))
         assert np.allclose(np.mean(picture, (0, 1)), COLOURS[truth(id)], atol=5)
+        assert task["data"]["picture"] == digest_of_file(Path("data", id))[:17]
         if "predictions" in task:
             assert task["predictions"][0]["result"][0]["value"] == {"choices": [truth(id)]}
         else:
@@ -58,9 +61,10 @@ def test_a_round_trip_keeps_which_picks_were_random():
     TASKS.write_text(json.dumps(tasks))
     with pytest.raises(CalituneError, match="was changed"):
         next_images(10, TASKS)
+    shutil.rmtree(paths.LABELLING)  # as in another clone
     label(TASKS)
     table = read(paths.CORRECTIONS)
-    assert len(table) == 13 and set(table["id"][table["picked"] == "random"]) == drawn
+    assert len(table) == 19 and set(table["id"][table["picked"] == "random"]) == drawn
     assert len(drawn) == 4
 
 

@@ -87,7 +87,7 @@ def test_a_random_pick_is_sent_without_a_suggestion(start):
 
     send(client, change(drawn[0]["id"], ["green"]), change(drawn[0]["id"], None, ["green"]))
     send(start(), change(drawn[0]["id"], ["red"]))
-    assert list(read(paths.CORRECTIONS).iloc[-1]) == [drawn[0]["id"], "red", "random"]
+    assert list(read(paths.CORRECTIONS).iloc[-1, :3]) == [drawn[0]["id"], "red", "random"]
 
 
 def test_an_answer_given_elsewhere_is_not_overwritten(start):

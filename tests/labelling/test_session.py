@@ -11,7 +11,6 @@ from PIL import Image
 from calitune.cli.labelling import label, next_images
 from calitune.core import paths
 from calitune.core.errors import CalituneError
-from calitune.core.split import content_of
 from calitune.core.workspace import Workspace
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
@@ -19,6 +18,7 @@ from calitune.dataset.units import is_drawn
 from calitune.labelling import catalogue
 from calitune.labelling.session import open_session
 from calitune.pipeline.params import load_params
+from tests.dataset.subjects import digest_of_file
 from tests.labelling.conftest import COLOURS, PARAMS, read, truth
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -32,7 +32,7 @@ def filled_batch(count=20):
 
 
 def would_be_held_out(id):
-    return is_drawn(content_of(Path("data", id).read_bytes()), DataParams())
+    return is_drawn(digest_of_file(Path("data", id)), DataParams())
 
 
 def test_two_rounds_in_a_spreadsheet_give_data_to_train_on(capsys, monkeypatch):
@@ -75,13 +75,68 @@ def test_the_random_answers_asked_for_are_those_that_the_target_needs():
     assert abs(len(ids) - needed) <= 1
 
 
-def test_an_image_of_the_users_own_choice_counts_as_chosen(capsys):
+def picked():
+    return dict(read(paths.CORRECTIONS).set_index("id")["picked"])
+
+
+def test_an_image_of_the_users_own_choice_counts_as_chosen():
     offered = set(filled_batch()["id"])
     other = min({f"unlabelled/{n}.png" for n in range(90)} - offered)
-    BATCH.write_text(f"id,new_label,picked\n{other},red,random\n")
+    BATCH.write_text(f"id,new_label\n{other},red\n")
     label(BATCH)
-    assert read(paths.CORRECTIONS).to_numpy().tolist() == [[other, "red", "chosen"]]
-    assert "count as chosen" in capsys.readouterr().out
+    assert picked() == {other: "chosen"}
+
+
+def test_an_image_that_was_offered_as_chosen_cannot_be_called_random(capsys):
+    filled_batch().to_csv(BATCH, index=False)
+    label(BATCH)
+    second = filled_batch()
+    second.assign(picked="random").to_csv(BATCH, index=False)
+    label(BATCH)
+    assert dict(second.set_index("id")["picked"]).items() <= picked().items()
+    assert "12 rows say random" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("meanwhile", ["another clone", "another batch"])
+def test_whether_a_pick_was_random_travels_with_its_batch(meanwhile):
+    filled_batch().to_csv(BATCH, index=False)
+    label(BATCH)
+    batch = filled_batch()
+    if meanwhile == "another clone":
+        shutil.rmtree(paths.LABELLING)
+        batch.to_csv(BATCH, index=False)
+    else:
+        next_images(5, Path("more.csv"))
+        batch[["id", "new_label"]].to_csv(BATCH, index=False)  # this clone remembers both batches
+    label(BATCH)
+    assert dict(batch.set_index("id")["picked"]).items() <= picked().items()
+    assert set(batch["picked"]) == {"random", "chosen"}
+
+
+def test_a_batch_follows_renamed_pictures_and_passes_over_replaced_ones(capsys):
+    batch = filled_batch()
+    batch.to_csv(BATCH, index=False)
+    renamed, replaced = batch["id"][:2]
+    Path("data", renamed).rename(paths.UNLABELLED / "moved.png")
+    Image.new("RGB", (8, 8)).save(Path("data", replaced))
+    label(BATCH)
+    ids = ["unlabelled/moved.png", *batch["id"][2:]]
+    assert picked() == dict(zip(ids, batch["picked"].drop(1), strict=True))
+    assert f"are gone: {replaced}." in capsys.readouterr().out
+
+
+def test_a_new_picture_under_an_answered_name_is_offered_and_both_answers_are_kept():
+    id, path = "unlabelled/0.png", paths.UNLABELLED / "0.png"
+    with open_session() as session:
+        session.record({id: "red"})
+    old = path.read_bytes()
+    Image.new("RGB", (8, 8)).save(path)
+    with open_session() as session:
+        assert session.answers() == {} and id in {pick.id for pick in session.next_batch(90)}
+        session.record({id: "black"})
+    (paths.UNLABELLED / "back.png").write_bytes(old)
+    with open_session() as session:
+        assert session.answers() == {id: "black", "unlabelled/back.png": "red"}
 
 
 def test_a_bad_row_records_nothing_and_a_misspelling_is_named(capsys):
@@ -111,16 +166,18 @@ def test_next_overwrites_neither_unrecorded_answers_nor_another_file():
 def test_taking_answers_back_restores_the_file_with_the_users_own_column():
     text = "id,note,new_label,picked\nunlabelled/0.png,ask Ann,red,random\n"
     paths.CORRECTIONS.write_text(text)
+    first, second = (digest_of_file(paths.UNLABELLED / f"{n}.png")[:17] for n in range(2))
     with open_session() as session:
         session.record({"unlabelled/0.png": "rust", "unlabelled/1.png": "Cannot tell"})
         assert read(paths.CORRECTIONS).to_numpy().tolist() == [
-            ["unlabelled/0.png", "ask Ann", "rust", "random"],
-            ["unlabelled/1.png", "", "cannot tell", "chosen"],
+            ["unlabelled/0.png", "ask Ann", "rust", "random", first],
+            ["unlabelled/1.png", "", "cannot tell", "chosen", second],
         ]
         assert session.classes == ["rust"]
         session.record({"unlabelled/0.png": "red"})
         session.file.take_back(["unlabelled/1.png"])
-    assert paths.CORRECTIONS.read_text() == text
+    with_pictures = text.replace("picked", "picked,picture").replace("random", f"random,{first}")
+    assert paths.CORRECTIONS.read_text() == with_pictures
 
 
 @pytest.mark.parametrize("task", ["auto", "multi"])

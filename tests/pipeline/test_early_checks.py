@@ -17,7 +17,7 @@ from stages import prepare
 
 def said(folder, val, is_project=True, per_group=1, folds=0):
     splits = ["train"] * 20 + ["val"] * val + ["test"] * 2
-    pixels = np.random.default_rng(0).integers(0, 256, (len(splits), 4, 4), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, (len(splits), 8, 8), dtype=np.uint8)
     rows = np.arange(len(splits))
     columns = {"path": list(pixels), "label": rows % 2, "split": splits, "p": rows // per_group}
     data = {"image_size": 16, "folds": folds, "group_column": "p" if per_group > 1 else None}

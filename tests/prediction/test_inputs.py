@@ -147,7 +147,7 @@ def test_large_arrays_on_disk_are_never_held_whole(calitune, made, predictor, tm
     images = np.zeros((100, 512, 512), np.uint8)
     np.savez_compressed(tmp_path / "a.npz", images=images)
     np.save(tmp_path / "a.npy", images)
-    calitune("predict", made, tmp_path / "a.npy", "--out", tmp_path / "a.csv")  # the imports
+    calitune("predict", made, tmp_path / "a.npz", "--out", tmp_path / "a.csv")  # the imports
     tracemalloc.start()
     result = calitune("predict", made, tmp_path / "a.npz", "--out", tmp_path / "a.csv")
     mapped = list(predictor.predict(np.load(tmp_path / "a.npy", mmap_mode="r")))

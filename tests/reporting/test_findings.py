@@ -65,7 +65,9 @@ def examples_of(annotation):
 
 
 def can_occur(found):
-    """Self-training has both its scores unless an obstacle stopped it."""
+    """Self-training has both its scores unless an obstacle stopped it. A move names its class."""
+    if found.code == "held_out_moved":
+        return all(move.label or move.cause != "untrained class" for move in found.moves)
     return found.code != "self_training" or found.obstacle or (found.before and found.after)
 
 
