@@ -18,7 +18,7 @@ ALONE = (
     "familiarity_cost",
     "predict_memory",
     "serving",
-    "copies",
+    "related",
     "many_labels",
     "next_batch",
 )

@@ -9,7 +9,7 @@ SETTINGS = (f"model.backbone={RESNET_18}", "finetune.epochs=1")
 
 
 def on_table(scratch: Path, options: Options) -> None:
-    release = options.project(scratch / "then", *SETTINGS, code=last_release(scratch))
+    release = options.project(scratch / "then", *SETTINGS, code=last_release(scratch, "4ab5d0c"))
     projects = {"0.2.0": release, "this checkout": options.project(scratch / "now", *SETTINGS)}
     for project in projects.values():
         project.run("dvc", "repro")

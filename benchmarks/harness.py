@@ -53,18 +53,20 @@ def fastest(*works: Callable[[], object], rounds: int = 3) -> list[float]:
 @dataclass(frozen=True)
 class Finished:
     seconds: float
+    cpu_seconds: float  # 0 on Windows
     stdout: str
     stderr: str
 
 
 def run(*command: object, cwd: Path = REPOSITORY, **variables: str) -> Finished:
-    start, words = time.perf_counter(), list(map(str, command))
+    start, before, words = time.perf_counter(), os.times(), list(map(str, command))
     done = subprocess.run(
         words, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"`{' '.join(words)}` failed:\n{done.stdout}{done.stderr}")
-    return Finished(time.perf_counter() - start, done.stdout, done.stderr)
+    cpu_seconds = sum(os.times()[2:4]) - sum(before[2:4])  # the children's
+    return Finished(time.perf_counter() - start, cpu_seconds, done.stdout, done.stderr)
 
 
 @dataclass(frozen=True)
@@ -134,9 +136,9 @@ class Options:
         return Project.create(root, self.table.parent, table, *overrides, *given, code=code)
 
 
-def last_release(folder: Path) -> Path:
-    """The source of 0.2.0, from git's history."""
-    run("git", "archive", "--output", folder / "release.zip", "4ab5d0c")
+def last_release(folder: Path, commit: str = "fe702c3") -> Path:
+    """The source of 0.3.0, or of an earlier `commit`, from git's history."""
+    run("git", "archive", "--output", folder / "release.zip", commit)
     shutil.unpack_archive(folder / "release.zip", folder / "release")
     return folder / "release"
 

@@ -15,7 +15,7 @@ from benchmarks.harness import AS_INIT_WRITES, REPOSITORY, Options, Project, las
 
 RIVALS = {
     "probe": "The probe alone",
-    "released": "The defaults of 0.2.0",
+    "released": "The defaults of 0.3.0",
     "tuned": "The expert's script",
     "fastai": "fastai",
 }
@@ -69,7 +69,7 @@ class Contest:
             case "probe":
                 return self._calitune(name, *AS_INIT_WRITES, "finetune.epochs=0")
             case "released":
-                return self._calitune(name, code=last_release(self.folder))
+                return self._calitune(name, *AS_INIT_WRITES, code=last_release(self.folder))
             case _:
                 return self._peer(name)
 

@@ -5,6 +5,7 @@ import logging
 import random
 import shutil
 import warnings
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,10 @@ import torch
 from PIL import Image
 
 import calitune
+from calitune.bundle import open_bundle
+from calitune.core.callers import SiteCaller
+from calitune.deployment.site import evaluate_site, site_json
+from tests.dataset.subjects import digest_of_file, patch
 
 TINY = {
     "data.image_size": 32,
@@ -241,3 +246,25 @@ def test_unlabelled_images_and_their_answers_need_no_source(frame, tmp_path):
     assert list(result.predictor.classes) == ["a", "b", "rare"]
     audited = set(pd.read_csv(tmp_path / "suspects.csv")["id"])
     assert result.summary["held_out"]["images"] == len(set(answers["id"][:70]) - audited)
+
+
+@pytest.mark.slow
+def test_a_bundle_is_not_judged_by_the_subjects_that_it_learnt_from(tmp_path):
+    def save(subjects, views):
+        for subject, view in product(subjects, views):
+            path = tmp_path / f"images/{'ab'[subject % 2]}/patient{subject}/{view}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(patch(subject, view)).save(path)
+
+    save(range(30), range(3))
+    result = calitune.fit(tmp_path / "images", tmp_path / "out", TINY | {"finetune.epochs": 0})
+    held_out, seen = result.summary["held_out"]["images"], open_bundle(result.bundle).seen.split()
+    digests = {digest_of_file(path)[:13] for path in tmp_path.glob("images/*/*/*")}
+    assert len(seen) == 90 - held_out and set(seen) < digests and held_out % 3 == 0
+    assert "too few groups to judge by" in str(result) and "shown to hold" not in str(result)
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert page.count('<div class="group">') == 6
+
+    save(range(32), range(4))  # a new view of each subject, and two new subjects
+    figures = json.loads(site_json(evaluate_site(SiteCaller(result.bundle, tmp_path / "images"))))
+    assert (figures["seen"], figures["rows"]) == (len(seen) // 3 * 4, held_out // 3 * 4 + 8)

@@ -134,7 +134,8 @@ class Answers:
 
     def _given(self, table: pd.DataFrame, before: Corrections) -> Corrections:
         given = pd.DataFrame({name: column(table, name) for name in COLUMNS}, table.index)
-        given[PICKED] = SUSPECT  # any value here lets a row add a class
+        # Any value here lets a row add a class.
+        given[PICKED] = [cell or SUSPECT for cell in optional_column(table, PICKED)]
         given[PICTURE] = optional_column(table, PICTURE)
         given.attrs = table.attrs
         return self.reader.read(given, self.counts(before))

@@ -292,8 +292,6 @@ def test_a_joined_table_is_named_in_a_refusal(lay_out, run, source):
         ({"partition": [0, 0, 1, 2] * 6}, "unused_splits"),
         ({"where": [*SPLITS[:-1], "spare"]}, "unused_splits"),
         ({"is_val": [0, 0, 1, 0] * 6, "is_test": [0, 0, 0, 1] * 6}, "unused_splits"),
-        ({"wafer_id": PATIENTS}, "unused_groups"),
-        ({"anything": PATIENTS}, "unused_groups"),
         ({"age_group": [*"123"] * 8, "lesion_type": [*"abc"] * 8, "class_id": [*"01"] * 12}, None),
         ({"vehicle": ["train", "bus", "car"] * 8, "patient_id": ROWS}, None),
     ],

@@ -58,7 +58,7 @@ def test_an_unwritable_cache_folder_changes_no_result(reused):
 
 
 def test_the_least_recently_used_entries_are_evicted_first(reused):
-    limit = 80_000  # a run keeps about 60,000 bytes
+    limit = 110_000  # a run keeps about 85,000 bytes
     for size in (16, 17, 18):
         reused(limit=limit, image_size=size)
         assert sum(file.stat().st_size for file in FOLDER.iterdir()) <= limit

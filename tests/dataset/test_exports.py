@@ -120,13 +120,13 @@ def test_roboflow_needs_no_parameter_and_keeps_its_splits(run, fill, source):
     assert suggest_options(source, DataParams()) == []
 
 
-def test_suggestions_find_the_group_and_the_split(clean, source):
+def test_suggestions_find_the_split_and_leave_the_group_to_the_search(clean, source):
     lesions = [f"L{n // 2}" for n in range(12)]
     columns = {"lesion_id": lesions, "Image Index": NAMES, "sex": list("mmf" * 4), "dx": LABELS}
     pd.DataFrame(columns | {"set": ["train", "train", "test"] * 4}).to_csv(source / "t.csv")
     assert suggested(source, table="t.csv") == {
         **{"table": "t.csv", "path_column": "Image Index", "label_column": "dx"},
-        **{"split_column": "set", "group_column": "lesion_id"},
+        "split_column": "set",
     }
 
 

@@ -169,6 +169,20 @@ def test_a_column_that_names_subjects_is_used_and_said(run, lay, table, title):
     assert len(groups()) == 60
 
 
+@pytest.mark.parametrize("title", ["wafer_id", "anything"])
+def test_another_column_is_used_only_if_its_images_are_alike(run, lay, table, title):
+    truth = lay("{n}.png", subjects=range(30), views=range(3))
+    run(table=table(truth, label=lambda s: s % 2, **{title: str}))
+    assert groups() == partition(truth)
+    random = np.random.default_rng(0)
+    run(
+        table=table(
+            truth, label=lambda _: random.integers(2), **{title: lambda _: random.integers(30)}
+        )
+    )
+    assert len(groups()) == 90
+
+
 def test_subjects_are_found_in_multi_label_data_and_scene_classes_are_none(run, lay, table):
     def tags(subject):
         return "|".join(tag for bit, tag in enumerate("xyz") if subject >> bit & 1)
@@ -176,9 +190,14 @@ def test_subjects_are_found_in_multi_label_data_and_scene_classes_are_none(run, 
     truth = lay("scene{s}_{v}.png")
     run(table=table(truth, label=tags), label_separator="|")
     assert groups() == partition(truth)
-    for scheme, views in (("{word}{v:02}.png", 24), ("{word}/{v:02}.png", 66)):
-        truth = lay(scheme, subjects=range(21), views=range(views))
-        run(table=table(truth, label=tags), label_separator="|")
+    random = np.random.default_rng(0)
+    for scheme, kinds, views, label in [
+        ("{word}{v:02}.png", 21, 24, lambda _: tags(random.integers(8))),
+        ("{word}/{v:02}.png", 21, 66, lambda _: tags(random.integers(8))),
+        ("{s}/{v:02}.png", 10, 20, tags),
+    ]:
+        truth = lay(scheme, subjects=range(kinds), views=range(views))
+        run(table=table(truth, label=label), label_separator="|")
         assert len(groups()) == len(truth)
 
 

@@ -1,6 +1,7 @@
 """Chains of `calitune recalibrate`, at simulated sites whose truth is known."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -171,6 +172,7 @@ def run(calitune, monkeypatch, tmp_path):
         write_json(tmp_path / "bundle.json", bundle.model_dump() | {"format": version}, exact=True)
         for name in ("model.json", "weights.safetensors"):
             (tmp_path / name).touch()
+        site = site and replace(site, rows=site.rows.assign(content=site.ids))
         read = SimpleNamespace(
             outputs=site, census=SimpleNamespace(findings=[]), scored=Scored(None, None)
         )

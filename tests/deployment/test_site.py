@@ -282,3 +282,35 @@ def test_links_are_followed_and_long_names_work_or_are_refused(calitune, made, s
         with pytest.raises(SystemExit, match="too long"), plain_errors():
             calitune(*words, "--out", tmp_path / name.rjust(300, "x"))
     assert len(list(tmp_path.glob("[!.]*"))) == 4
+
+
+@pytest.fixture
+def recalibrated(calitune, made, site, tmp_path):
+    """A bundle that was recalibrated on the site's digits 0 to 4."""
+    folder = shutil.copytree(site, tmp_path / "first", ignore=shutil.ignore_patterns(*"56789"))
+    calitune("recalibrate", made, folder, "--out", tmp_path / "new")
+    return tmp_path / "new", folder, len(list(folder.glob("*/*")))
+
+
+def test_evaluate_sets_aside_what_recalibrated_a_bundle_or_its_graph(calitune, recalibrated, site):
+    bundle, folder, count = recalibrated
+    calitune("export", bundle, graph := bundle.with_suffix(".onnx"))
+    for model in (bundle, graph):
+        figures = json.loads(calitune("evaluate", model, site, "--json").stdout)
+        assert figures["seen"] + figures["rows"] == 400 and count <= figures["seen"] < count + 5
+    figures = json.loads(calitune("evaluate", bundle, folder, "--json").stdout)
+    assert (figures["seen"], figures["rows"]) == (count, 0) and "accuracy" not in figures
+    assert [finding["code"] for finding in figures["findings"]] == ["seen_images"]
+
+
+def test_recalibrate_is_refused_if_too_few_images_are_new(calitune, recalibrated, site, tmp_path):
+    bundle, folder, count = recalibrated
+    with pytest.raises(CalituneError, match=f"all {count} images"):
+        calitune("recalibrate", bundle, folder, "--out", tmp_path / "again")
+    for digit in "78":
+        (folder / digit).mkdir()
+        for file in sorted(site.glob(f"{digit}/*"))[:5]:
+            shutil.copy(file, folder / digit)
+    with pytest.raises(CalituneError, match=f"at least 20 .* the {count} that were set aside"):
+        calitune("recalibrate", bundle, folder, "--out", tmp_path / "again")
+    assert not (tmp_path / "again").exists()

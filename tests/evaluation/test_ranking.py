@@ -64,7 +64,8 @@ def test_rows_are_paired_by_content_or_else_by_id(split):
     order = np.random.default_rng(0).permutation(60)
     known = with_rows(split, content=[f"c{row}" for row in range(60)])
     renamed = with_rows(known.take(order), id=[f"new {row}" for row in range(60)])
-    for new, old in [(renamed, known), (known.take(order), split)]:
+    by_picture = with_rows(split, content=[f"p{row}" for row in range(60)])  # since 0.4.0
+    for new, old in [(renamed, known), (known.take(order), split), (by_picture.take(order), known)]:
         assert ranking.why_not_comparable(new, old) is None
         assert ranking.against(old, {"new": new})["new"].interval == (0, 0)
 

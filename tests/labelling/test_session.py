@@ -143,6 +143,9 @@ def test_a_bad_row_records_nothing_and_a_misspelling_is_named(capsys):
     BATCH.write_text("id,new_label\nunlabelled/1.png,green\nunlabelled/900.png,red\n")
     with pytest.raises(CalituneError, match=r"line 3: there is no image 'unlabelled/900"):
         label(BATCH)
+    BATCH.write_text("id,new_label,picked\nunlabelled/1.png,green,random.\n")
+    with pytest.raises(CalituneError, match=r"line 2: picked is 'random\.'"):
+        label(BATCH)
     assert read(paths.CORRECTIONS).empty
     cells = {1: "green", 4: "Green", 7: "gren", 10: "", 11: "can't tell"}
     BATCH.write_text(

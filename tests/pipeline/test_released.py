@@ -204,7 +204,8 @@ def test_evaluate_keeps_its_keys_and_figures(then, now):
 
 @since_0_2
 def test_recalibrate_gives_the_same_bundles_and_the_old_ones_open(release, then, now, written):
-    old, new = then["recalibrate"], now.recalibrate()
+    # A few of the digits look alike, and no release counted those as one.
+    old, new = then["recalibrate"], now.recalibrate("-S", "data.group_by=none")
     for way in uses.WAYS_TO_RECALIBRATE:
         assert old[way] != then["predict_with_details"]
         # A site's class offsets now lean towards its prevalences, where 0.2.0's leant towards 0.

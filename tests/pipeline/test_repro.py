@@ -21,7 +21,7 @@ AFTER_FINETUNE = {"logits", "calibrate", "evaluate", "report"}
 def test_a_run_writes_the_promised_files_and_a_second_does_nothing(finished):
     with (finished.root / "data/prepared/manifest.csv").open() as file:
         manifest = list(csv.DictReader(file))
-    assert list(manifest[0]) == ["id", "label", "split"]
+    assert list(manifest[0]) == ["id", "label", "split", "group", "fold"]
     summary = finished.json("metrics/summary.json")
     for regime in ("probe", "finetune"):
         assert summary[regime]["temperature"] > 0

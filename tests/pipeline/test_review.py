@@ -140,8 +140,9 @@ def test_the_review_says_when_the_sides_were_judged_on_different_images(tmp_path
     assert text.index("shipped.val.nll_after") < text.index("accuracy")
     write(0.9, 41, "content-2e5")
     assert "on different held-out images or labels (20 before, 41 after).**" in said()
-    write(0.9)
-    assert "One side does not record its held-out images" in said()
+    for held_out in ([], [20, "pictures-1e5"]):
+        write(0.9, *held_out)
+        assert "One side does not record its held-out images" in said()
 
 
 @pytest.mark.slow

@@ -48,6 +48,11 @@ def assert_asks_for_an_upgrade(project, *command):
     assert line.startswith("error: ") and "`calitune upgrade`" in line
 
 
+def splits_of(project):
+    lines = project.bytes("data/prepared/manifest.csv").splitlines()
+    return [line.split(b",")[:3] for line in lines]
+
+
 def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, released):
     edit(old, "dvc.yaml", "python -m stages.finetune", f"{TORCHRUN}  # our two GPUs")
     if release == "0.3.0":
@@ -74,8 +79,8 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     old.commit()
     ran, _ = old.dvc("repro")
     assert ran == {*stage_names(), "count"} == set(yaml.safe_load(old.bytes("dvc.lock"))["stages"])
-    for name in ("manifest.csv", "train/images.npy"):
-        assert old.bytes(f"data/prepared/{name}") == released.bytes(f"data/prepared/{name}")
+    assert splits_of(old) == splits_of(released)
+    assert len({each.bytes("data/prepared/train/images.npy") for each in (old, released)}) == 1
     then, now = (project.json("metrics/summary.json")["probe"] for project in (released, old))
     assert now["temperature"] == pytest.approx(then["temperature"], rel=0.02)
     assert now["test"]["accuracy"] == then["test"]["accuracy"]
@@ -85,10 +90,9 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     assert "up to date" in old.run("python", ".github/review.py", "HEAD~2")
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"], indirect=True)
 @pytest.mark.parametrize("own", [[], ["val"]], ids=["no splits", "train and val"])
 def test_splits_that_the_release_made_stay_until_the_user_changes_over(
-    old, released, images, tmp_path, own
+    old, release, released, images, tmp_path, own
 ):
     source = shutil.copytree(images, tmp_path / "images")
     table = (source / "labels.csv").read_text().replace(",test", ",train")
@@ -98,14 +102,16 @@ def test_splits_that_the_release_made_stay_until_the_user_changes_over(
     def prepared(project):
         project.dvc("repro", "--force", "prepare")
         with np.load(old.root / "data/prepared/train/rows.npz") as rows:
-            return old.bytes("data/prepared/manifest.csv"), list(rows.get("folds", []))
+            return splits_of(old), list(rows.get("folds", []))
 
     manifest, folds = prepared(replace(old, bin=released.bin))
     old.commit()
-    assert 'data.split_by: "name"' in old.run("calitune", "upgrade")
+    said = old.run("calitune", "upgrade")
+    assert ('data.split_by: "name"' in said) == (release != "0.3.0") and "group_by" in said
+    old.set("data.group_by=none")
     manifest_now, folds_now = prepared(old)
     assert manifest_now == manifest and folds in ([], folds_now)  # 0.1.0 had no folds
-    old.set("data.split_by=content", "data.held_out=stable")
+    old.set("data.split_by=picture", "data.held_out=stable")
     assert prepared(old)[0] != manifest
 
 
@@ -133,6 +139,7 @@ def test_answers_and_an_open_batch_of_the_release_mean_the_same_after_an_upgrade
     old.commit()
 
     old.run("calitune", "upgrade")
+    old.set("data.group_by=none")  # or a digit would follow a held-out one that looks like it
     old.dvc("repro", "--force", "prepare")
     now = pd.read_csv(old.root / "data/prepared/manifest.csv")
     pd.testing.assert_frame_equal(now[manifest.columns], manifest)
@@ -174,12 +181,13 @@ def test_old_scripts_ask_for_an_upgrade_even_with_the_pin_moved_by_hand(old):
     assert "stages/probe.py" in {change.name for change in upgrade_project(old.root).changes}
 
 
-def test_the_values_that_keep_old_results_are_for_parameters_that_the_release_lacked(
+def test_the_values_that_keep_old_results_are_the_releases_own_or_for_parameters_that_it_lacked(
     release, released
 ):
     had = dotted(yaml.safe_load(released.bytes("params.yaml")))
     for added_in, values in OLD_BEHAVIOUR.items():
-        assert {key in had for key in values} == {added_in <= release}, added_in
+        for key, value in values.items():
+            assert key in had if added_in <= release else had.get(key, value) == value, key
 
 
 def test_an_edited_script_is_set_aside_and_named(old):

@@ -188,13 +188,14 @@ class User:
         assert (self.out / "at/report.html").is_file()
         return json.loads(printed)
 
-    def recalibrate(self):
-        """What each new bundle predicts."""
+    def recalibrate(self, *options):
+        """What each new bundle predicts. The `options` are for labelled images."""
         arguments = {
             "labelled": [self.images, "--table", "labels.csv", "-S", "decision.coverage=0.8"],
             "unlabelled": ["--unlabelled", self.images],
             "prevalence": ["--prevalence", "one=10%", "--prevalence", "zero=0.6"],
         }
+        arguments["labelled"] += options
         for way in WAYS_TO_RECALIBRATE:
             command("recalibrate", self.bundle, *arguments[way], "--out", self.out / way)
         return {way: self.predict("--details", bundle=self.out / way) for way in arguments}

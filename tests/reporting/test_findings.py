@@ -12,6 +12,7 @@ import pytest
 
 from calitune.core.facts import AnyFacts, Facts, Worded
 from calitune.core.records import Record, read, write
+from calitune.dataset.facts import NearDuplicates
 from calitune.evaluation.stored import Proportion
 from calitune.reporting.answer import answer_of
 from calitune.reporting.findings import KINDS, for_git, message_of, needing_action
@@ -114,6 +115,11 @@ def test_a_calibration_that_hurt_calls_for_action_only_if_significantly(alone):
         assert needing_action(evaluation.replace(regimes=regimes), hurt) == actions
 
 
+def test_a_few_look_alikes_in_two_splits_call_for_no_action(alone):
+    few, many = (NearDuplicates(groups=[["a", "b"]], judged=n, total=100) for n in (2, 3))
+    assert needing_action(alone.evaluation, [few, many]) == [many]
+
+
 def test_only_kinds_that_call_for_action_have_a_step():
     information = [kind for kind in KINDS.values() if kind.severity == "information"]
     assert information and not any(kind.step or kind.recalibrating_helps for kind in information)
@@ -128,7 +134,7 @@ def test_git_gets_no_name_of_a_file_or_group(facts):
     public |= {"classes"} if facts.own_code() != "ambiguous_layout" else set()
     for found in filter(can_occur, examples_of(facts)):
         if any(move.cause == "untrained class" for move in getattr(found, "moves", [])):
-            continue  # whose `because_of` is a class
+            continue  # whose `label` is a class
         secret = found.model_dump_json(exclude=public).replace('accuracy"', 'Smith"')
         secret = json.loads(
             secret.replace("_Smith", "_accuracy").replace('"Smith":0.5', '"accuracy":0.5')

@@ -44,7 +44,7 @@ class Evidence:
     """What proposals are judged by. The rows are in a random order."""
 
     labels: np.ndarray  # (N,) a number for each image's labels; -1 for an unlabelled image
-    classes: np.ndarray  # (N,) the same, but all 0 in a multi-label task
+    classes: np.ndarray  # (N,) the same, but -1 for rare sets of labels in a multi-label task
     sketches: np.ndarray  # (N, SIDE, SIDE)
     colours: np.ndarray  # (N, pixels, 3)
 

@@ -21,6 +21,7 @@ from calitune.dataset.units import INSIDE, rank, shortest
 # A chain of look-alikes is no subject if it has several labels and more images than both of these.
 LONGEST_CHAIN, LONGEST_CHAIN_PROPORTION = 12, 0.05
 PURE = 0.9  # of its images have one label
+COMMON_LABELS = 0.05  # of the images must have a set of labels for it to count as a class
 BY_LOOK, AS_COPIES = "look", "equal pixels"
 
 Files = Mapping[str, FileProperties]  # by id
@@ -120,7 +121,8 @@ def _renamed(name: str, found: str, has_grown: bool) -> str:
 
 def _evidence(entries: Sequence[Entry], files: Files, params: DataParams) -> Evidence:
     labels = pd.factorize(np.array([entry.label or None for entry in entries], object))[0]
-    classes = np.zeros_like(labels) if params.task == "multi" else labels
+    is_class = np.bincount(labels + 1)[labels + 1] >= COMMON_LABELS * len(labels)
+    classes = np.where(is_class, labels, -1) if params.task == "multi" else labels
     return Evidence(labels, classes, *unpack_sketches([files[e.id].sketch for e in entries]))
 
 
