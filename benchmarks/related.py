@@ -69,7 +69,8 @@ def _search(count: int) -> float:
         if row >= count - RELATIVES:
             picture.point(lambda level: 0.7 * level).save(file := io.BytesIO(), "JPEG", quality=60)
             picture = Image.open(file)
-        sketches[row] = picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR).convert("L")
+        small = picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        sketches[row] = np.asarray(small.convert("L"))
     started = time.process_time()
     groups = csgraph.connected_components(look_alikes(sketches, np.arange(count)))[1]
     seconds = time.process_time() - started

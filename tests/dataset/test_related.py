@@ -89,7 +89,7 @@ def held_out():
 def assert_kept_together(truth):
     rows = manifest()
     assert (rows.groupby(rows["id"].map(truth))[["group", "split", "fold"]].nunique() == 1).all(
-        None
+        axis=None
     )
     assert 0.12 <= len(held_out()) / len(rows) <= 0.28
 

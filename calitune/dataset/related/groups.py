@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array, csgraph
+from threadpoolctl import threadpool_limits
 
 from calitune.dataset.entries import Column, Entry, by_key
 from calitune.dataset.params import DataParams
@@ -34,6 +35,8 @@ class Groups:
     near_test: set[str]  # the ids of other images that are related to the user's held-out ones
 
 
+# With more threads, the many small steps of an eigendecomposition crawl on a busy machine.
+@threadpool_limits.wrap(limits=1, user_api="blas")
 def find_groups(
     entries: Sequence[Entry], columns: Sequence[Column], files: Files, params: DataParams
 ) -> Groups:
