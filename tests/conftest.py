@@ -32,8 +32,7 @@ SIDE = 32
 def _on_resnet_18():
     """In this process, `init` and `fit` take ResNet-18. A program that a test starts names it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("calitune.project.default_backbone.DEFAULT_BACKBONE", RESNET_18)
-        patch.setattr("calitune.project.default_backbone.MAX_AUTO_SIZE", 224)
+        patch.setattr("calitune.project.defaults.DEFAULT_BACKBONE", RESNET_18)
         yield
 
 
