@@ -21,6 +21,10 @@ ALONE = (
     "related",
     "many_labels",
     "next_batch",
+    "probe_head",
+    "startup",
+    "scale",
+    "throughput",
 )
 ON_A_TABLE = (
     "training",

@@ -3,23 +3,16 @@
 A loop is the time of `peer.py tuned` as it is: three epochs of ResNet-18 at 64 px.
 """
 
-from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.harness import AS_INIT_WRITES, Options, peer, show
-from calitune.core.errors import CalituneError
-from calitune.network.hub import fetch_weights
-from calitune.planning.race import CANDIDATES
+from benchmarks.harness import Options, peer, show
 
 
 def on_table(scratch: Path, options: Options) -> None:
-    for backbone in CANDIDATES:  # or the first plan would spend its time on downloads
-        with suppress(CalituneError):  # the plan names one that is missing
-            fetch_weights(backbone)
     _, loop = peer("tuned", options.unit, "--flips", "mirror")
     print(f"  a loop takes {loop:.0f} s")
     for loops in options.loops:
-        project = options.project(scratch / str(loops), *AS_INIT_WRITES)
+        project = options.project(scratch / str(loops), as_user=True)
         planning = project.run("calitune", "plan", "--minutes", loops * loop / 60, "--apply")
         running = project.run("dvc", "repro")
         print(planning.stderr, planning.stdout, sep="")

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.shape import Shape
 from calitune.dataset.pixels.images import load_image
 
 SIZES = {"flowers": 128}  # the others are seen at 64 px
@@ -41,7 +42,7 @@ def _extract(folder: Path, table: pd.DataFrame, backbone: str) -> tuple[np.ndarr
     from calitune.network.inference import features_of, fuse_batchnorm
     from calitune.network.params import ModelParams
 
-    preprocessing = Preprocessing(size=SIZES.get(folder.name, 64), fit="squash")
+    preprocessing = Preprocessing(size=Shape.of(SIZES.get(folder.name, 64)), fit="squash")
     info = DatasetInfo(classes=sorted(set(table["label"])), preprocessing=preprocessing)
     model = Classifier.create(ModelParams(backbone=backbone), info, seed=0).place()
     pictures = [load_image(folder / path, preprocessing).pixels for path in table["path"]]

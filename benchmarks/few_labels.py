@@ -62,7 +62,7 @@ def _probes(scratch: Path, table: Path) -> None:
         drawn = everything.take(rows)
         drawn = replace(drawn, rows=drawn.rows.assign(fold=np.arange(len(rows)) % 5))
         pool = Pool(drawn, []).cross_validated()
-        model, validated = solve_probe(blank, features[rows], pool, "auto")
+        model, _, validated = solve_probe(blank, features[rows], pool, "auto")
         calibration = fit_calibration(validated.outputs, targets)
         decisions = decide(calibration, model.card.task, logits_from(model, held_out_features))
         if not decisions.unsure.all():

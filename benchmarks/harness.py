@@ -15,12 +15,9 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from calitune.network.params import DEFAULT_BACKBONE
 from calitune.pipeline.params import apply_overrides
-from calitune.project.default_backbone import MAX_AUTO_SIZE
 
 REPOSITORY = Path(__file__).parents[1]
-AS_INIT_WRITES = (f"model.backbone={DEFAULT_BACKBONE}", f"data.max_auto_size={MAX_AUTO_SIZE}")
 ENVIRONMENT = os.environ | {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "DVC_NO_ANALYTICS": "1",
@@ -74,6 +71,17 @@ class Project:
     """A committed copy of this repository's pipeline, in which nothing has run or is cached."""
 
     root: Path
+    code: Path | None = None  # of a user's project, which holds none
+
+    @classmethod
+    def init(cls, root: Path, source: Path, *overrides: str, code: Path = REPOSITORY) -> "Project":
+        """A user's project instead, with the backbone and the size that `calitune init` takes."""
+        options = [word for override in overrides for word in ("-S", override)]
+        command = "from calitune.cli.main import main; main()"
+        run("python", "-c", command, "init", root, "--data", source, *options, cwd=code)
+        project = cls(root, code)
+        project.run("dvc", "config", "--local", "core.site_cache_dir", root / ".dvc/tmp/site")
+        return project
 
     @classmethod
     def create(
@@ -100,7 +108,7 @@ class Project:
         return project
 
     def run(self, *command: object, **variables: str) -> Finished:
-        return run(*command, cwd=self.root, PYTHONPATH=str(self.root), **variables)
+        return run(*command, cwd=self.root, PYTHONPATH=str(self.code or self.root), **variables)
 
     def set(self, *overrides: str) -> None:
         yaml, path = YAML(), self.root / "params.yaml"
@@ -130,10 +138,13 @@ class Options:
     rivals: Sequence[str]
     overrides: Sequence[str]  # for this checkout alone, and over a benchmark's own
 
-    def project(self, root: Path, *overrides: str, code: Path = REPOSITORY) -> Project:
+    def project(
+        self, root: Path, *overrides: str, code: Path = REPOSITORY, as_user: bool = False
+    ) -> Project:
         table = f"data.table={self.table.name}"
         given = self.overrides if code == REPOSITORY else ()
-        return Project.create(root, self.table.parent, table, *overrides, *given, code=code)
+        make = Project.init if as_user else Project.create
+        return make(root, self.table.parent, table, *overrides, *given, code=code)
 
 
 def last_release(folder: Path, commit: str = "fe702c3") -> Path:

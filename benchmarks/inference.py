@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.harness import fastest, show
 from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.shape import Shape
 from calitune.network.classifier import Classifier
 from calitune.network.device import choose_device
 from calitune.network.inference import fuse_batchnorm, logits_of
@@ -21,7 +22,7 @@ def main(scratch: Path) -> None:
 
 @torch.no_grad()
 def _compare(size: int, count: int, eager_batch: int, least: float) -> None:
-    preprocessing = Preprocessing(size=size, fit="squash")
+    preprocessing = Preprocessing(size=Shape.of(size), fit="squash")
     info = DatasetInfo(classes=list("0123456789"), preprocessing=preprocessing)
     model = Classifier.create(ModelParams(), info, seed=0)
     for parameter in model.head.parameters():

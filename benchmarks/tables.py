@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.harness import read_rows, write_rows
 from calitune.dataset.public import write_digits
 
@@ -27,3 +29,13 @@ def digits(folder: Path) -> Path:
     rows = [(f.as_posix(), f.parent.name, splits[i % len(splits)]) for i, f in enumerate(files)]
     write_rows(folder / "table.csv", rows)
     return folder / "table.csv"
+
+
+def simulated(file: Path, count: int, classes: int) -> Path:
+    """An .npz file of 32 px pictures: each class has a pattern, which noise partly hides."""
+    random, labels = np.random.default_rng(count), np.arange(count) % classes
+    patterns = np.random.default_rng(0).integers(96, size=(classes, 4, 4, 3), dtype=np.uint8)
+    noise = random.integers(160, size=(count, 16, 16, 3), dtype=np.uint8)
+    coarse = patterns.repeat(4, 1).repeat(4, 2)[labels] + noise
+    np.savez(file, images=coarse.repeat(2, 1).repeat(2, 2), labels=labels)
+    return file

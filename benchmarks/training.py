@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 from tabulate import tabulate
 
-from benchmarks.harness import AS_INIT_WRITES, REPOSITORY, Options, Project, last_release, peer
+from benchmarks.harness import REPOSITORY, Options, Project, last_release, peer
 
 RIVALS = {
     "probe": "The probe alone",
@@ -65,11 +65,11 @@ class Contest:
     def run(self, name: str) -> Figures:
         match name:
             case "defaults":
-                return self._calitune(name, *AS_INIT_WRITES)
+                return self._calitune(name)
             case "probe":
-                return self._calitune(name, *AS_INIT_WRITES, "finetune.epochs=0")
+                return self._calitune(name, "finetune.epochs=0")
             case "released":
-                return self._calitune(name, *AS_INIT_WRITES, code=last_release(self.folder))
+                return self._calitune(name, code=last_release(self.folder))
             case _:
                 return self._peer(name)
 
@@ -83,7 +83,9 @@ class Contest:
 
     def _calitune(self, name: str, *overrides: str, code: Path = REPOSITORY) -> Figures:
         root = self.folder / name
-        project = self.options.project(root, f"seed={self.seed}", *overrides, code=code)
+        project = self.options.project(
+            root, f"seed={self.seed}", *overrides, code=code, as_user=True
+        )
         seconds, scores = project.run("dvc", "repro").seconds, project.held_out()
         details = project.json("metrics/details.json")
         perfect = details["regimes"][details["bundled"]]["test"]["ece_floor_after"]

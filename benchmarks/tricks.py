@@ -10,13 +10,14 @@ import torch
 
 from benchmarks.harness import fastest, run, show
 from calitune.core.dataset import DatasetInfo, Preprocessing
+from calitune.core.shape import Shape
 from calitune.network.classifier import Classifier
 from calitune.network.cpu_kernels import has_slow_matrix_products, use_faster_kernels
 from calitune.network.device import has_bfloat16
 from calitune.network.inference import batch_size, features_of, fuse_batchnorm, noise
 from calitune.network.params import RESNET_18, ModelParams
 
-SIZE = 64
+SIZE = Shape(64, 64)
 SPARE = "from calitune.core.startup import spare_garbage_collection as spare; spare(); "
 KEEP = "from calitune.core.startup import keep_freed_memory as keep; keep(); "
 FEATURES = "from benchmarks.tricks import extract_features; extract_features()"
@@ -74,11 +75,11 @@ def _compare(
 
 def _step(model: Classifier, images: int, bfloat16: bool) -> None:
     with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-        logits = model(torch.randint(256, (images, SIZE, SIZE, 3)))
+        logits = model(torch.randint(256, (images, *SIZE, 3)))
     logits.float().sum().backward()
     model.zero_grad()
 
 
 @torch.no_grad()
 def _infer(model: Classifier) -> None:
-    model(torch.randint(256, (batch_size(SIZE, model.device), SIZE, SIZE, 3)))
+    model(torch.randint(256, (batch_size(SIZE, model.device), *SIZE, 3)))

@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.pool import Pool
+from calitune.core.shape import Shape
 from calitune.core.split import Split
 from calitune.finetune.batchnorm import estimate_statistics
 from calitune.finetune.loop import train
@@ -61,7 +62,7 @@ NAMES = [
     *(f"torchvision:{name}" for name in TORCHVISION.split()),
     *(f"hf:{name}" for name in TRANSFORMERS),
 ]
-SIZE = 64
+SIZE = Shape(64, 64)
 LIMIT = 600  # seconds for one architecture
 
 
@@ -76,7 +77,7 @@ def check(name: str, onnx: bool) -> None:
         for norm in norms:
             torch.nn.init.ones_(norm.weight)
         estimate_statistics(blank, norms, torch.from_numpy(np.asarray(pool.split.images)))
-        probe, _ = solve_probe(blank, pool_features(blank, pool), pool, "all")
+        probe, *_ = solve_probe(blank, pool_features(blank, pool), pool, "all")
         assert len(probe.widths) == len(probe.stages()) - 1 > 2, "a backbone stage has no features"
 
         settings = FinetuneParams(epochs=1, bn_policy="frozen_stats", precision="float32")
@@ -95,7 +96,7 @@ def check(name: str, onnx: bool) -> None:
 
 
 def _noise(seed: int) -> Split:
-    images = np.random.default_rng(seed).integers(256, size=(4, SIZE, SIZE, 3), dtype=np.uint8)
+    images = np.random.default_rng(seed).integers(256, size=(4, *SIZE, 3), dtype=np.uint8)
     images[1::2] //= 2  # the second class is darker
     return Split(images, np.arange(4) % 2, pd.DataFrame({"id": [f"{seed}/{i}" for i in range(4)]}))
 

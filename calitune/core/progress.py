@@ -12,6 +12,7 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+COUNTER = "{desc}: {n} steps in {elapsed}"
 QUICK = 3  # seconds; work that ends sooner gets no bar
 
 _stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
@@ -34,14 +35,16 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def steps(label: str, total: int, done: int = 0) -> Iterator[Callable[[], object]]:
-    """Yield a function to call after each of `total` steps."""
+def steps(
+    label: str | None, total: int | None = None, done: int = 0
+) -> Iterator[Callable[[], object]]:
+    """Yield a function to call after each step. Without a `total`, steps are only counted."""
     with tqdm(
         desc=label,
         total=total,
         initial=done,
-        disable=_stream.get() is None,
-        bar_format=BAR,
+        disable=label is None or _stream.get() is None,
+        bar_format=COUNTER if total is None else BAR,
         delay=QUICK,
         mininterval=1,
         leave=False,

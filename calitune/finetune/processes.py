@@ -29,7 +29,8 @@ def joined(is_own_program: bool = True) -> Iterator[None]:
         )
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows has none
+    distributed.init_process_group("nccl" if has_nccl else "gloo")
     _is_joined.set(True)
     try:
         with nullcontext() if is_first() else progress.shown(None):

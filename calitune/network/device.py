@@ -5,7 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,30 +33,50 @@ def choose_device() -> torch.device:
     }
     available = [name for name, present in devices.items() if present]
     asked_for = os.environ.get("CALITUNE_DEVICE", "").lower()
-    name = asked_for or available[0]
-    if name not in available:
-        raise CalituneError(f"CALITUNE_DEVICE is {name}; this machine has {', '.join(available)}.")
+    name, _, number = (asked_for or available[0]).partition(":")
+    if name not in available or (number and not number.isdecimal()):
+        has = ", ".join(available)
+        raise CalituneError(f"CALITUNE_DEVICE is {asked_for}; this machine has {has}.")
     if name != "cuda":
         return torch.device(name)
-    device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
-    if not (fault := _too_old(device)):
+    # Under torchrun, the processes take consecutive GPUs.
+    index, count = (
+        int(number or 0) + int(os.environ.get("LOCAL_RANK", 0)),
+        torch.cuda.device_count(),
+    )
+    if index >= count:
+        raise CalituneError(
+            f"this process needs GPU {index}, counting from 0, and the machine has {count}. "
+            "Check CALITUNE_DEVICE, and give torchrun at most one process per GPU."
+        )
+    device = torch.device(name, index)
+    if not (fault := _unsupported(device)):
         return device
     if asked_for:
-        raise CalituneError(f"CALITUNE_DEVICE is cuda, but {fault}")
+        raise CalituneError(f"CALITUNE_DEVICE is {asked_for}, but {fault}")
     warnings.warn(f"calitune uses the CPU, because {fault}", stacklevel=1)  # from here, so once
     return torch.device("cpu")
 
 
-def _too_old(device: torch.device) -> str | None:
+def _unsupported(device: torch.device) -> str | None:
     """Why this build of PyTorch cannot run on the GPU, which it still calls available, or None."""
-    built_for = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    oldest = divmod(min(map(int, built_for), default=0), 10)  # a ROCm build lists none
+    listed = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    built_for = [(kind, divmod(int(number), 10)) for kind, number in listed]  # none under ROCm
     own = torch.cuda.get_device_capability(device)
-    if own >= oldest:
+    # Compiled kernels (sm) run on later cards of one generation, and PTX (compute) on any later.
+    if not built_for or any(
+        built <= own and (kind == "compute" or built[0] == own[0]) for kind, built in built_for
+    ):
         return None
+    oldest = min(built for _, built in built_for)
+    lack = (
+        f"needs {oldest[0]}.{oldest[1]} or more. One for an older"
+        if own < oldest
+        else "has no kernels for it. One for a newer"
+    )
     return (
         f"{torch.cuda.get_device_name(device)} has compute capability {own[0]}.{own[1]}, and this "
-        f"build of PyTorch needs {oldest[0]}.{oldest[1]} or more. One for an older CUDA may run it."
+        f"build of PyTorch {lack} CUDA may run it."
     )
 
 
@@ -156,6 +176,7 @@ class _OpenBlocks:
 
 
 _open_blocks = _OpenBlocks()
+_apple_gpu = threading.RLock()  # two threads at once can abort the process (pytorch/pytorch#197805)
 
 
 @contextmanager
@@ -163,11 +184,16 @@ def exact_kernels(device: torch.device, deterministic: bool = True) -> Iterator[
     """On CUDA: no TF32, so that logits match the CPU's, and if asked, deterministic kernels.
 
     An operation that has no such kernel still runs, and PyTorch warns of it by name.
+    On an Apple GPU, one thread at a time enters the block.
     """
     need = FULL_PRECISION
     if deterministic:
         need = REPEATABLE_GRADIENTS if torch.is_grad_enabled() else REPEATABLE
-    with _open_blocks.block(need) if device.type == "cuda" else nullcontext():
+    guards: dict[str, AbstractContextManager] = {
+        "cuda": _open_blocks.block(need),
+        "mps": _apple_gpu,
+    }
+    with guards.get(device.type, nullcontext()):
         yield
 
 

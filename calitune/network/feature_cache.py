@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from calitune.core import progress
 from calitune.core.cache import Cache
 from calitune.core.fingerprints import code_digest
 from calitune.core.outputs import Outputs
@@ -17,9 +16,17 @@ from calitune.core.progress import Stopwatch
 from calitune.core.shape import Shape
 from calitune.core.split import Pictures, Split, content_of
 from calitune.network.classifier import Classifier
-from calitune.network.inference import batch_size, features_of, fuse_batchnorm, logits_from, noise
+from calitune.network.inference import (
+    batch_size,
+    features_of,
+    fuse_batchnorm,
+    in_parts,
+    logits_from,
+    noise,
+)
 
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")
+QUICK_ON_CUDA = 128**2  # pixels, up to which a GPU extracts features faster than files are written
 LARGEST_BATCH = 64  # since a single new image costs a whole batch
 
 
@@ -35,9 +42,9 @@ def frozen_features(
     A `stopwatch` gains the seconds that the cache saved, so that runs' costs can be compared.
     """
     features = np.empty((len(images), sum(model.widths)), np.float32)
-    if folder is None:
-        for row, values in _extracted(fuse_batchnorm(model), images, range(len(images)), label):
-            features[row] = values
+    if folder is None or (model.device.type == "cuda" and model.size.area <= QUICK_ON_CUDA):
+        for rows, values in _extracted(fuse_batchnorm(model), images, range(len(images)), label):
+            features[rows] = values
         return features
 
     cache, extractor = Cache(folder), extractor_digest(model)
@@ -55,10 +62,10 @@ def frozen_features(
         fast, step, extraction = fuse_batchnorm(model), _batch_size(model), Stopwatch()
         may_keep = seconds_per_image or _is_batch_invariant(fast, Shape.of(images[0].shape))
         with extraction.running():
-            for row, values in _extracted(fast, images, missing, label):
-                features[row] = values
-                if may_keep:
-                    cache.save(names[row], values.tobytes())
+            for rows, values in _extracted(fast, images, missing, label):
+                features[rows] = values
+                for row in rows if may_keep else ():
+                    cache.save(names[row], features[row].tobytes())
         if may_keep and not seconds_per_image:
             with_repeats = step * math.ceil(len(missing) / step)
             cache.save(extractor, str(extraction.seconds / with_repeats).encode())
@@ -77,14 +84,12 @@ def apply_model(
 
 def _extracted(
     model: Classifier, images: Pictures, rows: Sequence[int], label: str
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Each row and its features. The last batch is padded, since its size picks the kernels."""
+) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+    """Some rows and their features. The last batch is padded, since its size picks the kernels."""
     step = _batch_size(model)
-    starts = range(0, len(rows), step)
-    for start in progress.track(starts, label, len(starts)):
-        batch = rows[start : start + step]
-        filled = [images[row] for row in np.resize(batch, step)]
-        yield from zip(batch, features_of(model, filled), strict=False)
+    padded = [images[row] for row in np.resize(rows, step * math.ceil(len(rows) / step))]
+    for part, values in in_parts(model, model.embed, padded, step, label):
+        yield rows[part], values[: len(rows[part])]
 
 
 def _batch_size(model: Classifier) -> int:

@@ -17,6 +17,8 @@ from calitune.network.device import exact_kernels, send, with_gradients
 from calitune.network.norms import activation_of
 from calitune.network.taps import hooked
 
+BATCHES_PER_PART = 16
+
 
 def batch_size(size: Shape, device: torch.device) -> int:
     """Images per inference batch: on a CPU, about as many as keep the activations in cache."""
@@ -36,17 +38,37 @@ def in_batches(
     label: str | None = None,
 ) -> np.ndarray:
     """Apply `function` to batches of `images`, with `model` in eval mode. `label` names a bar."""
-    step = batch_size(model.size, model.device)
-    starts = range(0, len(images), step)
     result = np.empty(0)
-    with _evaluating(model):
-        for start in progress.track(starts, label, len(starts)) if label else starts:
-            pictures = send(np.asarray(images[start : start + step]), model.device)
-            values = function(pictures).float().cpu().numpy()
-            if start == 0:
-                result = np.empty((len(images), *values.shape[1:]), np.float32)
-            result[start : start + step] = values
+    step = batch_size(model.size, model.device)
+    for rows, values in in_parts(model, function, images, step, label):
+        if rows.start == 0:
+            result = np.empty((len(images), *values.shape[1:]), np.float32)
+        result[rows] = values
     return result
+
+
+def in_parts(
+    model: Classifier,
+    function: Callable[[Tensor], Tensor],
+    images: Pictures,
+    step: int,
+    label: str | None = None,
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """As `in_batches`, with batches of `step`, giving each part's rows and values in turn.
+
+    A part has many batches, since copying values from a GPU makes the host wait for it.
+    """
+    starts = range(0, len(images), step)
+    with progress.steps(label, len(starts)) as advance:
+        for first in range(0, len(starts), BATCHES_PER_PART):
+            part, values = starts[first : first + BATCHES_PER_PART], []
+            with _evaluating(model):
+                for start in part:
+                    pictures = send(np.asarray(images[start : start + step]), model.device)
+                    values.append(function(pictures).float())
+                    advance()
+                on_host = torch.cat(values).cpu().numpy()
+            yield slice(part.start, part.start + len(on_host)), on_host
 
 
 def logits_of(model: Classifier, images: Pictures) -> np.ndarray:

@@ -18,7 +18,14 @@ from calitune.network.classifier import Classifier
 from calitune.network.device import with_gradients
 from calitune.network.feature_cache import frozen_features
 from calitune.network.heads import Standardise
-from calitune.probe.logistic import Head, Solver, Validated, best_penalty, standardisation
+from calitune.probe.logistic import (
+    FIRST_TRIED,
+    Head,
+    Solver,
+    Validated,
+    best_penalty,
+    standardisation,
+)
 
 # The standard deviation of the head's standardised inputs. Adam moves every weight by about the
 # learning rate, so at a deviation of 1 a rate that suits the backbone would destabilise the head.
@@ -96,10 +103,11 @@ def solve_probe(
         means = features[:, np.r_[*map(slice, starts, starts + plain.widths)]]
         candidates = {f"{choice} mean": (plain, means) for choice in choices}
         candidates[f"{choices[-1]} mean_max"] = blank, features
-    tried = {}
+    tried, first = {}, FIRST_TRIED
     for name, (model, own) in candidates.items():
         model = _on_stages(model, name.split()[0], own[pool.training])
-        tried[name] = model, own, best_penalty(head_inputs(model, own), pool, model.card.task)
+        best = best_penalty(head_inputs(model, own), pool, model.card.task, first=first)
+        tried[name], first = (model, own, best), best.inverse_penalty
     model, own, best = min(tried.values(), key=lambda trial: trial[2].nll)
     if len(tried) > 1:
         losses = ", ".join(f"{name} {trial.nll:.3f}" for name, (*_, trial) in tried.items())

@@ -6,6 +6,7 @@ ones do. They have no public name. The meta device does, but it lets CPU tensors
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
 from calitune.finetune import loop, processes
 from calitune.network import classifier
-from calitune.network.device import choose_device, exact_kernels
+from calitune.network.device import _apple_gpu, choose_device, exact_kernels
 from calitune.network.feature_cache import apply_model
 from calitune.network.norms import swap_in_groupnorm
 from calitune.probe.probe import train_probe
@@ -170,6 +171,7 @@ def card(monkeypatch):
     def card(capability, built_for):
         monkeypatch.delenv("CALITUNE_DEVICE")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
         monkeypatch.setattr(torch.cuda, "get_arch_list", built_for.split)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "GTX 1080")
@@ -194,6 +196,43 @@ def test_a_gpu_that_is_too_old_gives_the_cpu_and_the_reason(card, monkeypatch):
     monkeypatch.setenv("CALITUNE_DEVICE", "cuda")
     with pytest.raises(CalituneError, match=reason):
         choose_device()
+
+
+def test_a_gpu_that_is_too_new_gives_the_cpu(card):
+    card((12, 0), "sm_75 sm_90")
+    with pytest.warns(UserWarning, match="newer CUDA"):
+        assert choose_device().type == "cpu"
+
+
+def test_a_gpu_is_chosen_by_number_and_one_that_is_not_there_is_refused(card, monkeypatch):
+    card((9, 0), "sm_90")
+    monkeypatch.setenv("CALITUNE_DEVICE", "cuda:1")
+    assert choose_device() == torch.device("cuda", 1)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.raises(CalituneError, match=r"needs GPU 2.* has 2"):
+        choose_device()
+    monkeypatch.setenv("CALITUNE_DEVICE", "cuda:first")
+    with pytest.raises(CalituneError, match="cuda:first"):
+        choose_device()
+
+
+@pytest.mark.parametrize(("has_nccl", "expected"), [(True, "nccl"), (False, "gloo")])
+def test_gpus_without_nccl_talk_over_gloo(card, monkeypatch, has_nccl, expected):
+    card((9, 0), "sm_90")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "set_device", Mock())
+    distributed = Mock(**{"is_nccl_available.return_value": has_nccl})
+    monkeypatch.setattr(processes, "distributed", distributed)
+    with processes.joined():
+        distributed.init_process_group.assert_called_once_with(expected)
+
+
+def test_one_thread_at_a_time_uses_an_apple_gpu():
+    with ThreadPoolExecutor(1) as other:
+        with exact_kernels(torch.device("mps")):
+            assert not other.submit(_apple_gpu.acquire, blocking=False).result()
+        assert other.submit(_apple_gpu.acquire, blocking=False).result()
+        other.submit(_apple_gpu.release)
 
 
 def test_on_an_apple_gpu_weights_and_images_stay_contiguous(tiny, monkeypatch):
