@@ -53,7 +53,7 @@ stages:
            data/features/finetune/test.npy]
 
   calibrate:
-    desc: Fit the temperature and the thresholds on validation alone, and bundle the model that ships
+    desc: Fit the temperature and thresholds on validation alone, and bundle the model that ships
     cmd: python -m stages.calibrate
     deps: [data/prepared/train, data/prepared/val, data/prepared/dataset.json, models/probe/model,
            data/logits/probe/val.npz, data/features/probe/pool.npy, models/finetune/model,
@@ -82,8 +82,9 @@ stages:
            metrics/plots/reliability.csv: {cache: false}, data/audit/audit.json,
            data/audit/copies.json, data/audit/facts.json, models/finetune/diagnosis.json,
            data/predictions.csv, metrics/images.csv: {cache: false}]
-    plots: [metrics/plots/confusion.csv: {cache: false, template: confusion, x: predicted, y: actual},
-            metrics/plots/coverage.csv: {cache: false, x: decided, y: accuracy}]
+    plots:
+      - metrics/plots/confusion.csv: {cache: false, template: confusion, x: predicted, y: actual}
+      - metrics/plots/coverage.csv: {cache: false, x: decided, y: accuracy}
 
   report:
     desc: Write the offline report

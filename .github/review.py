@@ -19,6 +19,7 @@ import yaml
 
 LOCK = Path("dvc.lock")
 IMAGES = Path("metrics/images.csv")
+DETAILS = Path("metrics/details.json")
 FEWEST, RESAMPLES = 10, 1000
 SUMMARY = str(Path("metrics/summary.json"))
 ABSENT = ("deleted", "not in cache")  # as every cached output is, in a fresh clone
@@ -213,6 +214,12 @@ def verdict(old: list[dict[str, str]], new: list[dict[str, str]]) -> str:
     )
 
 
+def scored_as(revision: str | None) -> int:
+    """The number of labels that a multi-label NLL is the mean of; 0 for a single-label task."""
+    details = json.loads(text_of(DETAILS, revision) or "{}")
+    return len(details["classes"]) if details.get("task_name") == "multi" else 0
+
+
 def what_ships(metrics: dict[str, Any]) -> str:
     if not (change := metrics.get(SUMMARY, {}).get("bundled")) or None in change.values():
         return ""
@@ -239,8 +246,11 @@ def shipped_first(change: tuple[str, Any]) -> tuple[bool, bool, str]:
 def main(revision: str = "main") -> None:
     base = output("git", "rev-parse", "--short", "--verify", revision)
     metrics = diff("metrics", base)
-    sides = (images_of(text_of(IMAGES, side)) for side in (base, None))
-    print(f"{verdict(*sides)}{what_ships(metrics)}\n\n{staleness(base)}")
+    sides = [images_of(text_of(IMAGES, side)) for side in (base, None)]
+    answer = verdict(*sides)
+    if all(sides) and scored_as(base) != scored_as(None):
+        answer = "**No verdict:** the task or its number of labels changed, and so NLL's meaning."
+    print(f"{answer}{what_ships(metrics)}\n\n{staleness(base)}")
     print(f"\n### Metrics\n\n{other_images(metrics)}{table(metrics)}")
     print(f"\n### Parameters\n\n{table(diff('params', base))}")
 

@@ -21,7 +21,7 @@ from pydantic import JsonValue
 from calitune.bundle import INDEX
 from calitune.core import paths, progress
 from calitune.core.callers import FitCaller, advising
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import AnyFacts
 from calitune.core.files import (
     ignore_itself,
@@ -36,13 +36,16 @@ from calitune.core.records import read
 from calitune.core.tables import from_spreadsheet
 from calitune.core.user_files import hide_from_git
 from calitune.core.workspace import Workspace
+from calitune.dataset.census import Census
+from calitune.dataset.entries import by_key
+from calitune.dataset.walk import EXCLUDED
 from calitune.evaluation.stored import Evaluation
 from calitune.pipeline.params import Params, parse_params
 from calitune.pipeline.stage import main_of, stage_names
 from calitune.planning.plan import Budget, make_plan
 from calitune.prediction.predictor import Predictor
 from calitune.project.defaults import choose_backbone, choose_size
-from calitune.reporting.findings import Finding, worded
+from calitune.reporting.findings import Finding, as_lines, worded
 from calitune.reporting.terminal import answer_text
 
 AnyPath = str | os.PathLike[str]
@@ -137,16 +140,32 @@ def fit(
         summary = read_json(workspace / paths.SUMMARY)
         findings = read(list[AnyFacts], workspace / paths.FACTS)
         answer = answer_text(Evaluation.load(workspace / paths.DETAILS), findings)
-        answer = "\n".join([answer, *said])
-        texts = dict.fromkeys(["id", "split", "truth", "path", "label"], from_spreadsheet)
-        predictions = pd.read_csv(workspace / paths.PREDICTIONS, converters=texts)
+        about_data = _about_the_data(Census.load(workspace / paths.CENSUS))
+        answer, messages = "\n".join([answer, *about_data, *said]), worded(findings)
+        predictions = _read_predictions(workspace / paths.PREDICTIONS)
         kept = _publish(workspace, out)
     if kept:
         warnings.warn(kept, stacklevel=2)
     bundle, report = out / paths.BUNDLE.name, out / paths.REPORT.name
     return FitResult(
-        summary, worded(findings), params, bundle, report, Predictor(bundle), answer, predictions
+        summary, messages, params, bundle, report, Predictor(bundle), answer, predictions
     )
+
+
+def _about_the_data(census: Census) -> list[str]:
+    """The findings that `prepare` prints, and the files that it left out unasked."""
+    lines = as_lines(census.findings).splitlines()
+    for why, ids in by_key((file.reason, file.id) for file in census.skipped).items():
+        if why != EXCLUDED:
+            lines.append(f"Skipped {len(ids):,} ({why}): {abridge(ids, 5)}")
+    return lines
+
+
+def _read_predictions(path: Path) -> pd.DataFrame:
+    """Ids and classes stay text, also those such as 007 and NA."""
+    texts = dict.fromkeys(["id", "split", "truth", "path", "label"], from_spreadsheet)
+    table = pd.read_csv(path, converters=texts, na_filter=False, encoding_errors="surrogateescape")
+    return table.rename(columns=from_spreadsheet)
 
 
 def _corrections(given: AnyPath | pd.DataFrame | None) -> Path | pd.DataFrame | None:

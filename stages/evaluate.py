@@ -28,6 +28,7 @@ from calitune.evaluation import ranking
 from calitune.evaluation.run import evaluate_run
 from calitune.familiarity.drift import Drift
 from calitune.finetune.stored import Changes
+from calitune.pipeline.history import missing_images
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.reporting import metric_files
@@ -73,6 +74,7 @@ def main(params: Params, workspace: Workspace) -> None:
     write_text(workspace / paths.RELIABILITY_PLOT, metric_files.reliability_csv(evaluation))
     write_by_image(workspace, bundle, odd)
     progress.say(details_text(evaluation, findings))
+    progress.say(missing_images(workspace))  # again, since DVC may have restored `prepare`
 
 
 def check_labels(workspace: Workspace) -> list[Facts]:

@@ -11,7 +11,7 @@ from calitune.core.workspace import Workspace
 from calitune.dataset.census import Census
 from calitune.evaluation.stored import Evaluation
 from calitune.network.overlays import Heatmaps
-from calitune.pipeline.history import last_commit, missing_images
+from calitune.pipeline.history import last_commit
 from calitune.pipeline.params import Params
 from calitune.pipeline.stage import run_stage
 from calitune.reporting.page import Contents, render
@@ -39,7 +39,6 @@ def main(params: Params, workspace: Workspace) -> None:
     )
     write_text(workspace / paths.REPORT, render(run))
     progress.say(f"\n{closing_text(evaluation, run.findings)}")
-    progress.say(missing_images(workspace))
 
 
 if __name__ == "__main__":

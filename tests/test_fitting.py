@@ -71,8 +71,12 @@ def test_held_out_labels_change_nothing_under_folds_and_the_caller_is_untouched(
     assert second.summary["probe"]["val"] == first.summary["probe"]["val"]
     assert second.summary["probe"]["test"] != first.summary["probe"]["test"]
     assert "&lt;html" in first._repr_html_() and "<script" not in first._repr_html_()
-    assert str(first).startswith("first: 3 classes") and len(str(first).splitlines()) <= 9
-    assert "of the 30 held-out images have a relative" in str(first).splitlines()[2]
+    assert str(first).startswith("first: 3 classes")
+    opening, about_data, _ = str(first).partition("open it in a browser.")
+    assert about_data and len(opening.splitlines()) <= 12
+    assert "of the 30 held-out images have a relative" in opening.splitlines()[3]
+    assert not any("dvc " in finding.message for finding in first.findings)
+    assert first.summary["model"] == second.summary["model"] == first.predictor.model
     assert "calitune.fit(frame, " in str(first) and "dvc " not in str(first)
 
 
@@ -215,6 +219,32 @@ def test_dotted_and_nested_parameters_both_hold(frame, tmp_path):
     assert (stored["size"], stored["fit"]) == (32, "pad")
     with pytest.raises(calitune.CalituneError, match=r"data\.image_size is given twice"):
         calitune.fit(frame, tmp_path, QUICK | {"data": {"image_size": 48}})
+
+
+def test_a_notebook_gets_the_predictions_the_figures_and_what_was_left_out(frame, tmp_path):
+    named = frame.assign(label=frame["label"].map({0: "NA", 1: "=1+1", 2: "007"}))
+    lost = pd.DataFrame({"path": [tmp_path / "lost.png"], "label": "NA", "split": "train"})
+    options = {"data.skip_unreadable": True, "data.group_by": "none"}
+    result = calitune.fit(pd.concat([named, lost]), tmp_path / "out", QUICK | options)
+    assert "Skipped 1 (" in str(result) and "lost.png" in str(result)
+
+    table, classes = result.predictions, result.predictor.classes
+    assert [*table] == ["id", "split", "truth", "path", "label", "confidence", "refer", *classes]
+    held_out = named[90:].sort_values("path", key=lambda paths: paths.map(str))
+    test = table[table["split"] == "test"].sort_values("id")
+    predicted = list(result.predictor.predict(held_out))
+    assert list(test["truth"]) == list(held_out["label"]) and set(table["split"]) == {"val", "test"}
+    assert [*zip(test["label"], test["refer"], strict=True)] == [
+        (p.label, p.refer) for p in predicted
+    ]
+    np.testing.assert_allclose(
+        test[classes], [[*p.probabilities.values()] for p in predicted], atol=1e-4
+    )
+
+    figures = calitune.evaluate(result.bundle, named, {"data.group_by": "none"})
+    assert (figures["seen"], figures["rows"], figures["model"]) == (90, 30, result.summary["model"])
+    assert figures["accuracy"] == pytest.approx((test["truth"] == test["label"]).mean(), abs=1e-6)
+    assert dir(calitune) == sorted(calitune.__all__)
 
 
 def test_a_list_may_be_an_array_or_a_frames_columns(frame, tmp_path):

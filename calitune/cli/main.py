@@ -13,6 +13,7 @@ from calitune.cli.serve import serve
 from calitune.core import progress
 from calitune.core.errors import plain_errors
 from calitune.core.startup import begin_process
+from calitune.pipeline.streams import print_as_utf8
 from calitune.version import VERSION
 
 app = typer.Typer(
@@ -49,6 +50,7 @@ def _options(
 
 def main() -> None:
     begin_process()
+    print_as_utf8()
     # Standard output is for results, which may be JSON.
     with plain_errors(), progress.shown(sys.stderr):
         app()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,9 @@ from calitune.evaluation.shipped import DecidedRows
 from calitune.evaluation.stored import Comparison
 from calitune.proportions import ALPHA, numbered
 
+Verdict = Literal["better", "worse", "cannot tell", "the same", "a trade-off", "not comparable"]
+
+SAME_NLL = 2e-6  # the rounding of metrics/images.csv
 KEY = ["picture", "label"]  # an image whose label was changed is another one to judge
 COLUMNS = [*KEY, "split", "group", "nll", "right", "referred", "missed"]
 
@@ -77,11 +81,31 @@ def shared(runs: Sequence[pd.DataFrame]) -> list[pd.DataFrame] | None:
     return [table.loc[common].reset_index() for table in tables]
 
 
-def by_nll(new: pd.DataFrame, old: pd.DataFrame, runs: int = 1) -> Comparison:
-    """Of two `shared` tables. Several `runs` share the error rate of one test (Bonferroni)."""
+def judge(new: pd.DataFrame, old: pd.DataFrame, runs: int = 1) -> tuple[Verdict, Comparison]:
+    """The verdict on two `shared` tables, and the paired test of their NLLs.
+
+    Several `runs` share the error rate of one test (Bonferroni). Where the NLLs are equal, there is
+    one model, and the side that refers and misses less is better.
+    """
     groups = min((each["group"].to_numpy() for each in (old, new)), key=lambda g: len(set(g)))
     after, before = (each["nll"].to_numpy(float) for each in (new, old))
-    return compare(after, before, groups, higher_is_better=False, alpha=ALPHA / runs)
+    is_one_model = np.allclose(after, before, rtol=0, atol=SAME_NLL)
+    after = before if is_one_model else after
+    comparison = compare(after, before, groups, higher_is_better=False, alpha=ALPHA / runs)
+    if not is_one_model:
+        return comparison.verdict, comparison
+    changes = np.subtract(_costs(new), _costs(old))
+    if changes.max() > 0:
+        return "a trade-off" if changes.min() < 0 else "worse", comparison
+    if changes.any():
+        return "better", comparison
+    return "the same" if (new["right"] == old["right"]).all() else "a trade-off", comparison
+
+
+def _costs(table: pd.DataFrame) -> tuple[float, float, float]:
+    """The proportions referred, missed in the worst class, and wrongly decided."""
+    wrong = (table["right"] == 0) & (table["referred"] == 0)
+    return table["referred"].mean(), most_missed(table), wrong.mean()
 
 
 def most_missed(table: pd.DataFrame) -> float:

@@ -18,6 +18,14 @@ OLD_BEHAVIOUR: dict[str, dict[str, object]] = {
     "0.3.0": {"data.split_by": "name", "model.self_training": False},
     "0.4.0": {"data.keep_shape": False, "data.split_by": "content", "model.pooling": "mean"},
 }
+# The parameters that change its results on purpose, and what `upgrade` says when it adds them.
+NEW_BEHAVIOUR = {
+    "data.group_by": "your splits may change, since related images now stay together. To keep the "
+    "old ones, set data.group_by to none before `dvc repro`. The guide to upgrading has the "
+    "exceptions, such as a Roboflow export.",
+    "decision.max_missed": "more images may be referred, since the misses of each class are now "
+    "bounded. To drop that bound, set decision.max_missed to null.",
+}
 ADDED_FILES = {"corrections.csv": "0.2.0", "data/unlabelled/README.md": "0.3.0"}
 
 # Up to 0.3.0, a project had copies of the stages' scripts, and more stages.

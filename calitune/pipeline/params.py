@@ -1,5 +1,6 @@
 """All sections of params.yaml together: reading the file, and errors that name a key."""
 
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,6 +20,8 @@ from calitune.finetune.params import FinetuneParams
 from calitune.network.params import ModelParams
 
 REMOTE = "remote://"
+# A value such as | or a comma, which YAML would take for its own syntax.
+SIGNS = re.compile(r"""[^\w'"\[\]{}~]+""")
 
 
 class Params(Section):
@@ -86,7 +89,8 @@ def read_yaml(content: bytes | str) -> Any:
         raise ValueError(str(error)) from None
 
 
-def load_params(path: Path, overrides: Sequence[str] = ()) -> Params:
+def load_params(path: Path, overrides: Sequence[str] = (), needs_images: bool = False) -> Params:
+    """The parameters, with each remote://NAME replaced by its folder."""
     try:
         values = read_yaml(path.read_bytes())
     except FileNotFoundError:
@@ -94,7 +98,8 @@ def load_params(path: Path, overrides: Sequence[str] = ()) -> Params:
     except ValueError as error:
         raise CalituneError(f"{path} is not valid YAML: {error}") from None
     params = parse_params(apply_overrides(own_sections(values), overrides))
-    places = {key: resolved(getattr(params.data, key)) for key in ("source", "unlabelled")}
+    keys = "source", "unlabelled"
+    places = {key: _resolved(getattr(params.data, key), needs_images) for key in keys}
     return params.model_copy(update={"data": params.data.model_copy(update=places)})
 
 
@@ -113,7 +118,7 @@ def own_sections(values: Any) -> Any:
     return {name: value for name, value in values.items() if is_ours(str(name))}
 
 
-def resolved(place: str | None) -> str | None:
+def _resolved(place: str | None, must_exist: bool) -> str | None:
     """A path for DVC's remote://NAME/PATH, whose folder each clone can set for itself."""
     if not place or not place.startswith(REMOTE):
         return place
@@ -121,7 +126,7 @@ def resolved(place: str | None) -> str | None:
 
     name, _, below = place.removeprefix(REMOTE).partition("/")
     url = Config.from_cwd()["remote"].get(name.lower(), {}).get("url")
-    if not url or not Path(url).exists():
+    if not url or (must_exist and not Path(url).exists()):
         raise CalituneError(
             f"{place} is {url or 'not set'}, which does not exist here. Say where your copy is: "
             f"dvc remote {'modify --local ' + name + ' url' if url else 'add --local ' + name} "
@@ -138,7 +143,7 @@ def apply_overrides(values: Any, overrides: Sequence[str]) -> Any:
         if not equals:
             raise refusal
         try:
-            values = with_values(values, {key: read_yaml(text)})
+            values = with_values(values, {key: text if SIGNS.fullmatch(text) else read_yaml(text)})
         except ValueError:
             raise refusal from None
     return values

@@ -18,6 +18,7 @@ from calitune.core.workspace import Workspace
 from calitune.dataset.walk import find_images
 from calitune.pipeline.inputs import unchanged_inputs
 from calitune.pipeline.params import Params, load_params
+from calitune.pipeline.streams import print_as_utf8
 from calitune.reporting.findings import as_lines
 
 Main = Callable[[Params, Workspace], None]
@@ -30,9 +31,10 @@ def run_stage(main: Main) -> None:
     reports a bad value before anything trains.
     """
     begin_process()
+    print_as_utf8()
     with plain_errors(), progress.shown(sys.stdout):
-        params, workspace = load_params(paths.PARAMS), Workspace()
         stage = Path(main.__code__.co_filename).stem
+        params, workspace = load_params(paths.PARAMS, needs_images=stage == "prepare"), Workspace()
         if params.data.unlabelled == paths.UNLABELLED.as_posix() and stage != "example":
             _fetch_unlabelled(stage, workspace)
         with unchanged_inputs(stage, params):

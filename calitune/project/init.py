@@ -110,12 +110,16 @@ def _by_remote(folder: Path, inputs: dict[str, str]) -> tuple[dict[str, object],
     """
     places: dict[str, object] = {}
     remotes: dict[str, str] = {}
-    config = git.committed(folder, ".dvc/config")
+    configs = [git.working(folder, name) for name in (".dvc/config", ".dvc/config.local")]
     for key, name in {"source": "images", "unlabelled": "unlabelled"}.items():
-        if (path := Path(inputs.get(key, ""))).is_absolute() and f'remote "{name}"' not in config:
-            url, below = (path, "") if path.is_dir() else (path.parent, f"/{path.name}")
-            name = next((n for n, each in remotes.items() if each == url.as_posix()), name)
-            places[f"data.{key}"], remotes[name] = f"{REMOTE}{name}{below}", url.as_posix()
+        if not (path := Path(inputs.get(key, ""))).is_absolute():
+            continue
+        top, below = (path, "") if path.is_dir() else (path.parent, f"/{path.name}")
+        url = top.as_posix()
+        name = next((known for known, each in remotes.items() if each == url), name)
+        # Where the user has a remote of that name, the parameter keeps the path.
+        if all(settings.url_of_remote(text, name) in (None, url) for text in configs):
+            places[f"data.{key}"], remotes[name] = f"{REMOTE}{name}{below}", url
     return places, remotes
 
 

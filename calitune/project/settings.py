@@ -62,6 +62,8 @@ MERGES_HEADING = "# calitune: a merge keeps both sides' answers. `dvc repro` the
 MERGES = (
     "corrections.csv merge=union",
     *(f"{name} merge=binary" for name in ("dvc.lock", "metrics/**", "data/unlabelled/README.md")),
+    # Its merge matches neither side's dvc.lock, so `evaluate` runs, and names any missing images.
+    "metrics/images.csv merge=union",
 )
 CLUTTER_HEADING = "# calitune: what other programs leave in a folder must not rerun a stage."
 CLUTTER = (
@@ -99,19 +101,27 @@ def with_attributes(text: str) -> str:
     return _append(text, MERGES_HEADING, _missing(MERGES, text))
 
 
+def _dvc_config(text: str) -> ConfigObj:
+    try:
+        return ConfigObj(text.splitlines(), indent_type="    ")
+    except ConfigObjError as error:
+        raise CalituneError(f".dvc/config cannot be read: {error}") from None
+
+
+def url_of_remote(text: str, name: str) -> str | None:
+    return _dvc_config(text).get(f'remote "{name}"', {}).get("url")
+
+
 def with_remotes(text: str, folders: Mapping[str, str]) -> str:
     """DVC's configuration with a name for each folder. A clone's config.local can overrule it."""
-    config = ConfigObj(text.splitlines(), indent_type="    ")
+    config = _dvc_config(text)
     config.update({f'remote "{name}"': {"url": url} for name, url in folders.items()})
     return "\n".join(config.write()) + "\n" if folders else text
 
 
 def without_analytics(text: str) -> str:
     """DVC's configuration with its two calls home turned off, unless the user has set them."""
-    try:
-        config = ConfigObj(text.splitlines(), indent_type="    ")
-    except ConfigObjError as error:
-        raise CalituneError(f".dvc/config cannot be read: {error}") from None
+    config = _dvc_config(text)
     core = config.setdefault("core", {})
     missing = [key for key in ("analytics", "check_update") if key not in map(str.lower, core)]
     core.update(dict.fromkeys(missing, "false"))

@@ -1,20 +1,17 @@
 """What `calitune compare` finds: each run beside the baseline, and the run to keep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
-import numpy as np
 import pandas as pd
 
 from calitune.evaluation import ranking
+from calitune.evaluation.ranking import Verdict
 from calitune.evaluation.stored import Comparison, Interval, ShippedFigures
 from calitune.migrations.runs import comparable
 from calitune.network.params import NEEDS_BATCHNORM
 from calitune.project.revisions import RegimeScores, StoredRun, command_to_apply, read_runs
-
-Verdict = Literal["better", "worse", "cannot tell", "the same", "a trade-off", "not comparable"]
 
 
 @dataclass(frozen=True)
@@ -41,19 +38,24 @@ class Standing:
     held_out_digest: str | None
     model: str | None  # the bundle's id
     recommended: bool
-    command: str | None  # that applies it, if it is recommended and not in the workspace
+    command: str | None = None  # that applies it, if it is recommended and not in the workspace
 
 
 def compare_runs(folder: Path, names: Sequence[str]) -> list[Standing]:
     """The baseline comes first."""
     runs = read_runs(folder, names)
+    return [
+        replace(each, command=command_to_apply(folder, run)) if each.recommended else each
+        for each, run in zip(standings_of(runs), runs, strict=True)
+    ]
+
+
+def standings_of(runs: Sequence[StoredRun]) -> list[Standing]:
+    """Each run against the first."""
     baseline, tested = runs[0], sum(run.val is not None for run in runs[1:])
     judged = {run.revision.name: _judge(run, baseline, tested) for run in runs[1:]}
     verdicts = {name: verdict for name, (verdict, *_) in judged.items()}
-    best = _best(
-        [run for run in runs if verdicts.get(run.revision.name) not in ("worse", "a trade-off")],
-        verdicts,
-    )
+    best = _best(runs, verdicts)
     differing = dict.fromkeys(
         key
         for run in runs
@@ -87,7 +89,6 @@ def compare_runs(folder: Path, names: Sequence[str]) -> list[Standing]:
             held_out_digest=summary.held_out.digest if summary else None,
             model=summary.model if summary else None,
             recommended=run is best,
-            command=command_to_apply(folder, run) if run is best else None,
         )
         standings.append(standing)
     return standings
@@ -114,42 +115,34 @@ def _judge(
     if not (tables := _shared([run, baseline])):
         return "not comparable", None, None
     new, old = tables
-    comparison = ranking.by_nll(new, old, tested)
-    if not np.allclose(new["nll"], old["nll"], rtol=0, atol=2e-6):
-        return comparison.verdict, comparison, len(new)
-    # One model, so only its decisions can differ. Referring or missing less is better.
-    costs = [
-        (t["referred"].mean(), ranking.most_missed(t), (t["right"] + t["referred"] == 0).mean())
-        for t in tables
-    ]
-    signs = set(np.sign(np.subtract(costs[0], costs[1]))) - {0}
-    if not signs and new["right"].sum() != old["right"].sum():
-        signs = {-1, 1}
-    verdicts: dict[int, Verdict] = {
-        0: "a trade-off" if signs else "the same",
-        1: "worse",
-        -1: "better",
-    }
-    return verdicts[int(sum(signs))], comparison, len(new)
+    return *ranking.judge(new, old, tested), len(new)
 
 
 def _best(runs: Sequence[StoredRun], verdicts: dict[str, Verdict]) -> StoredRun | None:
-    """The sound run with the lowest NLL on the images that all share. Every run is paid for."""
-    runs = [run for run in runs if run.val is not None]
-    alike = [run for run in runs if _shared([run, runs[0]])]
-    if len(alike) < 2:  # the baseline stands alone, so the others are ranked among themselves
+    """The sound run with the lowest NLL on the images that all share, unless the baseline's is
+    lower still. Training time does not count, since every run is already paid for.
+    """
+    baseline, left_out = runs[0], ("worse", "a trade-off")
+    runs = [r for r in runs if r.val is not None and verdicts.get(r.revision.name) not in left_out]
+    alike = [run for run in runs if _shared([run, baseline])]
+    if len(alike) < 2 and "worse" not in verdicts.values():
+        # The baseline stands alone, so the others are ranked among themselves.
         alike = max(([r for r in runs if _shared([r, run])] for run in runs), key=len, default=[])
-    has_rival = len(alike) > 1 or "worse" in verdicts.values()
-    if not has_rival or not (tables := _shared(alike)):
+        if len(alike) < 2:
+            return None
+    if not (tables := _shared(alike)):
         return None
 
-    def rank(pair: tuple[StoredRun, pd.DataFrame]) -> tuple[bool, float, bool]:
-        run, table = pair
+    def rank(run: StoredRun, table: pd.DataFrame) -> tuple[bool, float, bool]:
         is_better = verdicts.get(run.revision.name) == "better"
         return table["referred"].all(), round(table["nll"].mean(), 5), not is_better
 
-    sound = (pair for pair in zip(alike, tables, strict=True) if not pair[0].training.faults)
-    return min(sound, key=rank, default=(None,))[0]
+    ranks = list(map(rank, alike, tables))
+    sound = [place for place, run in enumerate(alike) if not run.training.faults]
+    best = min(sound, key=ranks.__getitem__, default=None)
+    if best is None or (alike[0] is baseline and ranks[0] < ranks[best]):
+        return None
+    return alike[best]
 
 
 def _changed_images(run: StoredRun, baseline: StoredRun) -> tuple[int | None, int | None]:

@@ -56,7 +56,8 @@ def _in_words(run: Standing, baseline: Standing) -> str:
     elif run.verdict != "the same":
         said += " The model is the same, so what it misses and refers decides."
     if run.added or run.removed:
-        said += f" {run.added:,} labelled images were added, and {run.removed:,} removed."
+        said += f" It has {run.added:,} labelled images that {baseline.name} lacks, "
+        said += f"and lacks {run.removed:,} that {baseline.name} has."
     return said
 
 
@@ -102,10 +103,14 @@ def _notes(runs: Sequence[Standing]) -> Iterator[str]:
 def _choice(runs: Sequence[Standing]) -> str:
     recommended = next((run for run in runs if run.recommended), None)
     if recommended is None:
-        is_open = any(run.verdict == "a trade-off" for run in runs)
-        return "No run is recommended: choose by what you can refer and miss." * is_open
+        if any(run.verdict == "a trade-off" for run in runs):
+            return "No run is recommended: choose by what you can refer and miss."
+        has_failed = len(runs) > 1 and any(run.faults for run in runs)
+        return "No run is recommended, since the best one's fine-tune failed." * has_failed
     why = "no sound run has a lower NLL"
-    if recommended.verdict == "cannot tell":
+    if recommended.verdict == "better" and not recommended.difference:
+        why = "it refers or misses less with the same model"
+    elif recommended.verdict == "cannot tell":
         why += ", although its lead over the baseline may be chance"
     text = _wrapped([f"Recommended: {recommended.name}, as {why}."])
     action = (

@@ -145,7 +145,8 @@ def _add_parameters(release: str, text: str) -> Change:
     added = parameters.complete(values, kept)
     parse_params(own_sections(values))
     listed = ", ".join(f"{name}: {json.dumps(value)}" for name, value in added.items())
-    return Change(PARAMS, round_trip.dump(values) if added else text, f"added {listed}")
+    warnings = [each for key, each in released.NEW_BEHAVIOUR.items() if key in added]
+    return Change(PARAMS, round_trip.dump(values) if added else text, f"added {listed}", warnings)
 
 
 def _new_stages(text: str) -> Change:

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+import yaml
 
 from calitune import CalituneError
 from calitune.project import pin
@@ -87,6 +88,16 @@ def test_a_refusal_leaves_the_folder_as_it_was(at, images, tmp_path, existing, a
     )
     assert [p for p in tmp_path.rglob("*") if p.is_file()] == [tmp_path / existing]
     assert (tmp_path / existing).read_text() == "mine"
+
+
+@pytest.mark.parametrize("config", ["config", "config.local"])
+def test_a_remote_of_the_users_that_is_named_images_stays(images, tmp_path, config):
+    mine = "['remote \"images\"']\n    url = /mnt/mine\n"
+    (tmp_path / ".dvc").mkdir()
+    (tmp_path / ".dvc" / config).write_text(mine)
+    create_project(tmp_path, images, None, ["data.image_size=32", "model.weights=random"])
+    assert mine in (tmp_path / ".dvc" / config).read_text()
+    assert yaml.safe_load((tmp_path / "params.yaml").read_text())["data"]["source"] == str(images)
 
 
 def test_a_broken_link_is_named_before_dvc_meets_it(tmp_path):

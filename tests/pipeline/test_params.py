@@ -84,6 +84,9 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("base_lr: auto", "base_lr: 0,001", "finetune.base_lr is '0,001'"),
         ("timm:resnet18", "resnet18", "model.backbone .* timm:NAME"),
         ("calibration:", "calibraton:", r"calibraton .* mean calibration\?"),
+        ("\ndata:", "\nModel: {}\ndata:", r"Model .* mean model\?"),
+        ("\ndata:", "\nepochs: 3\ndata:", "epochs is not a parameter"),
+        ("\ndata:", "\nfinetune.epochs: 3\ndata:", "finetune.epochs is not a parameter"),
         ("  bins: 15", "\tbins: 15", "not valid YAML"),
         ("  bins: 15", "  bins: 15\n  bins: 10", "duplicate key 'bins'"),
         ("  bins: 15", "  <<: {}\n  bins: 15\n  bins: 10", "duplicate key 'bins'"),
@@ -92,6 +95,33 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
 def test_a_fault_names_the_key_and_what_it_accepts(tmp_path, old, new, message):
     with pytest.raises(CalituneError, match=message):
         load_params(edited(tmp_path, old, new))
+
+
+def test_sections_that_calitune_does_not_know_are_the_users(tmp_path):
+    own = "costs: {epochs: 3, miss: 50}\nsite: Leeds\nmetadata: [a]\n"
+    assert load_params(edited(tmp_path, "\ndata:", f"\n{own}data:")) == Params()
+    with pytest.raises(CalituneError, match="costs is not a parameter"):
+        load_params(FILE, ["costs.miss=1"])
+
+
+@pytest.mark.parametrize("sign", ["|", ",", ">", "-", "#", ":", "&", "*", " ", " | "])
+def test_a_separator_needs_no_quotes_of_yamls(sign):
+    for typed in (sign, f"'{sign}'"):
+        assert load_params(FILE, [f"data.label_separator={typed}"]).data.label_separator == sign
+
+
+def test_a_remote_stands_for_each_clones_own_folder(tmp_path, monkeypatch):
+    (tmp_path / ".dvc").mkdir()
+    (tmp_path / ".dvc/config").write_text("['remote \"images\"']\nurl = /not/here\n")
+    monkeypatch.chdir(tmp_path)
+    path = edited(tmp_path, "source: data/example", "source: remote://images/all.npz")
+    assert load_params(path).data.source == "/not/here/all.npz"  # later stages read no image
+    with pytest.raises(CalituneError, match="dvc remote modify --local images url FOLDER"):
+        load_params(path, needs_images=True)
+    (tmp_path / ".dvc/config.local").write_text(f"['remote \"images\"']\nurl = {tmp_path}\n")
+    assert load_params(path, needs_images=True).data.source == f"{tmp_path}/all.npz"
+    with pytest.raises(CalituneError, match="dvc remote add --local other FOLDER"):
+        load_params(path, ["data.source=remote://other"])
 
 
 @pytest.mark.parametrize("override", ["finetune.epochs", "seed.x=1", "seed=["])

@@ -3,14 +3,19 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from markdown_it import MarkdownIt
+
+from tests.evaluation.simulated import softmax_model, two_classes
+from tests.evaluation.test_ranking import judge, judged, known, run_on
 
 GITHUB = Path(__file__).parents[2] / ".github"
 WORKFLOW = GITHUB / "workflows/review.yml"
@@ -94,7 +99,7 @@ def review(origin, branch, tmp_path):
 @pytest.mark.slow
 def test_a_branch_that_reran_shows_both_diffs(origin, tmp_path):
     text = review(origin, "rerun", tmp_path)
-    assert text.startswith("The committed metrics are up to date.")
+    assert text.startswith("**No verdict:**") and "The committed metrics are up to date." in text
     assert "| accuracy | 0.25 | 0.75 | 0.5 |" in text
     assert "| rate | 0.25 | 0.75 |" in text
 
@@ -115,7 +120,7 @@ def test_absent_weights_are_stale_only_when_replaced_without_a_run(origin, tmp_p
     replaced = review(origin, "new-weights", tmp_path_factory.mktemp("replaced"))
     assert "- train: weights" in replaced
     rerun = review(origin, "new-weights-rerun", tmp_path_factory.mktemp("rerun"))
-    assert rerun.startswith("The committed metrics are up to date.")
+    assert "The committed metrics are up to date." in rerun
 
 
 @pytest.mark.slow
@@ -136,7 +141,7 @@ def test_the_review_says_when_the_sides_were_judged_on_different_images(tmp_path
     shell(tmp_path, "git init -qb main; dvc init -q; git add .; git commit -qm base")
     write(0.9, 20, "content-1e5")
     text = said()
-    assert "judged" not in text and "the model that ships went from" in text
+    assert "judged" not in text
     assert text.index("shipped.val.nll_after") < text.index("accuracy")
     write(0.9, 41, "content-2e5")
     assert "on different held-out images or labels (20 before, 41 after).**" in said()
@@ -198,6 +203,34 @@ def test_the_documented_ranking_fits_88_columns(tmp_path):
     table = (tmp_path / "table.txt").read_text()
     assert "longer-named" in table and "0.0003" in table and "shipped.val.nll_after" in table
     assert max(len(line.rstrip()) for line in table.splitlines()) <= 88 and "test." not in table
+
+
+@pytest.mark.parametrize(
+    "split", [softmax_model(0, 260), two_classes(0, 260, apart=3, group_size=4)]
+)
+@pytest.mark.parametrize(
+    ("noises", "verdict", "words"),
+    [
+        ((9, 0), "better", "is better."),
+        ((0, 9), "worse", "is worse."),
+        ((0.2, 0.2), "cannot tell", "cannot tell"),
+    ],
+)
+def test_the_comment_gives_the_verdict_of_compare(split, noises, verdict, words):
+    script, rng = runpy.run_path(str(GITHUB / "review.py")), np.random.default_rng(1)
+    old, new = (judged(run_on(known(split), rng, noise)) for noise in noises)
+    old, new = old[:200], new[8:]
+
+    def said(*tables):
+        return script["verdict"](*(script["images_of"](t.to_csv(index=False)) for t in tables))
+
+    text, (found, comparison) = said(old, new), judge(new, old)
+    assert found == verdict and words in text.split("**")[1]
+    assert "On the 192 images" in text and "60 labelled images were added, and 8 removed" in text
+    low, high = map(float, re.search(r"probably from (\S+) to (\S+)\.", text).groups())
+    assert (low, high) == pytest.approx(comparison.interval, abs=0.1 * (high - low))
+    assert said(old, old).startswith("**The model is the same.**")
+    assert said(old[:12], new).startswith("**No verdict:** the two sides share 4 ")
 
 
 def test_no_expression_is_pasted_into_a_shell_command():

@@ -66,7 +66,10 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     before = old.bytes("params.yaml").decode().splitlines()
 
     said = old.run("calitune", "upgrade")
-    assert "warning" not in said
+    assert said.count("warning") == 2 and "set data.group_by to none" in said
+    now = dotted(yaml.safe_load(old.bytes("params.yaml")))
+    keys = "data.keep_shape", "model.pooling", "decision.max_missed"
+    assert [now[key] for key in keys] == [False, "mean", "auto"]
     assert ("data.folds: 0" in said) == (release == "0.1.0")
     after = old.bytes("params.yaml").decode().splitlines()
     assert [line for line in after if line in before] == before
@@ -76,6 +79,8 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     assert "notes.txt" in yaml.safe_load(pipeline)["stages"]["probe"]["deps"]
     assert old.run("calitune", "upgrade") == "The project is up to date.\n"
 
+    if release != "0.1.0":
+        old.set("data.folds=5")  # which `auto` meant then
     old.commit()
     ran, _ = old.dvc("repro")
     assert ran == {*stage_names(), "count"} == set(yaml.safe_load(old.bytes("dvc.lock"))["stages"])
@@ -86,7 +91,7 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     assert now["test"]["accuracy"] == then["test"]["accuracy"]
     old.commit()
     compared = old.run("calitune", "compare", "HEAD~2")  # the release's run, on the same images
-    assert "Recommended" in compared and "not comparable" not in compared
+    assert "images that both validated" in compared and "not comparable" not in compared
     assert "up to date" in old.run("python", ".github/review.py", "HEAD~2")
 
 
@@ -222,7 +227,7 @@ def test_upgrade_warns_of_leaks_and_of_what_it_leaves_alone(old):
     old.run("git", "mv", "stages/probe.py", "stages/my_probe.py")
     old.run("git", "add", "--force", "data/prepared/val/images.npy")
     old.commit()
-    review, script, leak = upgrade_project(old.root).warnings
+    *_, review, script, leak = upgrade_project(old.root).warnings
     assert ".github/review.py was edited" in review and b"# mine" in old.bytes(".github/review.py")
     assert "stages/my_probe.py imports" in script and (old.root / "stages/.gitignore").exists()
     assert "data/prepared/val/images.npy" in leak and "git rm" in leak

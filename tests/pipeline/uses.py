@@ -151,7 +151,7 @@ class User:
         graphs = ("plain.onnx", "details.onnx")
         return [detailed_predictions(self.out / name, self.images) for name in graphs]
 
-    def fit(self):
+    def fit(self, changes=()):
         frame = pd.read_csv(self.images / "labels.csv")
         frame["path"] = [self.images / path for path in frame["path"]]
         corrections = self.out / "corrections.csv"
@@ -165,7 +165,7 @@ class User:
         }
         folder = self.out / "fitted"
         options = {"corrections": corrections, "minutes": None, "verbose": False}
-        result = calitune.fit(source=frame, out=folder, params=params, **options)
+        result = calitune.fit(source=frame, out=folder, params=params | dict(changes), **options)
         return {
             "arguments": [
                 [each.name, each.kind.name, repr(each.default)]

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import torch
@@ -17,6 +18,7 @@ from PIL import Image
 from scipy.special import softmax
 
 from calitune import CalituneError, Predictor
+from calitune.bundle import open_bundle
 from calitune.deployment.export import export_onnx
 from calitune.network.inference import logits_of
 
@@ -177,3 +179,45 @@ def test_a_file_unlike_the_training_files_is_converted_or_referred(calitune, mad
         r"unreadable: .*bands\.tif: has 5 bands",
     ):
         assert re.search(line, result.stderr), line
+
+
+def test_a_table_is_read_by_its_column_of_images(predictor, site):
+    files = sorted(site.glob("3/*"))[:3]
+    table = pd.DataFrame({"label": 3, "Path": files}, index=[7, 8, 9])
+    assert list(predictor.predict(table)) == list(predictor.predict(files))
+    with pytest.raises(CalituneError, match="no column `path` or `image`, but 'label', 'file'"):
+        predictor.predict(table.rename(columns={"Path": "file"}))
+
+
+def test_the_module_and_the_embeddings_give_the_predictors_probabilities(predictor, tiny, digits):
+    images = digits[1].images[:20]
+    expected, module = probabilities(predictor.predict(images)), predictor.module
+    logits = module(torch.from_numpy(images))
+    np.testing.assert_allclose(logits.softmax(1).detach(), expected, atol=1e-4)
+    assert logits.requires_grad and not module.training
+
+    features = predictor.embed(images)
+    raw = tiny.head(torch.from_numpy(features)).detach()
+    np.testing.assert_allclose(raw, logits_of(tiny, images), atol=1e-3)
+    assert predictor.embed([]).shape == (0, features.shape[1])
+    with pytest.raises(CalituneError, match="#1 cannot be read"):
+        predictor.embed([images[0], b"no image"])
+
+
+def test_a_graph_has_its_bundles_id_and_no_module(predictor, graph, noise):
+    exported = Predictor(graph)
+    assert re.fullmatch("m[0-9a-f]{12}", predictor.model)
+    assert exported.model == exported.predict_one(noise[0]).model == predictor.model
+    for use in (lambda: exported.module, lambda: exported.embed(noise)):
+        with pytest.raises(CalituneError, match="needs the bundle's folder"):
+            use()
+
+
+def test_the_id_follows_what_decides_and_keeps_its_parents(made):
+    bundle = open_bundle(made)
+    fresh = bundle.replace(id="")
+    assert fresh.having_seen(["p123"]).identified().id == bundle.id
+    warmer = {"calibration": bundle.calibration.replace(temperature=9.0)}
+    retrained = fresh.replace(provenance=bundle.provenance.replace(weights_sha256="0"))
+    assert len({bundle.id, fresh.replace(**warmer).identified().id, retrained.identified().id}) == 3
+    assert bundle.replace(**warmer).identified().id.startswith(f"{bundle.id}+")

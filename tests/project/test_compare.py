@@ -15,9 +15,12 @@ from calitune.core import paths
 from calitune.core.card import Cost
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_json, write_text
+from calitune.core.tables import write_table
 from calitune.evaluation.run import evaluate_run
+from calitune.project.standings_text import WIDTH
 from calitune.reporting import metric_files
 from tests.evaluation.simulated import QUICK, fitted, softmax_model
+from tests.evaluation.test_ranking import judged, known
 from tests.pipeline.conftest import Project
 
 pytestmark = pytest.mark.slow
@@ -31,7 +34,10 @@ OUTS = [
 STAGE = {
     "cmd": "exit 1",
     "params": ["finetune", "note"],
-    "outs": [*OUTS, {"metrics/details.json": {"cache": False}}],
+    "outs": [
+        *OUTS,
+        *({f"metrics/{name}": {"cache": False}} for name in ("details.json", "images.csv")),
+    ],
     "metrics": [{"metrics/summary.json": {"cache": False}}],
 }
 
@@ -42,7 +48,7 @@ def simulate(root, epochs, noise, rows=200, note="plain", probe_seconds=1):
     errors = rng.normal(size=(rows, 4))
     val, test = (
         {name: replace(split, logits=split.logits + n * errors) for name, n in noises.items()}
-        for split in (softmax_model(0, rows), softmax_model(1, rows))
+        for split in (known(softmax_model(seed, 300)).take(np.arange(rows)) for seed in (0, 1))
     )
     calibrations = {name: fitted(split, name) for name, split in val.items()}
     evaluation, _ = evaluate_run(calibrations, val, test, QUICK)
@@ -50,6 +56,7 @@ def simulate(root, epochs, noise, rows=200, note="plain", probe_seconds=1):
         val[name].save(root / paths.logits(name, "val"))
         calibrations[name].save(root / paths.calibration(name))
         Cost(seconds=seconds).save(root / paths.cost(name))
+    write_table(root / paths.IMAGES, [judged(val[evaluation.bundled])])
     write_json(root / paths.SUMMARY, metric_files.summary(evaluation))
     write_text(root / paths.DETAILS, metric_files.details_json(evaluation))
     write_text(root / paths.PARAMS, yaml.dump({"finetune": {"epochs": epochs}, "note": note}))
@@ -72,7 +79,7 @@ def swept(tmp_path_factory):
         "none": {"epochs": 0, "noise": 2, "probe_seconds": 30},  # on a busy machine
         "short": {"epochs": 5, "noise": 0.5, "note": HOSTILE},
         "long": {"epochs": 50, "noise": 0},
-        "more": {"epochs": 3, "noise": 0, "rows": 300},
+        "more": {"epochs": 3, "noise": 0.5, "rows": 300},
     }
     for name, settings in experiments.items():
         simulate(project.root, **settings)
@@ -99,23 +106,25 @@ def compare(monkeypatch):
     return compare
 
 
-def test_each_experiment_gets_a_verdict_and_the_cheapest_good_one_is_named(swept, compare):
+def test_each_experiment_gets_a_verdict_and_the_best_is_named(swept, compare):
     before = swept.run("git", "status", "--porcelain"), swept.run("git", "for-each-ref")
     runs = compare(swept, "--json")
     assert {name: run["verdict"] for name, run in runs.items()} == {
         "HEAD": None,
-        "none": "cannot tell",
+        "none": "the same",
         "short": "better",
         "long": "better",
-        "more": "not comparable",
+        "more": "better",
         "waiting": "not comparable",
     }
-    assert runs["long"]["nll"] == pytest.approx(fitted(softmax_model(0, 200)).val_nll, abs=1e-5)
+    exact = softmax_model(0, 300).take(np.arange(200))
+    assert runs["long"]["nll"] == pytest.approx(fitted(exact).val_nll, abs=1e-5)
     assert runs["none"]["nll"] == runs["HEAD"]["nll"] and runs["HEAD"]["ships"] == "probe"
-    assert "300 images" in runs["more"]["reason"] and "queued" in runs["waiting"]["reason"]
+    assert [runs["more"][key] for key in ("images", "added", "removed")] == [200, 100, 0]
+    assert "queued" in runs["waiting"]["reason"]
     assert runs["waiting"]["params"] == {"finetune.epochs": 7, "note": "plain"}
     chosen = [run["command"] for run in runs.values() if run["recommended"]]
-    assert shlex.split(*chosen)[:5] == ["dvc", "exp", "run", "-S", "finetune.epochs=5"]
+    assert shlex.split(*chosen)[:5] == ["dvc", "exp", "run", "-S", "finetune.epochs=50"]
     assert runs["long"]["nll"] < runs["short"]["nll"]
     assert "test" not in runs["HEAD"]
     assert (swept.run("git", "status", "--porcelain"), swept.run("git", "for-each-ref")) == before
@@ -123,21 +132,24 @@ def test_each_experiment_gets_a_verdict_and_the_cheapest_good_one_is_named(swept
 
 def test_the_table_fits_and_users_text_stays_text(swept, compare):
     printed = compare(swept, "short", "--held-out")
-    assert max(map(len, printed.splitlines()[:-1])) <= 100  # a command must stay on one line
+    assert max(map(len, printed.splitlines()[:-1])) <= WIDTH  # a command must stay on one line
     assert "[red]\\u001b[2J" in printed and "\x1b" not in printed
     assert "held out" in printed and printed.splitlines()[-1].startswith("  dvc exp run -S ")
 
 
-def test_no_epochs_are_cheaper_than_a_fine_tune_that_does_not_ship(swept):
+def test_the_verdict_comes_first_and_one_model_is_the_same(swept):
     printed = swept.run("calitune", "compare", "none", PYTHONPROFILEIMPORTTIME="1")
-    assert "dvc exp run -S finetune.epochs=0" in printed and "held out" not in printed
+    first = next(line for line in printed.splitlines() if not line.startswith("import time"))
+    assert first == "none against HEAD: the same, on the 200 images that both validated."
+    assert "the probe ships" in printed and "Recommended: HEAD" in printed
+    assert "held out" not in printed
     assert "torch" not in {line.split()[-1] for line in printed.splitlines() if "|" in line}
 
 
 def test_commits_the_workspace_and_unknown_names(swept, compare, tmp_path):
     runs = compare(swept, "HEAD~1", "workspace", "--json")
     assert runs["HEAD~1"]["reason"] == "it has no results" and runs["HEAD~1"]["nll"] is None
-    assert "300 images" in runs["workspace"]["reason"]
+    assert (runs["workspace"]["images"], runs["workspace"]["added"]) == (200, 100)
     with pytest.raises(CalituneError, match="'nothing' is no experiment or commit"):
         compare(swept, "nothing")
     with pytest.raises(CalituneError, match="no project here"):
@@ -157,13 +169,18 @@ def test_an_edit_that_has_not_run_is_not_credited(project, compare):
     project.set("finetune.epochs=99")
     run = compare(project, "workspace", "--json")["workspace"]
     assert run["stale"] and 99 not in run["params"].values()
-    softmax_model(0, 200).save(project.root / paths.logits("probe", "val"))
+    write_table(project.root / paths.IMAGES, [judged(known(softmax_model(0, 200)))])
     assert "dvc repro" in compare(project, "workspace", "--json")["workspace"]["reason"]
 
 
-def test_what_only_the_remote_has_is_not_fetched(project, compare, tmp_path):
+def test_a_verdict_needs_only_git_and_nothing_is_fetched(project, compare, tmp_path):
     (project.root / ".dvc/cache").rename(tmp_path / "remote")
     project.run("dvc", "remote", "add", "--default", "--local", "store", tmp_path / "remote")
+    run = compare(project, "long", "--json")["long"]
+    assert (run["verdict"], run["images"], run["seconds"]) == ("better", 200, None)
+
+    project.run("git", "checkout", "--force", "HEAD")
+    project.run("git", "rm", paths.IMAGES)  # which no earlier release wrote
+    project.run("git", "commit", "-m", "As an earlier release")
     runs = compare(project, "long", "--json")
-    assert "`dvc pull`" in runs["HEAD"]["reason"] and "dvc exp pull" in runs["long"]["reason"]
-    assert runs["long"]["nll"] < runs["HEAD"]["nll"]
+    assert "`dvc pull`" in runs["HEAD"]["reason"] and runs["long"]["nll"] < runs["HEAD"]["nll"]

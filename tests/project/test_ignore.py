@@ -89,7 +89,7 @@ def test_uncommitted_rules_of_the_user_stay_uncommitted(run, write_pictures, tmp
     run(folder, "git", "add", ".")
     run(folder, "git", "commit", "-m", "Ignore")
     (folder / ".gitignore").write_text("*.log\n*.bak")
-    [note] = create_project(folder, write_pictures(tmp_path / "images"), None, [])
+    *_, note = create_project(folder, write_pictures(tmp_path / "images"), None, [])
     assert "uncommitted" in note and run(folder, "git", "show", "HEAD:.gitignore") == "*.log\n"
     assert (folder / ".gitignore").read_text().startswith("*.log\n*.bak\n")
     scatter(folder)
