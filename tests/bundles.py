@@ -97,7 +97,8 @@ def _traced_once():
     trace, networks = export.trace_network, {}
 
     def remembered(model, bundle):
-        key = serialise(model.backbone.state_dict()), *model.card.taps
+        card, weights = model.card, serialise(model.backbone.state_dict())
+        key = weights, *card.taps, card.pooling, model.size, bundle.preprocessing.size
         if key not in networks:
             networks[key] = trace(model, bundle)
         return networks[key]

@@ -22,18 +22,8 @@ class Transforms:
     """Transforms of one uint8 picture at a time. The result is resized to the picture's `size`."""
 
     def __init__(self, listed: Sequence[JsonValue], size: Shape) -> None:
-        self.steps = [_built(each) for each in listed]
+        self.steps = [_tried(each, size) for each in listed]
         self.resize = v2.Resize(size, InterpolationMode.BILINEAR)
-        for each, step in zip(listed, self.steps, strict=True):
-            try:
-                with torch.random.fork_rng([]):
-                    result = step(torch.zeros(3, *size, dtype=torch.uint8))
-                if result.dtype != torch.uint8 or result.ndim != 3 or len(result) not in (1, 3):
-                    raise TypeError("its result is no uint8 picture; calitune normalises by itself")
-            except Exception as error:  # the transform's own code
-                raise CalituneError(
-                    f"finetune.augment: {each} does not work on one picture ({reason(error)})."
-                ) from None
 
     def __call__(self, pictures: np.ndarray, seeds: Sequence[int]) -> np.ndarray:
         """(N, H, W, 3). Each picture has its own seed, so its batch and process play no part."""
@@ -48,7 +38,22 @@ class Transforms:
         return results
 
 
-def _built(item: JsonValue) -> v2.Transform:
+def _tried(item: JsonValue, size: Shape) -> v2.Transform:
+    """The transform, once it has turned a black picture of `size` into a uint8 picture."""
+    step = _built(item, size)
+    try:
+        with torch.random.fork_rng([]):
+            result = step(torch.zeros(3, *size, dtype=torch.uint8))
+        if result.dtype != torch.uint8 or result.ndim != 3 or len(result) not in (1, 3):
+            raise TypeError("its result is no uint8 picture; calitune normalises by itself")
+    except Exception as error:  # the transform's own code
+        raise CalituneError(
+            f"finetune.augment: {item} does not work on one picture ({reason(error)})."
+        ) from None
+    return step
+
+
+def _built(item: JsonValue, size: Shape) -> v2.Transform:
     """From `Name`, or from `{Name: {argument: value}}`. RandomApply and its kin hold more."""
     (name, given), *more = item.items() if isinstance(item, Mapping) and item else [(item, None)]
     if more or not isinstance(name, str) or not isinstance(given, Mapping | None):
@@ -62,7 +67,7 @@ def _built(item: JsonValue) -> v2.Transform:
         raise CalituneError(f"finetune.augment: torchvision.transforms.v2 has no {name}.{hint}")
     arguments: dict[str, object] = dict(given or {})
     if isinstance(inner := arguments.get("transforms"), list):
-        arguments["transforms"] = [_built(each) for each in inner]
+        arguments["transforms"] = [_tried(each, size) for each in inner]  # a trial may skip them
     try:
         if "interpolation" in arguments:
             arguments["interpolation"] = InterpolationMode(str(arguments["interpolation"]).lower())

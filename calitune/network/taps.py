@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -101,16 +102,18 @@ def _fits(grid: Sequence[int], size: Shape) -> bool:
 
 
 def _grid_of(tokens: int, size: Shape) -> Shape | None:
-    """The patches' rows and columns: those of the stride that leaves the fewest other tokens."""
+    """The patches' rows and columns: those of the stride that leaves the fewest other tokens.
+
+    A stride that divides both sides comes first, as a transformer's input is whole patches.
+    """
     if size.is_square:
         return Shape.of(math.isqrt(tokens))
-    grids = (
-        Shape(rounded(size.height / stride), rounded(size.width / stride))
-        for stride in STRIDES
-        for rounded in (math.floor, math.ceil)
-    )
-    fitting = (grid for grid in grids if max(1, tokens - MOST_OTHER_TOKENS) <= grid.area <= tokens)
-    return max(fitting, key=lambda grid: grid.area, default=None)
+    fitting = []
+    for stride, rounded in product(STRIDES, (math.floor, math.ceil)):
+        grid = Shape(rounded(size.height / stride), rounded(size.width / stride))
+        if max(1, tokens - MOST_OTHER_TOKENS) <= grid.area <= tokens:
+            fitting.append((math.gcd(*size) % stride == 0, grid))
+    return max(fitting, key=lambda each: (each[0], each[1].area))[1] if fitting else None
 
 
 def mean_of(output: Tensor, spec: BackboneSpec, class_token: bool) -> Tensor:

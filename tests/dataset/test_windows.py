@@ -72,6 +72,48 @@ def test_contrast_survives_any_range_and_fill_value(
             assert np.array_equal(pixels, load_image(source / id, result.preprocessing).pixels)
 
 
+@pytest.mark.parametrize(
+    ("ground", "spots", "dtype"),
+    [
+        ((1000, 1001), (3000, 9000), "u2"),
+        ((1000, 1001), (1200, 1500), "u2"),
+        ((950, 1050), (3000, 9000), "u2"),
+        ((20_000, 20_400), (17_000, 5000), "u2"),
+        ((0.01, 0.02), (0.1, 0.5), "f4"),
+    ],
+)
+def test_auto_keeps_small_spots_that_differ_only_in_brightness(
+    train_on, source, ground, spots, dtype
+):
+    def scan(number):
+        values = noise(number, *ground, (128, 128), dtype)
+        values[4 * number : 4 * number + 4, 40:44] = spots[number % 2]
+        return values
+
+    result = train_on(lambda number: tiff(scan(number)), image_size=128)
+    assert result.codes == []
+    pictures = [load_image(scan(number), result.preprocessing) for number in (20, 21)]
+    faint, strong = (int(p.pixels[4 * n + 1, 41, 0]) for n, p in enumerate(pictures, 20))
+    background = pictures[0].pixels[:64, :, 0]
+    assert abs(strong - background.mean()) > abs(faint - background.mean()) + 30 > 60
+    assert np.ptp(background) > 20 or ground == (1000, 1001)
+    assert not any(picture.unlike or picture.fault for picture in pictures)
+    store = result.stores["train"]
+    again = load_image(source / store.ids[0], result.preprocessing)
+    assert np.array_equal(store.images[0], again.pixels)
+
+
+def test_a_hot_pixel_in_every_image_does_not_widen_the_window(train_on):
+    def scan(number):
+        values = noise(number, 900, 1100, (64, 64))
+        values[number, 5] = 30_000 + number
+        return values
+
+    preprocessing = train_on(lambda number: tiff(scan(number)), image_size=64).preprocessing
+    expected = (scan(0)[1:] - 900) / 200 * 255
+    assert np.abs(load_image(scan(0), preprocessing).pixels[1:, :, 0] - expected).max() < 6
+
+
 def test_many_bands_need_a_choice_and_get_a_window_each(train_on, capsys):
     def scene(number):
         return noise(number, 0, 200, (16, 16, 13)) * np.arange(1, 14, dtype=np.uint16)

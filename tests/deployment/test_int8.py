@@ -33,12 +33,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory, site, _tiny, make_bundle):
+def built(tmp_path_factory, site, pictures_of, _tiny, make_bundle):
     """The files that a cross-validated run leaves, without the held-out images."""
     root = tmp_path_factory.mktemp("project")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
-        prepared = prepare(DataParams(source=str(site), image_size=32, folds=3), paths.PREPARED)
+        files = sorted(site.glob("*/*.png"))
+        np.savez("a.npz", images=pictures_of(files), labels=[int(f.parent.name) for f in files])
+        prepared = prepare(DataParams(source="a.npz", image_size=32, folds=3), paths.PREPARED)
         shutil.rmtree(paths.store("test"))
         pool = Pool.of(prepared.train, prepared.val, cross_validate=True)
         probe = train_probe(_tiny, pool, "all")

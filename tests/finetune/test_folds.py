@@ -1,5 +1,6 @@
 """The fine-tune under cross-validation."""
 
+import copy
 import io
 from dataclasses import replace
 
@@ -8,7 +9,11 @@ import pytest
 import torch
 
 from calitune.core import progress
+from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
+from calitune.core.split import numbered_rows
+from calitune.core.task import SingleLabel
+from calitune.finetune.loop import train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
 from calitune.finetune.run import choose_recipe, finetune
@@ -94,20 +99,47 @@ def test_a_run_that_was_cut_off_keeps_its_finished_folds(
     assert not list(tmp_path.glob("*.safetensors"))
 
 
-@pytest.mark.parametrize(("size", "epochs"), [(127, (14, 7)), (128, (10, 5)), (224, (10, 5))])
-def test_large_images_get_shorter_runs_under_folds(tiny, size, epochs):
-    recipe = resolve(FinetuneParams(), tiny, 200, [], cross_validated=True, size=size)
-    assert (recipe.epochs, recipe.fold_epochs) == epochs
+@pytest.mark.parametrize(("size", "epochs"), [(127, 14), (128, 10), (224, 10), ((320, 64), 10)])
+def test_large_images_get_shorter_runs_under_folds(create, size, epochs):
+    model = create(size=size)
+    model.update_card(pretrained=True)
+    assert resolve(FinetuneParams(), model, 200, [], cross_validated=True).epochs == epochs
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
-@pytest.mark.parametrize(("epochs", "frozen"), [(7, 0), (50, 0), (7, 2), (2, 1)])
-def test_the_folds_train_as_the_user_said(tiny, pretrained, epochs, frozen):
-    tiny.update_card(pretrained=pretrained)
-    params = FinetuneParams(epochs=epochs, freeze_stages=frozen)
-    recipe = resolve(params, tiny, 240, [], cross_validated=True)
-    assert recipe.for_folds() == recipe
-    assert (recipe.epochs, recipe.freeze_stages) == (epochs, frozen)
+@pytest.mark.parametrize(("epochs", "frozen"), [("auto", 0), (50, 0), (7, 2), (2, 1)])
+def test_the_folds_train_exactly_as_the_shipped_model(
+    folded_probe, folded_pool, monkeypatch, pretrained, epochs, frozen
+):
+    probe = replace(folded_probe, model=copy.deepcopy(folded_probe.model))
+    probe.model.update_card(pretrained=pretrained)
+    params = FinetuneParams(epochs=epochs, freeze_stages=frozen, flips="none")
+    recipe, used = choose_recipe(probe, folded_pool, params), []
+
+    def without_training(model, recipe, *arguments, **options):
+        used.append(recipe)
+        return train(model, recipe.model_copy(update={"epochs": 0}), *arguments, **options)
+
+    monkeypatch.setattr("calitune.finetune.run.train", without_training)
+    finetune(probe, folded_pool, recipe, seed=0)
+    assert used == [recipe] * 4
+    assert epochs in ("auto", recipe.epochs) and recipe.freeze_stages == frozen
+
+
+@pytest.mark.parametrize(
+    ("rare", "missed", "is_short"), [(30, 0, True), (30, 6, False), (10, 0, False)]
+)
+def test_auto_is_short_only_where_the_probe_is_shown_to_find_every_class(
+    folded_probe, folded_pool, rare, missed, is_short
+):
+    """Six misses are 2% of the images, and a fifth of the rare class."""
+    targets = np.repeat([1, 0], [rare, 300 - rare])
+    given = np.where(np.arange(300) < missed, 0, targets)
+    val = Outputs(np.eye(2)[given], targets, numbered_rows(300), SingleLabel(("good", "defect")))
+    recipe = choose_recipe(
+        replace(folded_probe, val=val), folded_pool, FinetuneParams(flips="none")
+    )
+    assert (recipe.epochs, recipe.freeze_stages) == (3 if is_short else 14, 0)
 
 
 def test_runs_that_freeze_differently_do_not_tie_on_validation(_tiny, digits):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from calitune import inspect_training
 from calitune.core import fingerprints
@@ -54,6 +55,40 @@ def test_a_bn_policy_holds_bit_for_bit_across_epochs_and_validation(tiny, train,
     names = changed(tiny, train(bn_policy=policy).model)
     assert {name.rpartition(".")[2] for name in names if ".bn" in name} == moved
     assert "backbone.net.conv1.0.weight" in names
+
+
+@pytest.mark.parametrize("backbone", ["timm:test_convnext", "timm:test_vit"])
+def test_frozen_also_fixes_layernorm(create, digits, recipe_for, backbone):
+    model, few = create(backbone), Pool.of(digits[0].sample(16), digits[1].sample(10))
+    norms = {name for name, m in model.named_modules() if isinstance(m, torch.nn.LayerNorm)}
+    frozen, trained = (
+        changed(model, loop.train(model, recipe_for(model, epochs=1, bn_policy=p), few, 0).model)
+        for p in ("frozen", "frozen_stats")
+    )
+    of_norms = {f"{name}.{part}" for name in norms for part in ("weight", "bias")}
+    assert of_norms & trained and frozen == trained - of_norms
+
+
+@pytest.mark.parametrize(("policy", "sizes"), [("frozen_stats", [7, 7, 6]), ("train", [20])])
+def test_a_batch_in_parts_takes_the_whole_batchs_step(
+    tiny, digits, recipe_for, monkeypatch, policy, sizes
+):
+    recipe = recipe_for(tiny, optimizer="sgd", bn_policy=policy, clip_gradients=False, base_lr=1e-3)
+
+    def step():
+        trainer, seen = Trainer(copy.deepcopy(tiny), recipe), []
+        trainer.model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+        trainer.open_stages(range(6))
+        sums = trainer.step(digits[0], *batches(320, 16, 0, 0)[0], 1.0)
+        return seen, sums, parameters_to_vector(trainer.model.parameters())
+
+    _, sums, whole = step()
+    monkeypatch.setattr("calitune.finetune.trainer.PIXELS_PER_PART", 8 * 32**2)
+    seen, sums_of_parts, in_parts = step()
+    assert seen == sizes
+    torch.testing.assert_close(sums_of_parts, sums)
+    start = parameters_to_vector(tiny.parameters())
+    assert torch.dist(in_parts, whole) < 1e-3 * torch.dist(start, whole)
 
 
 def test_validation_between_two_steps_leaves_each_layer_in_its_mode(tiny, digits, recipe_for):
@@ -126,6 +161,13 @@ def test_the_seed_alone_decides_the_result(train):
     assert changed(first, train(head="mlp", flips="all", seed=1).model)
 
 
+def test_augment_reaches_training_and_not_validation(train, digits):
+    plain, inverted = (train(32, epochs=1, augment=each) for each in ([], [{"RandomInvert": {}}]))
+    assert changed(plain.model, inverted.model)
+    expected = logits_of(inverted.model, digits[1].images)
+    np.testing.assert_allclose(inverted.val_logits, expected, atol=1e-4)
+
+
 def test_bfloat16_trains_like_float32_and_keeps_float32_weights(probe, digits, recipe_for):
     pool = Pool.of(digits[0].sample(64), digits[1].sample(20))
     exact, rough = (
@@ -175,6 +217,7 @@ def test_groupnorm_and_a_hidden_layer_survive_saving(train, digits, tmp_path):
     [
         {"unfreeze": "progressive", "head": "mlp", "bn_policy": "train", "flips": "all"},
         {"optimizer": "sgd", "bn_policy": "groupnorm", "unfreeze": "progressive"},
+        {"images": 64, "augment": ["TrivialAugmentWide", {"RandomErasing": {"value": "random"}}]},
     ],
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, settings, stop_after):

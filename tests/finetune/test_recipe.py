@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from calitune.finetune.families import CONVNEXT, MOBILENET, RESNET, TRANSFORMER, family_of
 from calitune.finetune.loop import batches, train
 from calitune.finetune.params import FinetuneParams
-from calitune.finetune.recipe import describe
+from calitune.finetune.recipe import describe, resolve
 
 
 def test_given_numbers_are_used_exactly(tiny, recipe_for):
@@ -53,9 +53,22 @@ def test_random_weights_get_a_recipe_for_scratch(create, tiny, recipe_for):
 
 def test_a_transformer_gets_rates_by_layer_and_hears_that_it_has_no_batchnorm(create, recipe_for):
     vit = create("timm:test_vit")
-    recipe = recipe_for(vit, bn_policy="frozen")
-    assert recipe.lr_scheme == "layer"
-    assert "frozen has nothing to act on" in describe(FinetuneParams(), recipe, vit)
+    for policy, is_told in {
+        "train": True,
+        "groupnorm": True,
+        "frozen": False,
+        "auto": False,
+    }.items():
+        recipe = recipe_for(vit, bn_policy=policy)
+        assert recipe.lr_scheme == "layer"
+        said = describe(FinetuneParams(bn_policy=policy), recipe, vit)
+        assert ("changes nothing here" in said) == is_told
+
+
+@given(images=st.integers(2, 10**6), folds=st.booleans(), little_to_gain=st.booleans())
+def test_auto_is_at_least_one_epoch_of_every_layer(_tiny, images, folds, little_to_gain):
+    recipe = resolve(FinetuneParams(base_lr=1e-3), _tiny, images, [], folds, little_to_gain)
+    assert recipe.epochs >= 1 and recipe.stages_at(0, images, 6) == range(6)
 
 
 def test_a_convnext_trains_for_half_of_a_resnets_epochs_and_moves_its_stem_more(create, recipe_for):

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from calitune.core.progress import Stopwatch
+from calitune.core.shape import Shape
 from calitune.network import feature_cache
 from calitune.network.feature_cache import frozen_features
 from calitune.network.inference import features_of, noise
 
-IMAGES = noise(150, 32)
+IMAGES = noise(150, Shape.of(32))
 
 
 @pytest.fixture
@@ -77,5 +78,5 @@ def test_features_that_depend_on_their_place_in_a_batch_are_not_kept(extracted, 
 @pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["timm:resnet18", "timm:convnext_atto"])
 def test_the_usual_families_cached_features_equal_fresh_ones(extracted, create, backbone):
-    model, images = create(backbone, size=64).place(), noise(70, 64)
+    model, images = create(backbone, size=64).place(), noise(70, Shape.of(64))
     assert (extracted(model, images[5:]), extracted(model, images)) == (65, 5)

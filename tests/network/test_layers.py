@@ -90,7 +90,9 @@ def test_fused_logits_are_the_eager_models(create, digits, size):
     eager = create("timm:resnet18.a1_in1k", "pretrained", size).rebuilt(features="all")
     nn.init.normal_(eager.head.weight)  # logits as large as a confident model's
     fast = fuse_batchnorm(copy.deepcopy(eager).place())
-    pictures = digits[1].images[: batch_size(size, fast.device) + 1]  # a whole batch and a rest
+    pictures = digits[1].images[
+        : batch_size(fast.size, fast.device) + 1
+    ]  # a whole batch and a rest
     images = pictures.repeat(size // 32, axis=1).repeat(size // 32, axis=2)
     assert not batch_norms(fast)
     np.testing.assert_allclose(logits_of(fast, images), logits_of(eager, images), 0, 1e-3)

@@ -8,10 +8,13 @@ from PIL import Image
 from calitune import Predictor
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.pool import Pool
+from calitune.core.shape import Shape
 from calitune.core.split import Split
+from calitune.dataset.pixels.raster import resized
 from calitune.network.classifier import Classifier
 from calitune.network.feature_cache import apply_model
 from calitune.network.heatmaps import heat_of, of_worst_mistakes
+from calitune.network.overlays import hottest
 from calitune.network.params import ModelParams
 from calitune.probe.probe import train_probe
 
@@ -73,9 +76,28 @@ def test_predict_draws_its_heatmap_red_on_the_mark(calitune, make_bundle, model,
     assert next(Predictor(bundle).predict(split.images[0])).heatmap is None
 
 
-def test_the_worst_mistakes_are_mapped_for_the_class_that_was_given(model):
+def test_a_false_alarm_is_mapped_for_the_class_that_was_given(model):
     split, centres = planted(60, 3)
-    split.targets[[1, 3, 5]] = 0  # marked, and labelled clean
+    split.targets[1:21:2] = 0  # marked, and labelled clean, which is then the ordinary class
     maps = of_worst_mistakes(model, split, apply_model(model, split)[0])
+    assert sorted(maps.rows[:10]) == [*range(1, 21, 2)] and maps.labels[:10].tolist() == [1] * 10
+    assert found(maps.heat[:10], centres[maps.rows[:10] // 2]) == 1
+
+
+def test_a_missed_defect_is_mapped_for_the_class_that_was_missed(model):
+    split, centres = planted(60, 3)
+    outputs = apply_model(model, split)[0]
+    outputs.logits[[1, 3, 5]] = [9, 0]  # marked, and called clean
+    maps = of_worst_mistakes(model, split, outputs)
     assert sorted(maps.rows[:3]) == [1, 3, 5] and maps.labels[:3].tolist() == [1, 1, 1]
     assert found(maps.heat[:3], centres[maps.rows[:3] // 2]) == 1
+
+
+@pytest.mark.parametrize("fit", ["squash", "pad", "crop"])
+@pytest.mark.parametrize("own", [Shape(300, 120), Shape(200, 400)])
+def test_the_hottest_point_is_given_in_the_files_own_pixels(fit, own):
+    picture, stored = np.zeros(own, np.uint8), Shape(64, 48)
+    y, x = own.height // 2 + 40, own.width // 2 - 30
+    picture[y - 4 : y + 5, x - 4 : x + 5] = 255
+    heat = resized(Image.fromarray(picture), stored, fit)
+    assert hottest(heat, stored, own, fit) == pytest.approx((x, y), abs=5)

@@ -12,7 +12,6 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from calitune.core.pool import Pool
 from calitune.core.split import Split, numbered_rows
 from calitune.core.task import SingleLabel
-from calitune.finetune.augment import DRAWS, FLIPS, augment, safe_flips, survives
 from calitune.network.inference import logits_of
 from calitune.probe.logistic import INVERSE_PENALTIES, Solver, best_penalty
 from calitune.probe.probe import solve_probe, train_probe
@@ -105,38 +104,3 @@ def test_under_folds_no_row_is_judged_by_a_head_that_saw_its_label(tiny, pool):
     assert len(probe.val) == probe.cost.images_seen == 520
     assert probe.val.hits().mean() < 0.16
     assert (logits_of(probe.model, pool.split.images).argmax(1) == labels).mean() > 0.16
-
-
-def test_digits_are_not_flipped(probe, pool):
-    assert safe_flips(probe, pool) == []
-
-
-@pytest.mark.parametrize(("axis", "safe"), [(None, list(FLIPS)), (1, ["mirror"])])
-def test_flips_that_keep_the_label_are_kept(tiny, axis, safe):
-    """The classes differ in brightness: all over, or in which of top and bottom is brighter."""
-    random = np.random.default_rng(0)
-    labels = np.arange(200) % 2
-    pattern = np.ones(32) if axis is None else np.repeat([1, -1], 16)
-    signal = 60 * (2 * labels - 1)[:, None, None, None] * pattern[:, None, None]
-    pool = halves(np.uint8(random.integers(100, 156, (200, 32, 32, 3)) + signal), labels)
-    for each in (pool, pool.cross_validated()):
-        assert safe_flips(train_probe(tiny, each, "last"), each) == safe
-
-
-def test_one_ruined_class_among_many_rules_a_flip_out():
-    labels, one_hot = np.arange(300) % 30, task_of(30).one_hot
-    truth = one_hot(labels)
-    assert not survives(truth, one_hot(np.where(labels == 7, 8, labels)), truth)
-    assert survives(truth, one_hot(labels + (np.arange(300) < 10)), truth)
-
-
-def test_augmentation_flips_and_shifts_each_picture_by_its_own_draws():
-    picture = torch.arange(16, dtype=torch.uint8).view(1, 4, 4, 1)
-    draws = torch.full((3, DRAWS), 0.5)
-    draws[1, :3] = 0  # every flip that is allowed
-    draws[2, -2:] = torch.tensor([0.99, 0.0])  # the largest shift, down and to the left
-    same, mirrored, shifted = augment(picture.repeat(3, 1, 1, 1), draws, ["mirror"], 0.25)[..., 0]
-    plain = picture[0, :, :, 0].numpy()
-    np.testing.assert_array_equal(same, plain)
-    np.testing.assert_array_equal(mirrored, plain[:, ::-1])
-    np.testing.assert_array_equal(shifted, np.pad(plain, 1, "edge")[2:, :4])

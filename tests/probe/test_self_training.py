@@ -19,7 +19,6 @@ from calitune.finetune.params import FinetuneParams
 from calitune.finetune.run import choose_recipe, finetune
 from calitune.network.inference import logits_of
 from calitune.pipeline.params import parse_params
-from calitune.planning.timing import Job, Speed
 from calitune.probe import self_training
 from calitune.probe.guessing import aligned, class_proportions, most_confident, self_train
 from calitune.probe.logistic import Solver
@@ -205,10 +204,3 @@ def test_fit_learns_from_a_folder_of_unlabelled_images_and_reports_it(digits, tm
     [message] = [finding.message for finding in result.findings if finding.code == "self_training"]
     assert message.startswith("Self-training is on.")
     assert "Self-training is on." in result.report.read_text(encoding="utf-8")
-
-
-def test_a_plan_allows_for_the_unlabelled_images(tiny, few, recipe_for):
-    speed, recipe = Speed(size=32, an_image=0.01, features=100), recipe_for(tiny)
-    without, some = (speed.estimate(Job(None, few, 0, unlabelled=n), recipe) for n in (0, 1000))
-    assert some.probe > without.probe + 1000 * speed.an_image
-    assert some.epoch / without.epoch == pytest.approx((60 + loop.GUESSES_PER_EPOCH) / 60)

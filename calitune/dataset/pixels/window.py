@@ -43,7 +43,11 @@ def sample_of(raster: Raster) -> np.ndarray:
         sample[raster.nodata[indices]] = np.nan
     if raster.mirror is not None:
         sample = raster.mirror - sample
-    return sample.repeat(3 // bands, axis=1)
+    sample = sample.repeat(3 // bands, axis=1)
+    if (sample == sample[0]).all():  # an even ground, whose few marks the sample may have missed
+        marks = extremes_of(raster)
+        sample[:2] = np.where(np.isclose(marks, sample[0], atol=0), sample[0], marks)
+    return sample
 
 
 def extremes_of(raster: Raster) -> np.ndarray:
