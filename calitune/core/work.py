@@ -15,6 +15,7 @@ MANY_IMAGES = 5000  # for training: from here on larger batches, fewer epochs an
 LARGE_SIDE = 128  # pixels; from here on images are like those of pretraining, and need less change
 SMALLEST_SIDE = 64
 LONGEST_RUN = 3  # times the usual epochs
+GUESSES_PER_EPOCH = 256  # so that the time does not grow with the number of unlabelled images
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,24 @@ class Workload:
     """What a run has to do."""
 
     images: int  # that train or validate
-    others: int  # that are only predicted: held-out and unlabelled ones, for each model
+    others: int  # that are held out, and only predicted by each model
     folds: int  # 0 without cross-validation
     own: Shape  # of a typical image; square where their proportions differ
     length: float = 0.5  # of the backbone's training, relative to a ResNet's
     step: float = 3.0  # what training on an image costs, in forward passes
+    unlabelled: int = 0  # images for self-training, which is taken to be kept
 
     def training(self, epochs: int) -> float:
         """The passes that fine-tuning takes. K folds and the final run train on a row K times."""
-        return self.step * epochs * self.images * (self.folds or 0.85)
+        guessed = min(GUESSES_PER_EPOCH, self.unlabelled) * (self.folds + 1)
+        return self.step * epochs * (self.images * (self.folds or 0.85) + guessed)
 
     def passes(self, epochs: int) -> float:
         """The images that pass through the network in a whole run."""
         of_probe = self.images + self.others
         validating = epochs * self.images * (1 if self.folds else 0.15)
-        return of_probe + (of_probe + validating + self.training(epochs) + 400) * bool(epochs)
+        of_finetune = of_probe + validating + self.training(epochs) + 400
+        return self.unlabelled + of_probe + of_finetune * bool(epochs)
 
 
 def usual_epochs(

@@ -16,6 +16,7 @@ from calitune.core.errors import CalituneError
 from calitune.core.pool import Pool
 from calitune.core.progress import Stopwatch
 from calitune.core.split import Split
+from calitune.core.work import GUESSES_PER_EPOCH
 from calitune.finetune import batchnorm, processes
 from calitune.finetune.augment import DRAWS
 from calitune.finetune.checkpoint import Checkpoint, TrainingProgress
@@ -31,7 +32,6 @@ from calitune.probe.probe import pool_features, solve_probe
 
 STEPS_BETWEEN_CHECKS = 50  # of the loss; reading it makes the host wait for a GPU
 SMOOTHED_SCALE = 0.55  # about the temperature that a smoothed fine-tune ends with
-GUESSES_PER_EPOCH = 256  # so that the time does not grow with the number of unlabelled images
 
 
 @dataclass(frozen=True)

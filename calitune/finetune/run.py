@@ -12,9 +12,10 @@ from calitune.core import progress
 from calitune.core.card import Cost, Epoch
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
+from calitune.core.work import GUESSES_PER_EPOCH
 from calitune.finetune.checkpoint import Checkpoint, TrainingProgress, checkpoint_in, fingerprint
 from calitune.finetune.flips import safe_flips
-from calitune.finetune.loop import GUESSES_PER_EPOCH, TrainingRun, require_finite, train
+from calitune.finetune.loop import TrainingRun, require_finite, train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import Recipe, describe, resolve
 from calitune.network.inference import features_of, fuse_batchnorm

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from calitune.core import progress
 from calitune.core.callers import as_typed
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.errors import CalituneError
@@ -22,11 +23,13 @@ from calitune.core.workspace import Workspace
 from calitune.finetune.families import family_of
 from calitune.finetune.recipe import resolve
 from calitune.network.classifier import Classifier
+from calitune.network.hub import fetch_weights
 from calitune.network.params import RESNET_18, ModelParams
 from calitune.pipeline.params import Params
-from calitune.planning.strategy import choose_strategy
+from calitune.planning.strategy import STRATEGIES, choose_strategy
 from calitune.planning.timing import Speed, measure_speed, time_a_pass
 from calitune.planning.workload import workload_of
+from calitune.probe.self_training import images_used
 
 SMALLER = (RESNET_18, "timm:mobilenetv3_small_100.lamb_in1k")  # tried in turn, for --max-ms
 # A run's fixed cost, in start-ups of a stage that imports torch: three such, the others, and DVC.
@@ -67,7 +70,8 @@ def make_plan(
 ) -> Plan:
     """`domain` overrules the measured one. Without a limit, the workspace's prepared data serve."""
     if math.isfinite(budget.minutes):
-        return _for_a_time(params, budget, workload_of(params.data, workspace.frame))
+        load = workload_of(params.data, workspace.frame, workspace.corrections)
+        return _for_a_time(params, budget, load)
     info, pool, asked = workspace.dataset(), workspace.pool(), params.data.image_size
     size = info.input_size if asked == "auto" else Shape.of(asked)  # it may have changed since
     model = Classifier.create(params.model, info.replace(input_size=size), params.seed).place()
@@ -75,7 +79,10 @@ def make_plan(
     settings = params.finetune.model_copy(update=changes)
     recipe = resolve(settings, model, len(pool.training), [], pool.is_cross_validated)
     speed = measure_speed(_blank(params.model, size), recipe)
-    load = Workload(len(pool.split), len(workspace.split("test")), info.folds, size)
+    used = images_used(params.model.self_training, info.task, len(workspace.unlabelled()))
+    load = Workload(
+        len(pool.split), len(workspace.split("test")), info.folds, size, unlabelled=used
+    )
     overrides = dotted({"finetune": changes})
     if strategy == "scratch":
         overrides["model.weights"] = "random"
@@ -92,17 +99,25 @@ def _for_a_time(params: Params, budget: Budget, load: Workload) -> Plan:
     if "data.max_auto_size" in budget.given:
         limits = replace(limits, side=min(limits.side, params.data.max_auto_size))
 
-    settings = params.finetune.model_copy(update={"flips": "none"})
+    # An earlier plan may have frozen stages, and this one is for every layer.
+    opened = {
+        key: value
+        for key, value in STRATEGIES["full"].items()
+        if f"finetune.{key}" not in budget.given and getattr(params.finetune, key) != value
+    }
+    settings = params.finetune.model_copy(update=opened | {"flips": "none"})
     speed = measure_speed(model, resolve(settings, model, load.images, [], bool(load.folds)))
     length = family_of(model).length if model.card.pretrained else 2
-    load = replace(load, length=length, step=speed.step)
+    used = images_used(params.model.self_training, model.card.task, load.unlabelled)
+    load = replace(load, length=length, step=speed.step, unlabelled=used)
     work = budget.work(load, speed)
     asked = params.finetune.epochs if "finetune.epochs" in budget.given else "auto"
     size, epochs = size_and_epochs(load, work, limits, fixed, None if asked == "auto" else asked)
 
     overrides: dict[str, object] = {"data.image_size": size.plain(), "finetune.epochs": epochs}
+    overrides |= dotted({"finetune": opened}) if opened and epochs else {}
     times = _times(load, budget, speed, size, epochs)
-    reasons = [f"The time allows {size} for about {load.images:,} images of {load.own}."]
+    reasons = [f"The size is {size}, for about {load.images:,} images of {load.own}."]
     if (backbone := model.card.backbone.name) != params.model.backbone:
         overrides |= {"model.backbone": backbone, "model.revision": None}
         reasons.append(f"{params.model.backbone} is too slow for --max-ms, and {backbone} is not.")
@@ -124,21 +139,29 @@ def _quick_enough(
     may_change = own.weights == "pretrained" and "model.backbone" not in budget.given
     others = [ModelParams(backbone=name) for name in SMALLER if name != own.backbone and may_change]
     smallest = fixed.side if fixed else SMALLEST_SIDE
+    milliseconds = {}  # of each backbone, at the smallest size
     for params in [own, *others]:
+        try:
+            if params is not own:
+                fetch_weights(params.backbone)
+        except CalituneError as error:
+            progress.say(f"{error}, so it is skipped.")
+            continue
         model = _blank(params, size)
         if not math.isfinite(budget.most_milliseconds):
             return model, math.inf
-        side = math.sqrt(budget.most_milliseconds / 1000 / time_a_pass(model))
+        per_pixel = 1000 * time_a_pass(model)
+        side = math.sqrt(budget.most_milliseconds / per_pixel)
         if smallest <= side < size.side:  # small pictures cost more per pixel
-            side = math.sqrt(
-                budget.most_milliseconds / 1000 / time_a_pass(_blank(params, size.within(side)))
-            )
+            per_pixel = 1000 * time_a_pass(_blank(params, size.within(side)))
+            side = math.sqrt(budget.most_milliseconds / per_pixel)
         if side >= smallest:
             return model, side
+        milliseconds[params.backbone] = per_pixel * smallest**2
+    nearest = min(milliseconds, key=milliseconds.__getitem__)
     raise CalituneError(
         f"no model takes under {budget.most_milliseconds:g} ms per image here. The nearest is "
-        f"{params.backbone}, with "
-        f"{budget.most_milliseconds * (smallest / max(side, 1e-9)) ** 2:.2g}."
+        f"{nearest}, with {milliseconds[nearest]:.2g}."
     )
 
 

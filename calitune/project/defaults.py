@@ -13,7 +13,7 @@ from calitune.core.work import GENEROUS, THRIFTY, TIMES_ON, USUAL_WORK, size_and
 from calitune.network.hub import fetch_weights
 from calitune.network.params import DEFAULT_BACKBONE, RESNET_18
 from calitune.pipeline.params import Params
-from calitune.planning.workload import guess_workload
+from calitune.planning.workload import Answers, guess_workload
 
 Choice = tuple[dict[str, object], list[str]]  # parameters to set, and lines for the user
 
@@ -34,17 +34,21 @@ def choose_backbone(params: Params, given: Collection[str]) -> Choice:
 
 
 def choose_size(
-    params: Params, given: Collection[str], frame: pd.DataFrame | None = None
+    params: Params,
+    given: Collection[str],
+    frame: pd.DataFrame | None = None,
+    corrections: Answers = None,
 ) -> Choice:
     """The size that a fixed amount of work buys, so that a run depends on no clock or machine."""
-    if "data.image_size" in given or not (load := guess_workload(params.data, frame)):
+    if "data.image_size" in given or not (load := guess_workload(params.data, frame, corrections)):
         return {}, []
     device = _device()
     limits = THRIFTY if device == "cpu" else GENEROUS
     if "data.max_auto_size" in given:
         limits = replace(limits, side=params.data.max_auto_size)
-    # The held-out images choose nothing, not even by their number.
-    size, _ = size_and_epochs(replace(load, others=0), USUAL_WORK * TIMES_ON[device], limits)
+    # The held-out images choose nothing, not even by their number. Self-training may stay off.
+    load = replace(load, others=0, unlabelled=0)
+    size, _ = size_and_epochs(load, USUAL_WORK * TIMES_ON[device], limits)
     said = (
         f"data.image_size is {as_typed(size.plain())}, for about {load.images:,} images of "
         f"{load.own} on a {'CPU' if device == 'cpu' else 'GPU'}. A larger size is slower, and "

@@ -1,6 +1,7 @@
-"""The backbone of a user who names none. Nothing here downloads the default's weights."""
+"""The backbone and size of a user who names none. Nothing here downloads the default's weights."""
 
 import hashlib
+import io
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,11 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from PIL import Image
 
+from calitune.core.params import with_values
+from calitune.dataset.params import DataParams
 from calitune.network.hub import fetch_weights
 from calitune.network.params import DEFAULT_BACKBONE, RESNET_18
-from calitune.pipeline.params import load_params
-from calitune.project import default_backbone
+from calitune.pipeline.params import load_params, parse_params
+from calitune.planning.workload import guess_workload
+from calitune.project import defaults
 from calitune.project.init import create_project
 
 
@@ -65,7 +70,7 @@ def test_init_fetches_the_default_and_then_needs_no_network(hub, init, tmp_path)
     assert init("first") == (DEFAULT_BACKBONE, [])
     [weights] = (tmp_path / "cache").glob("*/snapshots/*/model.safetensors")
     assert weights.read_bytes() == Hub.content and DEFAULT_BACKBONE[5:] in str(weights)
-    assert load_params(tmp_path / "first/params.yaml").data.max_auto_size == 128
+    assert load_params(tmp_path / "first/params.yaml").data.image_size == 64
     hub.status = 503
     assert init("second") == (DEFAULT_BACKBONE, [])
 
@@ -109,8 +114,62 @@ def test_fit_offline_trains_resnet_18_and_says_so(run, digits, tmp_path, monkeyp
 def test_settings_that_were_written_for_resnet_18_keep_it(
     given, write_pictures, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(default_backbone, "DEFAULT_BACKBONE", DEFAULT_BACKBONE)
-    monkeypatch.setattr(default_backbone, "fetch_weights", lambda name: None)
+    monkeypatch.setattr(defaults, "DEFAULT_BACKBONE", DEFAULT_BACKBONE)
+    monkeypatch.setattr(defaults, "fetch_weights", lambda name: None)
     overrides = [f"{key}={value}" for key, value in given.items()]
     create_project(tmp_path / "project", write_pictures(tmp_path / "images"), None, overrides)
     assert load_params(tmp_path / "project/params.yaml").model.backbone == RESNET_18
+
+
+@pytest.fixture
+def size_for(tmp_path):
+    """The size for a folder with so many black images of each height and width."""
+
+    def size_for(counts, given=None, folder="source"):
+        for (height, width), count in counts.items():
+            Image.new("L", (width, height)).save(content := io.BytesIO(), "PNG")
+            for number in range(count):
+                path = tmp_path / folder / "ab"[number % 2] / f"{height}-{width}-{number}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.getvalue())
+        values = {"data.source": str(tmp_path / folder.partition("/")[0]), **(given or {})}
+        chosen, _ = defaults.choose_size(parse_params(with_values({}, values)), list(values))
+        return chosen.get("data.image_size")
+
+    return size_for
+
+
+@pytest.mark.parametrize(
+    ("counts", "given", "size"),
+    [
+        ({(1260, 500): 20}, {}, [320, 128]),
+        ({(1260, 500): 20}, {"data.max_auto_size": 128}, [160, 64]),
+        ({(1260, 500): 20}, {"data.keep_shape": False}, 224),
+        ({(1260, 500): 20}, {"data.image_size": "auto"}, None),
+        ({(300, 400): 10, (400, 300): 10}, {}, 224),
+        ({(64, 2048): 20}, {}, [32, 1024]),
+        ({(32, 32): 20}, {}, 96),
+    ],
+    ids=str,
+)
+def test_the_size_follows_the_images_and_what_the_user_set(size_for, counts, given, size):
+    assert size_for(counts, given) == size
+
+
+def test_a_gpu_gets_a_larger_size(size_for, monkeypatch):
+    monkeypatch.setattr(defaults, "_device", lambda: "cuda")
+    assert size_for({(32, 32): 20}) == 224
+
+
+def test_held_out_images_have_no_say_in_the_size(size_for, monkeypatch):
+    monkeypatch.setattr(defaults, "USUAL_WORK", 2e7)
+    alone = size_for({(200, 400): 20}, folder="source/train")
+    assert 32 < alone[0] < 144
+    assert size_for({(90, 30): 200}, folder="source/test") == alone
+
+
+def test_unlabelled_images_are_taken_to_get_a_few_hundred_labels(tmp_path):
+    for number in range(400):
+        Image.new("L", (8, 4)).save(tmp_path / f"{number}.png")
+    load = guess_workload(DataParams(source=str(tmp_path), unlabelled=str(tmp_path)))
+    assert (load.images + load.others, load.folds, load.own) == (300, 3, (4, 8))
