@@ -96,7 +96,7 @@ def test_auto_keeps_small_spots_that_differ_only_in_brightness(
     faint, strong = (int(p.pixels[4 * n + 1, 41, 0]) for n, p in enumerate(pictures, 20))
     background = pictures[0].pixels[:64, :, 0]
     assert abs(strong - background.mean()) > abs(faint - background.mean()) + 30 > 60
-    assert np.ptp(background) > 20 or ground == (1000, 1001)
+    assert np.ptp(background) > 80 or ground == (1000, 1001)
     assert not any(picture.unlike or picture.fault for picture in pictures)
     store = result.stores["train"]
     again = load_image(source / store.ids[0], result.preprocessing)

@@ -4,6 +4,7 @@ import hashlib
 import io
 import sys
 import threading
+from contextlib import chdir
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -20,6 +21,11 @@ from calitune.pipeline.params import load_params, parse_params
 from calitune.planning.workload import guess_workload
 from calitune.project import defaults
 from calitune.project.init import create_project
+
+
+def params_of(project):
+    with chdir(project):
+        return load_params(Path("params.yaml"))
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -61,7 +67,7 @@ def init(run, write_pictures, tmp_path):
     def init(name):
         said = run(tmp_path, "calitune", "init", name, "--data", images)
         lines = [line for line in said.splitlines() if "timm:" in line]
-        return load_params(tmp_path / name / "params.yaml").model.backbone, lines
+        return params_of(tmp_path / name).model.backbone, lines
 
     return init
 
@@ -70,7 +76,7 @@ def test_init_fetches_the_default_and_then_needs_no_network(hub, init, tmp_path)
     assert init("first") == (DEFAULT_BACKBONE, [])
     [weights] = (tmp_path / "cache").glob("*/snapshots/*/model.safetensors")
     assert weights.read_bytes() == Hub.content and DEFAULT_BACKBONE[5:] in str(weights)
-    assert load_params(tmp_path / "first/params.yaml").data.image_size == 64
+    assert params_of(tmp_path / "first").data.image_size == 64
     hub.status = 503
     assert init("second") == (DEFAULT_BACKBONE, [])
 
@@ -118,7 +124,7 @@ def test_settings_that_were_written_for_resnet_18_keep_it(
     monkeypatch.setattr(defaults, "fetch_weights", lambda name: None)
     overrides = [f"{key}={value}" for key, value in given.items()]
     create_project(tmp_path / "project", write_pictures(tmp_path / "images"), None, overrides)
-    assert load_params(tmp_path / "project/params.yaml").model.backbone == RESNET_18
+    assert params_of(tmp_path / "project").model.backbone == RESNET_18
 
 
 @pytest.fixture

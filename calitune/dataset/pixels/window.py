@@ -213,9 +213,12 @@ def apply_window(picked: Picked, window: Window, preprocessing: Preprocessing) -
 
 
 def _compressed(values: np.ndarray, width: float, extremes: np.ndarray) -> np.ndarray:
-    """Map `extremes` to 0 and `width` by asinh: nearly linear in the window, and log outside."""
-    curved, (start, end) = (np.arcsinh(2 * each / width - 1) for each in (values, extremes))
-    return np.asarray((curved - start) * (width / (end - start)))
+    """Map `extremes` to 0 and `width`, linearly in pieces. The window keeps a third or more."""
+    outside = extremes[1] - extremes[0] - width
+    slope = 2 * width / max(outside, 2 * width)
+    inside = values.clip(0, width)
+    bent = inside + slope * (values - inside - extremes[0])
+    return np.asarray(bent * (width / (width + slope * outside)))
 
 
 def fault_of(sample: np.ndarray, window: Window) -> str | None:
