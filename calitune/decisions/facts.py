@@ -3,9 +3,10 @@
 from typing import Literal
 
 from calitune.core.facts import Facts
-from calitune.core.records import Record
+from calitune.core.records import Record, Settings
 
 SMALL = 200  # independent rows; below this, an accuracy near 85% is uncertain by over 5 points
+FEWEST_AT_SITE = 20  # images or groups; fewer would leave a fold, or a prevalence, to chance
 
 
 class Sample(Record):
@@ -23,6 +24,10 @@ class Sample(Record):
 class SmallValidation(Facts):
     sample: Sample
     in_pipeline: bool
+
+    @property
+    def advice(self) -> Settings:
+        return {"data.folds": 3} if self.in_pipeline and self.sample.source == "validation" else {}
 
 
 class TemperatureUnidentified(Facts):

@@ -82,7 +82,7 @@ def with_referral(calibration: Calibration, val: Outputs, thresholds: Thresholds
         is_accuracy_estimated=not is_shown,
         estimated_classes=np.flatnonzero(is_estimated).tolist(),
     )
-    if decision.max_referred is None:
+    if decision.max_referred is None or decision.max_referred == 1:
         return policy
     # The images that are referred as unfamiliar take their part of a person's time.
     most = max(decision.max_referred - decision.unfamiliar_share, 0)
@@ -100,7 +100,6 @@ def _loosened(policy: Thresholds, rows: _Rows, most: float, target: float) -> Th
     factor = risks[-1 - referred] * (1 + 1e-6) if referred >= 0 else np.inf
     if factor <= 1 and policy.referral is not None:
         return policy
-    factor = max(factor, 1)
     return policy.replace(
         referral=max(1 - factor * doubt, 0),
         ruled_out=policy.ruled_out and np.minimum(factor * ruled_out, UNBOUNDED).tolist(),

@@ -10,6 +10,7 @@ from calitune.proportions import among
 
 REFERRAL_CANDIDATES = 100
 MARGIN = 3  # standard errors by which a threshold that is not shown aims above its target
+ESTIMATE_SPENDS = 0.4  # of a bound on misses; few rows give only a rough temperature
 
 
 def referral_threshold(
@@ -59,8 +60,8 @@ def miss_thresholds(
 
     A row of a class is missed if it is `at_risk` and ruled out. On average at most the class's
     bound is, by the conformal rank. Where a class has too few rows for that, its threshold is the
-    one below which half that much of its calibrated probability lies. Without a bound it is NaN.
-    The first three arguments are (N, K).
+    one below which a part of that much of its calibrated probability lies. Without a bound it is
+    NaN. The first three arguments are (N, K).
     """
     thresholds, few = np.full(len(bounds), np.nan), []
     for k in np.flatnonzero(~np.isnan(bounds)):
@@ -79,8 +80,11 @@ def miss_thresholds(
         curves[k] = used, np.append(probabilities[order, k], 1.0)
         levels += used[truth[order, k] == 1].tolist()
     # Calibration may be poor for rare classes, so together their own rows must keep the bounds too.
-    tolerated = int(sum(bounds[k] * (truth[:, k] == 1).sum() for k in few))
-    level = min([0.5, *sorted(levels)[tolerated : tolerated + 1]])
+    units = (
+        proportions.independent_units(among(groups, rows), rows.sum()) for rows in truth.T[few] == 1
+    )
+    tolerated = int(bounds[few] @ list(units))
+    level = min([ESTIMATE_SPENDS, *sorted(levels)[tolerated : tolerated + 1]])
     for k, (used, values) in curves.items():
         thresholds[k] = values[used.searchsorted(level)]
     # Slightly lower, so that rounding cannot rule out the rows that lie on a threshold.
@@ -104,7 +108,9 @@ def conformal_threshold(
     ordered = np.sort(values)
     group = proportions.numbered(groups, len(values))
     ranks = np.searchsorted(ordered, values)
-    block = proportions.kish_design_effect(group, proportions.intraclass_correlation(ranks, group))
+    correlation, units = proportions.intraclass_correlation(ranks, group), group.max() + 1
+    # Few groups understate their correlation, so it is shrunk towards 1 by the weight of one more.
+    block = proportions.kish_design_effect(group, (units * correlation + 1) / (units + 1))
     # A new value is equally likely to fall in each of the n + 1 gaps between the sorted ones.
     # Grouped rows, the new one included, fall together in blocks the size of the design effect.
     rank, rest = divmod((len(values) + block) * (1 - proportion) - (block - 1) + 1e-9, 1)

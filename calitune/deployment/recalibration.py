@@ -22,14 +22,10 @@ from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import scratch_folder, sha256
 from calitune.core.outputs import Outputs
 from calitune.core.user_files import new_folder
+from calitune.decisions.facts import FEWEST_AT_SITE as FEWEST
 from calitune.decisions.fitting import CALIBRATORS
 from calitune.decisions.stored import Calibration
-from calitune.deployment.refit import (
-    FOLDS,
-    out_of_fold,
-    reachable_target,
-    refit,
-)
+from calitune.deployment.refit import FOLDS, out_of_fold, reachable_target, refit
 from calitune.deployment.site import Site, read_site, site_params
 from calitune.evaluation.shipped import DecidedRows, score_decisions
 from calitune.familiarity.thresholds import choose_thresholds, rows_needed
@@ -44,7 +40,6 @@ from calitune.reporting.tables import decision_figures
 from calitune.reporting.terminal import side_by_side
 from calitune.version import VERSION
 
-FEWEST = 20  # images or groups; fewer would leave a fold, or a prevalence, to chance
 VERDICTS = {
     "better": "NLL is significantly lower.",
     "worse": "NLL is significantly higher: keep the old bundle, or label more images.",

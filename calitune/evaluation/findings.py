@@ -8,7 +8,7 @@ from calitune import proportions
 from calitune.core.facts import Facts
 from calitune.core.outputs import Outputs
 from calitune.core.records import Settings
-from calitune.decisions.facts import SMALL
+from calitune.decisions.facts import SMALL, SensitivityUnsupported
 from calitune.decisions.findings import sample_of
 from calitune.decisions.params import DecisionParams
 from calitune.decisions.rules import RULES, Sensitivity
@@ -59,12 +59,19 @@ def about_comparison(
 
 
 def about_shipped(
-    shipped: Shipped, assessment: Assessment, test: Outputs, regime: str | None
+    shipped: Shipped,
+    assessment: Assessment,
+    test: Outputs,
+    regime: str | None,
+    earlier: Sequence[Facts],
 ) -> list[Facts]:
+    # Too few positives in validation explain a useless sensitivity rule, and are already named.
+    is_explained = assessment.val and any(isinstance(f, SensitivityUnsupported) for f in earlier)
+    specificity = None if is_explained else useless_specificity(assessment)
     splits = [split.per_class.rows for split in (assessment.val, assessment.test) if split]
     sizes = np.sum(splits, axis=0)
     found = [
-        *_missed_targets(shipped, assessment, test.classes),
+        *_missed_targets(shipped, assessment, test.classes, specificity),
         *_never_predicted(shipped, assessment, sizes, test.classes),
         *_escapes(shipped, assessment.targets, test),
         *_gaps(shipped),
@@ -73,13 +80,12 @@ def about_shipped(
 
 
 def _missed_targets(
-    shipped: Shipped, assessment: Assessment, classes: Sequence[str]
+    shipped: Shipped, assessment: Assessment, classes: Sequence[str], specificity: float | None
 ) -> Iterator[Facts]:
     missed = {name: check for name, check in shipped.targets.items() if check.verdict == "missed"}
     missed.pop("max_missed", None)  # `_escapes` names the classes
-    if assessment.targets.max_referred is not None:  # which overrules it, as the opening says
+    if shipped.is_loosened:  # the opening says so
         missed.pop("accuracy", None)
-    specificity = useless_specificity(assessment)
     if missed or specificity is not None:
         label = missed["sensitivity"].label if "sensitivity" in missed else None
         rule_fails = "sensitivity" in missed or specificity is not None
@@ -133,7 +139,7 @@ def _escapes(shipped: Shipped, decision: DecisionParams, test: Outputs) -> Itera
 
     A low target accuracy loosens the `auto` bound, which its user may not have meant.
     """
-    if decision.max_referred is not None:
+    if shipped.is_loosened:
         return
     bounds = decision.miss_bounds(test.classes)
     is_loose = decision.max_missed == "auto" and bounds[0] > USUAL_BOUND

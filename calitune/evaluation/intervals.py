@@ -173,7 +173,8 @@ def check_classes(
     """Check (K,) targets on the weakest class, each on its own rows; `hits` and `scope` are (N, K).
 
     The worst of many classes is low by chance, so "missed" allows for their number (Bonferroni).
-    Where all meet their targets, the weakest is the one that is furthest from showing it.
+    Where all meet their targets, the weakest is the one that is furthest from showing it. Of
+    classes that are equally weak, it is the rarest.
     """
     judged = np.flatnonzero(scope.any(axis=0) & ~np.isnan(targets)).tolist()
     if not judged:
@@ -183,25 +184,16 @@ def check_classes(
     def strength(label: int) -> tuple[int, float]:
         own, among = hits[scope[:, label], label], proportions.among(groups, scope[:, label])
         if own.mean() >= targets[label]:
-            return 2, proportions.proportion_interval(own, among)[0] - targets[label]
+            return 2, round(proportions.proportion_interval(own, among)[0] - targets[label], 2)
         _, high = proportions.proportion_interval(own, among, proportions.ALPHA / len(judged))
         return int(high >= targets[label]), own.mean() - targets[label]
 
-    (rank, _), worst = min((strength(label), label) for label in judged)
+    worst = min(judged, key=lambda label: (strength(label), scope[:, label].sum()))
     verdicts: list[TargetVerdict] = ["missed", "within noise", "met"]
     measured = proportion(hits[:, worst], groups, of=scope[:, worst])
     return TargetCheck(
-        target=targets[worst], measured=measured, verdict=verdicts[rank], label=worst
+        target=targets[worst], measured=measured, verdict=verdicts[strength(worst)[0]], label=worst
     )
-
-
-def differs_significantly(found: Proportion, aim: float, val_units: int) -> bool:
-    """Whether `found` differs from `aim`, given the threshold's own error (Newcombe, 1998)."""
-    assert found.value is not None and found.interval is not None
-    above = found.value > aim
-    own = found.value - found.interval[0 if above else 1]
-    of_threshold = proportions.wilson(aim, val_units)[1 if above else 0] - aim
-    return abs(found.value - aim) > math.hypot(own, of_threshold)
 
 
 def is_significantly_lower(first: Proportion, second: Proportion) -> bool:

@@ -99,7 +99,9 @@ def evaluate_run(
             unrelated = measure_unrelated(
                 models[bundled], test[bundled], settings, unfamiliar, has_relative
             )
-        findings += found.about_shipped(shipped, assessed[bundled], test[bundled], _regime(bundled))
+        findings += found.about_shipped(
+            shipped, assessed[bundled], test[bundled], _regime(bundled), findings
+        )
         findings += found.about_drift(drift, _regime(bundled))
     if test and len(calibrations) > 1:
         first, *_, last = calibrations

@@ -11,16 +11,12 @@ from calitune.decisions.decide import decide
 from calitune.decisions.stored import Calibration
 from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare
-from calitune.evaluation.intervals import (
-    Bootstrap,
-    check_classes,
-    differs_significantly,
-    proportion,
-)
+from calitune.evaluation.intervals import Bootstrap, check_classes, proportion
 from calitune.evaluation.metrics import results_of
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.stored import ClassOutcomes, Comparison, DecisionSummary, Shipped
 from calitune.evaluation.subgroups import by_subgroup
+from calitune.proportions import wilson
 
 
 @dataclass(frozen=True)
@@ -122,6 +118,7 @@ def measure_shipped(
         ),
         "mistakes": results.mistakes(decisions, rows.referred),
         "missed": summary.missed,
+        "is_loosened": calibration.thresholds.is_loosened,
         "subgroups": by_subgroup(test, rows.hits, rows.referred, calibration.positive),
     }
     of_task = results.shipped_fields(calibration, decisions, rows.referred)
@@ -138,7 +135,8 @@ def allowing_for_threshold_error(shipped: Shipped, val_units: int) -> Shipped:
     check = shipped.targets.get("coverage")
     if check is None or check.verdict != "missed":
         return shipped
-    if differs_significantly(check.measured, check.target, val_units):
+    assert check.measured.interval
+    if check.measured.interval[1] < wilson(check.target, val_units)[0]:
         return shipped
     targets = shipped.targets | {"coverage": check.replace(verdict="within noise")}
     return shipped.replace(targets=targets)

@@ -286,9 +286,7 @@ class Shipped(Record):
     decided_accuracy: Proportion
     coverage: Proportion | None = None  # of the prediction sets, for single-label only
     set_size: float | None = None
-    targets: dict[
-        str, TargetCheck
-    ]  # accuracy, max_missed, coverage and sensitivity, where they apply
+    targets: dict[str, TargetCheck]  # of accuracy, max_missed, coverage and sensitivity
     per_class: PerClass
     outcomes: ClassOutcomes
     confusion: Confusion | None = None
@@ -297,6 +295,7 @@ class Shipped(Record):
     labels: list[LabelFigures] = Field(default=[])  # only for multi-label
     subgroups: list[SubgroupColumn]
     missed: float | None = None  # as `DecisionSummary` has it
+    is_loosened: bool = False  # whether decision.max_referred overrules the targets
     unknown: NonNegativeInt = 0  # more images, of other classes; `decided_accuracy` counts them too
 
     @property

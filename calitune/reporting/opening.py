@@ -6,6 +6,8 @@ from calitune.evaluation.stored import Evaluation, Shipped
 from calitune.reporting import words
 
 FEWEST_JUDGED = 5  # held-out images; a class with fewer is the worst only if every class has fewer
+MOSTLY_UNFAMILIAR = 0.25  # of the images
+HARDLY = 0.25  # of a constant answer's mistakes; a model that avoids fewer is hardly better
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,16 @@ class Hundred:
     referred: int
     has_mistakes: bool  # even where they round to none
     sentence: str
+
+
+def alarm(shipped: Shipped) -> str:
+    """What leads the answer where many images are unfamiliar."""
+    if not shipped.unfamiliar or (shipped.unfamiliar.value or 0) < MOSTLY_UNFAMILIAR:
+        return ""
+    return (
+        f"{shipped.unfamiliar.count:,} of these {shipped.unfamiliar.rows:,} images are unlike "
+        "those that the model learnt from, so it refers them as unfamiliar."
+    )
 
 
 def of_all_classes(shipped: Shipped) -> Hundred:
@@ -33,30 +45,25 @@ def of_all_classes(shipped: Shipped) -> Hundred:
 
 
 def of_worst_class(evaluation: Evaluation) -> Hundred | None:
-    """The class with the most misses or, among equals, with the fewest caught."""
+    """The class that is missed most often or, among equals, the rarest. None if all is referred."""
     shipped = evaluation.leading
-    counts = list(
-        zip(
-            shipped.per_class.rows, shipped.outcomes.referred, shipped.outcomes.escaped, strict=True
-        )
-    )
+    columns = shipped.per_class.rows, shipped.outcomes.referred, shipped.outcomes.escaped
+    counts = list(zip(*columns, strict=True))
 
-    def badness(label: int) -> tuple[bool, float, float, int]:
+    def badness(label: int) -> tuple[bool, float, int, int]:
         rows, referred, escaped = counts[label]
-        return rows >= FEWEST_JUDGED or escaped > 1, escaped / rows, referred / rows, -rows
+        return rows >= FEWEST_JUDGED or escaped > 1, escaped / rows, -rows, referred
 
     judged = [label for label, (rows, *_) in enumerate(counts) if rows]
-    if not judged:
+    if not judged or shipped.referred.value == 1:
         return None
     rows, sent, escaped = counts[label := max(judged, key=badness)]
     caught, missed, referred = _per_hundred(rows - sent - escaped, rows - sent, rows)
-    misses = {0: "fewer than 1 is" if escaped else "none is", 1: "1 is"}.get(
-        missed, f"{missed} are"
-    )
+    few = {0: "fewer than 1 is" if escaped else "none is", 1: "1 is"}
     sentence = (
-        f"Of 100 images of {evaluation.classes[label]!r}, which fares worst, the model catches "
-        f"{caught or 'none'}, {_go(referred)} to a person, and {misses} missed ({escaped:,} of "
-        f"{rows:,} held out)."
+        f"Of 100 images of {evaluation.classes[label]!r}{', which fares worst' * bool(escaped)}, "
+        f"the model catches {caught or 'none'}, {_go(referred)} to a person, and "
+        f"{few.get(missed, f'{missed} are')} missed ({escaped:,} of {rows:,} held out)."
     )
     return Hundred(caught, missed, referred, bool(escaped), sentence)
 
@@ -67,13 +74,13 @@ def against_a_constant(evaluation: Evaluation) -> str:
     if shipped.labels:
         return ""
     commonest = max(range(len(evaluation.classes)), key=shipped.per_class.rows.__getitem__)
-    constant = shipped.per_class.rows[commonest] / shipped.accuracy.rows
-    is_better = shipped.accuracy.interval and shipped.accuracy.interval[0] > constant
-    doubt = "" if is_better else ", which is not clearly more"
+    right, images = shipped.per_class.rows[commonest], shipped.accuracy.rows
+    gain = shipped.accuracy.count - right
+    verdict = ", which is hardly more" * (gain < HARDLY * (images - right))
     return (
-        f"Always answering {evaluation.classes[commonest]!r} would be right on "
-        f"{words.percent(constant)} of the held-out images. With no referral the model is right on "
-        f"{words.percent(shipped.accuracy.value)}{doubt}."
+        f"Always answering {evaluation.classes[commonest]!r} gets {words.percent(right / images)} "
+        f"right. The model's labels get {words.percent(shipped.accuracy.value)}"
+        f"{verdict if gain > 0 else ', which is no more'}."
     )
 
 

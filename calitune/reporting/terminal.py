@@ -1,6 +1,7 @@
 """Results as text for a terminal. What came from users stays as it is, and is never markup."""
 
 import io
+import textwrap
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -21,19 +22,27 @@ from calitune.reporting.tables import Row
 
 MOSTLY = 0.8  # where a model decides fewer images, its user is shown other targets
 CLASS_NAMES_WIDTH = 40  # characters
+SCREEN_LINES, SCREEN_WIDTH = 24, 80
 
 
 def details_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """Targets, verdicts and findings. They are printed before the answer, and may scroll away."""
+    overflow, _ = _last_screen(evaluation, findings)
     return _paragraphs(
         *_shipped(evaluation),
         _verdicts(evaluation),
+        *overflow,
         _findings(evaluation, findings, caller().report),
     )
 
 
 def closing_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
-    """The screen that a run ends with: the models side by side, and the answer."""
+    """The screen that a run ends with: the answer, below as many of the tables as fit."""
+    return _paragraphs(*_last_screen(evaluation, findings)[1])
+
+
+def _last_screen(evaluation: Evaluation, findings: Sequence[Facts]) -> tuple[list[str], list[str]]:
+    """The tables that do not fit on the last screen, and the paragraphs that it has."""
     scores = _table(
         "Held out",
         [f"{words.name(regime)}, raw -> calibrated" for regime in evaluation.models],
@@ -42,10 +51,18 @@ def closing_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
             for row in tables.brief_rows(evaluation)
         ],
     )
-    decided = next((each.decided for each in evaluation.choices if each.is_in_use), 1)
-    return _paragraphs(
-        scores, _choices(evaluation) if decided < MOSTLY else "", answer_text(evaluation, findings)
-    )
+    own = next((each for each in evaluation.choices if each.is_in_use), None)
+    lower = [each for each in evaluation.choices if own and each.target <= own.target]
+    is_offered = own and own.decided < MOSTLY and len(lower) > 1
+    choices = _choices(evaluation.replace(choices=lower)) if is_offered else ""
+    parts = [scores, choices, answer_text(evaluation, findings)]
+
+    def fits(start: int) -> bool:
+        lines = _paragraphs(*parts[start:]).splitlines()
+        return sum(len(textwrap.wrap(line, SCREEN_WIDTH)) or 1 for line in lines) <= SCREEN_LINES
+
+    start = next(filter(fits, (0, 1)), 2)
+    return parts[:start], parts[start:]
 
 
 def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
@@ -55,7 +72,8 @@ def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     lines = [f"{answer.name}: {len(classes)} {kind} ({names})"]
     worst = answer.worst.sentence if answer.worst else ""
     lines += filter(None, [answer.alarm, worst, answer.hundred.sentence, *answer.remarks])
-    lines += [f"{target.headline} {target.evidence}" for target in answer.targets]
+    first, *others = answer.targets
+    lines += [f"{first.headline} {first.evidence}", *(target.headline for target in others)]
     for number, step in enumerate(answer.steps, 1):
         cause = f" ({step.finding.code})" if step.finding else ""
         lines += [f"{number}. {step.action}{cause}", f"   {step.command}"]
@@ -133,14 +151,18 @@ def _choices(evaluation: Evaluation) -> str:
 def _shipped(evaluation: Evaluation) -> list[str]:
     shipped = evaluation.shipped
     assert shipped is not None
-    sentences = [words.which_model(evaluation), words.how_good(evaluation)]
+    sentences = [
+        words.which_model(evaluation),
+        words.how_good(evaluation),
+        words.relatives(evaluation),
+    ]
     if shipped.labels:
         sentences.append(words.NO_SETS)
     if two := shipped.two_classes:
         sentences.append(
             f"For {evaluation.classes[two.positive]!r}, sensitivity is "
             f"{words.with_interval(two.sensitivity)} and specificity "
-            f"{words.with_interval(two.specificity)}."
+            f"{words.with_interval(two.specificity)}. {words.three_bands(evaluation)}".rstrip()
         )
     targets = _table("Targets", ["wanted", "held out", ""], tables.target_rows(evaluation))
     return ["\n".join(filter(None, sentences)), targets]

@@ -104,14 +104,11 @@ def as_misses(kept: Proportion) -> Proportion:
 
 
 def three_bands(evaluation: Evaluation) -> str:
-    """Under the sensitivity rule: where an image passes, is referred, or is flagged."""
-    shipped = evaluation.leading
-    if not (
-        RULES[shipped.rule].targets_sensitivity and shipped.two_classes and shipped.two_classes.band
-    ):
+    """Of two classes: where an image passes, is referred, or is flagged."""
+    two = evaluation.leading.two_classes
+    if not (two and two.band):
         return ""
-    two = shipped.two_classes
-    low, high = two.band or (0, 0)
+    low, high = two.band
     positive, negative = (evaluation.classes[k] for k in (two.positive, 1 - two.positive))
     return (
         f"An image passes as {negative!r} where the probability of {positive!r} is under "
@@ -121,18 +118,17 @@ def three_bands(evaluation: Evaluation) -> str:
 
 def cost_of_the_limit(evaluation: Evaluation) -> str:
     """What decision.max_referred costs in misses, where it overrules the targets."""
-    own = next((each for each in evaluation.choices if each.is_in_use), None)
-    if own is None or own.max_referred is None:
+    if not evaluation.leading.is_loosened:
         return ""
-    free = next(each for each in evaluation.choices if each.target == own.target)
-    if free.decided >= own.decided:
-        return ""
-    return (
-        f"decision.max_referred overrules the targets. On {validation(evaluation)} it lowers the "
-        f"referrals from {percent(1 - free.decided)} to {percent(1 - own.decided)}, and so the "
-        f"most missed of a class goes from {percent(free.missed)} to {percent(own.missed)}, of "
-        f"{evaluation.classes[own.label]!r}."
-    )
+    said = "decision.max_referred overrules the targets."
+    if own := next((each for each in evaluation.choices if each.is_in_use), None):
+        free = next(each for each in evaluation.choices if each.target == own.target)
+        said += (
+            f" On {validation(evaluation)} it lowers the referrals from "
+            f"{percent(1 - free.decided)} to {percent(1 - own.decided)}, and the most missed of a "
+            f"class goes from {percent(free.missed)} to {percent(own.missed)}."
+        )
+    return said
 
 
 def relatives(evaluation: Evaluation) -> str:
@@ -141,8 +137,9 @@ def relatives(evaluation: Evaluation) -> str:
         return ""
     assert evaluation.shipped is not None
     said = (
-        f"{found.related.rows:,} of the {evaluation.shipped.accuracy.rows:,} held-out images have "
-        "a relative among the images that trained or calibrated the model"
+        f"{found.related.rows:,} of the {evaluation.shipped.accuracy.rows:,} held-out images "
+        f"{'has' if found.related.rows == 1 else 'have'} a relative among the "
+        "images that trained or calibrated the model"
     )
     if not found.shipped:
         return f"{said}, so they do not show how it does on new subjects."

@@ -14,7 +14,7 @@ from calitune.decisions.decide import decide
 from calitune.decisions.fitting import complete
 from calitune.decisions.params import DecisionParams
 from calitune.decisions.single import fit_probabilities
-from calitune.decisions.stored import Calibration, better_regime
+from calitune.decisions.stored import Calibration
 from calitune.migrations import bundles as migrations
 from calitune.reporting.findings import message_of
 from tests.evaluation.simulated import (
@@ -63,6 +63,14 @@ def test_a_migrated_calibration_of_format_1_decides_as_it_did(load):
     assert decisions.sets.tolist() == [[True, False], [True, True], [False, True]]
 
 
+@pytest.mark.parametrize("stored_format", [1, 2])
+def test_the_bound_on_misses_is_not_applied_to_an_old_calibration(load, stored_format):
+    calibration, new = load(FORMAT_1 | {"format": stored_format}), two_classes(0, 500, scale=2)
+    unsure = softmax(new.logits / 2, axis=1).max(axis=1) < 0.8
+    assert (decide(calibration, new.task, new.logits).unsure == unsure).all()
+    assert calibration.safe_confidence == 0.8
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -75,6 +83,7 @@ def test_a_migrated_calibration_of_format_1_decides_as_it_did(load):
         {"offsets": [0.1]},
         {"thresholds": {"referral": 1.5, "conformal": None, "sensitivity": None}},
         {"thresholds": {}},
+        {"thresholds": FORMAT_1["thresholds"] | {"ruled_out": [0.5]}},
     ],
     ids=str,
 )
@@ -108,12 +117,21 @@ def test_the_balanced_and_sensitivity_rules_find_more_of_a_rare_class():
     assert rules["target_sensitivity"].sensitivity == pytest.approx(0.95, abs=0.025)
 
 
-def test_the_sensitivity_rule_without_a_threshold_rules_nothing_out():
+def test_the_sensitivity_rule_without_a_positive_rules_nothing_out():
     val = two_classes(0, 400, positives=0.02, apart=4)
-    calibration = fitted(val, rule="sensitivity")
+    calibration = fitted(val.take(np.flatnonzero(val.targets == 0)), rule="sensitivity")
     decisions = decide(calibration, val.task, val.logits)
     assert (decisions.labels == 1).all() and decisions.unsure.all()
-    assert by_code(calibration.findings)["sensitivity_unsupported"].fallback == "all positive"
+    assert by_code(calibration.findings)["sensitivity_unsupported"].classes == {"class1": 0}
+
+
+def test_the_sensitivity_rule_estimates_its_threshold_from_few_positives():
+    val, new = (two_classes(seed, rows, 0.02, apart=4) for seed, rows in [(0, 400), (1, 10_000)])
+    calibration = fitted(val, rule="sensitivity")
+    decisions = decide(calibration, new.task, new.logits)
+    assert decisions.labels[new.targets == 1].mean() > 0.9 and decisions.unsure.mean() < 0.3
+    found = by_code(calibration.findings)["sensitivity_unsupported"]
+    assert (found.classes, found.needed) == ({"class1": val.targets.sum()}, 19)
 
 
 def test_settings_for_two_classes_are_checked():
@@ -138,12 +156,6 @@ def test_offsets_are_added_after_the_temperature():
     assert calibration.val_nll == pytest.approx(-np.log(expected[range(500), val.targets]).mean())
 
 
-def test_the_probe_wins_a_tie():
-    same = fitted(softmax_model(0, 100))
-    assert better_regime({"finetune": same, "probe": same}) == "probe"
-    assert better_regime({"probe": same, "finetune": same.replace(val_nll=0)}) == "finetune"
-
-
 def test_a_tiny_validation_set_without_a_mistake_supports_no_target():
     found = by_code(fitted(outputs([[0, 3], [2, 0], [0, 5]], [1, 0, 1])).findings)
     assert found["temperature_unidentified"].answers == 3
@@ -162,11 +174,10 @@ def test_folds_are_suggested_only_where_they_can_help():
         (fitted(out_of_fold, "probe"), "cross-validation", True, False),
     ]
     for calibration, source, in_pipeline, suggests_folds in cases:
-        found = by_code(calibration.findings)
-        small, unsupported = found["small_validation"], found["referral_unsupported"]
+        small = by_code(calibration.findings)["small_validation"]
         assert (small.sample.source, small.in_pipeline) == (source, in_pipeline)
-        assert ("`data.folds` to 5" in message_of(small)) == suggests_folds
-        assert ("label more images" in message_of(unsupported)) == (source == "cross-validation")
+        assert ("-S data.folds=3" in message_of(small)) == suggests_folds
+        assert ("label more" in message_of(small)) == (source == "cross-validation")
 
 
 def test_unrelated_opposed_and_constant_logits_are_no_better_than_chance():

@@ -35,13 +35,19 @@ def eager():
     del rules.RULES["eager"]
 
 
-def in_graph(calibration, split):
-    """The labels of the graph's second half, which is given logits as its features."""
+def graph_outputs(calibration, split):
+    """The details of the graph's second half, which is given logits as its features."""
     bundle = SimpleNamespace(
-        calibration=calibration, task_name=split.task.name, is_unfamiliar=lambda _: False
+        calibration=calibration,
+        task_name=split.task.name,
+        is_unfamiliar=lambda _: torch.tensor(False),
     )
     decider = Decider(lambda logits: (logits, ()), bundle)
-    return decider(torch.tensor(split.logits, dtype=torch.float32))[1].numpy()
+    return [part.numpy() for part in decider(torch.tensor(split.logits, dtype=torch.float32))[1:6]]
+
+
+def in_graph(calibration, split):
+    return graph_outputs(calibration, split)[0]
 
 
 def test_a_new_rule_decides_a_single_label_task(eager):

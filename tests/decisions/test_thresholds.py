@@ -53,14 +53,14 @@ def test_referral_meets_its_target_for_the_labels_of_the_rule(rule):
     assert (decisions.confidence == decisions.probabilities[range(20_000), decisions.labels]).all()
 
 
-@pytest.mark.parametrize(("rows", "group_size", "supported"), [(73, 1, 1), (72, 1, 0), (200, 4, 0)])
-def test_referral_needs_enough_independent_rows(rows, group_size, supported):
-    logits = softmax_model(0, rows).logits
-    val = outputs(logits, logits.argmax(axis=1), np.arange(rows) // group_size)
+@pytest.mark.parametrize(("rows", "group_size", "is_shown"), [(73, 1, 1), (72, 1, 0), (200, 4, 0)])
+def test_showing_a_target_needs_enough_independent_rows(rows, group_size, is_shown):
+    labels = np.arange(rows) % 2
+    val = outputs(3 * np.eye(2)[labels], labels, np.arange(rows) // group_size)
     calibration = fitted(val)
-    assert decide(calibration, val.task, logits).unsure.tolist() == [not supported] * rows
-    if not supported:
-        assert by_code(calibration.findings)["referral_unsupported"].needed == 73
+    assert not decide(calibration, val.task, val.logits).unsure.any()
+    assert calibration.thresholds.is_accuracy_estimated != is_shown
+    assert ("targets_estimated" in by_code(calibration.findings)) != is_shown
 
 
 @pytest.mark.slow
@@ -70,7 +70,10 @@ def test_prediction_sets_cover_the_rare_class_too(positives, rows):
     new = new.take(np.flatnonzero((new.targets == 1) | (np.arange(len(new)) < 2000)))
     coverage = []
     for seed in range(RUNS // 2):
-        sets = decide(fitted(two_classes(seed, rows, positives)), new.task, new.logits).sets
+        val = two_classes(seed, rows, positives)
+        sets = decide(fitted(val, max_missed=None), new.task, new.logits).sets
+        if seed == 0:  # the bound on misses only adds to a set
+            assert (decide(fitted(val), new.task, new.logits).sets >= sets).all()
         coverage.append([sets[new.targets == label, label].mean() for label in (0, 1)])
     common, rare = np.mean(coverage, axis=0)
     print(f"\n{rows} rows, {positives:.0%} positive: sets cover {common:.1%} and {rare:.1%}")
@@ -85,7 +88,7 @@ def test_classes_too_rare_for_their_own_set_threshold_are_named():
     assert by_code(lopsided.findings)["coverage_unsupported"].always_in_set
 
     new = softmax_model(1, 3000, classes=100)
-    many = [fitted(softmax_model(seed, 400, classes=100)) for seed in range(10)]
+    many = [fitted(softmax_model(seed, 400, classes=100), max_missed=None) for seed in range(10)]
     sets = np.array([decide(each, new.task, new.logits).sets for each in many])
     assert sets[:, range(3000), new.targets].mean() == pytest.approx(0.9, abs=0.015)
     assert sets.sum(axis=2).mean() < 10
@@ -98,22 +101,24 @@ def test_classes_too_rare_for_their_own_set_threshold_are_named():
     ("group_size", "label_by_group"), [(1, False), (10, False), (10, True)], ids=str
 )
 def test_sensitivity_is_met_on_average(group_size, label_by_group):
-    reached, assumed = [], 0
+    reached, estimated = [], 0
     for seed in range(RUNS):
         options = {"group_size": group_size, "label_by_group": label_by_group, "alike": 0.7}
         calibration = fitted(two_classes(seed, 500, positives=0.1, **options))
-        assumed += "sensitivity_assumed" in by_code(calibration.findings)
+        estimated += "sensitivity_unsupported" in by_code(calibration.findings)
         if (threshold := calibration.thresholds.sensitivity) is not None:
             least = logit(threshold) * calibration.temperature
             reached.append(norm.sf(least, loc=2 - np.log(9), scale=2))  # positives' logits
     print(f"\n{group_size=}, {label_by_group=}: {np.mean(reached):.1%} in {len(reached)} runs")
     assert 0.935 <= np.mean(reached) <= 0.98 and len(reached) > 0.8 * RUNS
-    assert assumed == (len(reached) if label_by_group else 0)
+    assert estimated == (RUNS if label_by_group else 0)
 
 
-@pytest.mark.parametrize(("sure", "doubtful", "supported"), [(35, 0, 1), (35, 65, 0), (45, 55, 1)])
-def test_a_small_proportion_of_the_rows_needs_more_evidence(sure, doubtful, supported):
-    """35 rows without a mistake show 90% when they are all the rows, not when they are the pick."""
-    hits = np.repeat([True, False], [sure, doubtful])
-    threshold = referral_threshold(np.where(hits, 0.99, 0.6), hits, None, target=0.9)
-    assert threshold == (0.99 if supported else None)
+@pytest.mark.parametrize(
+    ("right", "wrong", "expected"),
+    [(35, 0, (0.99, True)), (34, 0, (0.99, False)), (32, 3, (0.99, False)), (30, 5, (None, False))],
+)
+def test_a_threshold_is_shown_or_estimated_or_refuted_by_the_sure_rows(right, wrong, expected):
+    hits = np.repeat([True, False, False], [right, wrong, 65])
+    confidence = np.repeat([0.99, 0.6], [right + wrong, 65])
+    assert referral_threshold(confidence, confidence, hits, None, target=0.9) == expected

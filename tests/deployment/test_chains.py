@@ -108,7 +108,7 @@ def test_too_few_positives_leave_the_sensitivity_threshold_on_the_same_images():
     assert new.offsets and new.thresholds.sensitivity < old.thresholds.sensitivity
     np.testing.assert_array_equal(labels(new, check), labels(old, check))
     [found] = [each for each in new.findings if each.code == "sensitivity_unsupported"]
-    assert (found.fallback, found.classes, found.sample.source) == ("old threshold", ["b"], "site")
+    assert (list(found.classes), found.sample.source) == (["b"], "site")
 
 
 @pytest.mark.parametrize(
@@ -195,12 +195,43 @@ def test_a_bundle_that_0_2_0_recalibrated_without_a_class_loses_nothing(run):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_sixty_images_end_with_a_bundle_that_decides_nothing_and_what_would_do(run, seed):
-    site = site_of(EVEN, 60, seed, apart=3.2)
-    _, said = run(TRAINED, "images", site=site)
-    last = said.splitlines()[-1]
-    assert "decides nothing" in last and "at least 73" in last and "alidation data" not in said
+def test_sixty_images_give_a_bundle_that_decides_by_an_estimate(run, seed):
+    new, said = run(TRAINED, "images", site=site_of(EVEN, 60, seed, apart=3.2))
+    assert "targets_estimated" in said and "alidation " not in said
     assert ("makes no mistake" in said) <= bool(re.search(r"accuracy .* 100.0%\n", said))
-    lower = re.search(r"-S (\S+)`", last)[1]
-    assert run(TRAINED, "images", "-S", lower, site=site)[0].thresholds.referral
-    assert 73 <= int(re.search(r"About (\d+) labelled", last)[1]) <= 600
+    check = site_of(EVEN, 4000, 9, apart=3.2)
+    decided = ~decide(new, check.task, check.logits).unsure
+    assert decided.mean() > 0.5 and check.hits()[decided].mean() > 0.95
+
+
+def test_a_bundle_that_decides_nothing_is_said_to_with_a_target_that_would(run):
+    site = site_of(EVEN, 200, apart=0.8)
+    last = run(TRAINED, "images", site=site)[1].splitlines()[-1]
+    assert "decides nothing" in last and "missed of each class" in last
+    new, said = run(TRAINED, "images", "-S", re.search(r"-S (\S+)`", last)[1], site=site)
+    assert new.thresholds.referral and "decides nothing" not in said
+
+
+@pytest.mark.parametrize("rule", ["most_probable", "balanced"])
+def test_a_site_gets_the_policy_that_training_would_fit_to_its_images(rule):
+    decision, site = DecisionParams(rule=rule, max_missed={"a": 0.02}), site_of(EVEN, 1000)
+    first = fit_calibration(site, decision)
+    old = first.replace(thresholds=first.thresholds.replace(ruled_out=None))  # as of 0.3.0
+    again, expected = (
+        decide(c, CHECK.task, CHECK.logits) for c in (refit(old, site, decision), first)
+    )
+    assert (again.labels == expected.labels).all() and (
+        again.unsure == expected.unsure
+    ).mean() > 0.995
+    assert (decide(old, CHECK.task, CHECK.logits).unsure == expected.unsure).mean() < 0.99
+
+
+def test_a_stated_prevalence_lets_no_more_of_a_class_pass():
+    old, check = (
+        fit_calibration(site_of([0.5] * 2, 1000, apart=2), PLAIN),
+        site_of([0.5] * 2, 4000, 1, apart=2),
+    )
+    new = single.shift_to_prevalences(old, np.array([0.99, 0.01]))
+    decisions = decide(new, check.task, check.logits)
+    is_wrong = (decisions.labels == 0)[check.targets == 1]
+    assert is_wrong.mean() > 0.5 and (is_wrong & ~decisions.unsure[check.targets == 1]).mean() < 0.2

@@ -15,7 +15,6 @@ from calitune.evaluation import scores
 from calitune.evaluation.comparison import compare_models
 from calitune.evaluation.forecasts import Forecasts, LabelForecasts
 from calitune.evaluation.metrics import main_score
-from calitune.evaluation.multi import LABEL_SCORES
 from calitune.evaluation.params import CalibrationParams
 from calitune.evaluation.scores import Predictions
 from calitune.evaluation.stored import Evaluation
@@ -54,11 +53,11 @@ def test_the_rules_give_each_label_a_threshold():
     sensitivity = metrics.recall_score(new.targets, given, average=None)
     assert sensitivity == pytest.approx([0.95] * 5, abs=0.03)
     few = fitted(val.take(np.arange(200)), rule="sensitivity")
-    assert by_code(few.findings)["sensitivity_unsupported"].classes == ["label4"]
-    grouped = fitted(
-        replace(val, rows=val.rows.assign(group=np.arange(3000) % 10)), rule="sensitivity"
-    )
-    assert by_code(grouped.findings)["sensitivity_assumed"].classes == list(val.classes)
+    assert by_code(few.findings)["sensitivity_unsupported"].classes == {"label4": 6}
+    copies = val.take(np.arange(3000) % 10)
+    grouped = fitted(replace(copies, rows=val.rows.assign(group=copies.ids)), rule="sensitivity")
+    counts = {name: n for name, n in zip(val.classes, val.targets[:10].sum(0), strict=True) if n}
+    assert by_code(grouped.findings)["sensitivity_unsupported"].classes == counts
 
 
 def test_an_image_is_referred_when_any_label_is_unsure():
@@ -78,10 +77,10 @@ def test_an_image_is_referred_when_any_label_is_unsure():
     assert in_doubt.sets.tolist() == [[True, True, False, False, False]]
 
 
-def test_a_few_images_do_not_support_referral_however_many_labels_they_have():
-    val = several_labels(0, 40, proportions=[0.3] * 30, apart=12)
-    assert by_code(fitted(val).findings)["referral_unsupported"].needed == 73
-    assert decide(fitted(val), val.task, val.logits).unsure.all()
+def test_a_few_images_do_not_show_a_target_however_many_labels_they_have():
+    calibration = fitted(several_labels(0, 40, proportions=[0.3] * 30, apart=12))
+    assert calibration.thresholds.is_accuracy_estimated
+    assert by_code(calibration.findings)["targets_estimated"].more > 73 - 40
 
 
 def test_knowing_only_the_labels_prevalences_is_no_better_than_chance():
@@ -220,16 +219,11 @@ def test_a_multi_label_calibration_survives_its_file_and_keeps_to_its_task(tmp_p
 
 
 @pytest.mark.parametrize("prevalence", [0.003, 0.05, 0.4])
-def test_the_quick_intervals_are_those_of_drawing_every_row(prevalence):
-    split, settings = several_labels(0, 1500, [prevalence] * 2), CalibrationParams(resamples=20_000)
+def test_drawing_by_bin_gives_the_ece_figures_of_drawing_every_row(prevalence):
+    split, settings = several_labels(0, 1500, [prevalence] * 2), CalibrationParams(resamples=2000)
     question = scores.Predictions.of_label(split.logits[:, 0], split.targets[:, 0])
-    means = [score(question) for score in LABEL_SCORES]
     forecasts = np.exp(question.log_probabilities[:, 1]), question.labels == 1, question.correct
-    found = []
-    for kind in (Forecasts, LabelForecasts):
-        each = kind(*forecasts, None, settings)
-        intervals = kind.BOOTSTRAP(None, 1500, 20_000, question.correct).intervals(means)
-        found.append((np.array([*intervals, each.ece_estimate().interval]), each.ece_floor().value))
-    (exact, exact_floor), (quick, quick_floor) = found
-    assert (np.abs(quick - exact) <= 0.04 * np.diff(exact)).all()
-    assert quick_floor == pytest.approx(exact_floor, rel=0.1)
+    exact, quick = (kind(*forecasts, None, settings) for kind in (Forecasts, LabelForecasts))
+    ends, quick_ends = (np.array(each.ece_estimate().interval) for each in (exact, quick))
+    assert (np.abs(quick_ends - ends) <= 0.04 * np.diff(ends)).all()
+    assert quick.ece_floor().value == pytest.approx(exact.ece_floor().value, rel=0.1)

@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from calitune.evaluation.intervals import is_significantly_lower, proportion
 from calitune.evaluation.run import evaluate_run
 from calitune.reporting.answer import answer_of
-from calitune.reporting.terminal import answer_text
+from calitune.reporting.terminal import answer_text, details_text
 from tests.evaluation.simulated import QUICK, fitted, outputs, two_classes
 
 
@@ -35,7 +35,13 @@ def test_the_answer_rests_on_unrelated_images_only_where_they_fare_worse(wrong, 
 
 def test_without_relatives_nothing_is_said():
     evaluation = judged(np.ones(100, bool), learnt=["another"])
-    assert evaluation.unrelated is None and answer_of(evaluation, []).relatives == ""
+    assert evaluation.unrelated is None and "relative" not in answer_text(evaluation, [])
+
+
+def test_a_relative_that_can_move_no_figure_is_left_to_the_details():
+    evaluation = judged(np.ones(500, bool), learnt=[0])
+    assert "relative" not in answer_text(evaluation, [])
+    assert "1 of the 500 held-out images" in details_text(evaluation, [])
 
 
 @pytest.mark.parametrize(("subjects", "learnt"), [(9, 0), (100, 91), (100, 100)])

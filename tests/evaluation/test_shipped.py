@@ -10,6 +10,7 @@ from calitune.decisions.decide import decide
 from calitune.evaluation import run
 from calitune.evaluation.facts import CalibrationHurt
 from calitune.evaluation.findings import merged
+from calitune.evaluation.shipped import allowing_for_threshold_error, measure_shipped
 from calitune.evaluation.subgroups import by_subgroup
 from tests.evaluation.simulated import QUICK, evaluated, fitted, outputs, softmax_model, two_classes
 
@@ -45,7 +46,8 @@ def test_a_healthy_model_has_no_findings():
 
 def test_coverage_is_missed_only_beyond_the_sampling_error_of_its_threshold():
     def verdict(seed, test):
-        return evaluated(softmax_model(seed, 240), test)[0].shipped.targets["coverage"].verdict
+        shipped = measure_shipped(fitted(softmax_model(seed, 240), max_missed=None), test, QUICK)
+        return allowing_for_threshold_error(shipped, 240).targets["coverage"].verdict
 
     alike = [verdict(seed, softmax_model(100 + seed, 1500)) for seed in range(20)]
     assert "missed" not in alike and "within noise" in alike
@@ -69,10 +71,16 @@ def test_a_rule_that_flags_nearly_everything_is_named():
 
 def test_errors_that_escape_referral_are_counted_by_class_and_named():
     val, test = (two_classes(seed, 2000, positives=0.01) for seed in (0, 1))
-    evaluation, found = evaluated(val, test)
+    assert "errors_escape_referral" not in evaluated(val, test)[1]
+    fainter = test.logits - [0, 6] * (test.targets == 1)[:, None]
+    evaluation, found = evaluated(val, replace(test, logits=fainter))
     shipped = evaluation.shipped
     assert shipped.targets["accuracy"].verdict == "met"
-    assert shipped.outcomes.escaped[1] / shipped.per_class.rows[1] > 0.7
+    assert shipped.missed == shipped.outcomes.escaped[1] / shipped.per_class.rows[1] > 0.7
+    assert (shipped.targets["max_missed"].verdict, shipped.targets["max_missed"].label) == (
+        "missed",
+        1,
+    )
     counts = shipped.outcomes.escaped[1], shipped.per_class.rows[1]
     assert found["errors_escape_referral"].counts == {"class1": counts}
 
@@ -143,7 +151,7 @@ def test_a_repeated_regime_is_assessed_once(monkeypatch):
 
 
 def test_any_number_of_models_of_any_name_can_be_evaluated():
-    spreads = {"small": 1, "large": 6, "medium": 3}
+    spreads = {"small": 1, "medium": 3, "large": 6}
     val = {name: softmax_model(0, 300, spread=spread) for name, spread in spreads.items()}
     calibrations = {name: fitted(split, name) for name, split in val.items()}
     evaluation, _ = run.evaluate_run(calibrations, val, val, QUICK)
@@ -174,11 +182,24 @@ def test_the_figures_that_ship_follow_the_rule_and_count_unfamiliar_rows(split):
             "nll_after": -np.log(decisions.probabilities[np.arange(len(truth)), truth]).mean(),
             "referred": referred.mean(),
             "accuracy_decided": right[~referred].mean(),
+            "missed": max((~right & ~referred)[truth == label].mean() for label in (0, 1)),
         }
     )
 
 
 def test_where_all_is_referred_there_is_no_accuracy_of_the_rest():
-    evaluation, _ = evaluated(two_classes(0, 30), two_classes(1, 30))
+    evaluation, _ = evaluated(*(two_classes(seed, 100, apart=0.3) for seed in (0, 1)))
     figures = evaluation.shipped_figures("val")
     assert (figures.referred, figures.accuracy_decided) == (1, None)
+
+
+def test_escaped_mistakes_come_first_and_each_class_has_its_turn():
+    labels = np.repeat([0, 1, 2, 3], 50)
+    val = softmax_model(0, 1000)
+    logits = 20.0 * np.eye(4)[labels]
+    logits[:30], logits[50], logits[100] = [0, 30, 0, 0], [15, 0, 0, 0], [0.1, 0, 0, 0]
+    mistakes = evaluated(val, outputs(logits, labels))[0].shipped.mistakes
+    assert mistakes.row[:3] == [0, 50, 1] and all(mistakes.escaped)
+    logits[1:30] = logits[30]
+    mistakes = evaluated(val, outputs(logits, labels))[0].shipped.mistakes
+    assert (mistakes.row, mistakes.escaped) == ([0, 50, 100], [True, True, False])

@@ -121,7 +121,7 @@ def test_evaluate_agrees_with_predict_on_a_multi_label_table(
     )
     assert figures["referred"] == pytest.approx(np.mean([p.refer for p in predictions]))
     expected = average_precision_score(
-        labelled.label.str.get_dummies(), probabilities(multi, files)
+        labelled.label.str.get_dummies()[[*TAGS]], probabilities(multi, files)
     )
     assert figures["mean_average_precision"] == pytest.approx(expected, abs=1e-3)
     assert "loop" in (tmp_path / "report.html").read_text()
@@ -195,4 +195,5 @@ def test_the_server_answers_as_predict_does_and_counts_each_label(multi, site):
     for tag in TAGS:
         count = sum(tag in label.split("|") for label in labels)
         assert f'calitune_labels_total{{label="{tag}"}} {count}.0' in metrics
-    assert client.get("/health").json() == {"status": "ok", "images": len(files), "drift": None}
+    health = {"status": "ok", "model": open_bundle(multi).id, "images": len(files), "drift": None}
+    assert client.get("/health").json() == health

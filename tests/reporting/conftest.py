@@ -70,7 +70,7 @@ def simulated_run(model, classes, noise, **targets):
         costs=dict.fromkeys(val, Cost(seconds=12.3, trainable_parameters=5130, images_seen=2000)),
         audit=Audit(rows=ROWS, estimated_wrong=1, suspects=[suspect], findings=[]),
         pool=pictures,
-        heatmaps=dict.fromkeys(evaluation.shipped.mistakes.row, pictures.images[0]),
+        heatmaps=dict.fromkeys(evaluation.shipped.mistakes.row, (pictures.images[0], 1)),
     )
     if noise[1] is None:
         return run

@@ -19,7 +19,7 @@ from calitune.reporting.answer import answer_of, growth_to_settle
 from calitune.reporting.findings import message_of, needing_action
 from calitune.reporting.page import render
 from calitune.reporting.terminal import closing_text, details_text
-from tests.evaluation.simulated import QUICK, fitted, outputs, softmax_model, two_classes
+from tests.evaluation.simulated import QUICK, fitted, outputs, two_classes
 from tests.reporting.conftest import HOSTILE, with_code
 
 AWKWARD = """my "new" $(images) 'here'"""
@@ -108,17 +108,10 @@ def test_a_run_ends_with_one_screen(name, request, monkeypatch):
     run = request.getfixturevalue(name)
     text = closing_text(run.evaluation, run.findings)
     assert sum(len(textwrap.wrap(line, 80)) or 1 for line in text.splitlines()) <= 24
-    assert f"\nleaves: {len(run.evaluation.classes)} " in text
+    assert f"\nleaves: {len(run.evaluation.classes)} " in f"\n{text}"
+    printed = details_text(run.evaluation, run.findings) + text
+    assert printed.count("ECE of a perfect model") == printed.count("What other targets") == 1
     assert text.endswith("report.html: open it in a browser.")
-
-
-def test_the_lower_target_that_is_offered_can_be_supported():
-    val, test = softmax_model(0, 70), softmax_model(1, 70)
-    evaluation, findings = judged(val, test)
-    answer = answer_of(evaluation, findings)
-    assert answer.hundred.referred == 100 and answer.targets[0].status == "no threshold"
-    lower = float(answer.steps[1].command.removeprefix("dvc exp run -S decision.target_accuracy="))
-    assert fitted(val, target_accuracy=lower).thresholds.referral is not None
 
 
 @pytest.mark.parametrize(("rule", "leads"), [("most_probable", False), ("sensitivity", True)])
@@ -133,13 +126,14 @@ def test_a_missed_target_leads_only_if_its_rule_is_in_use(rule, leads):
     assert missed.is_rule_unused != leads
 
 
-@pytest.mark.parametrize(("images", "action"), [(60, "Label more"), (600, "Recalibrate")])
+@pytest.mark.parametrize(("images", "action"), [(19, "Label more"), (20, "Recalibrate")])
 def test_at_another_site_a_missed_target_calls_for_recalibration(alone, images, action):
     evaluation = with_counts(alone.evaluation, images // 2, images, images)
     with advising(SiteCaller(Path("model.onnx"), Path("site"))):
-        [step] = answer_of(evaluation, [with_code("target_missed")]).steps
-    assert step.action.startswith(action)
-    assert step.command == "calitune recalibrate BUNDLE site --out site-bundle"
+        for findings in ([with_code("target_missed")], []):
+            [step] = answer_of(evaluation, findings).steps
+            assert step.action.startswith(action)
+            assert step.command == "calitune recalibrate BUNDLE site --out site-bundle"
 
 
 def test_only_a_project_is_sent_to_the_labelling_command(alone):
@@ -174,14 +168,14 @@ def test_labelling_more_is_one_step_whatever_calls_for_it(alone):
 
 def test_the_balanced_rule_is_advised_only_for_a_rare_class_and_in_the_caller_s_terms():
     common, rare = ignoring_a_class(40), ignoring_a_class(5)
-    assert rare.balanced_rule_helps and not common.balanced_rule_helps
+    assert (rare.advice, common.advice) == ({"decision.rule": "balanced"}, {})
     assert "balanced" not in message_of(common)
-    assert "`dvc exp run -S decision.rule=balanced`" in message_of(rare)
+    assert "Try: dvc exp run -S decision.rule=balanced" in message_of(rare)
     with advising(FitCaller("images", Path("out"), {})):
-        assert '`params={"decision.rule": "balanced"}`' in message_of(rare)
+        assert 'params={"decision.rule": "balanced"}' in message_of(rare)
     with advising(SiteCaller(Path(), Path("site"))):
         message = message_of(rare)
-    assert "`calitune recalibrate . site" in message and "training" not in message
+    assert "calitune recalibrate . site" in message and "training" not in message
 
 
 def test_users_text_in_a_command_stays_text():

@@ -9,9 +9,12 @@ from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin
 
 import pytest
+from pydantic import JsonValue
 
+from calitune.core.callers import SiteCaller, advising
 from calitune.core.facts import AnyFacts, Facts, Worded
 from calitune.core.records import Record, read, write
+from calitune.core.shape import Shape
 from calitune.dataset.facts import NearDuplicates
 from calitune.evaluation.stored import Proportion
 from calitune.reporting.answer import answer_of
@@ -26,6 +29,8 @@ EXAMPLES = {
     float: [0.5],
     str: ["accuracy"],  # which is also the name of a target
     NoneType: [None],
+    JsonValue: [0.5],
+    Shape: [Shape(64, 32)],
     Proportion: [Proportion(count=1, rows=2, value=0.5, interval=(0.1, 0.9))],
 }
 
@@ -96,7 +101,9 @@ def test_the_most_severe_come_first_and_information_calls_for_nothing(alone):
     findings = [with_code(code) for code in codes]
     actions = [finding.code for finding in needing_action(alone.evaluation, findings)]
     assert actions == ["mask_like", "class_absent", "of_another_release"]
-    printed = re.findall(r"- (\w+): text", details_text(alone.evaluation, findings))
+    assert re.findall(r"- (\w+): text", details_text(alone.evaluation, findings)) == actions
+    with advising(SiteCaller(Path(), Path())):  # with no report to list the others
+        printed = re.findall(r"- (\w+): text", details_text(alone.evaluation, findings))
     assert printed == ["small_held_out", *actions]
 
 
@@ -130,6 +137,7 @@ def test_git_gets_no_name_of_a_file_or_group(facts):
     """Any field of text counts as such a name, unless it is listed here as holding none."""
     public = {"regime", "layout", "column", "columns", "label", "labels", "placeholder", "fault"}
     public |= {"missed", "weakest_label", "rows", "counts", "misspelt", "gaps", "advice", "stage"}
+    public |= {"more_by_class"}
     public |= {"table"} if facts.own_code() == "suspect_labels" else set()  # our own file
     public |= {"classes"} if facts.own_code() != "ambiguous_layout" else set()
     for found in filter(can_occur, examples_of(facts)):

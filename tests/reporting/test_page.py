@@ -51,18 +51,24 @@ def test_the_answer_is_on_a_phone_s_first_screen_and_the_rest_is_folded(opened, 
         page, answer = opened(run), answer_of(run.evaluation, run.findings)
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.inner_text("h1") == HOSTILE.replace("/", "")
-    picture = page.get_by_role("img", name=answer.hundred.sentence)
-    box = picture.bounding_box()
-    assert box["y"] + box["height"] < 800 and picture.locator("i").count() == 100
-    assert picture.inner_text().count("×") == answer.hundred.wrong
-    assert picture.inner_text().count("?") == answer.hundred.referred
+    box = page.get_by_role("img", name=answer.worst.sentence).bounding_box()
+    assert box["y"] + box["height"] < 800
+    for hundred in (answer.worst, answer.hundred):
+        picture = page.get_by_role("img", name=hundred.sentence)
+        assert picture.locator("i").count() == 100
+        assert picture.inner_text().count("×") == hundred.wrong
+        assert picture.inner_text().count("?") == hundred.referred
     assert page.locator("pre").all_inner_texts() == [step.command for step in answer.steps]
-    assert page.locator("table:visible").count() == 1 and page.locator("img:visible").count() == 0
+    assert page.locator("table:visible").count() == 2 and page.locator("img:visible").count() == 0
 
 
 def test_two_classes_are_judged_at_the_threshold_that_ships(opened, two):
     page = opened(two)
-    assert page.locator("h2").all_inner_texts()[:2] == ["What to do next", "Probe and fine-tune"]
+    assert page.locator("h2").all_inner_texts()[:3] == [
+        "What to do next",
+        "Other targets",
+        "Probe and fine-tune",
+    ]
     for title in ("At the threshold in use", "Errors"):
         page.get_by_role("heading", name=title, exact=True).click()
     figures = two.evaluation.shipped.two_classes
@@ -126,6 +132,6 @@ def test_an_outside_model_gets_a_report_from_four_images_of_one_class(two, model
     assert "None" not in page.replace("None were raised", "").split("data:image")[0]
 
 
-def test_the_page_says_where_the_batchnorm_policy_has_nothing_to_act_on(two):
+def test_the_page_says_where_a_backbone_has_no_batchnorm(two):
     without = replace(two, diagnosis=two.diagnosis.replace(has_batchnorm=False))
-    assert "nothing to act on" in render(without) and "nothing to act on" not in render(two)
+    assert "no BatchNorm" in render(without) and "no BatchNorm" not in render(two)

@@ -21,8 +21,17 @@ HEADLINE = [*RELEASED, "auroc", "balanced_accuracy"]
 def test_the_summary_is_short(two):
     summary = metric_files.summary(two.evaluation)
     shipped = summary.pop("shipped")
-    assert list(shipped["val"]) == ["accuracy", "nll_after", "referred", "accuracy_decided"]
+    assert list(shipped["val"]) == [
+        "accuracy",
+        "nll_after",
+        "referred",
+        "accuracy_decided",
+        "missed",
+    ]
     assert shipped["test"]["nll_after"] == summary["probe"]["test"]["nll_after"]
+    assert summary.pop("model") is None and shipped["test"]["missed"] == pytest.approx(
+        two.evaluation.shipped.missed, abs=1e-5
+    )
     assert summary.pop("bundled") == "probe" and list(summary) == ["probe", "finetune"]
     assert summary["finetune"].pop("verdict") == "worse"
     for figures in summary.values():
@@ -49,7 +58,7 @@ def test_a_multi_label_run_is_summed_up_by_mean_average_precision(several):
 def test_a_fine_tune_below_the_probe_is_said_plainly(two):
     printed = details_text(two.evaluation, two.findings)
     assert "The fine-tune is below the probe." in printed
-    assert "The bundle holds the probe, chosen by" in printed
+    assert "The probe is in use, since validation shows the fine-tune to be worse." in printed
     assert re.search(f"- duplicates: .*{re.escape(HOSTILE)} = copy.png", printed)
     assert "below_probe (fine-tune)" in printed
 
@@ -106,5 +115,5 @@ def test_a_new_metric_is_one_entry(model, classes, monkeypatch, tmp_path):
     low, high = test.intervals["sureness_after"]
     assert low < test.sureness_after < high < test.sureness_before  # the logits were doubled
     row = f"Mean confidence +{test.sureness_before:.1%} -> {test.sureness_after:.1%}"
-    assert re.search(row, closing_text(run.evaluation, []))
+    assert re.search(row, details_text(run.evaluation, []) + closing_text(run.evaluation, []))
     assert "Mean confidence" in render(run)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from calitune.core.facts import Facts, Worded
 from calitune.dataset.facts import NearDuplicates
+from calitune.decisions.facts import TargetsEstimated
 from calitune.decisions.rules import RULES
-from calitune.evaluation.facts import UnfamiliarImages
+from calitune.evaluation.facts import TargetMissed, UnfamiliarImages
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import information, urgent, warning  # noqa: F401, they register
 from calitune.reporting.findings.kinds import REGISTERED, RETRAIN, Kind
@@ -67,9 +68,8 @@ def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Fa
         idle.add("calibration_hurt")
     if not RULES[assessment.targets.rule].targets_sensitivity:
         idle |= {"sensitivity_unsupported", "sensitivity_assumed"}
-        targets = evaluation.shipped.targets if evaluation.shipped else {}
-        if all(each.verdict != "missed" for name, each in targets.items() if name != "sensitivity"):
-            idle.add("target_missed")
+    if assessment.val is None:  # at a site, whose own images judge the bundle's thresholds
+        idle |= {"sensitivity_unsupported", "sensitivity_assumed", "targets_estimated"}
     unused = set(evaluation.regimes) - {evaluation.bundled}
     # A fine-tune that went wrong calls for action, although the probe ships in its place.
     acute = (
@@ -81,7 +81,16 @@ def needing_action(evaluation: Evaluation, findings: Iterable[Facts]) -> list[Fa
 
 
 def _is_negligible(found: Facts, evaluation: Evaluation) -> bool:
-    """Whether it concerns too few images to move a figure, or the labels show it to be harmless."""
-    if isinstance(found, UnfamiliarImages) and found.drift.test == "ranks" and evaluation.shipped:
-        return evaluation.leading.targets["accuracy"].verdict == "met"
-    return isinstance(found, NearDuplicates) and found.judged <= NEGLIGIBLE * found.total
+    """Whether it concerns too few images or a rule not in use, or held-out images dispel it."""
+    accuracy = evaluation.leading.targets["accuracy"] if evaluation.shipped else None
+    is_met = accuracy is not None and accuracy.verdict == "met"
+    match found:
+        case UnfamiliarImages():
+            return found.drift.test == "ranks" and is_met
+        case TargetsEstimated() if accuracy and accuracy.measured.interval:
+            return accuracy.measured.interval[0] >= accuracy.target and not found.more_by_class
+        case TargetMissed():
+            return found.is_rule_unused and found.missed.keys() <= {"sensitivity"}
+        case NearDuplicates():
+            return found.judged <= NEGLIGIBLE * found.total
+    return False

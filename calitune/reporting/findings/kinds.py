@@ -14,8 +14,8 @@ CHECK_LABELS = "Check that the classes and labels were read as you meant, and ru
 CHECK_IMAGES = "Check the images that look wrong, and run again."
 KEEP_GROUPS = "Keep related images in one split, and run again: the scores may be too good."
 MORE_SUBJECTS = "Add images of more subjects, and run again."
-LABEL_MORE = "Label more images, and run again."
-LABEL_CLASSES = "Label more images of the classes that fall short, and run again."
+LABEL_MORE = "Label more images, about as many again as you have."
+LABEL_CLASSES = "Label more images of the classes that fall short, about as many again."
 RETRAIN = "Fine-tune again with safer settings."
 INVESTIGATE = "Find out why some images do worse than others."
 

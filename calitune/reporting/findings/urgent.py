@@ -208,7 +208,7 @@ def too_few_groups(found: data.TooFewGroups) -> str:
 
 @urgent(
     "`calitune evaluate` was given a class that the bundle lacks",
-    "Train a model that knows the new classes, and run again.",
+    "Train a model that knows the new classes.",
 )
 def unknown_classes(found: held_out.UnknownClasses) -> str:
     classes = (
@@ -229,7 +229,7 @@ def unknown_classes(found: held_out.UnknownClasses) -> str:
 @urgent(
     "The held-out images fit the known classes significantly worse than validation's, or many lie "
     "far from all (out of distribution): the test of drift that `predict` applies",
-    kinds.INVESTIGATE,
+    "Find out how the held-out images differ from the others.",
     recalibrating_helps=True,
 )
 def unfamiliar_images(found: held_out.UnfamiliarImages) -> str:

@@ -15,6 +15,7 @@ from calitune.reporting.findings.phrases import (
     how_to_keep,
     name_of,
     named,
+    rows_of,
     size_of,
     target,
     trying,
@@ -30,7 +31,7 @@ def unused_groups(found: data.UnusedGroups) -> str:
     )
 
 
-@warning("Answers were given for pictures that others have replaced", kinds.LABEL_MORE)
+@warning("Answers were given for pictures that others have replaced", "Label the new pictures.")
 def stale_answers(found: data.StaleAnswers) -> str:
     return (
         f"{len(found.ids):,} answers are not used, since their pictures were replaced or removed: "
@@ -160,15 +161,15 @@ def bn_collapse(found: checks.BnCollapse) -> str:
     "Validation is too small to show a target, so its threshold is estimated", kinds.LABEL_MORE
 )
 def targets_estimated(found: validation.TargetsEstimated) -> str:
-    unit = "images" if found.sample.groups is None else "independent images"
+    unit = "images" if found.sample.groups is None else "groups"
     needs = []
     if found.more:
-        needs.append(f"{target(found.target)} accuracy would take about {found.more:,} more {unit}")
+        needs.append(f"about {found.more:,} more {unit} for {target(found.target)} accuracy")
     if classes := [f"{more:,} more of {name!r}" for name, more in found.more_by_class.items()]:
-        needs.append(f"the bound on misses would take at least {abridge(classes)}")
+        needs.append(f"at least {abridge(classes)} for the bound on misses")
     return (
-        f"{name_of(found.sample)} has {size_of(found.sample)}. The thresholds are estimated from "
-        "the calibrated probabilities, and the target is not yet shown there: "
+        "The thresholds are estimated from the calibrated probabilities, since "
+        f"{rows_of(found.sample)} do not yet show the targets. That would take "
         f"{', and '.join(needs)}."
     )
 
@@ -181,8 +182,8 @@ def small_validation(found: validation.SmallValidation) -> str:
     advice = ""
     if found.sample.source == "cross-validation":
         advice = " Every image that is not held out is in use already: label more."
-    elif found.in_pipeline:
-        advice = " To choose them from the training images too, set `data.folds` to 3."
+    elif found.advice:
+        advice = f" Cross-validation uses the training images too.{trying(found.advice)}"
     return (
         f"{name_of(found.sample)} has only {size_of(found.sample)}, so the temperature and the "
         f"thresholds are rough. {SMALL} independent rows or more would steady them.{advice}"
@@ -214,10 +215,12 @@ def label_too_rare(found: validation.LabelTooRare) -> str:
 @warning("Validation is too small to show the target sensitivity", kinds.LABEL_CLASSES)
 def sensitivity_unsupported(found: validation.SensitivityUnsupported) -> str:
     classes = abridge(f"{name!r} has {count:,}" for name, count in found.classes.items())
+    result = "The threshold is only an estimate, and may flag many other images."
+    if not any(found.classes.values()) and found.sample.source != "site":
+        result = "So the sensitivity rule would flag every image, and refer it."
     return (
         f"{name_of(found.sample)} is too small to show {target(found.target)} sensitivity: that "
-        f"takes {found.needed:,} independent images of a class, and {classes}. The threshold is "
-        "estimated from the calibrated probabilities."
+        f"takes {found.needed:,} independent images of a class, and {classes}. {result}"
     )
 
 
