@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -18,7 +19,7 @@ from calitune.dataset.walk import find_images
 
 LABELS_TO_COME = 300  # that a project with unlabelled images is taken to get
 
-Answers = Path | pd.DataFrame | None  # as corrections.csv has them
+Answers: TypeAlias = Path | pd.DataFrame | None  # as corrections.csv has them
 
 
 def workload_of(
