@@ -160,7 +160,7 @@ def test_a_vit_takes_local_weights_at_a_size_that_is_not_its_own(create, tmp_pat
     save_file(original.state_dict(), tmp_path / "vit.safetensors")
     with progress.shown(said := io.StringIO()):
         model = create("timm:test_vit", str(tmp_path / "vit.safetensors"), size=45)
-    assert "from 45 to 48 px" in said.getvalue()
+    assert "from 45 px to 48 px" in said.getvalue()
     torch.testing.assert_close(model.backbone.net.pos_embed, torch.full((1, 1 + 3 * 3, 64), 0.25))
     assert model(torch.zeros(2, 45, 45, 3)).shape == (2, 10)
 

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError
+from calitune.core.shape import Shape
 from calitune.network.backbones import create_backbone
 from calitune.network.classifier import Classifier
 from calitune.network.params import ModelParams
@@ -126,7 +127,7 @@ def test_torchvision_weights_load_as_they_are_published(tmp_path, name):
     }
     torch.save(old_names, tmp_path / "old.pth")
     params = ModelParams(backbone=f"torchvision:{name}", weights=str(tmp_path / "old.pth"))
-    loaded = create_backbone(params, 32).net.state_dict()
+    loaded = create_backbone(params, Shape.of(32)).net.state_dict()
     assert all(torch.equal(original.get_parameter(k), loaded[k]) for k in loaded if "weight" in k)
 
 
@@ -212,11 +213,11 @@ def test_a_hub_models_revision_is_recorded_and_can_be_pinned(hub, name, reposito
     old, new = "a" * 40, "b" * 40
     tokens = {commit: save(hub(repository, commit)) for commit in (old, new)}
     for revision, commit in ((None, new), (old, old)):
-        backbone = create_backbone(ModelParams(backbone=name, revision=revision), 32)
+        backbone = create_backbone(ModelParams(backbone=name, revision=revision), Shape.of(32))
         [token] = [p for key, p in backbone.named_parameters() if key.endswith("cls_token")]
         assert backbone.spec.revision == commit and torch.equal(token, tokens[commit])
     with pytest.raises(CalituneError, match=r"at model\.revision v9 could not be fetched"):
-        create_backbone(ModelParams(backbone=name, revision="v9"), 32)
+        create_backbone(ModelParams(backbone=name, revision="v9"), Shape.of(32))
 
 
 def test_a_saved_hub_model_of_timms_needs_the_hub_no_more(create, hub, tmp_path):
@@ -237,6 +238,6 @@ def test_downloaded_weights_that_need_their_own_size_are_no_failed_download(crea
 def test_a_revision_that_pins_nothing_is_mentioned():
     with progress.shown(said := io.StringIO()):
         create_backbone(
-            ModelParams(backbone="timm:test_resnet", weights="random", revision="1"), 32
+            ModelParams(backbone="timm:test_resnet", weights="random", revision="1"), Shape.of(32)
         )
     assert "model.revision is not used" in said.getvalue()

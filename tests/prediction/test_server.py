@@ -190,13 +190,14 @@ def test_a_failure_of_the_model_costs_only_its_own_request(serve, engine, image)
     assert metrics_of(client)["requests_total 500"] == 1
 
 
-def test_drift_comes_and_goes_in_the_log_the_health_and_the_metrics(serve, log, files, noise):
+def test_drift_comes_and_goes_in_the_log_health_and_metrics(serve, engine, log, files, noise):
     client = serve(files=WINDOW)
 
     def state():
         return client.get("/health").json()["drift"] is not None, metrics_of(client)["drift"]
 
-    assert client.get("/health").json() == {"status": "ok", "images": 0, "drift": None}
+    fresh = {"status": "ok", "model": engine.bundle.id, "images": 0, "drift": None}
+    assert client.get("/health").json() == fresh and fresh["model"]
     post_form(client, files[:100])
     assert state() == (False, 0) and log == []
     post_form(client, [("noise.png", encoded(pixels)) for pixels in noise] * 5)
