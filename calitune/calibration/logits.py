@@ -8,23 +8,24 @@ from calitune.core.errors import CalituneError
 from calitune.core.task import UNKNOWN, as_matrix, as_numbers
 
 LARGEST_LOGIT = 1e20  # beyond this a value stands for infinity, and products overflow float32
-SUM_TOLERANCE = 0.02  # probabilities in half precision still sum to 1
+# How programs write the probabilities 0 and 1: as they are, in percent, or quantised.
+SCALES = ((0, 1), (0, 100), (0, 255), (-128, 127), (0, 65535))
+TOLERANCE = 0.02  # of a scale, by which a value or a row's sum may miss it
 LARGEST_ADDED = 1e-3  # published files often have 1e-5 added to every value, to avoid log(0)
+ENOUGH = 10  # values, to judge them by their range alone
+
+Scale = tuple[int, int]
 
 
 def checked(logits: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Logits as (N, K), not copied, and labels as (N,) integers. One logit z becomes (0, z)."""
     matrix = as_matrix(logits, "logits")
     _require_finite(matrix)
-    if are_probabilities(matrix):
-        shape = "every row sums to 1" if matrix.shape[1] > 1 else "there is one per row"
-        raise CalituneError(
-            f"these look like probabilities, not logits: all lie in [0, 1] and {shape}, "
-            "allowing for rounding, percent, and a small number added to each. "
-            "Give `calitune calibrate` the option --probabilities; in Python, pass log(p), "
-            "or log(p / (1 - p)) for one column. A single logit z that does lie in [0, 1] "
-            "can be passed as the two columns 0 and z."
-        )
+    _refuse_probabilities(
+        matrix,
+        "; in Python, pass log(p), or log(p / (1 - p)) for one column. If they are logits, "
+        "subtract each row's largest from it, with a single logit z as the two columns 0 and z.",
+    )
     if matrix.shape[1] == 1:
         matrix = np.hstack([np.zeros_like(matrix), matrix])
     return matrix, _checked_labels(labels, *matrix.shape)
@@ -37,13 +38,16 @@ def checked_multi_label(matrix: np.ndarray, targets: np.ndarray, probabilities: 
         raise CalituneError(f"logits have shape {matrix.shape}, and labels {targets.shape}.")
     if (targets == UNKNOWN).all():
         raise CalituneError("every label is unknown.")
+    if unknown := np.count_nonzero(targets == UNKNOWN):
+        if not (targets == 0).any():
+            raise CalituneError(
+                "the labels never say that one is absent, since -1 and a blank mean unknown. "
+                "If they mean absent, write 0 in their place."
+            )
+        progress.say(f"{unknown:,} labels are -1 or blank, and are left out as unknown.")
     cells = matrix.reshape(-1, 1)
     if not probabilities:
-        if are_probabilities(cells):
-            raise CalituneError(
-                "these look like probabilities, not logits: all lie in [0, 1], allowing for "
-                "percent. Give `calitune calibrate` the option --probabilities."
-            )
+        _refuse_probabilities(cells, ".")
         return matrix
     absent, present = logits_from_probabilities(cells, cells_per_row=matrix.shape[1]).T
     return (present - absent).reshape(matrix.shape)
@@ -56,34 +60,83 @@ def logits_from_probabilities(probabilities: ArrayLike, cells_per_row: int = 1) 
     """
     given = as_matrix(probabilities, "probabilities")
     _require_finite(given)
-    matrix = given.astype(np.float64)
-    if added := _added_to_each(given):
+    low, high = scale_of(given) or SCALES[0]
+    matrix = (given.astype(np.float64) - low) / (high - low)
+    if high > 1:
+        progress.say(f"The probabilities were written from {low} to {high}, and were rescaled.")
+    elif added := _added_to_each(given):
         progress.say(f"Every probability had {added:g} added to it, which was taken off.")
         # In the file's own precision, or rounding would swamp the smallest probabilities.
-        matrix = (matrix - min(given.dtype.type(added), given.min())).clip(0)
-    elif _are_percentages(matrix) or (np.isin(matrix, (0, 100)).all() and matrix.any()):
-        progress.say("The probabilities are in percent, and were divided by 100.")
-        matrix /= 100
-    if len(faulty := np.flatnonzero(~_rows_of_probabilities(matrix))):
+        matrix -= min(given.dtype.type(added), given.min())
+    excess = _excess(matrix, high - low)
+    is_faulty = (np.abs(matrix - 0.5) > 0.5 + TOLERANCE).any(axis=1) | (excess > 0)
+    if is_faulty.any():
+        sums = " and sum to 1. Leave out any other column, or divide sigmoids by their row's sum"
         raise CalituneError(
-            f"row {faulty[0] // cells_per_row} (counting from 0) does not hold probabilities: "
-            f"they lie in [0, 1]{' and sum to 1' if matrix.shape[1] > 1 else ''}."
+            f"row {is_faulty.argmax() // cells_per_row} (counting from 0) does not hold "
+            f"probabilities: they lie in [0, 1]{sums if matrix.shape[1] > 1 else ''}."
         )
+    if matrix.shape[1] > 1 and (short := np.count_nonzero(excess < 0)):
+        progress.say(f"{short:,} rows sum to less than 1, and were divided by their sums.")
+    matrix = matrix.clip(0, 1)
     if matrix.shape[1] == 1:
         matrix = np.hstack([1 - matrix, matrix])
     # A zero is a small number that was rounded away; it has no logarithm.
-    floor = min(matrix[matrix > 0].min() / 2, 1e-3)
+    floor = matrix[matrix > 0].min(initial=2e-3) / 2
     if zeros := np.count_nonzero(matrix <= 0):
         progress.say(f"{zeros:,} probabilities of 0 were raised to {floor:.1g}.")
     return np.log(np.maximum(matrix, floor))
 
 
-def are_probabilities(matrix: np.ndarray) -> bool:
-    """Whether the rows are probabilities, even if rounded, in percent, or plus a small epsilon."""
-    if matrix[0].min() < 0:  # this settles it for nearly all logits, and spares a pass
+def scale_of(matrix: np.ndarray) -> Scale | None:
+    """The values that stand for 0 and 1, if these look like probabilities.
+
+    They lie within a scale, give or take rounding. Then either most rows sum to 1, or the values
+    cover the scale as logits do not: a class's vary by over half of it, and many lie near 0.
+    """
+    least, most = float(matrix.min()), float(matrix.max())
+    # Any logits lie within a scale that starts below 0, so its bottom must be among the values.
+    within = [
+        (low, high)
+        for low, high in SCALES
+        if (least == low if low else least >= -TOLERANCE) and most <= high * (1 + TOLERANCE)
+    ]
+    for is_shown_by in (_sums, _range):
+        for low, high in within:
+            if is_shown_by((matrix.astype(np.float64) - low) / (high - low), high - low):
+                return low, high
+    return None
+
+
+def _sums(scaled: np.ndarray, span: int) -> bool:
+    return span == 1 if scaled.shape[1] == 1 else bool(np.mean(_excess(scaled, span) == 0) > 0.5)
+
+
+def _range(scaled: np.ndarray, span: int) -> bool:
+    if span > 1 and scaled.size < ENOUGH:
         return False
-    is_converted = _added_to_each(matrix) > 0 or _are_percentages(matrix)
-    return is_converted or bool(_rows_of_probabilities(matrix).all())
+    if scaled.shape[1] == 1:  # logits this large would have negative ones among them
+        return bool(scaled.max() > 0.5)
+    is_near_zero = span == 1 or np.quantile(scaled, 0.25) < 0.1
+    return bool(is_near_zero and np.ptp(scaled, axis=0).max() > 0.5)
+
+
+def _excess(scaled: np.ndarray, span: int) -> np.ndarray:
+    """(N,) how far each row's sum is above 1 or below it; 0 where rounding explains that."""
+    # Rounding moves each value by up to half a step, which is at most a tenth or a whole number.
+    step = np.diff(np.unique(scaled)).min(initial=min(0.1, 1 / span))
+    excess = scaled.sum(axis=1) - 1
+    return np.where(np.abs(excess) <= min(TOLERANCE + scaled.shape[1] * step / 2, 0.5), 0, excess)
+
+
+def _refuse_probabilities(matrix: np.ndarray, advice: str) -> None:
+    scale = scale_of(matrix)
+    # Made-up logits are often 0 and 100 alone.
+    if scale and (scale == SCALES[0] or not np.isin(matrix, scale).all()):
+        raise CalituneError(
+            f"these look like probabilities, not logits: all lie from {scale[0]} to {scale[1]}. "
+            f"Give `calitune calibrate` the option --probabilities{advice}"
+        )
 
 
 def _added_to_each(matrix: np.ndarray) -> float:
@@ -97,31 +150,6 @@ def _added_to_each(matrix: np.ndarray) -> float:
         if np.abs(excesses - added).max() > added / 2:
             return 0.0
     return float(added) if 1e-9 <= added <= min(LARGEST_ADDED, 1.001 * matrix.min()) else 0.0
-
-
-def _are_percentages(matrix: np.ndarray) -> bool:
-    if matrix.min() < 0 or not 1 + LARGEST_ADDED < matrix.max() <= 100:
-        return False
-    if matrix.shape[1] == 1:  # real logits this large would have negative ones among them
-        return len(matrix) >= 10 and matrix.max() > 50
-    is_one_hot = np.isin(matrix, (0, 100)).all()  # as made-up logits often are
-    return not is_one_hot and bool(_rows_of_probabilities(matrix / 100).all())
-
-
-def _rows_of_probabilities(matrix: np.ndarray) -> np.ndarray:
-    in_range = (matrix.min(axis=1) >= 0) & (matrix.max(axis=1) <= 1 + LARGEST_ADDED)
-    if matrix.shape[1] == 1 or not in_range.any():
-        return in_range
-    # Rounding moves each value by up to half a step, and so the sum by that much per class.
-    steps = [step for step in (0.1, 0.01, 0.001) if _are_multiples(matrix, step)]
-    tolerance = max(SUM_TOLERANCE, matrix.shape[1] * max(steps, default=0) / 2)
-    return in_range & (np.abs(matrix.sum(axis=1, dtype=np.float64) - 1) <= tolerance + 1e-6)
-
-
-def _are_multiples(matrix: np.ndarray, step: float) -> bool:
-    return all(
-        np.abs(rows / step - np.rint(rows / step)).max() < 1e-3 for rows in (matrix[:1], matrix)
-    )
 
 
 def _require_finite(matrix: np.ndarray) -> None:

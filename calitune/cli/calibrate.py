@@ -60,7 +60,7 @@ def calibrate(
     from calitune.core import progress
     from calitune.core.callers import LogitsCaller, advising
     from calitune.decisions.fitting import fit_calibration
-    from calitune.evaluation.logit_files import read_splits
+    from calitune.evaluation.logit_files import read_splits, require_apart
     from calitune.evaluation.logit_table import Form
     from calitune.evaluation.run import evaluate_model
     from calitune.pipeline.params import apply_overrides, parse_params
@@ -79,9 +79,13 @@ def calibrate(
     scoring = {"bins": bins, "resamples": resamples}
     values = {"data": {"task": task}, "calibration": scoring, "decision": decision}
     params = parse_params(apply_overrides(values, [f"decision.max_missed={max_missed}"]))
-    form = Form(logits, labels, groups, probabilities, params.data.task, label_separator)
+    form = Form(
+        logits, labels, groups, probabilities, params.data.task, label_separator, positive_class
+    )
     with progress.shown(sys.stderr if json else sys.stdout):
         val_outputs, test_outputs = read_splits(val, test, form)
+    if test_outputs is not None:
+        require_apart(val_outputs, test_outputs)
     calibration = fit_calibration(val_outputs, params.decision)
     with advising(LogitsCaller()):
         evaluation, findings = evaluate_model(

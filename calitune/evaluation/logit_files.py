@@ -6,13 +6,17 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
+import pandas as pd
 
 from calitune.calibration.logits import checked, checked_multi_label, logits_from_probabilities
-from calitune.core.errors import CalituneError, reason
+from calitune.core import progress
+from calitune.core.errors import CalituneError, abridge, reason
 from calitune.core.outputs import Outputs
 from calitune.core.split import numbered_rows
 from calitune.core.task import UNKNOWN, as_flags, as_matrix, task_named
 from calitune.evaluation.logit_table import Form, csv_arrays
+
+MANY_ROWS = 20  # two small files may share a few by chance
 
 
 def read_splits(
@@ -39,15 +43,58 @@ def read_splits(
     return val, replace(test, task=val.task)
 
 
+def require_apart(val: Outputs, test: Outputs) -> None:
+    """Refuse held-out rows that are validation's, in any order, since the fit was made on those."""
+    ours, theirs = (
+        pd.util.hash_pandas_object(pd.DataFrame(split.logits.astype(np.float32)), index=False)
+        for split in (val, test)
+    )
+    shared = int(theirs.isin(ours).sum())
+    # Rounded scores repeat between files, but then they repeat within validation too.
+    are_copies = shared > max(MANY_ROWS, len(test) / 2) and ours.duplicated().mean() < 0.01
+    if are_copies or sorted(ours) == sorted(theirs):
+        raise CalituneError(
+            f"{shared:,} of the {len(test):,} rows of --test are validation's own, so they cannot "
+            "show whether calibration helped. Give the logits of other images, or leave it out."
+        )
+
+
 def _read(path: Path, form: Form, known_order: list[str] | None) -> Outputs:
     if path.suffix.lower() in (".npz", ".npy"):
         arrays = _npz_arrays(path, form)
     else:
         arrays = csv_arrays(path, form, known_order)
     try:
-        return _as_outputs(arrays, form)
+        return _as_outputs(_with_two_names(arrays, form, known_order), form)
     except CalituneError as error:
         raise CalituneError(f"{path}: {error}") from None
+
+
+def _with_two_names(
+    arrays: dict[str, np.ndarray], form: Form, known: list[str] | None
+) -> dict[str, np.ndarray]:
+    """Add `classes` for a single logit, which is that of the second."""
+    labels = arrays["labels"]
+    if "classes" in arrays or as_matrix(arrays["logits"], "logits").shape[1] > 1:
+        return arrays
+    title = str(arrays.get("title", ""))
+    is_text = labels.dtype.kind in "US"
+    names = np.unique(labels.astype(str)).tolist() if is_text else []
+    hint = ""
+    if set(names) <= {"0", "1"}:
+        classes = ["0", "1"]
+    elif known:
+        classes = known
+    elif len(names) != 2:
+        raise CalituneError(f"one logit is for two classes, and the labels are {abridge(names)}.")
+    else:
+        titled = [n for n in names if f"_{title}".casefold().endswith(f"_{n}".casefold())]
+        own = max(titled, key=len, default=form.positive_class)
+        classes = sorted(names, key=lambda name: name == own)  # else the later in the alphabet
+        hint = "" if own else " If it is the other's, name that with --positive-class."
+    if not known:
+        progress.say(f"Took {title or 'each number'} for the logit of label {classes[1]}.{hint}")
+    return arrays | {"classes": np.array(classes)}
 
 
 def _as_outputs(arrays: dict[str, np.ndarray], form: Form) -> Outputs:
@@ -101,7 +148,8 @@ def _indices(labels: list[str], classes: list[str]) -> np.ndarray:
     for row, label in enumerate(labels):
         if label not in index:
             raise CalituneError(
-                f"row {row} (counting from 0) has the label {label!r}, which is not in `classes`."
+                f"row {row} (counting from 0) has the label {label!r}, which is none of the "
+                f"`classes` {abridge(classes)}."
             )
     return np.array([index[label] for label in labels])
 

@@ -1,16 +1,18 @@
 """`calitune calibrate`, and the files that it reads."""
 
+import io
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, softmax
+from scipy.special import expit, log_softmax, softmax
 from typer import Typer
 from typer.testing import CliRunner
 
 from calitune import CalituneError, fit_temperature
 from calitune.cli.calibrate import calibrate
+from calitune.core import progress
 from calitune.evaluation import logit_files
 from calitune.evaluation.logit_table import Form
 from tests.evaluation.simulated import softmax_model
@@ -124,7 +126,7 @@ def test_held_out_columns_are_matched_by_name(save):
         ("label,cat,dog,fox\ncat,1,2,3\n", "only one of .* has the class 'fox'"),
         ("label,cat,dog\ncat,1,2\n", "has 3 classes, and .* has 2"),
         ("label,owl,cat,dog\n0,1,2,3\n", "another order"),
-        ("n,label,a,b\n" + "".join(f"{n},a,1,2\n" for n in range(10)), "'n' counts rows"),
+        ("n,label,a,b\n" + "".join(f"{n},a,1.5,2.5\n" for n in range(20)), "'n'.* not look like"),
         ({"scores": [1.0]}, r"must hold `logits` and `labels`; it holds \['scores'\]"),
         (VAL | {"labels": np.array(VAL["labels"], object)}, "not of Python objects"),
         (VAL | {"classes": ["a"]}, "2 different names"),
@@ -311,3 +313,139 @@ def test_a_small_number_added_to_every_probability_is_taken_off(calitune, tmp_pa
     expected = fit_temperature(model.logits, model.targets).temperature
     assert json.loads(result.stdout)["temperature"] == pytest.approx(expected, rel=0.02)
     assert "1e-05 added" in result.stderr
+
+
+def top_two(p):
+    return np.where(p >= np.sort(p, axis=1)[:, [-2]], p, 0)
+
+
+WRITTEN = {
+    "a rounding error below 0": lambda p: np.where(p < 1e-3, -1e-7, p),
+    "a rounding error above 1": lambda p: np.where(p > 0.99, 1 + 1e-6, p),
+    "half precision": lambda p: p.astype(np.float16),
+    "uint8": lambda p: np.rint(p * 255).astype(np.uint8),
+    "uint8, cut off": lambda p: np.minimum(p * 256, 255).astype(np.uint8),
+    "int8": lambda p: (np.rint(p * 255) - 128).astype(np.int8),
+    "uint16": lambda p: np.rint(p * 65535).astype(np.uint16),
+}
+
+
+@pytest.mark.parametrize("classes", [1, 2, 10, 100])
+@pytest.mark.parametrize("written", WRITTEN)
+def test_probabilities_are_never_taken_for_logits_however_written(save, classes, written):
+    logits, labels = model(max(classes, 2), rows=500)
+    exact = softmax(3 * logits, axis=1)
+    path = save({"logits": WRITTEN[written](exact[:, -classes:]), "labels": labels})
+    with pytest.raises(CalituneError, match="look like probabilities"):
+        read_splits(path, None)
+    val, _ = read_splits(path, None, probabilities=True)
+    assert np.abs(softmax(val.logits, 1) - exact).max(axis=1).mean() < 0.01 + classes / 1000
+
+
+def test_a_quantised_softmax_gets_about_its_true_temperature(save):
+    true = softmax_model(0, 4000, 3, spread=1, scale=2)
+    quantised = WRITTEN["uint8"](softmax(true.logits, axis=1))
+    path = save({"logits": quantised, "labels": true.targets})
+    result = json.loads(run(path, "--probabilities", "--json", "--resamples", 100))
+    expected = fit_temperature(true.logits, true.targets).temperature
+    assert result["temperature"] == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("scale", [1, 100, 255])
+def test_scores_whose_rows_do_not_sum_to_one_are_converted_or_named(save, scale):
+    logits, labels = model(10)
+    kept = top_two(softmax(2 * logits, axis=1))
+    short = save({"logits": kept * scale, "labels": labels}, "short")
+    sigmoids = save({"logits": expit(2 * logits - 3) * scale, "labels": labels})
+    for path in (short, sigmoids):
+        with pytest.raises(CalituneError, match="look like probabilities"):
+            read_splits(path, None)
+    with progress.shown(said := io.StringIO()):
+        val, _ = read_splits(short, None, probabilities=True)
+    assert np.allclose(softmax(val.logits, 1), kept / kept.sum(1, keepdims=True), atol=0.02)
+    assert "sum to less than 1" in said.getvalue()
+    with pytest.raises(CalituneError, match="divide sigmoids"):
+        read_splits(sigmoids, None, probabilities=True)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10, 300])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda z: z - z.mean(axis=1, keepdims=True),
+        lambda z: log_softmax(z, axis=1),
+        lambda z: np.maximum(z, 0),  # after a ReLU
+        lambda z: 20 + 2 * z,  # CLIP's
+        lambda z: 0.2 + z / 50,  # cosines
+        lambda z: z + 1000,
+        lambda z: 0.7 + z / 100,  # a model that has learnt little
+        lambda z: np.rint(100 + 15 * z),  # quantised
+        lambda z: 100.0 * (z == z.max(axis=1, keepdims=True)),
+    ],
+)
+def test_logits_of_any_usual_kind_are_not_taken_for_probabilities(save, classes, make):
+    logits, labels = model(classes)
+    val, _ = read_splits(save({"logits": make(logits), "labels": labels}), None)
+    assert np.allclose(val.logits, make(logits))
+
+
+@pytest.mark.parametrize(
+    ("title", "flags", "own"),
+    [
+        ("z", [], "dog"),
+        ("z", ["--positive-class", "cat"], "cat"),
+        ("logit_cat", [], "cat"),
+        ("Cat", ["--positive-class", "dog"], "cat"),
+        (None, ["--positive-class", "cat"], "cat"),
+    ],
+)
+def test_one_logit_goes_with_two_names(save, title, flags, own):
+    def file(split, name):
+        labels = np.where(split["labels"], own, "dog" if own == "cat" else "cat")
+        as_table = as_csv(split["logits"], labels, [title])
+        return save(as_table if title else split | {"labels": labels}, name)
+
+    printed = run(file(VAL, "val"), "--test", file(TEST, "test"), *flags, "--resamples", 100)
+    assert f"the logit of label {own}" in printed and "NLL went from 0.2414 to 0.4045" in printed
+
+
+def test_one_logit_does_not_go_with_three_names(save):
+    with pytest.raises(CalituneError, match="two classes, and the labels are a, b, c"):
+        read_splits(save("label,z\na,1\nb,-2\nc,3\n"), None)
+
+
+def test_labels_of_one_and_minus_one_are_refused(save):
+    table = tags_csv(np.hstack([2 * FLAGS - 1, SCORES]), [*TAGS, "a", "b", "c"])
+    for content, form in [
+        ({"logits": SCORES, "labels": 2 * FLAGS - 1}, {}),
+        (table, {"labels": "car,sea,tree", "logits": "a,b,c"}),
+    ]:
+        with pytest.raises(CalituneError, match="never say that one is absent"):
+            read_splits(save(content), None, **form)
+
+
+def test_validation_is_refused_as_the_held_out_file_but_rounded_scores_may_repeat(save):
+    logits, labels = model()
+    val = save({"logits": logits, "labels": labels})
+    part = save(as_csv(logits[:99:-1], labels[:99:-1], list("abc")), "test")
+    for paths in [(val, val), (val, part), (save(VAL, "small"), save(VAL, "copy"))]:
+        with pytest.raises(CalituneError, match="rows of --test are validation's own"):
+            run(paths[0], "--test", paths[1])
+    rounded = np.rint(logits / 2)
+    halves = [save({"logits": rounded[i::2], "labels": labels[i::2]}, f"h{i}") for i in (0, 1)]
+    assert "NLL went from" in run(halves[0], "--test", halves[1], "--resamples", 100)
+
+
+def test_columns_from_one_need_a_label_that_shows_where_labels_start(save):
+    with pytest.raises(CalituneError, match="count from 0 or from 1"):
+        read_splits(save("label,z1,z2,z3\n1,-1,2,0\n2,3,0.5,0\n"), None)
+
+
+def test_the_bounds_on_missed_and_referred_rows_are_options(save):
+    true = softmax_model(0, 1000, 3)
+    path = save({"logits": true.logits, "labels": true.targets})
+
+    flags = ["--json", "--resamples", 100, "--max-referred", 0.1, "--max-missed"]
+    for given, bound in [("0.02", 0.02), ("null", None), ("{'1': 0.01}", {"1": 0.01})]:
+        targets = json.loads(run(path, *flags, given))["details"]["targets"]
+        assert (targets["max_missed"], targets["max_referred"]) == (bound, 0.1)
