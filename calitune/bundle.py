@@ -50,6 +50,7 @@ class Provenance(Record):
     regime: str
     backbone: str
     pretrained: bool
+    licence: str | None = None  # of the pretrained weights, where their library states one
     training: Settings
     calibrated_val_nll: dict[str, float]  # by regime
     weights_sha256: str
@@ -140,6 +141,7 @@ def write_bundle(
         regime=regime,
         backbone=card.backbone.name,
         pretrained=card.pretrained,
+        licence=card.backbone.licence,
         training=card.training,
         calibrated_val_nll={name: each.val_nll for name, each in calibrations.items()},
         weights_sha256=sha256(model / WEIGHTS),

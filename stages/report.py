@@ -1,5 +1,6 @@
 """Write the offline report, and end the run with its answer."""
 
+from calitune.bundle import INDEX, Bundle
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core import paths, progress
 from calitune.core.card import Cost
@@ -36,6 +37,7 @@ def main(params: Params, workspace: Workspace) -> None:
         pool=workspace.pool().split,
         contact_sheet=sheet.read_bytes() if sheet.exists() else None,
         commit=last_commit(workspace),
+        provenance=Bundle.load(workspace / paths.BUNDLE / INDEX).provenance,
     )
     write_text(workspace / paths.REPORT, render(run))
     progress.say(f"\n{closing_text(evaluation, run.findings)}")

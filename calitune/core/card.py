@@ -25,6 +25,7 @@ class BackboneSpec(Record):
     bgr: bool = False  # it takes blue first; `mean` and `std` are in that order too
     own_pooling: bool = False  # use the model's trained pooler in place of its class token
     revision: str | None = None  # the commit on the Hugging Face Hub that the weights came from
+    licence: str | None = None  # of the pretrained weights, where their library states one
     config: dict[str, JsonValue] = Field(default={})  # its library's own, to rebuild it
 
 

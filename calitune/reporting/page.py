@@ -13,6 +13,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from calitune.bundle import Provenance
 from calitune.checks.stored import Audit, Diagnosis
 from calitune.core.callers import as_typed
 from calitune.core.card import Cost, Epoch
@@ -51,6 +52,7 @@ class Contents:
     heatmaps: Mapping[int, tuple[np.ndarray, int]] = field(default_factory=dict)
     contact_sheet: bytes | None = None  # a JPEG
     commit: str = ""  # that the run started from
+    provenance: Provenance | None = None  # the bundle's
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ import transformers
 from safetensors.torch import save_file
 
 from calitune.core import progress
+from calitune.core.card import Card
 from calitune.core.errors import CalituneError
 from calitune.core.shape import Shape
+from calitune.migrations import bundles as migrations
 from calitune.network.backbones import create_backbone
 from calitune.network.classifier import Classifier
 from calitune.network.params import ModelParams
@@ -168,6 +170,8 @@ def test_an_architecture_for_one_size_alone_gives_that_size(create, hf_folder):
     )
     with pytest.raises(CalituneError, match=r"images of 64 px\. Set data\.image_size to 128"):
         create("hf:any/name", hf_folder(config), size=64)
+    with pytest.raises(CalituneError, match=r"images of 32 × 128 px\. Set data\.image_size to 128"):
+        create("hf:any/name", hf_folder(config), size=[32, 128])
 
 
 @pytest.fixture
@@ -241,3 +245,65 @@ def test_a_revision_that_pins_nothing_is_mentioned():
             ModelParams(backbone="timm:test_resnet", weights="random", revision="1"), Shape.of(32)
         )
     assert "model.revision is not used" in said.getvalue()
+
+
+SWIN = {"embed_dim": 8, "depths": [1] * 4, "num_heads": [1] * 4, "window_size": 2, "image_size": 64}
+
+
+@pytest.mark.parametrize("size", [64, [64, 128]], ids=str)
+@pytest.mark.parametrize(
+    ("config", "others"),
+    [
+        (transformers.Dinov2WithRegistersConfig(num_register_tokens=4, **VIT), 5),
+        (transformers.DeiTConfig(**VIT), 2),
+        (transformers.SwinConfig(**SWIN), 0),
+    ],
+    ids=["registers", "distilled", "swin"],
+)
+def test_only_patches_are_averaged_and_stored_models_pool_as_they_did(
+    create, hf_folder, config, others, size
+):
+    model = create("hf:any/name", hf_folder(config), size)
+    tokens = model.backbone.net(model.normalised(PICTURES), **model.backbone.options)[0]
+    mean = tokens[:, others:].mean(1)
+    expected = torch.cat([tokens[:, 0], mean], dim=1) if others else mean
+    torch.testing.assert_close(model.stage_features(PICTURES)[-1], expected)
+
+    values = model.card.model_dump(mode="json") | {"format": 2}
+    stored = Card(**migrations.card(values))
+    model.backbone.spec = stored.backbone
+    as_before = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1)
+    torch.testing.assert_close(model.backbone(model.normalised(PICTURES)), as_before)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "timm:test_resnet",
+        "timm:test_convnext",
+        "timm:test_vit",
+        "torchvision:shufflenet_v2_x0_5",
+        transformers.ViTConfig(**VIT),
+        transformers.ViTMAEConfig(**VIT),
+        transformers.SwinConfig(**SWIN),
+    ],
+    ids=lambda source: getattr(source, "model_type", source),
+)
+def test_a_backbone_takes_a_rectangle_with_the_features_of_a_square(
+    create, hf_folder, tmp_path, source
+):
+    given = (source, "random") if isinstance(source, str) else ("hf:any/name", hf_folder(source))
+    square, wide = (create(*given, size).rebuilt(pooling="mean_max") for size in (96, [64, 160]))
+    assert wide.size == (64, 160) and wide.widths == square.widths
+    assert torch.equal(reloaded(wide, tmp_path).embed(PICTURES), wide.embed(PICTURES))
+
+
+def test_a_backbone_that_needs_a_square_says_that_it_squashes(create, monkeypatch):
+    def small(_, image_size=224, weights=None):
+        return torchvision.models.VisionTransformer(image_size, 32, 4, 2, 16, 16)
+
+    monkeypatch.setattr(torchvision.models, "get_model", small)
+    with progress.shown(said := io.StringIO()):
+        model = create("torchvision:vit_b_32", size=[32, 128])
+    assert model.size == (64, 64) and "cannot take 32 × 128 px" in said.getvalue()
+    assert model(torch.zeros(2, 32, 128, 3)).shape == (2, 10)

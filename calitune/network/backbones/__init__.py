@@ -9,14 +9,18 @@ from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError, reason
 from calitune.core.shape import Shape
 from calitune.network.backbones.base import Backbone, NotFetched
+from calitune.network.backbones.uninitialised import Uninitialised
 from calitune.network.cpu_kernels import subsample_before_convolving
 from calitune.network.params import ModelParams
 
 _MODULES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_transformers"}
 
 
-def create_backbone(params: ModelParams, size: Shape) -> Backbone:
-    """Build a backbone and test it on images of `size`, rounded to a whole number of patches."""
+def create_backbone(params: ModelParams, size: Shape, instead_of: Shape | None = None) -> Backbone:
+    """Build a backbone and test it on images of `size`, rounded to a whole number of patches.
+
+    One that cannot take a rectangle gets a square of the same area, `instead_of` that rectangle.
+    """
     try:
         backbone = _create_and_test(params, size)
     except NotFetched:
@@ -25,7 +29,7 @@ def create_backbone(params: ModelParams, size: Shape) -> Backbone:
         # Networks fail in many ways at a size that they cannot take. The sure sign is that
         # all goes well at another; if not, that failure is the one to report.
         if not size.is_square:
-            backbone = create_backbone(params, Shape(1, 1).within(size.side))
+            backbone = create_backbone(params, Shape(1, 1).within(size.side), size)
             progress.say(f"{params.backbone} cannot take {size}, so it sees the images squashed.")
             return backbone
         own_size = _backbone_class(params.backbone).own_size(params)
@@ -33,7 +37,7 @@ def create_backbone(params: ModelParams, size: Shape) -> Backbone:
             raise
         _create_and_test(params, Shape.of(own_size))
         raise CalituneError(
-            f"{params.backbone} cannot take images of {size}. "
+            f"{params.backbone} cannot take images of {instead_of or size}. "
             f"Set data.image_size to {own_size}, the size that it was made for."
         ) from None
     if backbone.spec.size != size:
@@ -44,8 +48,10 @@ def create_backbone(params: ModelParams, size: Shape) -> Backbone:
 
 
 def rebuild_backbone(spec: BackboneSpec) -> Backbone:
-    """The architecture alone, with no download, ready for saved weights."""
-    backbone = _backbone_class(spec.name)(spec)
+    """The architecture alone, with no download and no initial weights, ready for saved ones."""
+    kind = _backbone_class(spec.name)
+    with Uninitialised():
+        backbone = kind(spec)
     subsample_before_convolving(backbone)
     return backbone
 

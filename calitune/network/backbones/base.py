@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from calitune.core.card import BackboneSpec
@@ -137,48 +135,3 @@ def fetched_commit(repository: str, revision: str | None) -> str:
         repository, revision=revision, allow_patterns=[], local_files_only=True
     )
     return Path(folder).name
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    if path.is_dir():
-        path = path / "model.safetensors"
-    if not path.is_file():
-        raise CalituneError(
-            f"model.weights accepts pretrained, random or a path, and there is no file {path}."
-        )
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        return {k.removeprefix("module."): v for k, v in saved.get("state_dict", saved).items()}
-    except Exception as error:  # a damaged file fails in many ways
-        raise CalituneError(
-            f"model.weights: {path} is no safetensors file or state dict ({reason(error)})."
-        ) from None
-
-
-def require_fit(backbone: Backbone, misfits: list[str]) -> None:
-    """Refuse weights with missing or misshapen tensors, which libraries would leave random."""
-    misfits = [name for name in misfits if not name.endswith("num_batches_tracked")]
-    if misfits:
-        raise CalituneError(
-            f"model.weights does not fit {backbone.spec.name}: {len(misfits)} tensors are missing "
-            f"or have another shape, such as {misfits[0]}."
-        )
-
-
-def load_weights(backbone: Backbone, state: dict[str, Tensor]) -> None:
-    wanted = backbone.net.state_dict()
-    require_fit(
-        backbone, [k for k in wanted if k not in state or state[k].shape != wanted[k].shape]
-    )
-    # Blocks left over mean a deeper network's weights. The old head may be left over.
-    lists = {block.rpartition(".")[0] for block in _blocks(backbone.net)}
-    deeper = [k for k in state if k not in wanted and any(k.startswith(f"{p}.") for p in lists)]
-    if deeper := [name for name in deeper if name.endswith(".weight")]:
-        raise CalituneError(
-            f"model.weights does not fit {backbone.spec.name}, which has no place for {deeper[0]}."
-        )
-    # The network's own state dict carries the layers' version numbers, which MNASNet demands.
-    wanted.update({name: state[name] for name in wanted if name in state})
-    backbone.net.load_state_dict(wanted)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -17,7 +17,8 @@ from timm.models import (
 
 from calitune.core.card import BackboneSpec
 from calitune.core.shape import Shape
-from calitune.network.backbones import base
+from calitune.network.backbones import base, weights
+from calitune.network.backbones.uninitialised import Uninitialised
 from calitune.network.params import ModelParams
 
 HUB = "hf-hub:"
@@ -34,25 +35,37 @@ class LibraryBackbone(base.Backbone):
     def create(cls, params: ModelParams, size: Shape) -> base.Backbone:
         name = params.backbone
         known, config = _describe(params)
-        with torch.device("meta"):
-            net = timm.create_model(**_arguments(name, config))
         if known.fixed_input_size:  # built for one size, which must be whole patches
+            with torch.device("meta"), Uninitialised():
+                net = timm.create_model(**_arguments(name, config))
             size = base.whole_patches(size, _patch_size(net))
-            config |= {"img_size": size.plain()}
+            config = config | {"img_size": size.plain()}
+        saved = weights.saved_spec(params)
+        is_described = params.weights == "pretrained" or saved
         spec = BackboneSpec(
             name=name,
             size=size,
-            channels_last=getattr(net, "output_fmt", None) == "NHWC",
             mean=known.mean,
             std=known.std,
+            licence=(is_described and known.license) or None,
             config=config,
         )
-        if params.weights == "pretrained":
-            return cls._downloaded(spec, known, params.revision)
-        backbone = cls(spec)
-        if params.is_local:
-            state = base.read_weights(Path(params.weights))
-            base.load_weights(backbone, _adapted(state, backbone.net))
+        if params.weights == "random":
+            backbone: base.Backbone = cls(spec)
+        elif params.is_local:
+            with Uninitialised():
+                backbone = cls(spec)
+            state = weights.unwrapped(weights.read_weights(params), backbone)
+            if saved:
+                state = _repositioned(state, saved.size, backbone.net)
+            heads = known.classifier or ()
+            heads = [heads] if isinstance(heads, str) else heads
+            weights.load_weights(backbone, _adapted(state, backbone.net), heads)
+        else:
+            with Uninitialised():
+                backbone = cls._downloaded(spec, known, params.revision)
+        is_last = getattr(backbone.net, "output_fmt", None) == "NHWC"
+        backbone.spec = backbone.spec.replace(channels_last=is_last)
         return backbone
 
     @classmethod
@@ -97,18 +110,27 @@ def _describe(params: ModelParams) -> tuple[PretrainedCfg, dict]:
     """What timm knows of the weights, and the arguments that build the network with no download."""
     name = params.backbone
     model = name.partition(":")[2]
+    if saved := weights.saved_spec(params):
+        architecture = str(saved.config.get("model_name", saved.name.partition(":")[2]))
+        own = {"mean": saved.mean, "std": saved.std, "license": saved.licence}
+        return replace(_known(f"timm:{architecture}"), **own), saved.config
     if model.startswith(HUB):
         repository, revision = _split_hub_id(model.removeprefix(HUB), params.revision)
         with base.fetching(name, revision):
             values, architecture, arguments = load_model_config_from_hf(f"{repository}@{revision}")
             return PretrainedCfg(**values), arguments | {"model_name": architecture}
+    return _known(name), {}
+
+
+def _known(name: str) -> PretrainedCfg:
+    model = name.partition(":")[2]
     try:
         known = get_pretrained_cfg(model) if timm.is_model(model) else None
     except RuntimeError:  # a known architecture with an unknown tag
         known = None
     if known is None:
         raise base.unknown_name(name, timm.list_pretrained() + timm.list_models())
-    return known, {}
+    return known
 
 
 def _split_hub_id(hub_id: str, revision: str | None) -> tuple[str, str]:
@@ -124,6 +146,19 @@ def _arguments(name: str, config: dict) -> dict:
 def _patch_size(net: torch.nn.Module) -> int | None:
     patch = getattr(getattr(net, "patch_embed", None), "patch_size", None)
     return patch[0] if isinstance(patch, tuple) else patch
+
+
+def _repositioned(state: weights.State, saved_for: Shape, net: Any) -> weights.State:
+    """Resample a ViT's positions from a rectangle, which timm's conversion takes for a square."""
+    patch = _patch_size(net)
+    if saved_for.is_square or not patch or state.get("pos_embed", torch.empty(0)).ndim != 3:
+        return state
+    old = [side // patch for side in saved_for]
+    others = state["pos_embed"].shape[1] - old[0] * old[1]
+    grid = state["pos_embed"][:, others:].unflatten(1, old).permute(0, 3, 1, 2).float()
+    grid = torch.nn.functional.interpolate(grid, net.patch_embed.grid_size, mode="bicubic")
+    parts = [state["pos_embed"][:, :others], grid.flatten(2).transpose(1, 2)]
+    return state | {"pos_embed": torch.cat(parts, dim=1)}
 
 
 def _adapted(state: dict[str, torch.Tensor], net: torch.nn.Module) -> dict[str, torch.Tensor]:

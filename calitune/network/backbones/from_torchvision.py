@@ -1,7 +1,6 @@
 """torchvision's classification models, with their last linear layer taken off."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
 from calitune.core.shape import Shape
-from calitune.network.backbones import base
+from calitune.network.backbones import base, weights
+from calitune.network.backbones.uninitialised import Uninitialised
 from calitune.network.params import ModelParams
 
 # Published weights that are older than their layers' present names.
@@ -36,31 +36,38 @@ class LibraryBackbone(base.Backbone):
                 "timm's version of it may."
             )
         self.net.set_submodule(last, nn.Identity())
+        self.old_head = last
 
     @classmethod
     def create(cls, params: ModelParams, size: Shape) -> base.Backbone:
-        name, weights = params.backbone, params.weights
+        name = params.backbone
         model, published = name.partition(":")[2], _published(name)
         patch = None
         if model.startswith("vit"):  # built for one size, which must be whole patches
-            with torch.device("meta"):
+            with torch.device("meta"), Uninitialised():
                 patch = models.get_model(model).patch_size
         size = base.whole_patches(size, patch)
         transform = published.transforms()
         config: Any = {"image_size": size.height} if patch else {}
         mean, std = transform.mean, transform.std
         spec = BackboneSpec(name=name, size=size, mean=mean, std=std, config=config)
-        backbone = cls(spec.replace(channels_last=model.startswith("swin")))
-        if weights == "random":
-            return backbone
-        if weights == "pretrained":
+        spec = spec.replace(channels_last=model.startswith("swin"))
+        if params.weights == "random":
+            return cls(spec)
+        if params.is_local:
+            state = weights.read_weights(params)
+            if saved := weights.saved_spec(params):
+                spec = spec.replace(licence=saved.licence)
+        else:
+            spec = spec.replace(licence=published.meta.get("license"))
             with base.fetching(name):
                 state = published.get_state_dict(check_hash=True, weights_only=True)
-        else:
-            state = base.read_weights(Path(weights))
+        with Uninitialised():
+            backbone = cls(spec)
+        state = weights.unwrapped(_renamed(state), backbone)
         if patch and "encoder.pos_embedding" in state:
             state = interpolate_embeddings(size.height, patch, state)
-        base.load_weights(backbone, _renamed(state))
+        weights.load_weights(backbone, state, [backbone.old_head])
         return backbone
 
     @classmethod

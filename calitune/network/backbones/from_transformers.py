@@ -2,19 +2,21 @@
 
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download, metadata_load
 from PIL import Image
 from torch import Tensor
 
 from calitune.core.card import BackboneSpec
 from calitune.core.errors import CalituneError
 from calitune.core.shape import Shape
-from calitune.network.backbones import base
+from calitune.network.backbones import base, weights
+from calitune.network.backbones.uninitialised import Uninitialised
 from calitune.network.params import ModelParams
 from calitune.network.taps import mean_of
 
@@ -75,43 +77,38 @@ class LibraryBackbone(base.Backbone):
 
     @classmethod
     def create(cls, params: ModelParams, size: Shape) -> base.Backbone:
-        name = params.backbone
-        source, revision = _source(params)
-        config = _config(params)
-        patch = getattr(config, "patch_size", None)
-        saved = json.loads(config.to_json_string(use_diff=False))
-        for key in ("id2label", "label2id", "_name_or_path"):
-            saved.pop(key, None)
-        with base.fetching(name, revision), _quietly():
-            mean, std, bgr = _normalisation(source, revision)
-        spec = BackboneSpec(
-            name=name,
-            size=base.whole_patches(size, patch if isinstance(patch, int) else None),
-            mean=mean,
-            std=std,
-            bgr=bgr,
-            own_pooling=config.model_type.endswith("_vision_model"),
-            config=saved,
+        spec = _bundled(params) or _described(params)
+        patch = spec.config.get("patch_size")
+        spec = spec.replace(
+            size=base.whole_patches(size, patch if isinstance(patch, int) else None)
         )
         if params.weights == "random":
             return cls(spec)
-        with base.fetching(name, revision), _quietly():
+        if params.is_local and not _is_folder(params):
+            with Uninitialised():
+                backbone = cls(spec)
+            state = weights.unwrapped(weights.read_weights(params), backbone)
+            weights.load_weights(backbone, state, ["pooler"])
+            return backbone
+        source, revision = _source(params)
+        config = _config(params)
+        with base.fetching(spec.name, revision), _quietly():
             net, loaded = transformers.AutoModel.from_pretrained(
                 source,
                 revision=revision,
                 config=config,
                 dtype=torch.float32,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # they are refused below, by name
             )
-            if not Path(source).is_dir():
-                spec = spec.replace(revision=base.fetched_commit(source, revision))
-        backbone = cls(spec, net)
-        base.require_fit(backbone, sorted(set(loaded["missing_keys"]) & net.state_dict().keys()))
+            commit = None if Path(source).is_dir() else base.fetched_commit(source, revision)
+        backbone = cls(spec.replace(revision=commit, licence=_licence(source, commit)), net)
+        _require_fit(backbone, loaded)
         return backbone
 
     @classmethod
     def own_size(cls, params: ModelParams) -> int | None:
-        size = getattr(_config(params), "image_size", None)
+        size: Any = (_bundled(params) or _described(params)).config.get("image_size")
         return size[0] if isinstance(size, list | tuple) else size
 
     def forward(self, images: Tensor) -> Tensor:
@@ -133,16 +130,61 @@ class LibraryBackbone(base.Backbone):
         return hidden.mean((2, 3)) if pooled is None else pooled.flatten(1)
 
 
+def _is_folder(params: ModelParams) -> bool:
+    """Whether the weights are a folder that transformers saved."""
+    return params.is_local and Path(params.weights, "config.json").is_file()
+
+
 def _source(params: ModelParams) -> tuple[str, str | None]:
-    """A folder, or a repository and its revision."""
-    if not params.is_local:
-        return params.backbone.partition(":")[2], params.revision
-    if not Path(params.weights, "config.json").is_file():
-        raise CalituneError(
-            f"model.weights is {params.weights}; for an hf: backbone it accepts pretrained, "
-            "random, or a folder with config.json, preprocessor_config.json and model.safetensors."
-        )
-    return params.weights, None
+    """Where the configuration is: a folder, or a repository and its revision."""
+    if _is_folder(params):
+        return params.weights, None
+    return params.backbone.partition(":")[2], params.revision
+
+
+def _bundled(params: ModelParams) -> BackboneSpec | None:
+    saved = None if _is_folder(params) else weights.saved_spec(params)
+    return saved and saved.replace(revision=None, all_tokens=False, resample="bicubic")
+
+
+def _described(params: ModelParams) -> BackboneSpec:
+    """The spec that the model's configuration and its image processor give, but for the size."""
+    (source, revision), config = _source(params), _config(params)
+    saved = json.loads(config.to_json_string(use_diff=False))
+    for key in ("id2label", "label2id", "_name_or_path"):
+        saved.pop(key, None)
+    with base.fetching(params.backbone, revision), _quietly():
+        mean, std, bgr = _normalisation(source, revision)
+    return BackboneSpec(
+        name=params.backbone,
+        size=Shape(1, 1),
+        mean=mean,
+        std=std,
+        bgr=bgr,
+        own_pooling=config.model_type.endswith("_vision_model"),
+        config=saved,
+    )
+
+
+def _require_fit(backbone: "LibraryBackbone", loaded: Mapping[str, Iterable]) -> None:
+    """Spare tensors count only in the network's own modules: the others are heads, or for text."""
+    wanted, buffers = backbone.net.state_dict(), dict(backbone.net.named_buffers())
+    misfits = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
+    own = {key.split(".")[0] for key in wanted}
+    prefix = f"{backbone.net.base_model_prefix}."
+    unexpected = {key.removeprefix(prefix) for key in loaded["unexpected_keys"]} - buffers.keys()
+    spare = [key for key in sorted(unexpected) if key.split(".")[0] in own]
+    weights.require_fit(backbone, sorted(misfits & wanted.keys()), spare)
+
+
+def _licence(source: str, commit: str | None) -> str | None:
+    """The licence in the header of the model's README.md, if it has one."""
+    with suppress(Exception):  # no such file, no network, or a header that is not YAML
+        path = hf_hub_download(source, "README.md", revision=commit) if commit else None
+        header = metadata_load(path or Path(source, "README.md")) or {}
+        stated = header.get("license_name") or header["license"]
+        return stated if isinstance(stated, str) else ", ".join(stated)
+    return None
 
 
 def _config(params: ModelParams) -> Any:
