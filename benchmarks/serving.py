@@ -1,10 +1,13 @@
-"""`calitune serve` on loopback, beside `Predictor` in one process: latency, throughput, memory."""
+"""`calitune serve` on loopback, beside `Predictor` in one process: speed, fairness and memory."""
 
+import io
+import re
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
@@ -17,11 +20,13 @@ from PIL import Image
 import calitune
 from benchmarks.harness import ENVIRONMENT, fastest, show
 from calitune.deployment.export import export_onnx
+from calitune.prediction.server.limits import Limits
 
 BACKBONE = "timm:resnet18.a1_in1k"
 CLIENTS = 8
 REQUESTS, WARM_UP = 10_000, 1_000  # for memory
 FILES = {64: 512, 224: 80}  # by the side of the images
+FORM_FILES, UPLOADS = 100, 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,18 @@ class Server:
         with ThreadPoolExecutor(CLIENTS) as clients:
             list(clients.map(post_part, range(CLIENTS)))
 
+    def ask(self, path: str, body: bytes | None = None, kind: str = "") -> tuple[int, bytes]:
+        """The status and the answer, on a connection of its own."""
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST" if body else "GET", path, body, {"Content-Type": kind})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def held_megabytes(self) -> float:
+        found = re.search(rb"^calitune_held_bytes (\S+)", self.ask("/metrics")[1], re.MULTILINE)
+        assert found
+        return float(found[1]) / 1e6
+
     def cpu_seconds(self) -> float:
         times = self.process.cpu_times()
         return times.user + times.system
@@ -69,6 +86,10 @@ def main(scratch: Path) -> None:
             throughput(server, predictor, folder, contents)
             if model == small / "bundle":
                 memory(server, contents)
+    with serving(large / "bundle") as server:  # a new one, which has no freed memory to reuse
+        beside_a_form(server, contents)
+        beside_stalled_uploads(server, contents[0])
+        largest_uploads(server, contents[0])
 
 
 def prepare(scratch: Path, side: int) -> Path:
@@ -137,3 +158,66 @@ def memory(server: Server, contents: Sequence[bytes]) -> None:
     before, after = megabytes_after(WARM_UP), megabytes_after(REQUESTS)
     detail = f"{after:.0f} MB after {REQUESTS:,} more requests, {before:.0f} MB before"
     show("growth of memory", after / before, detail, most=1.02)
+
+
+def singles(what: str, server: Server, content: bytes, goes_on: Callable[[int], bool]) -> None:
+    """Post one file after another while `goes_on(number sent)`, and show how they fared."""
+    statuses: list[int] = []
+    times = []
+    while goes_on(len(statuses)) or not statuses:
+        start = time.perf_counter()
+        statuses.append(server.ask("/predict", content)[0])
+        times.append(1000 * (time.perf_counter() - start))
+    detail = f"{len(times)} sent; median {median(times):.0f} ms, slowest {max(times):.0f} ms"
+    show(f"single requests answered beside {what}", statuses.count(200) / len(times), detail, 1)
+
+
+def beside_a_form(server: Server, contents: Sequence[bytes]) -> None:
+    part = b'--edge\r\nContent-Disposition: form-data; name="f"; filename="a.jpg"\r\n\r\n%b\r\n'
+    form = b"".join(part % contents[i % len(contents)] for i in range(FORM_FILES)) + b"--edge--"
+    singles("nothing", server, contents[0], lambda sent: sent < 20)
+    with ThreadPoolExecutor(1) as client:
+        answer = client.submit(server.ask, "/predict", form, "multipart/form-data; boundary=edge")
+        singles(f"a form of {FORM_FILES} files", server, contents[0], lambda _: not answer.done())
+    assert answer.result()[0] == 200
+
+
+def beside_stalled_uploads(server: Server, content: bytes) -> None:
+    with ExitStack() as stack:
+        for _ in range(UPLOADS):
+            connection = stack.enter_context(closing(HTTPConnection("127.0.0.1", server.port)))
+            stated = {"Content-Length": str(int(Limits.megabytes * 1e6))}
+            connection.request("POST", "/predict", bytes(100_000), stated)
+        singles(f"{UPLOADS} stalled uploads", server, content, lambda sent: sent < 20)
+
+
+def largest_uploads(server: Server, content: bytes) -> None:
+    """First a small image padded to the limit, which shows the uploads' memory without decoding."""
+    size = int(Limits.megabytes * 1e6)
+    side = int((size / 3) ** 0.5) - 1
+    Image.new("RGB", (side, side)).save(bitmap := io.BytesIO(), "BMP")
+    at_once("padded", server, content.ljust(size, b"\0"), content)
+    at_once(f"{side} px bitmap", server, bitmap.getvalue(), content)
+
+
+def at_once(kind: str, server: Server, large: bytes, small: bytes) -> None:
+    before, start = server.process.memory_info().rss, time.perf_counter()
+    held, resident = 0.0, before
+    with ThreadPoolExecutor(UPLOADS + 1) as clients:
+        answers = [clients.submit(server.ask, "/predict", large) for _ in range(UPLOADS)]
+
+        def goes_on(_: int = 0) -> bool:
+            return not all(answer.done() for answer in answers)
+
+        others = clients.submit(singles, f"{UPLOADS} {kind} uploads", server, small, goes_on)
+        while goes_on():
+            held = max(held, server.held_megabytes())
+            resident = max(resident, server.process.memory_info().rss)
+            time.sleep(0.01)
+        others.result()
+    statuses = dict(Counter(answer.result()[0] for answer in answers))
+    detail = (
+        f"the process grew by {(resident - before) / 1e6:.0f} MB; statuses {statuses} in "
+        f"{time.perf_counter() - start:.0f} s"
+    )
+    show("most megabytes of uploads held", held, detail, most=Limits.total_megabytes)

@@ -34,8 +34,11 @@ def serve(
         float, Option(min=0, help="A larger image is refused before it is decoded.")
     ] = Limits.megapixels,
     max_queue: Annotated[
-        int, Option(min=1, help="While this many images are waiting, a request gets 503.")
+        int, Option(min=1, help="While this many requests are waiting, another gets 503.")
     ] = Limits.queue,
+    max_total_megabytes: Annotated[
+        float, Option(min=0, help="The cap on all the uploads in memory. Others wait for room.")
+    ] = Limits.total_megabytes,
 ) -> None:
     """Answer over HTTP: POST an image to /predict, or drop one on the page."""
     web.require_extra("calitune serve")
@@ -47,7 +50,7 @@ def serve(
     def announce(address: str) -> None:
         print(f"Serving {bundle} at {address} (Ctrl-C stops it)", flush=True)
 
-    limits = Limits(max_megabytes, max_megapixels, max_queue)
+    limits = Limits(max_megabytes, max_megapixels, max_queue, max_total_megabytes)
     with web.listen(host, port) as listener:
         # PyTorch keeps a team of OpenMP threads for each living thread that has used it. An idle
         # team here would make the model's own sleep between layers, and double an answer's time.

@@ -1,10 +1,11 @@
 """`calitune serve`, as real clients see it on loopback."""
 
+import asyncio
+import base64
+import gc
 import io
 import json
-import os
 import re
-import shutil
 import signal
 import socket
 import struct
@@ -12,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+import tracemalloc
 import urllib.request
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -26,8 +29,10 @@ import numpy as np
 import pytest
 import tifffile
 import uvicorn
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from calitune import CalituneError, Predictor, web
@@ -35,6 +40,8 @@ from calitune.prediction.predictor import load_engine
 from calitune.prediction.server.app import create_app
 from calitune.prediction.server.limits import Limits
 from calitune.prediction.server.monitor import WINDOW
+from calitune.prediction.server.room import Room
+from calitune.prediction.server.service import TURN
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120  # seconds, after which a test that would hang fails
@@ -208,6 +215,13 @@ def test_drift_comes_and_goes_in_the_log_health_and_metrics(serve, engine, log, 
     assert metrics_of(client)["window_images"] == WINDOW
 
 
+def test_a_few_odd_images_are_referred_but_show_no_drift(serve, noise):
+    client = serve()
+    answers = post_form(client, [("noise.png", encoded(pixels)) for pixels in noise[:3]]).json()
+    assert [answer["reason"] for answer in answers] == ["unfamiliar"] * 3
+    assert client.get("/health").json()["drift"] is None
+
+
 def png_that_claims(width, height):
     content = encoded(np.zeros((8, 8), np.uint8))
     header = b"IHDR" + struct.pack(">2I", width, height) + content[24:29]
@@ -226,7 +240,10 @@ def test_what_is_no_image_or_would_unpack_to_too_much_is_named(serve, image, sit
     for content, cause in [
         (b"", "empty file"),
         (path.encode(), "not a known image format"),
-        (json.dumps({"path": path}).encode(), "not a known image format"),
+        (json.dumps({"path": path}).encode(), "send the file's bytes or a form"),
+        (json.dumps({"b64": base64.b64encode(image).decode()}).encode(), "or a form"),
+        (base64.b64encode(image), "send the file's bytes or a form"),
+        (b"data:image/png;base64," + base64.b64encode(image), "or a form"),
         (f"{client.base_url}/health".encode(), "not a known image format"),
         (encoded(noise[0])[:500], "damaged"),
         (png_that_claims(2000, 501), "2000 × 501 is past the server's limit of 1 megapixels"),
@@ -255,9 +272,16 @@ def test_a_faulty_form_is_named_and_never_answered_in_part(serve, files):
     ]:
         answer = client.post("/predict", content=content, headers={"Content-Type": content_type})
         assert answer.status_code == 400 and cause in answer.json()["detail"]
-    answer = client.post("/predict", data={"image": "a.png"}, files={"f": files[0]})
+    answer = client.post("/predict", files={"image": (None, "a.png")})
     assert answer.status_code == 400 and "'image' is no file" in answer.json()["detail"]
     assert [post_form(client, files[:count]).status_code for count in (3, 4)] == [200, 413]
+
+
+def test_text_fields_beside_a_file_are_ignored_and_head_is_answered(serve, files):
+    client = serve()
+    answer = client.post("/predict", data={"camera": "3"}, files={"f": files[0]})
+    assert answer.json() == post_form(client, files[:1]).json() and answer.json()[0]["label"]
+    assert [client.head(path).status_code for path in ("/health", "/")] == [200, 200]
 
 
 def test_a_large_file_in_a_form_never_reaches_the_disk(serve, tmp_path, monkeypatch):
@@ -286,41 +310,151 @@ def test_a_client_that_sends_everything_first_still_sees_the_refusal(serve):
         without_proxy.open(address, bytes(20_000_000))
 
 
-def test_an_overload_gets_503_while_what_was_accepted_is_answered(serve, image):
-    client = serve(queue=2)
+@pytest.fixture
+def gated(engine):
+    """An engine that scores nothing until `may_score` is set, and notes each picture's order."""
+    gated = SimpleNamespace(bundle=engine.bundle, batch_size=4, scored=[])
+    gated.may_score = threading.Event()
+
+    def score(pictures):
+        gated.may_score.wait(PATIENCE)
+        gated.scored += [int(picture[0, 0, 0]) for picture in pictures]
+        return engine.score(pictures)
+
+    gated.score = score
+    return gated
+
+
+def plain(grey):
+    return encoded(np.full((32, 32), grey, np.uint8), "BMP")  # of one length for every grey
+
+
+def until_it_holds(client, size):
+    deadline = time.monotonic() + PATIENCE
+    while metrics_of(client)["held_bytes"] != size:
+        assert time.monotonic() < deadline
+
+
+@contextmanager
+def sending(port, content, sent=None):
+    """A request whose first `sent` bytes have gone out."""
+    with begin(port, {"Content-Length": len(content)}) as connection:
+        connection.send(content[:sent])
+        yield connection
+
+
+def test_an_overload_gets_503_while_what_was_accepted_is_answered(serve, gated, image):
+    client = serve(gated, queue=2)
     port = client.base_url.port
-    with accepted(port, image) as first, accepted(port, image) as second:
+    with sending(port, image) as first, sending(port, image) as second:
+        until_it_holds(client, 2 * len(image))
         refused = client.post("/predict", content=image)
         assert refused.status_code == 503 and refused.headers["Retry-After"]
         assert client.get("/health").status_code == 200
-        for connection in (first, second):
-            connection.send(image)
-            assert connection.getresponse().status == 200
+        gated.may_score.set()
+        assert [each.getresponse().status for each in (first, second)] == [200, 200]
     assert client.post("/predict", content=image).status_code == 200
 
 
-def test_each_file_of_a_form_takes_a_place_in_the_queue(serve, engine, files, image):
-    started, may_finish = threading.Event(), threading.Event()
-
-    def score(pictures):
-        started.set()
-        may_finish.wait(PATIENCE)
-        return engine.score(pictures)
-
-    client = serve(SimpleNamespace(bundle=engine.bundle, batch_size=4, score=score), queue=3)
+def test_a_single_request_waits_for_one_turn_of_a_large_form(serve, gated):
+    client = serve(gated, queue=2)
+    form = client.build_request("POST", "/predict", files=[("f", ("a.bmp", plain(0)))] * 100)
+    size = len(form.read())
     with ThreadPoolExecutor(1) as thread:
-        form = thread.submit(post_form, client, files[:5])
-        started.wait(PATIENCE)
-        refused = client.post("/predict", content=image)
-        may_finish.set()
-    assert refused.status_code == 503 and len(form.result().json()) == 5
+        answer = thread.submit(client.send, form)
+        until_it_holds(client, size)
+        with sending(client.base_url.port, plain(255)) as single:
+            until_it_holds(client, size + len(plain(255)))
+            gated.may_score.set()
+            assert single.getresponse().status == 200
+    assert len(answer.result().json()) == 100 and gated.scored.index(255) <= 2 * TURN
 
 
-def test_a_stalled_upload_gives_up_its_place(serve, image):
-    client = serve(queue=1, upload_seconds=0.5)
-    with accepted(client.base_url.port, image) as stalled:
-        assert stalled.getresponse().status == 408
+def test_uploads_that_send_nothing_hold_no_place_and_time_out(serve, image):
+    client = serve(queue=1, megabytes=0.01, total_megabytes=0.01)
+    with ExitStack() as stalled:
+        for _ in range(8):
+            stalled.enter_context(accepted(client.base_url.port, bytes(10_000)))
         assert client.post("/predict", content=image).status_code == 200
+    with accepted(serve(upload_seconds=0.1).base_url.port, image) as late:
+        assert late.getresponse().status == 408
+
+
+def test_a_stalled_upload_gives_up_its_bytes_only_when_they_are_needed(serve, image):
+    client = serve(megabytes=0.01, total_megabytes=0.01, silent_seconds=0.05)
+    port = client.base_url.port
+    with sending(port, image, 10) as slow:
+        until_it_holds(client, 10)
+        time.sleep(0.2)  # several silences, with nobody waiting
+        slow.send(image[10:])
+        assert slow.getresponse().status == 200
+    with sending(port, bytes(10_000), 9_999) as stalled:
+        until_it_holds(client, 9_999)
+        assert client.post("/predict", content=image).status_code == 200
+        assert stalled.getresponse().status == 408
+    until_it_holds(client, 0)
+
+
+def test_large_uploads_wait_for_room_and_a_small_one_passes_them(serve, gated, image):
+    large = encoded(np.zeros((700, 700), np.uint8), "BMP")  # 0.49 MB, which comes in pieces
+    client = serve(gated, megabytes=0.5, total_megabytes=1, silent_seconds=PATIENCE)
+    with ThreadPoolExecutor(12) as clients:
+        answers = []
+        for count in (2, 10):
+            answers += [
+                clients.submit(client.post, "/predict", content=large) for _ in range(count)
+            ]
+            until_it_holds(client, 2 * len(large))
+        with sending(client.base_url.port, image) as small:
+            until_it_holds(client, 2 * len(large) + len(image))
+            gated.may_score.set()
+            assert small.getresponse().status == 200
+    assert [answer.result().status_code for answer in answers] == [200] * 12
+    until_it_holds(client, 0)
+
+
+@pytest.mark.parametrize("kind", ["image/png", "multipart/form-data; boundary=e"])
+def test_a_refused_upload_is_freed_without_a_garbage_collection(serve, kind):
+    part = b'--e\r\nContent-Disposition: form-data; name="f"; filename="a"\r\n\r\n%b\r\n'
+    client, content = serve(megabytes=5), part % bytes(3_000_000) * 2
+    with ExitStack() as stack:
+        stack.callback(gc.enable)
+        stack.callback(tracemalloc.stop)
+        gc.disable()
+        tracemalloc.start()
+        answer = client.post("/predict", content=iter([content]), headers={"Content-Type": kind})
+        client.get("/health")
+        assert answer.status_code == 413 and tracemalloc.get_traced_memory()[0] < 1_500_000
+
+
+def test_an_upload_that_finds_no_room_in_time_gets_503(serve, gated):
+    client = serve(gated, megabytes=0.003, total_megabytes=0, upload_seconds=1)
+    with sending(client.base_url.port, plain(0)) as first:
+        until_it_holds(client, len(plain(0)))
+        refused = client.post("/predict", content=plain(0))
+        gated.may_score.set()
+        assert first.getresponse().status == 200
+    assert refused.status_code == 503 and "--max-total-megabytes" in refused.json()["detail"]
+
+
+@given(st.lists(st.integers(1, 10), min_size=1, max_size=12), st.randoms())
+def test_uploads_in_any_order_all_finish_and_never_pass_the_cap(sizes, random):
+    room = Room(Limits(megabytes=0, total_megabytes=10.5e-6))
+
+    async def upload(size):
+        with room.share() as share:
+            for _ in range(size):
+                await share.take(1, size, asyncio.get_running_loop().time() + 10)
+                assert room.held <= 10
+                for _ in range(random.randrange(3)):
+                    await asyncio.sleep(0)
+
+    async def together():
+        await asyncio.gather(*map(upload, sizes))
+
+    with ThreadPoolExecutor(1) as thread:  # a browser's fixture may have a loop on this one
+        thread.submit(asyncio.run, together()).result()
+    assert room.held == room.waiting == 0
 
 
 def test_a_token_guards_the_model_and_the_metrics(serve, image):
@@ -387,32 +521,72 @@ def test_the_small_install_serves_and_finishes_what_it_accepted(graph, made, ima
         assert server.wait(PATIENCE) == 0 and server.stderr.read() == ""
 
 
-@pytest.mark.slow
-def test_the_page_answers_a_dropped_image_and_keeps_names_as_text(serve, made, image):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("no Chromium on PATH; on Debian, run `apt-get install chromium`")
-    address, name = str(serve(token="sesame").base_url), "<b>one.png"
-    drop = """([name, content]) => {
+@pytest.fixture
+def page(browser):
+    expect.set_options(timeout=1000 * PATIENCE)
+    with closing(browser.new_page()) as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert errors == []
+
+
+def drop(page, name, content):
+    script = """([name, content]) => {
         const dataTransfer = new DataTransfer();
         dataTransfer.items.add(new File([new Uint8Array(content)], name));
         document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
     }"""
-    expect.set_options(timeout=1000 * PATIENCE)
-    with sync_playwright() as playwright:
-        page, loaded = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("request", lambda request: loaded.append(request.url))
-        page.goto(address)
-        card = page.locator("article").first
-        page.evaluate(drop, [name, list(image)])
-        page.get_by_label("token").fill("sesame")
-        page.evaluate(drop, [name, list(image)])
-        expect(card.locator("h2")).to_have_text(Predictor(made).predict_one(image).label)
-        assert card.locator("small").inner_text() == name and card.locator("tr").count() == 5
-        text_file = {"name": "a.txt", "mimeType": "text/plain", "buffer": b"hello"}
-        page.set_input_files("#files", text_file)
-        expect(card).to_contain_text("not a known image format")
-        page.set_viewport_size({"width": 360, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert all(url.removeprefix("blob:").startswith(address) for url in loaded)
+    page.evaluate(script, [name, list(content)])
+    return page.locator("article").first
+
+
+@pytest.mark.slow
+def test_the_page_asks_for_the_token_first_and_keeps_names_as_text(serve, page, made, image):
+    address, name, loaded = str(serve(token="sesame").base_url), "<b>one.png", []
+    page.on("request", lambda request: loaded.append(request.url))
+    page.goto(address)
+    expect(field := page.get_by_label("token")).to_be_visible()
+    card = drop(page, name, image)
+    expect(card).to_contain_text("Waiting for the token")
+    assert not any(url.endswith("/predict") for url in loaded)
+    field.fill("sesam")
+    field.press("Enter")
+    expect(page.locator("#login")).to_contain_text("wrong")
+    field.fill("sesame")
+    field.press("Enter")
+    expect(card.locator("h2")).to_have_text(Predictor(made).predict_one(image).label)
+    assert page.locator("article").count() == 1 and not field.is_visible()
+    assert card.locator("small").inner_text() == name and card.locator("tr").count() == 5
+    page.set_input_files("#files", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"hello"})
+    expect(card).to_contain_text("not a known image format")
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert all(url.removeprefix("blob:").startswith(address) for url in loaded)
+
+
+@pytest.mark.slow
+def test_the_page_shows_a_label_that_is_not_among_the_most_probable(serve, page, image):
+    page.goto(str(serve().base_url))
+    probabilities = {str(digit): (9 - digit) / 45 for digit in range(10)}
+    answer = {"label": "8", "confidence": 1 / 45, "probabilities": probabilities}
+    page.route("**/predict", lambda route: route.fulfill(json=answer))
+    card = drop(page, "a.png", image)
+    expect(card.locator("td:first-child")).to_have_text(list("80123"))
+    expect(card.locator("tr.label")).to_contain_text("2.2%")
+    assert "“0” is more probable" in card.inner_text() and not page.is_visible("#login")
+
+
+@pytest.mark.slow
+def test_the_page_says_that_the_server_is_gone_and_tries_again(serve, page, made, image):
+    page.goto(str(serve().base_url))
+    page.route("**/*", lambda route: route.abort())
+    card = drop(page, "a.png", image)
+    expect(card).to_contain_text("The server cannot be reached")
+    page.route("**/predict", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    card.get_by_text("Try again").click()
+    expect(card).to_contain_text("status 502")
+    page.unroute_all()
+    card.get_by_text("Try again").click()
+    expect(card.locator("h2")).to_have_text(Predictor(made).predict_one(image).label)
+    assert not card.locator("button").is_visible()

@@ -31,9 +31,9 @@ _FILE = {"type": "string", "format": "binary"}
 _FILES = {"type": "object", "properties": {"files": {"type": "array", "items": _FILE}}}
 _BODIES = {"application/octet-stream": {"schema": _FILE}, FORM: {"schema": _FILES}}
 _REFUSALS = {
-    400: "The form is damaged, or holds something other than files.",
+    400: "The form is damaged, or has no file.",
     401: "The server has a token, and the request does not.",
-    408: "The body took too long to arrive.",
+    408: "The body took too long to arrive, or stalled while others waited.",
     413: "The body, or the number of files, is past the server's limit.",
     422: "No file could be read as an image.",
     503: "The server is overloaded. Try again.",
@@ -58,6 +58,8 @@ def create_app(
     service = Service(engine, limits, monitor)
     guards = [Depends(token_check(token))] if token else []
     html = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    if token:
+        html = html.replace('<form id="login" hidden>', '<form id="login">')
 
     # FastAPI's own pages of documentation load their scripts from the internet.
     app = FastAPI(title="calitune", version=VERSION, docs_url=None, redoc_url=None)
@@ -83,6 +85,7 @@ def create_app(
                 raise HTTPException(422, f"No image could be read: {cause}.")
         return predictions if is_form(request) else predictions[0]
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Health:
         """Report liveness and drift. Drift leaves the status ok: a restart would not mend it."""
@@ -96,6 +99,7 @@ def create_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(monitor.registry), media_type=media_type)
 
+    @app.head("/", include_in_schema=False)
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
         return HTMLResponse(html)

@@ -14,6 +14,7 @@ from calitune.prediction.drift import drift_warning
 from calitune.prediction.predictor import Prediction
 
 WINDOW = 300  # images
+FEWEST = 30  # images; someone who tries a few odd ones on a new server has shown no drift
 TEST_EVERY = 50  # images, so that the log tells of drift though nobody asks
 
 
@@ -33,9 +34,6 @@ class Monitor:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, namespace="calitune", registry=registry)
 
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(name, meaning, namespace="calitune", registry=registry).set_function(read)
-
         self._requests = counter("requests", "Requests to /predict, by their answer.", "status")
         self._images = counter("images", "Images that got a prediction.")
         self._unreadable = counter("unreadable", "Files that could not be read as an image.")
@@ -44,13 +42,16 @@ class Monitor:
         self._seconds = Histogram(
             "calitune_request_seconds", "Time to answer a request with 200.", registry=registry
         )
-        gauge("drift", "1 if the latest images have drifted.", lambda: bool(self.drift()))
-        gauge("window_images", "How many images that is judged on.", lambda: len(self._window))
+        self.gauge("drift", "1 if the latest images have drifted.", lambda: bool(self.drift()))
+        self.gauge("window_images", "How many images that is judged on.", lambda: len(self._window))
         # A series that appeared with its first image would show no increase for that one.
         for name in bundle.classes:
             self._labels.labels(name)
         for reason in ("unsure", "unfamiliar"):
             self._referrals.labels(reason)
+
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(name, meaning, namespace="calitune", registry=self.registry).set_function(read)
 
     @contextmanager
     def request(self) -> Iterator[None]:
@@ -84,7 +85,7 @@ class Monitor:
 
     def drift(self) -> str | None:
         """The drift warning for the latest images, if any. Its start and its end are logged."""
-        if self._untested:
+        if self._untested and len(self._window) >= FEWEST:
             warning = drift_warning(self._bundle, self._window)
             if warning and not self._warning:
                 self._log(f"warning, for the last {len(self._window)} images: {warning}")

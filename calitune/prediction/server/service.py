@@ -1,11 +1,11 @@
-"""Handling one request: admit it to the queue, read its files, decode them and predict."""
+"""Handling one request: read its files, admit it to the queue, and predict them in turns."""
 
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 
 from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.images import thread_count
@@ -15,8 +15,10 @@ from calitune.prediction.server import uploads
 from calitune.prediction.server.batcher import Batcher, Job
 from calitune.prediction.server.limits import Limits
 from calitune.prediction.server.monitor import Monitor
+from calitune.prediction.server.room import Room, busy
 
 MOST_DECODERS = 4  # each may hold an image of the largest size
+TURN = 8  # of a form's files, after which it goes to the back of the line
 
 
 class Service:
@@ -25,34 +27,36 @@ class Service:
         self._preprocessing = engine.bundle.preprocessing
         self._limits, self._monitor = limits, monitor
         self._decoders = ThreadPoolExecutor(min(thread_count(), MOST_DECODERS))
-        self._accepted = 0  # images; a request counts as one until its body has arrived
+        self._room = Room(limits)
+        self._accepted = 0  # requests whose bodies have arrived
+        monitor.gauge("held_bytes", "Bytes of requests' bodies in memory.", lambda: self._room.held)
 
     async def answer(self, request: Request) -> list[Prediction]:
-        with self._queue_slots(1):
-            body = await uploads.read_body(request, self._limits)
-            if uploads.is_form(request):
-                form = request.headers["content-type"], body, self._limits
-                files = await asyncio.to_thread(uploads.files_of_form, *form)
-            else:
-                files = [("#0", body)]
-        with self._queue_slots(len(files)):
-            answers = [self._submit(name, content) for name, content in files]
-            predictions = [await asyncio.wrap_future(answer) for answer in answers]
+        self._require_place()  # so that a body is not read in vain
+        predictions: list[Prediction] = []
+        with self._room.share() as share:
+            files = await uploads.read_files(request, share, self._limits)
+            with self._place():
+                while files:
+                    answers = [self._submit(*file) for file in files[:TURN]]
+                    del files[:TURN]
+                    predictions += [await asyncio.wrap_future(answer) for answer in answers]
         for prediction in predictions:
             self._monitor.record(prediction)
         return predictions
 
-    @contextmanager
-    def _queue_slots(self, count: int) -> Iterator[None]:
-        """Hold queue slots, or raise 503. One free slot admits a whole form, however large."""
+    def _require_place(self) -> None:
         if self._accepted >= self._limits.queue:
-            problem = f"The server is busy with {self._accepted} images (--max-queue). Try again."
-            raise HTTPException(503, problem, headers={"Retry-After": "1"})
-        self._accepted += count
+            raise busy(f"{self._accepted} requests are waiting (--max-queue)")
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        self._require_place()
+        self._accepted += 1
         try:
             yield
         finally:
-            self._accepted -= count
+            self._accepted -= 1
 
     def _submit(self, name: str, content: bytes) -> Future[Prediction]:
         """Decode in a thread, which passes the picture to the batcher without the event loop."""
