@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import timm
 import torch
 
 from benchmarks.harness import fastest, run, show
 from calitune.core.dataset import DatasetInfo, Preprocessing
 from calitune.core.shape import Shape
+from calitune.network.backbones.uninitialised import Uninitialised
 from calitune.network.classifier import Classifier
 from calitune.network.cpu_kernels import has_slow_matrix_products, use_faster_kernels
 from calitune.network.device import has_bfloat16
@@ -40,6 +42,13 @@ def main(scratch: Path) -> None:
             lambda: start(SPARE + KEEP + FEATURES),
             rounds=2,
         )
+    build = partial(timm.create_model, CONVNEXT.removeprefix("timm:"))
+
+    def build_uninitialised() -> None:
+        with Uninitialised():
+            build()
+
+    _compare("building ConvNeXt without drawing its weights", build, build_uninitialised)
     _kernels("small maps", RESNET_18, helps_inference=True)
     _kernels("depthwise and linear layers", CONVNEXT, has_slow_matrix_products())
 

@@ -121,7 +121,7 @@ def fit(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     with advising(you):
-        size, said = choose_size(settings, given, frame) if minutes is None else ({}, [])
+        size, said = choose_size(settings, given, frame, table) if minutes is None else ({}, [])
     changes |= backbone | size  # in place, so that advice repeats the choice
     params, settings = params | backbone | size, _settings(source, changes)
 

@@ -68,6 +68,10 @@ def test_a_jpeg_gives_the_same_picture_as_a_file_and_as_a_pillow_image(
     assert np.abs(from_file.astype(int) - from_image).max() <= largest_error
 
 
+def test_a_jpeg_that_is_decoded_smaller_keeps_its_own_shape():
+    assert load_image(jpeg(1536, 2048), Preprocessing(size=64, fit="squash")).own == (1536, 2048)
+
+
 def test_an_old_bundle_still_decodes_a_jpeg_at_a_reduced_size():
     content, old = jpeg(384, 512), Preprocessing(size=64, fit="squash", revision=2)
     picture = Image.open(io.BytesIO(content))

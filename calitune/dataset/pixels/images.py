@@ -70,7 +70,7 @@ def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
     """Decode and preprocess one image. An error gives only the reason: callers name the file."""
     with opened(source, preprocessing) as header:
         picked = _picked(header.read(), preprocessing)
-    raster, own = picked.raster, Shape.of(picked.raster.values.shape)
+    raster, own = picked.raster, Shape.of(header.shape)  # a JPEG may have been decoded smaller
     if raster.values.dtype == np.uint8:
         properties, pixels = _decode_8_bits(as_shown(picked), picked, preprocessing)
         return replace(checked_picture(properties, pixels, preprocessing), own=own)
