@@ -164,7 +164,9 @@ class LogitsCaller(Caller):
 
     def trying(self, changes: Changes) -> str:
         options = {key.partition(".")[2].replace("_", "-"): value for key, value in changes.items()}
-        return " ".join(f"--{key} {as_typed(v)}" for key, v in options.items() if v is not None)
+        if options.get("max-referred", 1) is None:  # the option takes only a number
+            options["max-referred"] = 1
+        return " ".join(f"--{key} {as_typed(value)}" for key, value in options.items())
 
     @property
     def report(self) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
+from calitune.core.callers import LogitsCaller, advising
 from calitune.core.card import Epoch
 from calitune.core.facts import Facts
 from calitune.core.files import DECIMALS, to_json
@@ -76,6 +77,7 @@ def details_json(evaluation: Evaluation) -> str:
     return re.sub(r'\[\n[^\[\]{}"]*\]', lambda found: "".join(found[0].split()), text)
 
 
+@advising(LogitsCaller())
 def model_json(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """One model's results, as `calitune calibrate --json` prints them."""
     assessment = evaluation.regimes[evaluation.bundled]

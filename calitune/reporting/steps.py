@@ -6,10 +6,9 @@ from itertools import compress
 
 from calitune.core import paths
 from calitune.core.callers import caller
-from calitune.core.errors import abridge
 from calitune.core.facts import Facts
 from calitune.core.records import Settings
-from calitune.decisions.facts import FEWEST_AT_SITE, SMALL, TargetsEstimated
+from calitune.decisions.facts import FEWEST_AT_SITE, SMALL, SensitivityUnsupported, TargetsEstimated
 from calitune.evaluation.facts import SmallHeldOut
 from calitune.evaluation.stored import Evaluation
 from calitune.reporting.findings import kind_of, kinds, needing_action
@@ -98,8 +97,9 @@ class _Adviser:
                 step = Step(str(action), you.run_again(settings))
             return replace(step, finding=finding)
         if short := self.short_classes(finding):
-            more = abridge((f"{count:,} more of {name!r}" for name, count in short.items()), 2)
-            action = f"{LABEL_MORE}, until validation has {more}."
+            name = max(short, key=short.__getitem__)
+            others = ", among other classes" * (len(short) > 1)
+            action = f"{LABEL_MORE}, until validation has {short[name]:,} more of {name!r}{others}."
         action = action or "Look into this finding, and run again."
         return Step(action, you.run_again(settings), finding)
 
@@ -114,6 +114,8 @@ class _Adviser:
     def short_classes(self, finding: Facts) -> dict[str, int]:
         """The further images that some classes need, unless all classes do."""
         short = finding.more_by_class if isinstance(finding, TargetsEstimated) else {}
+        if isinstance(finding, SensitivityUnsupported):
+            short = {name: max(finding.needed - has, 1) for name, has in finding.classes.items()}
         return short if len(short) < len(self.evaluation.classes) else {}
 
     def recalibrating(self) -> Step:

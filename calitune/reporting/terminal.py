@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from calitune.core.callers import caller
+from calitune.core.callers import LogitsCaller, advising, caller
 from calitune.core.errors import abridge
 from calitune.core.facts import Facts
 from calitune.evaluation.stored import Evaluation
@@ -52,9 +52,8 @@ def _last_screen(evaluation: Evaluation, findings: Sequence[Facts]) -> tuple[lis
         ],
     )
     own = next((each for each in evaluation.choices if each.is_in_use), None)
-    lower = [each for each in evaluation.choices if own and each.target <= own.target]
-    is_offered = own and own.decided < MOSTLY and len(lower) > 1
-    choices = _choices(evaluation.replace(choices=lower)) if is_offered else ""
+    lower = [each for each in evaluation.choices if own and each.target < own.target]
+    choices = _choices(evaluation.replace(choices=lower)) if own and own.decided < MOSTLY else ""
     parts = [scores, choices, answer_text(evaluation, findings)]
 
     def fits(start: int) -> bool:
@@ -82,6 +81,7 @@ def answer_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     return "\n".join(lines)
 
 
+@advising(LogitsCaller())
 def model_text(evaluation: Evaluation, findings: Sequence[Facts]) -> str:
     """One model's logits, as `calitune calibrate` shows them."""
     assessment = evaluation.regimes[evaluation.bundled]

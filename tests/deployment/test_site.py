@@ -1,6 +1,8 @@
 """`calitune evaluate` and `calitune recalibrate`."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -94,6 +96,23 @@ def test_labels_mend_an_overconfident_bundle_and_keep_its_weights(
     [step] = open_bundle(new).provenance.recalibrations
     assert (step.method, step.data, step.images) == ("labelled", "half", 200)
     assert step.parent_sha256 == sha256(overconfident / "bundle.json")
+
+
+def test_the_advised_recalibration_runs_and_is_not_advised_again(
+    calitune, overconfident, site, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for number, file in enumerate(sorted(site.glob("*/*"))):
+        folder = Path(["first", "second"][number % 2], file.parent.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder)
+    said = calitune("evaluate", overconfident, "first").stdout
+    advised = shlex.split(re.search(r"^   calitune (recalibrate .*)", said, re.M)[1])
+    assert calitune(*advised).exit_code == 0
+    result = evaluate_site(SiteCaller(Path(advised[-1]), Path("second")))
+    assert result.evaluation.is_recalibrated
+    assert "missed" not in {check.verdict for check in result.evaluation.shipped.targets.values()}
+    assert "calitune recalibrate" not in calitune("evaluate", advised[-1], "second").stdout
 
 
 def test_a_stated_prevalence_follows_bayes_rule(calitune, made, skewed, tmp_path):
@@ -191,6 +210,11 @@ def test_evaluate_scores_the_known_classes_and_counts_the_others(
     findings = evaluate_site(SiteCaller(made, folder)).findings
     [found] = [each for each in findings if each.code == "unknown_classes"]
     assert found.counts == {"_3": (sum(not p.refer for p in threes), len(threes)), "snow": (0, 20)}
+    known, counted = (each["shipped"]["decided_accuracy"] for each in (before, figures))
+    assert (counted["count"], counted["rows"]) == (
+        known["count"],
+        known["rows"] + found.counts["_3"][0],
+    )
     assert found.misspelt == {"_3": "3"}
     [message] = [f["message"] for f in figures["findings"] if f["code"] == "unknown_classes"]
     assert "'_3' looks like a misspelling of '3'" in message

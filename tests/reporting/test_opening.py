@@ -80,7 +80,9 @@ def test_two_thresholds_part_the_images_that_pass_are_referred_and_are_flagged(r
 
 def test_too_few_positives_for_a_sensitivity_are_the_one_cause_that_is_given():
     val, test = (two_classes(seed, 400, 0.1, apart=1.5) for seed in (0, 1))
-    _, found = evaluated(val, test, rule="sensitivity", target_sensitivity=0.98)
+    evaluation, found = evaluated(val, test, rule="sensitivity", target_sensitivity=0.98)
+    step = answer_of(evaluation, list(found.values())).steps[0]
+    assert f"{49 - val.targets.sum()} more of 'class1'" in step.action
     short = found["sensitivity_unsupported"]
     assert (short.classes, short.needed) == ({"class1": val.targets.sum()}, 49)
     assert not found.keys() & {"class_never_predicted", "referral_unsupported", "target_missed"}
@@ -120,7 +122,7 @@ def test_a_limit_that_overrules_nothing_hides_no_finding():
 
 @pytest.mark.parametrize(
     ("apart", "rows", "has_scores", "has_choices"),
-    [(6, 600, True, False), (1.5, 300, False, True), (0.5, 300, False, True)],
+    [(6, 600, True, False), (1.5, 300, False, True), (0.9, 300, False, True)],
 )
 def test_the_last_screen_has_the_scores_or_the_other_targets(
     apart, rows, has_scores, has_choices, monkeypatch

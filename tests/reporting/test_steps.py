@@ -16,7 +16,9 @@ from calitune.evaluation.stored import Training
 from calitune.pipeline.params import apply_overrides
 from calitune.reporting.answer import answer_of
 from calitune.reporting.findings import needing_action
+from calitune.reporting.metric_files import model_json
 from calitune.reporting.tables import choice_rows
+from calitune.reporting.terminal import model_text
 from tests.evaluation.simulated import QUICK, fitted, outputs, softmax_model, two_classes
 from tests.reporting.conftest import with_code
 
@@ -168,3 +170,16 @@ def test_where_every_image_is_unfamiliar_more_labels_are_not_the_advice():
         judgement = evaluate_model(fitted(val), None, test, QUICK, drift, np.ones(300, bool))
         [step] = answer_of(*judgement).steps
     assert step.action.startswith("Recalibrate")
+
+
+def test_a_lower_target_that_gains_nothing_is_not_offered():
+    val = two_classes(0, 400, apart=6)
+    assert [choice.target for choice in run(val, val)[0].choices] == [0.99, 0.95]
+
+
+def test_calibrate_gives_its_own_options_in_place_of_dvc_s():
+    val, test = (two_classes(seed, 1000, 0.03, apart=0.8) for seed in (0, 1))
+    judgement = evaluate_model(fitted(val, max_referred=0.5), val, test, QUICK)
+    printed, as_json = model_text(*judgement), model_json(*judgement)
+    assert "--target-accuracy 0.99 --max-referred 1" in printed and "--rule balanced" in as_json
+    assert "dvc" not in printed + as_json
