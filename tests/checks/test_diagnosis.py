@@ -49,7 +49,7 @@ def test_a_rate_of_a_tenth_is_diagnosed_and_the_advice_recovers_the_run(examine)
 
 
 def test_forgetting_is_judged_on_the_stages_that_the_head_reads(probe, pool):
-    model, _ = solve_probe(probe.model, probe.features, pool, "all")
+    model, *_ = solve_probe(probe.model, probe.features, pool, "all")
     start = replace(probe, model=model)
     run = finetune(
         start, pool, choose_recipe(start, pool, FinetuneParams(epochs=1, freeze_stages=4)), seed=0
