@@ -4,6 +4,9 @@
 frozen, and AdamW trains every layer at 5e-4, or at 5e-5 in a network without BatchNorm. `fastai` is
 that library's `fine_tune`. `bce` is a plain loop for labels that are joined by `|`: a new head, and
 binary cross-entropy.
+
+With `--seconds`, the size is scaled to the largest at which the epochs fit in that time, up to the
+area of 224 px. Time that is still left buys more epochs.
 """
 
 import argparse
@@ -20,7 +23,12 @@ import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import accuracy_score, average_precision_score, balanced_accuracy_score
+from sklearn.metrics import (
+    accuracy_score,
+    average_precision_score,
+    balanced_accuracy_score,
+    roc_auc_score,
+)
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, interpolate
 
@@ -58,7 +66,7 @@ def read_table(table: Path) -> list[Split]:
 
 
 class Network(nn.Module):
-    def __init__(self, backbone: str, size: int, classes: int) -> None:
+    def __init__(self, backbone: str, size: list[int], classes: int) -> None:
         super().__init__()
         self.size = size
         self.body = timm.create_model(backbone, pretrained=True, num_classes=0)
@@ -70,7 +78,7 @@ class Network(nn.Module):
 
     def embed(self, pixels: Tensor) -> Tensor:
         x = (pixels - self.mean) / self.std
-        if x.shape[-1] != self.size:
+        if list(x.shape[-2:]) != self.size:
             x = interpolate(x, self.size, mode="bicubic")
         return self.body(x.contiguous(memory_format=torch.channels_last))
 
@@ -94,8 +102,10 @@ def start_head(head: nn.Linear, x: Tensor, y: Tensor, val_x: Tensor, val_y: Tens
             best, head.weight.data, head.bias.data = loss, weight, bias
 
 
-def read_images(files: list[Path], largest: int) -> Tensor:
-    size = (min(largest, max(Image.open(files[0]).size)),) * 2
+def read_images(files: list[Path], largest: list[int]) -> Tensor:
+    height, width = largest
+    own = max(max(Image.open(file).size) for file in files[:50])
+    size = (width, height) if own > min(largest) else (own, own)
     pixels = np.array([Image.open(file).convert("RGB").resize(size) for file in files])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).to(DEVICE)
 
@@ -159,14 +169,14 @@ def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]
 
     (train, y), (val, val_y), (test, test_y) = splits
     labels = dict(zip(train + val, torch.cat([y, val_y]).tolist(), strict=True))
-    flips = [vision.Dihedral(p=1) if len(options.flips) > 1 else vision.Flip()]
+    flips = [vision.Dihedral(p=1) if "transpose" in options.flips else vision.Flip()]
     loaders = vision.DataBlock(
         blocks=(vision.ImageBlock, vision.CategoryBlock),
         get_y=lambda file: labels[file],
         splitter=vision.IndexSplitter(range(len(train), len(labels))),
-        item_tfms=vision.Resize(options.size),
+        item_tfms=vision.Resize(tuple(options.size), method="squish"),
         batch_tfms=flips if options.flips else [],
-    ).dataloaders(train + val, bs=min(64, len(train)), num_workers=0)
+    ).dataloaders(train + val, bs=min(BATCH, len(train)), num_workers=0)
     learner = vision.vision_learner(loaders, options.backbone)
     with learner.no_bar(), learner.no_logging():
         start = time.perf_counter()
@@ -178,17 +188,43 @@ def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]
 
 def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
     truth, guesses = labels.tolist(), scores.argmax(1).tolist()
-    return {
+    figures = {
         "accuracy": accuracy_score(truth, guesses),
         "balanced_accuracy": balanced_accuracy_score(truth, guesses),
     }
+    if scores.shape[1] == 2:
+        rare = int(labels.float().mean() < 0.5)
+        pair = (labels == rare).cpu(), (scores[:, rare] - scores[:, 1 - rare]).detach().cpu()
+        figures["auroc"] = roc_auc_score(*pair)
+        figures["average_precision"] = average_precision_score(*pair)
+    return figures
+
+
+def spend(splits: list[Split], options: argparse.Namespace) -> None:
+    """Set the size and the epochs that `options.seconds` buy, from a timed training step."""
+    net = Network(options.backbone, options.size, 2).to(DEVICE)
+    pictures, steps = torch.zeros(8, 3, *options.size, device=DEVICE), []
+    for _ in range(3):
+        start = time.perf_counter()
+        (loss := net.embed(pictures).sum()).backward()
+        loss.item()
+        steps.append((time.perf_counter() - start) / len(pictures))
+    # In epochs: fastai first trains with the backbone frozen, and a forward pass is a third of one.
+    counts = [len(files) for files, _ in splits]
+    extra = sum(counts) / counts[0] / 3 + (options.recipe == "fastai")
+    affordable = options.seconds / min(steps) / counts[0]
+    most = 224**2 / math.prod(options.size)
+    scale = min(most, affordable / (options.epochs + extra))
+    options.size = [max(32, 16 * round(side * scale**0.5 / 16)) for side in options.size]
+    options.epochs = max(options.epochs, int(affordable / scale - extra))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=["tuned", "fastai", "bce"])
     parser.add_argument("table", type=Path)
-    parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--size", type=int, nargs=2, default=[64, 64], help="height and width")
+    parser.add_argument("--seconds", type=float)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--rate", type=float, help="the peak learning rate")
     parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
@@ -197,4 +233,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.manual_seed(options.seed)
     recipe = {"tuned": tuned, "fastai": fastai, "bce": bce}[options.recipe]
-    print(json.dumps(recipe(read_table(options.table), options)))
+    splits = read_table(options.table)
+    if options.seconds:
+        spend(splits, options)
+    print(json.dumps(recipe(splits, options) | {"size": options.size, "epochs": options.epochs}))

@@ -25,6 +25,6 @@ def on_table(scratch: Path, options: Options) -> None:
 
     recipe = project.json("models/finetune/model/model.json")["training"]
     size = project.json("data/prepared/dataset.json")["preprocessing"]["size"]
-    same = ["--size", size, "--epochs", recipe["epochs"], "--flips", *recipe["flips"]]
+    same = ["--size", size, size, "--epochs", recipe["epochs"], "--flips", *recipe["flips"]]
     figures, seconds = peer("bce", options.table, "--rate", 0.002, *same)
     print(f"  a plain loop: mAP {figures['mean_average_precision']:.2%} in {seconds:.0f} s")

@@ -1,17 +1,19 @@
 """The table of results: calitune beside a fixed baseline, an expert's own script and fastai.
 
-calitune's seconds are those of a whole `dvc repro`. An expert knows what size and flips suit the
-images, so the script and fastai get those that calitune chose, and the same weights.
+calitune's seconds are those of a whole `dvc repro`. The script and fastai get as many seconds,
+which they spend on size first. They also get the same weights, and calitune's shape and flips.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
+from math import nan
 from pathlib import Path
 
 import pandas as pd
 from tabulate import tabulate
 
 from benchmarks.harness import REPOSITORY, Options, Project, last_release, peer
+from calitune.core.shape import Shape
 
 RIVALS = {
     "probe": "The probe alone",
@@ -22,6 +24,10 @@ RIVALS = {
 FORMATS = {
     "accuracy": ".2%",
     "balanced accuracy": ".2%",
+    "AUROC": ".2%",
+    "average precision": ".2%",
+    "decided": ".0%",
+    "most missed": ".1%",
     "ECE": ".3f",
     "ECE of a perfect model": ".3f",
     "seconds": ".0f",
@@ -41,6 +47,7 @@ def on_table(scratch: Path, options: Options) -> None:
         contest = Contest(scratch / str(seed), options, seed)
         for name in ("defaults", *rivals):
             figures = contest.run(name)
+            contest.seconds.append(figures["seconds"])
             shown = (f"{key} {value:{FORMATS[key]}}" for key, value in figures.items())
             print(f"  seed {seed}, {name}: {', '.join(shown)}", flush=True)
             runs.append({"name": RIVALS.get(name, "The defaults"), **figures})
@@ -61,6 +68,7 @@ class Contest:
     folder: Path
     options: Options
     seed: int
+    seconds: list[float] = field(default_factory=list)  # of each run so far
 
     def run(self, name: str) -> Figures:
         match name:
@@ -88,10 +96,17 @@ class Contest:
         )
         seconds, scores = project.run("dvc", "repro").seconds, project.held_out()
         details = project.json("metrics/details.json")
+        shipped = details["shipped"]
         perfect = details["regimes"][details["bundled"]]["test"]["ece_floor_after"]
         return {
             "accuracy": scores["accuracy"],
             "balanced accuracy": scores["balanced_accuracy"],
+            "AUROC": details["regimes"][details["bundled"]]["test"]["auroc_after"],
+            "average precision": (shipped["two_classes"] or {}).get("average_precision", nan),
+            "decided": 1 - shipped["referred"]["value"],
+            "most missed": project.json("metrics/summary.json")["shipped"]["test"].get(
+                "missed", nan
+            ),
             "ECE": scores["ece_after"],
             "ECE of a perfect model": perfect,
             "seconds": seconds,
@@ -100,11 +115,14 @@ class Contest:
     def _peer(self, recipe: str) -> Figures:
         card = self._card()
         backbone, flips = card["backbone"], card["training"].get("flips", ["mirror"])
-        same = ["--backbone", backbone["name"].removeprefix("timm:"), "--size", backbone["size"]]
+        same = ["--backbone", backbone["name"].removeprefix("timm:"), "--seconds", self.seconds[0]]
+        same += ["--size", *Shape.of(backbone["size"])]
         table = self.options.table
         scores, seconds = peer(recipe, table, *same, "--seed", self.seed, "--flips", *flips)
         return {
             "accuracy": scores["accuracy"],
             "balanced accuracy": scores["balanced_accuracy"],
+            "AUROC": scores.get("auroc", nan),
+            "average precision": scores.get("average_precision", nan),
             "seconds": seconds,
         }

@@ -81,8 +81,8 @@ def test_init_fetches_the_default_and_then_needs_no_network(hub, init, tmp_path)
     assert init("second") == (DEFAULT_BACKBONE, [])
 
 
-def test_init_asks_a_failing_hub_once_and_takes_resnet_18(hub, init):
-    hub.status = 503
+def test_init_asks_a_hub_without_the_weights_once_and_takes_resnet_18(hub, init):
+    hub.status = 404
     backbone, [line] = init("project")
     assert backbone == RESNET_18 and RESNET_18 in line and DEFAULT_BACKBONE in line
     assert sum("model.safetensors" in path for _, path in hub.requests) == 1
