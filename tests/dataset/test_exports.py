@@ -183,7 +183,9 @@ def test_an_unnamed_table_is_suggested_and_a_missing_header_is_inferred(run, cle
 
 def test_init_prints_options_that_dvc_reads_too(clean, source, tmp_path):
     ONE_HOT.rename(columns={"image": "IMAGE\\LABEL"}).to_csv(source / "t.csv", index=False)
-    options = create_project(tmp_path / "project", source, None, [])[1]
+    (tmp_path / "project").mkdir()
+    notes = create_project(tmp_path / "project", source, None, [])
+    [options] = [note for note in notes if note.startswith("  -S")]
     values = [
         parsed.value()
         for parsed in OverridesParser.create().parse_overrides(shlex.split(options)[1::2])

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.images import short_side
+from calitune.dataset.pixels.images import shape_of
 from calitune.prediction.inputs import gather
 
 
@@ -103,7 +103,7 @@ def test_val_can_be_the_held_out_set(run, fill):
     result = run(held_out="val")
     assert result.census["counts"] == {"train": [4, 4], "val": [1, 1], "test": [5, 5]}
     assert all(id.startswith("val/") for id in result.stores["test"].ids)
-    assert result.info.folds == 5
+    assert result.info.folds == 3
     fill("test/cat")
     with pytest.raises(CalituneError, match="train and val and no test"):
         run(held_out="val")
@@ -127,4 +127,4 @@ def test_a_folder_that_cannot_be_read_is_named(run, fill, source, monkeypatch):
     to_predict = dict(gather(source))
     assert len(to_predict) == 11
     with pytest.raises(CalituneError, match="Permission denied"):
-        short_side(to_predict[str(source / "closed")])
+        shape_of(to_predict[str(source / "closed")])

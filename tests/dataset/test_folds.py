@@ -34,7 +34,7 @@ def folds_by_id(entries, **params):
 
 
 def test_folds_are_stratified_and_even():
-    entries = folds_of(images("a", 52) + images("b", 11) + images("c", 2, "val")).entries
+    entries = folds_of(images("a", 52) + images("b", 11) + images("c", 2, "val"), folds=5).entries
     assert [n for _, n in Counter(entry.fold for entry in entries).most_common()] == [13] * 5
     for label in "abc":
         counts = [sum(e.label == label and e.fold == fold for e in entries) for fold in range(5)]
@@ -79,11 +79,11 @@ def test_copies_share_a_fold_across_train_and_val():
 @pytest.mark.parametrize(
     ("val", "options", "count"),
     [
-        (images("a", 199, "val"), {}, 5),
+        (images("a", 199, "val"), {}, 3),
         (images("a", 200, "val"), {}, 0),
-        (images("a", 300, "val", per_group=2), {}, 5),
+        (images("a", 300, "val", per_group=2), {}, 3),
         (images("a", 9, "val"), {"own_val": True}, 0),
-        (images("a", 9, "val"), {"own_val": True, "folds": 3}, 3),
+        (images("a", 9, "val"), {"own_val": True, "folds": 4}, 4),
         (images("a", 9, "val"), {"folds": 0}, 0),
         (images("lone", 1), {}, 0),
     ],
@@ -92,12 +92,13 @@ def test_auto_cross_validates_only_where_validation_is_small_and_not_the_users(v
     result = folds_of(images("a", 20) + val, **options)
     assert result.count == count
     assert result.choice.startswith(f"folds: {count}")
-    assert {entry.fold for entry in result.entries} == set(range(count or 5))
+    assert {entry.fold for entry in result.entries} == set(range(count or 3))
 
 
 def test_too_little_data_lowers_auto_and_refuses_a_number():
     four_groups = images("a", 10, per_group=5) + images("b", 10, per_group=5)
-    assert folds_of(four_groups).count == 4
+    assert folds_of(four_groups).count == 3
+    assert folds_of(images("a", 10, per_group=5)).count == 2
     with pytest.raises(CalituneError, match="only 4 groups"):
         folds_of(four_groups, folds=5)
     with pytest.raises(CalituneError, match="all images of 'c' fall in one fold"):
@@ -107,7 +108,7 @@ def test_too_little_data_lowers_auto_and_refuses_a_number():
 def test_the_stores_hold_the_folds_and_the_manifest_its_splits(run, fill, capsys):
     fill("a", "b", count=10)
     result = run()
-    assert result.info.folds == 5
-    assert "folds: 5 (auto" in capsys.readouterr().out
+    assert result.info.folds == 3
+    assert "folds: 3 (auto" in capsys.readouterr().out
     assert ["fold" in store.rows for store in result.stores.values()] == [True, True, False]
     assert result.manifest == run(folds=0).manifest

@@ -201,7 +201,7 @@ def test_a_tiny_set_still_has_every_split(held_out, cause):
 def test_validation_and_folds_are_stratified_and_an_added_image_changes_few():
     def placed(entries):
         entries = assign_splits(keyed(entries), DataParams()).entries
-        return assign_folds(entries, DataParams(), own_val=False).entries
+        return assign_folds(entries, DataParams(folds=5), own_val=False).entries
 
     entries = images("a", 40, 160) + images("b", 20, 80)
     before = placed(entries)

@@ -132,7 +132,7 @@ def test_roboflows_augmented_copies_stay_together(run, put, source, table):
         folds = store.rows.get("fold", [None] * len(store.ids))
         rows = zip(store.ids, folds, strict=True)
         places |= {(ids.index(id) // 4, split, fold) for id, fold in rows}
-    assert (len(places), result.info.folds) == (20, 5)
+    assert (len(places), result.info.folds) == (20, 3)
     assert "They form 20 groups of up to 4" in " ".join(result.census["choices"])
 
 

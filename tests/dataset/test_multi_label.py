@@ -102,7 +102,7 @@ def test_a_label_of_one_image_trains_and_a_label_of_none_is_named(run_columns):
             FLAGS * [1, 1, 0] + np.outer(np.arange(30) == 7, [0, 0, 1]), split_seed=seed
         )
         assert result.manifest["7.png"] == ("car|tree", "train")
-        assert result.info.folds == 5
+        assert result.info.folds == 3
     result = run_columns(FLAGS * [1, 1, 0])
     assert result.info.classes == ["car", "sea"]
     assert result.findings[0] == UnlearnableLabels(never="present", labels=["tree"])
@@ -153,7 +153,7 @@ def scenes(count, seed, per_group=None):
 @pytest.mark.parametrize("seed", range(4))
 def test_rare_labels_reach_every_split_and_fold_and_groups_stay_whole(seed, per_group):
     split = assign_splits(scenes(1500, seed, per_group), MULTI).entries
-    entries = assign_folds(split, MULTI, own_val=False).entries
+    entries = assign_folds(split, MULTI.model_copy(update={"folds": 5}), own_val=False).entries
     for label in "012345":
         having = [entry for entry in entries if label in entry.labels]
         assert 0.12 < np.mean([entry.split == "test" for entry in having]) < 0.28

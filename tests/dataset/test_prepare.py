@@ -71,7 +71,9 @@ def test_auto_size_is_the_typical_short_side_within_bounds(
     fill("a", "b", side=side)
     put("a/odd.png", side=150)
     prepared = run(image_size="auto", max_auto_size=most)
-    assert prepared.stores["val"].images.shape[1:] == (size, size, 3)
+    assert prepared.info.input_size == (size, size)
+    stored = min(size, max(side, 150 * (prepared.manifest["a/odd.png"][1] == "train")))
+    assert prepared.stores["val"].images.shape[1:] == (stored, stored, 3)  # never enlarged
     assert f"image_size: {size} (auto)" in capsys.readouterr().out
 
 

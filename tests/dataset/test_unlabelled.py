@@ -176,7 +176,7 @@ def test_the_only_answer_of_a_class_trains_or_is_skipped_if_held_out(alone, pile
     rows = answers(free[:20] + drawn[:4], "random")
     rows += [(free[20], "chosen", "chosen"), (free[21], "drawn", "random")]
     result = alone([*rows, (drawn[4], "held out", "random")])
-    assert result.info.classes == ["a", "b", "chosen", "drawn"] and result.info.folds == 5
+    assert result.info.classes == ["a", "b", "chosen", "drawn"] and result.info.folds == 3
     assert result.census["skipped"] == [
         {"id": drawn[4], "reason": "until its class has a training image"}
     ]
