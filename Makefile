@@ -16,7 +16,7 @@ install: .venv/.installed
 	@test ! -d .venv/bin || .venv/bin/python $(IS_NEW_ENOUGH) 2>/dev/null || rm -rf .venv
 	@test -d .venv || $(PYTHON) $(IS_NEW_ENOUGH) || { echo "$(TOO_OLD)" >&2; exit 1; }
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
-	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dicom,heic,hf,onnx,web,dev]"
+	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dicom,heic,hf,onnx,parquet,web,dev]"
 	touch $@
 
 run: install

@@ -12,10 +12,25 @@ INTERRUPTED = "\nInterrupted. Nothing half-written was kept."
 OUT_OF_MEMORY = (
     "memory ran out. Close other programs, or lower finetune.batch_size or data.image_size."
 )
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+# How files start that stand where an image or a table was expected, and what they are.
+_STAND_INS = {
+    b"version https://git-lfs": "a Git LFS pointer, without the content: run `git lfs pull`",
+    b"\x93NUMPY": "an .npy array: save it with `numpy.savez(FILE, images=..., labels=...)` as .npz",
+}
 
 
 class CalituneError(ValueError):
     """Bad input or a bad setting. The message names the cause and, where there is one, the fix."""
+
+
+def stand_in(start: bytes) -> str | None:
+    """What a file that starts with these bytes is and how to mend that, for the usual mix-ups."""
+    return next((what for sign, what in _STAND_INS.items() if start.startswith(sign)), None)
+
+
+def missing_extra(format: str, extra: str, packages: str) -> CalituneError:
+    return CalituneError(f"{format} needs the extra calitune[{extra}]: pip install {packages}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -69,7 +84,7 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except CalituneError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         print(INTERRUPTED, file=sys.stderr)
         sys.exit(130)
@@ -80,11 +95,16 @@ def plain_errors() -> Iterator[None]:
             raise
         if is_disk_full(error):
             sys.exit("error: the disk is full. Free some space and run the command again.")
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def abridge(names: Iterable[str], most: int = 10, separator: str = ", ") -> str:
     """The first few names and a count of the rest."""
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return separator.join(names[:most]) + rest
+    return separator.join(map(printable, names[:most])) + rest

@@ -1,7 +1,8 @@
-"""Tables as spreadsheets save them: .xlsx, or CSV in any common form, with every cell as text.
+"""Tables as people save them: .xlsx, Parquet or CSV in any common form, with every cell as text.
 
 A table is a DataFrame of text, indexed by the line on which each row starts. Cells have no outer
-spaces, and `table.attrs["name"]` says where it came from, for messages.
+spaces, and `table.attrs["name"]` says where it came from, for messages. `table.attrs["is_guessed"]`
+is true for a file that is not Unicode, whose letters may have been misread.
 """
 
 import csv
@@ -10,6 +11,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
+from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,24 +20,35 @@ from typing import Any
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from calitune.core.errors import CalituneError, abridge, reason
+from calitune.core.errors import CalituneError, abridge, missing_extra, reason, stand_in
 from calitune.core.files import DECIMALS, atomic
 
+PARQUET = ".parquet"
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows; titles and notes may come before the header
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+# Western languages mix their other letters with a to z. Words in other scripts never do.
+_OTHER_SCRIPT = re.compile(r"(?<![A-Za-z])[^\0-\x7f\xa0]{2}(?![A-Za-z])")
 # Only characters of the row's ending get a cell quoted, and a lone carriage return must be.
 _ROW_END = "\0\r\n"
 
 Records = Iterable[tuple[int, list[str]]]  # each row's line and cells
 
 
+class MissingColumns(CalituneError):
+    pass
+
+
 def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     """Read the rows below the header, which is the row that names the `required` columns."""
+    if path.suffix.lower() == PARQUET:
+        return as_table(read_parquet(path), required, str(path), first_line=1)
+    is_guessed = False
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         header_line, header, records = _read_sheet(path, required)
     else:
-        header_line, header, records = _read_csv(path, required)
+        text, is_guessed = _read_text(path)
+        header_line, header, records = _read_csv(path, text, required)
     require(path, required, header)
 
     rows = {}
@@ -46,8 +60,37 @@ def read_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     # Spreadsheets pad every row out to the last column that was ever touched.
     while not table.columns[-1] and not table.iloc[:, -1].any():
         table = table.iloc[:, :-1]
-    table.attrs.update(name=str(path), header_line=header_line)
+    table.attrs.update(name=str(path), header_line=header_line, is_guessed=is_guessed)
     return table
+
+
+def read_parquet(path: Path) -> pd.DataFrame:
+    with reading_parquet(path):
+        frame = pd.read_parquet(path, engine="pyarrow")
+    return frame.reset_index(drop=not any(frame.index.names))  # a named index is a column
+
+
+@contextmanager
+def reading_parquet(path: Path) -> Iterator[None]:
+    """Inside the block PyArrow can be imported, and its errors name the file."""
+    if not find_spec("pyarrow"):
+        raise missing_extra(str(path), "parquet", "pyarrow")
+    refuse_stand_in(path)
+    try:
+        yield
+    except Exception as error:  # a damaged file raises all kinds
+        raise CalituneError(f"cannot read {path} as Parquet: {reason(error)}.") from None
+
+
+def refuse_stand_in(path: Path) -> None:
+    """Refuse a file that cannot be opened, or that only stands in for a table."""
+    try:
+        with path.open("rb") as file:
+            what = stand_in(file.read(100))
+    except OSError as error:
+        raise CalituneError(f"cannot read {path}: {error.strerror}.") from None
+    if what:
+        raise CalituneError(f"{path} is {what}.")
 
 
 def as_table(
@@ -85,7 +128,7 @@ def column(table: pd.DataFrame, name: str) -> list[str]:
 def require(name: object, required: Sequence[str], header: Sequence[str]) -> None:
     if absent := [title for title in required if _key(title) not in map(_key, header)]:
         shown = abridge((repr(title[:40]) for title in header if title), 30) or "none"
-        raise CalituneError(
+        raise MissingColumns(
             f"{name} has no column {' or '.join(map(repr, absent))}. Its columns are {shown}."
         )
 
@@ -98,7 +141,8 @@ def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
     ):
         for number, part in enumerate(parts):
             header = [spreadsheet_text(str(title)) for title in part.columns]
-            text = part.map(_as_cell).to_csv(
+            cells = {place: _as_cells(values) for place, (_, values) in enumerate(part.items())}
+            text = pd.DataFrame(cells).to_csv(
                 header=header if number == 0 else False,
                 index=False,
                 float_format=f"%.{DECIMALS}f",
@@ -122,6 +166,12 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
+def _as_cells(values: pd.Series) -> pd.Series:
+    """Text stays in Python's strings, since PyArrow's cannot hold a file name's stray bytes."""
+    cells = [_as_cell(value) for value in values]
+    return pd.Series(cells, dtype=object if any(isinstance(c, str) for c in cells) else None)
+
+
 def _as_cell(value: object) -> object:
     if pd.api.types.is_bool(value):
         return "true" if value else "false"
@@ -130,7 +180,9 @@ def _as_cell(value: object) -> object:
 
 def _as_text(value: Any) -> str:
     value = value.tolist() if hasattr(value, "tolist") else value  # an array or a tensor
-    if pd.api.types.is_list_like(value) and not isinstance(value, dict):  # multi-label
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=_as_plain, skipkeys=True)
+    if pd.api.types.is_list_like(value):  # multi-label
         items = sorted(value, key=str) if isinstance(value, AbstractSet) else value
         return json.dumps([_as_text(item) for item in items], ensure_ascii=False)
     if pd.api.types.is_scalar(value) and pd.isna(value):
@@ -140,22 +192,35 @@ def _as_text(value: Any) -> str:
     return str(value).strip()
 
 
-def _read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise CalituneError(f"cannot read {path}: {error.strerror}.") from None
-    # A few labels are too little text to guess a code page from (niño comes out as Chinese).
-    # With no sample to judge by, the first of these encodings that fits the whole file wins.
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    match = from_bytes(content, cp_isolation=encodings, steps=1, chunk_size=1, threshold=1).best()
-    if match is None or "\0" in str(match):
-        raise CalituneError(f"{path} is not a text table. Save it as CSV in UTF-8, or as .xlsx.")
-    return str(match)
+def _as_plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _read_text(path: Path) -> tuple[str, bool]:
+    """The file's text, and whether it was taken for Windows-1252 because it is not Unicode."""
+    refuse_stand_in(path)
+    # A few labels are too little text for the library's statistics, which refuse ação and take 狗
+    # for ¹·. With no sample to judge by, the first of these encodings that fits the file wins.
+    match = from_bytes(
+        path.read_bytes(),
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        steps=1,
+        chunk_size=1,
+        threshold=1,
+        preemptive_behaviour=False,  # a cell may hold the words charset=windows-1252
+    ).best()
+    text, is_guessed = str(match), match is not None and match.encoding == "cp1252"
+    if match is None or "\0" in text or (is_guessed and _OTHER_SCRIPT.search(text)):
+        raise CalituneError(
+            f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252. Open it in a "
+            "spreadsheet, and save as CSV UTF-8 or as .xlsx."
+        )
+    return text, is_guessed
 
 
 def _read_sheet(path: Path, required: Sequence[str]) -> tuple[int, list[str], Records]:
     """The header and rows of the one sheet that has the `required` columns."""
+    refuse_stand_in(path)
     try:
         sheets = pd.read_excel(
             path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
@@ -181,8 +246,7 @@ def _read_sheet(path: Path, required: Sequence[str]) -> tuple[int, list[str], Re
     return line, header, records
 
 
-def _read_csv(path: Path, required: Sequence[str]) -> tuple[int, list[str], Records]:
-    text = _read_text(path)
+def _read_csv(path: Path, text: str, required: Sequence[str]) -> tuple[int, list[str], Records]:
     candidates = []
     for separator in SEPARATORS:
         reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)

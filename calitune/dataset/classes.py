@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from itertools import count
 
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.task import Task, task_named
@@ -14,20 +15,26 @@ NAMES_SHOWN = 30
 
 
 def name_classes(listing: Listing, names: list[str]) -> None:
-    """Replace the labels 0, 1, 2, ... with `names`."""
-    by_number = {str(number): name for number, name in enumerate(names)}
+    """Give the classes these names, in this order. Numbered labels count from 0, or else from 1."""
     if len(set(names)) < len(names) or not all(names):
         raise CalituneError(f"each class needs a name of its own, and these are {abridge(names)}.")
     labels = labels_among(listing.entries).union(listing.columns or [])
-    if unnamed := sorted(labels - by_number.keys()):
+    listing.class_names = names
+    from_0, from_1 = (dict(zip(map(str, count(first)), names, strict=False)) for first in (0, 1))
+    by_number = from_0 if labels <= from_0.keys() else from_1
+    if by_number is from_1 and labels <= set(names):
+        return
+    if not labels <= by_number.keys():
         raise CalituneError(
             f"the class names ({abridge(names)}) stand for the labels 0 to {len(names) - 1}, and "
-            f"the source also has {abridge(map(repr, unnamed))}. List a name for each number from "
-            "0 in data.class_names."
+            f"the source also has {abridge(map(repr, sorted(labels - from_0.keys())))}. List a "
+            "name for each number from 0 or from 1 in data.class_names."
         )
+    if labels and "0" not in labels:
+        pairs = (f"{number} is {name}" for number, name in by_number.items())
+        listing.choices.append(f"class_names: {abridge(pairs, 3)}")
     listing.entries = [entry.renamed(by_number.__getitem__) for entry in listing.entries]
     listing.columns = listing.columns and [by_number[number] for number in listing.columns]
-    listing.class_names = names
 
 
 def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Task:
@@ -41,10 +48,14 @@ def training_task(entries: Sequence[Entry], source: str, listing: Listing) -> Ta
             f"Are {abridge(map(repr, classes), 3)} really classes?"
         )
     _refuse_case_clashes(labels_among(entries))
-    labelling_for(listing.task_name).check(entries, classes, source)
-    if len(classes) == 1:
-        refusal = f"{source} has one class only, {classes[0]!r}; it takes at least two."
-        raise CalituneError("\n".join([refusal, *listing.advice]))
+    try:
+        labelling_for(listing.task_name).check(entries, classes, source)
+        if len(classes) == 1:
+            raise CalituneError(
+                f"{source} has one class only, {classes[0]!r}; it takes at least two."
+            )
+    except CalituneError as error:
+        raise CalituneError("\n".join([str(error), *listing.advice])) from None
     if listing.class_names:
         classes.sort(key=[*listing.class_names, *classes].index)  # answers may add some
     elif all(name.isdecimal() for name in classes):

@@ -106,8 +106,8 @@ def refuse_unreadable(files: Sequence[Skipped], listed: int, params: DataParams)
     if files and (not params.skip_unreadable or len(files) == listed):
         lines = []
         for why, ids in by_reason.items():
-            is_setting = "data." in why or "pip install" in why
-            lines += [f"  {names}: {why}" for names in ([abridge(ids, 5)] if is_setting else ids)]
+            has_one_cure = any(sign in why for sign in ("data.", "pip install", "git lfs"))
+            lines += [f"  {names}: {why}" for names in ([abridge(ids, 5)] if has_one_cure else ids)]
         skipping = "Mend or remove them, or set data.skip_unreadable to true to leave them out."
         lines += [skipping] if len(files) < listed else []
         raise CalituneError(f"{len(files):,} of the images cannot be read:\n" + "\n".join(lines))

@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from calitune.core.errors import CalituneError, abridge
+from calitune.core.errors import CalituneError, abridge, printable
 from calitune.core.facts import Facts
 from calitune.core.task import JOINER, UNKNOWN, TaskName
+from calitune.dataset.facts import Options
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source
 
@@ -102,16 +103,18 @@ class Listing:
     class_names: list[str] | None = None  # in order, where the source numbers its classes
     task_name: TaskName = "single"
     columns: list[str] | None = None  # the labels, where each has a column of 0 and 1
-    unused: list[Facts] = field(default_factory=list)  # splits and groups that it hints at
+    unused: list[Facts] = field(default_factory=list)  # labels, splits and groups that it may hold
     hints: list[Column] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # other ids, which corrections may use
-    advice: list[str] = field(default_factory=list)  # what to try if one class is too few
+    pooling: Options = field(default_factory=dict)  # under which calitune would split it anew
+    advice: list[str] = field(default_factory=list)  # what to try if its classes cannot train
 
 
 @dataclass(frozen=True, slots=True)
 class Labels:
     present: tuple[str, ...]
     unknown: tuple[str, ...] = ()
+    is_answered: bool = True  # false for a task that was skipped, which says nothing of any label
 
 
 def one_label(name: str) -> Labels:
@@ -144,6 +147,8 @@ def choose_task(rows: Sequence[Labels], places: Iterable[str], params: DataParam
 
 
 def why_unusable(row: Labels, task: TaskName, columns: Sequence[str] | None) -> str | None:
+    if not row.is_answered:
+        return "no answer in the table"
     if task == "multi":
         return "every label is unknown" if columns and len(row.unknown) == len(columns) else None
     if row.present:
@@ -188,5 +193,5 @@ def by_key(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
 
 
 def tidy(label: str) -> str:
-    """Normalise whitespace and Unicode (NFC), so that names that look equal are equal."""
-    return unicodedata.normalize("NFC", " ".join(label.split()))
+    """A class's name with whitespace and Unicode (NFC) normalised, and control codes spelt out."""
+    return printable(unicodedata.normalize("NFC", " ".join(label.split())))

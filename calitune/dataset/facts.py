@@ -7,14 +7,48 @@ from pydantic import Field
 from calitune.core.facts import Facts
 from calitune.core.records import Record
 
-Options = dict[str, str | list[str]]  # changes to the `data` parameters
+Options = dict[str, str | list[str] | None]  # changes to the `data` parameters
 
 
 class AmbiguousLayout(Facts):
-    sign: Literal["splits inside", "class inside another", "same folders inside", "named as splits"]
+    sign: Literal[
+        "splits inside",
+        "class inside another",
+        "same folders inside",
+        "classes inside",
+        "named as splits",
+    ]
     layout: str  # the data.layout that auto inferred
     classes: list[str]
     folders: list[str]  # those that raise the doubt
+
+
+class FolderIsNoClass(Facts):
+    """Folders beside the classes, whose names say that their images have no label."""
+
+    folders: list[str]
+    images: int
+    layout: str  # the data.layout under which they are classes
+
+
+class UnusedFolders(Facts):
+    cause: Literal["masks", "outside the splits", "no class", "no row", "unknown format"]
+    folders: list[str]
+    files: int
+
+
+class UnreadLabels(Facts):
+    files: list[str]
+    options: list[Options] = Field(default=[])  # each way to read them, if there is one
+
+
+class GuessedEncoding(Facts):
+    tables: list[str]
+    labels: list[str]  # those with letters beyond ASCII, as they were read
+
+
+class SimilarClasses(Facts):
+    classes: list[list[str]]
 
 
 class MaskLike(Facts):

@@ -27,10 +27,11 @@ from calitune.dataset.classes import (
 from calitune.dataset.corrections import Corrections, CorrectionsReader, misspellings
 from calitune.dataset.decoding import Decoded, decode, refuse_unreadable
 from calitune.dataset.entries import Entry, Listing, by_key, labels_among, of_split
-from calitune.dataset.facts import SeenImages, TooFewGroups
+from calitune.dataset.facts import FolderIsNoClass, SeenImages, TooFewGroups
 from calitune.dataset.findings import check_images, check_pictures
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.held_out import moved_since_last_run
+from calitune.dataset.names import check_names
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.related.groups import describe_groups, find_groups
@@ -234,6 +235,7 @@ def _decode_and_split(
             *listing.findings,
             *listing.unused,
             *about_labels,
+            *check_names(entries, params.class_names or []),
             *check_images(_as_drawn(entries, splits), properties),
             *splits.findings,
             *corrections.findings(),
@@ -275,6 +277,11 @@ def _refuse_before_decoding(listing: Listing, corrections: Corrections, source: 
             )
         raise CalituneError(
             f"{state} so far, and training takes two classes: {caller().label_more}."
+            + "".join(
+                f" If {abridge(found.folders)} is a class, set data.layout to {found.layout}."
+                for found in listing.findings
+                if isinstance(found, FolderIsNoClass)
+            )
         )
     if classes <= labels_among(listing.entries):  # a new class gets its training image later
         training_task(labelled, source, listing)

@@ -3,7 +3,6 @@
 The listing of a source settles its task. `labelling_for` then picks one of these two classes.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,9 +27,10 @@ class SingleLabelling:
     def check(self, entries: Sequence[Entry], classes: Sequence[str], source: str) -> None:
         """Refuse labels that cannot be trained on. `classes` are those of the training images."""
         if unseen := sorted(labels_among(entries).difference(classes)):
+            others = ", or take those out" if len(classes) > 1 else ""
             raise CalituneError(
                 f"no training image has the class {abridge(map(repr, unseen))}, which validation "
-                "or held-out images have. Add training images of it, or take those out."
+                f"or held-out images have. Add training images of it{others}."
             )
 
     def too_small_to_split(self, entries: Sequence[Entry]) -> set[str]:
@@ -50,11 +50,7 @@ class SingleLabelling:
         self, entries: Sequence[Entry], classes: Sequence[str], listing: Listing
     ) -> Iterator[Facts]:
         """Findings on the labels. `entries` are split, and still have labels beyond `classes`."""
-        negative = [name for name in classes if re.fullmatch(r"[-−]\d+(\.0*)?", name)]
-        others = {name.strip("+").removesuffix(".0") for name in classes if name not in negative}
-        if len(negative) == 1 and others != {"1"}:  # -1 and 1 are a usual pair of classes
-            ids = [entry.id for entry in entries if entry.label == negative[0]]
-            yield facts.PlaceholderLabel(label=negative[0], ids=ids)
+        yield from ()
 
     def choices(
         self, entries: Sequence[Entry], classes: Sequence[str], params: DataParams

@@ -12,7 +12,8 @@ _JUNK = {
     *("__macosx", "icon\r", "__pycache__", "@eadir", "lost+found"),
     *("$recycle.bin", "system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"),
 }
-_TABLES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".txt")
+JSON_LINES = (".jsonl", ".ndjson", ".manifest")
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", *JSON_LINES, ".txt")
 # Nobody expects these to be read as images. Any other file that is left out is reported.
 _PAPERWORK = (*_TABLES, ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
 _NOTES = ("readme", "license", "licence", "dicomdir")
@@ -76,6 +77,12 @@ def is_paperwork(path: Path) -> bool:
     return name.endswith(_PAPERWORK) or name.startswith(_NOTES)
 
 
+def is_note(id: str) -> bool:
+    """Whether it is a README or a licence, and not a table such as license_plates.csv."""
+    name = id.rpartition("/")[2].lower()
+    return name.startswith(_NOTES) and (name.endswith(".txt") or not name.endswith(_TABLES))
+
+
 def is_excluded(id: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches the name, or the path's end, of the file or a folder above it."""
     return any(
@@ -85,6 +92,5 @@ def is_excluded(id: str, patterns: Sequence[str]) -> bool:
 
 def tables_among(ids: Iterable[str]) -> list[str]:
     """The possible label tables, likeliest first, as every image may have a text or JSON file."""
-    tables = [id for id in ids if id.lower().endswith(_TABLES)]
-    tables = [id for id in tables if not (id.lower().startswith(_NOTES) and id.endswith(".txt"))]
+    tables = [id for id in ids if id.lower().endswith(_TABLES) and not is_note(id)]
     return sorted(tables, key=lambda id: (id.lower().endswith((".txt", ".json")), id.count("/")))

@@ -12,7 +12,7 @@ from PIL import Image
 
 from calitune.bundle import Bundle
 from calitune.core import progress
-from calitune.core.errors import abridge
+from calitune.core.errors import abridge, printable
 from calitune.core.tables import write_table
 from calitune.prediction.drift import add_predictions
 from calitune.prediction.predictor import Prediction
@@ -79,7 +79,7 @@ class Tally:
         for each in predictions:
             if each.error is not None:
                 self.unreadable += 1
-                progress.say(f"unreadable: {each.path}: {each.error}")
+                progress.say(printable(f"unreadable: {each.path}: {each.error}"))
             else:
                 self.predicted += 1
                 self.reasons[each.reason] += 1

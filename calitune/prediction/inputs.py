@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from contextlib import suppress
 from io import IOBase
 from itertools import chain, count
 from pathlib import Path
@@ -13,7 +14,14 @@ from PIL import Image
 
 from calitune.core import progress
 from calitune.core.errors import CalituneError, abridge
-from calitune.dataset.pixels.formats import COLOUR_BANDS, Buffer, Source, is_one_image, take_image
+from calitune.dataset.pixels.formats import (
+    COLOUR_BANDS,
+    Buffer,
+    Source,
+    is_one_image,
+    is_tensor,
+    take_image,
+)
 from calitune.dataset.sources.arrays import count_images_in, images_in
 from calitune.dataset.walk import find_images, other_files
 from calitune.prediction.live import runs_of
@@ -50,7 +58,8 @@ def gather_runs(images: Images, band_counts: Sequence[int] = ()) -> Iterator[Ite
         images = _column_of_images(images)
     is_series = hasattr(images, "iloc")
     runs: Iterable[Iterable[Iterable[Named]]]
-    if is_one_image(images) or isinstance(images, IOBase) or not isinstance(images, Iterable):
+    is_one = is_one_image(images) or is_tensor(images) or isinstance(images, IOBase)
+    if is_one or not isinstance(images, Iterable):
         runs = [[_images_of(images, band_counts, read_files=not _is_folder(images))]]
     elif isinstance(images, list | tuple | set | deque | ValuesView) or is_series:
         runs = [[_images_of(item, band_counts, read_files=False) for item in images]]
@@ -85,7 +94,9 @@ def count_images(paths: Sequence[AnyPath]) -> int:
     def count_in(path: AnyPath) -> int:
         if _is_folder(path):
             return sum(1 for _ in find_images(Path(path)))
-        return count_images_in(Path(path)) if _is_archive(path) else 1
+        with suppress(CalituneError):  # which is one unreadable row
+            return count_images_in(Path(path)) if _is_archive(path) else 1
+        return 1
 
     return sum(map(count_in, paths))
 
@@ -102,9 +113,15 @@ def _images_of(item: object, band_counts: Sequence[int], read_files: bool) -> It
     if _is_folder(given):
         return _in_folder(given, Path(given).absolute(), read_files)
     if _is_archive(given):
-        rows = images_in(Path(given).absolute())
-        return (Named(f"{given}#{id}", row) for id, row in rows)
+        return _in_archive(given, Path(given).absolute())
     return [Named(given, take_image(given, read_file=read_files))]
+
+
+def _in_archive(given: str, archive: Path) -> Iterator[Named]:
+    try:
+        yield from (Named(f"{given}#{id}", row) for id, row in images_in(archive))
+    except CalituneError as error:  # one bad file does not stop the others
+        yield Named(given, CalituneError(str(error)))
 
 
 def _in_folder(given: str, folder: Path, read_files: bool) -> Iterator[Named]:

@@ -60,6 +60,22 @@ def test_short_files_are_decoded_right(read, label, encoding, repeats):
     assert column(read(content.encode(encoding)), "label") == [label] * repeats
 
 
+@pytest.mark.parametrize("others", [0, 300])
+@pytest.mark.parametrize(
+    ("label", "encoding"),
+    [("حصان", "cp1256"), ("кошка", "cp1251"), ("狗", "gbk"), ("γάτα", "cp1253"), ("말", "euc_kr")],
+)
+def test_another_scripts_code_page_is_refused_with_how_to_save_it(read, label, encoding, others):
+    content = "path,label\n" + "b.png,cat\n" * others + f"a.png,{label}\n"
+    with pytest.raises(CalituneError, match="save as CSV UTF-8"):
+        read(content.encode(encoding))
+
+
+def test_a_cell_does_not_declare_the_encoding(read):
+    table = read("path,label,note\na.png,niño,charset=windows-1252\n")
+    assert column(table, "label") == ["niño"] and not table.attrs["is_guessed"]
+
+
 def test_lines_count_titles_gaps_and_cells_that_span_lines(read):
     table = read('Title\npath,label\n\na.png,"two\nlines"\nb.png\n')
     assert table.index.tolist() == [4, 6]
@@ -105,7 +121,13 @@ def test_only_formulas_get_an_apostrophe():
 
 def test_written_text_stays_text_and_one_row(tmp_path):
     names = ["a\r=1+1.png", "=x", "b\r\nc", "caf\udce9"]
-    rows = pd.DataFrame({"path": names, "@p": [0.5, 1 / 3, None, -1], "refer": [True, False] * 2})
+    rows = pd.DataFrame(
+        {
+            "path": pd.Series(names, dtype=object),
+            "@p": [0.5, 1 / 3, None, -1],
+            "refer": [True, False] * 2,
+        }
+    )
     write_table(tmp_path / "t.csv", [rows[:0], rows[:1], rows[1:]])
     assert (tmp_path / "t.csv").read_bytes() == (
         b"path,'@p,refer\n"

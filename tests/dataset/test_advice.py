@@ -164,6 +164,14 @@ def label_studio_uploads_by_a_relative_path():
     return {"export.json": json.dumps(tasks)}
 
 
+@layout(FLAT)
+def vgg_image_annotator():
+    answers = [json.dumps({"tree": label}) for label in LABELS]
+    return {
+        "via.csv": csv(filename=bare(FLAT), file_attributes=answers, region_count=0, region_id=0)
+    }
+
+
 @layout(FLAT, labels=["1", "0"] * 12)
 def vectors_after_the_path():
     return {"list.txt": "".join(f"{FLAT[n]} {n % 2} {1 - n % 2} 0\n" for n in ROWS)}
@@ -195,7 +203,7 @@ def advice_in(result):
     """The first changes that each finding about something unused asks for."""
     changes = []
     for finding in result.findings:
-        if finding.code.startswith("unused_"):
+        if finding.code in ("unused_splits", "unused_groups", "unread_labels"):
             sentence = re.search(r"To keep [^,]+, set (.+?)(\. If|\.$)", message_of(finding))[1]
             changes += [change.replace(" to ", "=") for change in sentence.split(" and ")]
     return apply_overrides({}, changes).get("data", {})

@@ -330,6 +330,18 @@ def test_what_is_not_one_whole_picture_is_refused(content, message):
         read(content)
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("layout", [{}, {"rowsperstrip": 3}, {"tile": (16, 16)}])
+@pytest.mark.parametrize("shape", [(40, 40), (3, 40, 40)])
+def test_a_tiff_that_was_cut_short_is_refused_from_its_header(shape, layout, compression):
+    """Before any pixel is read, so that it holds where tifffile pads such a file."""
+    values = noise(0, 0, 9999, shape)
+    content = tiff(values, photometric="minisblack", compression=compression, **layout)
+    for proportion in (0.2, 0.4, 0.6, 0.8):
+        with pytest.raises(CalituneError), opened(content[: int(proportion * len(content))]):
+            pass
+
+
 def test_a_missing_extra_gives_the_command(monkeypatch):
     files = {"dicom": dicom(noise(0, 0, 9)), "heic": huge_heic()}
     monkeypatch.setitem(sys.modules, "pydicom", None)

@@ -100,8 +100,8 @@ def test_lists_of_class_numbers_are_no_vectors_and_soft_labels_are_refused(run, 
         run(frame.assign(label=[[0.9, 0.1], [0, 1]] * 10))
 
 
-def test_a_dataframe_with_other_column_names_gets_the_options_to_set(run, frame):
-    with pytest.raises(CalituneError, match=r"path_column to file and data\.label_column to dx"):
+def test_a_dataframe_with_other_column_names_lists_them_and_names_the_options(run, frame):
+    with pytest.raises(CalituneError, match=r"are 'file', 'dx'\. data\.path_column .*label_column"):
         run(frame.set_axis(["file", "dx"], axis=1))
 
 

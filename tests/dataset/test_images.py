@@ -8,7 +8,7 @@ from PIL import Image
 
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.images import load_image, load_images, threaded_map
+from calitune.dataset.pixels.images import decode_file, load_image, load_images, threaded_map
 from calitune.dataset.walk import find_images
 
 SQUASH = Preprocessing(size=16, fit="squash")
@@ -120,7 +120,9 @@ def test_each_unreadable_file_gives_its_reason(put, source):
     (source / "empty.png").touch()
     (source / "page.png").write_text("<html>")
     (source / "huge.png").write_bytes(png(20_000, 20_000, 8, 0, b""))
+    (source / "lfs.png").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
     reasons = {
+        "lfs.png": "git lfs pull",
         "cut.jpg": "truncated",
         "empty.png": "empty file",
         "page.png": "not a known image format",
@@ -186,6 +188,30 @@ def test_memory_running_out_is_not_called_damage(put, monkeypatch):
     monkeypatch.setattr(Image.Image, "resize", exhausted)
     with pytest.raises(MemoryError):
         pixels_of(path, SQUASH)
+
+
+def test_an_image_too_large_for_memory_is_unreadable_and_the_others_go_on(put, monkeypatch):
+    def frugal(picture, *arguments):
+        if picture.width > 100:
+            raise MemoryError
+        return convert(picture, *arguments)
+
+    convert = Image.Image.convert
+    files = [put("large.png", np.zeros((3000, 4000), np.uint8)), put("small.png")]
+    monkeypatch.setattr(Image.Image, "convert", frugal)
+    large, small = load_images(files, SQUASH)
+    assert "memory, at 3,000 × 4,000" in str(large) and small.pixels.shape == (16, 16, 3)
+    with pytest.raises(CalituneError, match="too large for the free memory"):
+        decode_file(files[0], SQUASH)
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize("start", [b"iCCPp\0\0", b"zTXtk\0\0", b"iTXtk\0\1\0\0\0"])
+def test_a_png_with_a_large_profile_or_text_is_read(put, start, place):
+    content, chunk = put("a.png").read_bytes(), start + zlib.compress(b"x" * 2_000_000)
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    tagged = content[:place] + chunk + content[place:]
+    assert np.array_equal(pixels_of(tagged, SQUASH), pixels_of(content, SQUASH))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 8])

@@ -1,12 +1,14 @@
 """What a caller hands to `predict` is ours from that moment, at any number of threads."""
 
 import io
+import re
 import tracemalloc
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image, ImageSequence
 
 from calitune import CalituneError, Predictor
@@ -135,12 +137,26 @@ def test_the_rows_of_an_archive_are_numpys(tmp_path, save, order):
     assert count_images([tmp_path / "a.npz", "gone.png"]) == 81
 
 
-def test_an_array_that_ends_early_is_refused(tmp_path):
+def test_an_archive_that_cannot_be_read_is_one_unreadable_row(predictor, tmp_path):
     np.save(content := io.BytesIO(), FRAMES)
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("images.npy", content.getvalue()[:-9])
-    with pytest.raises(CalituneError, match=r"not a whole \.npz file: images ends early"):
-        list(gather(tmp_path / "a.npz"))
+    (tmp_path / "b.npz").write_text("no archive")
+    *whole, cut, other, last = predictor.predict(
+        [tmp_path / "a.npz", tmp_path / "b.npz", FRAMES[0]]
+    )
+    assert len(whole) == 39 and last.label and count_images([tmp_path / "b.npz"]) == 1
+    assert "not a whole .npz file: images ends early" in cut.error and other.error
+
+
+def test_a_tensor_is_refused_with_a_conversion_that_works(predictor):
+    batch = torch.from_numpy(FRAMES[:2]).permute(0, 3, 1, 2) / 255
+    for given in (batch, batch[0], list(batch)):
+        with pytest.raises(CalituneError, match="no tensor") as error:
+            predictor.predict(given)
+    conversion = re.search("`(tensor.*?)`", str(error.value))[1]
+    assert np.array_equal(eval(conversion, {"tensor": batch}), FRAMES[:2])
+    assert np.array_equal(eval(conversion, {"tensor": batch[0]}), FRAMES[0])
 
 
 def test_large_arrays_on_disk_are_never_held_whole(calitune, made, predictor, tmp_path):

@@ -1,17 +1,19 @@
 """Everyday formats, through Pillow. It cuts colour to 8 bits, so deeper files go another way."""
 
+import io
 import re
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.raster import Header, Raster, missing_extra, upright
+from calitune.core.errors import CalituneError, missing_extra, stand_in
+from calitune.dataset.pixels.raster import Header, Raster, upright
 
 _PLUGINS = {
     rb"\xff\xd8\xff": "Jpeg",
@@ -26,9 +28,12 @@ _PLUGINS = {
 }
 _HEIC = rb"....ftyp(?!.{0,28}avi[fs])(hei[cxms]|hev[cxms]|m[is]f1)"
 _DEEP_COLOUR_PNG = rb".{24}\x10[^\0]"  # 16 bits, and any colour type but plain grey
+_PACKED_CHUNKS = (b"iCCP", b"zTXt", b"iTXt")  # of a PNG: its colour profile, and text
 _JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its kind and length
 _GAP = rb"(?:\s|#[^\r\n]*[\r\n])+"
 _NETPBM = re.compile(rb"P([356])%b(\d+)%b(\d+)%b(\d+)\s" % (_GAP, _GAP, _GAP))
+
+Result = TypeVar("Result")
 
 
 def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -> Header:
@@ -39,16 +44,19 @@ def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -
         return _heic(file)
     name = next((name for sign, name in _PLUGINS.items() if re.match(sign, start, re.DOTALL)), None)
     if name is None:
-        raise CalituneError("not a known image format" if start else "empty file")
+        raise CalituneError(
+            stand_in(start) or ("not a known image format" if start else "empty file")
+        )
     if own_units and name == "Jpeg2K" and (header := _deep_jpeg_2000(file)):
         return header
     if own_units and name == "Ppm" and (header := _deep_netpbm(file, start)):
         return header
 
     # Through the format's own class, since `Image.open` applies the host program's pixel limit.
-    picture = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")(file)
+    reader = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
+    picture = _past_large_chunks(file, lambda: reader(file), reader)
 
-    def read() -> Raster:
+    def decoded(picture: Image.Image) -> Raster:
         if name == "Png" and re.match(_DEEP_COLOUR_PNG, start, re.DOTALL):
             return _deep_png(file, picture)
         is_animation = getattr(picture, "is_animated", False)
@@ -59,8 +67,32 @@ def open_file(file: BinaryIO, size: int | None = None, own_units: bool = True) -
             ImageOps.exif_transpose(picture, in_place=True)
         return as_raster(picture, "only the first frame is used" if is_animation else None)
 
+    def read() -> Raster:
+        return _past_large_chunks(file, lambda: decoded(picture), lambda f: decoded(reader(f)))
+
     coded = partial(_without_tags, file) if name == "Jpeg" else None
     return Header(_upright_shape(picture), read, coded=coded)
+
+
+def _past_large_chunks(
+    file: BinaryIO, attempt: Callable[[], Result], again: Callable[[BinaryIO], Result]
+) -> Result:
+    """`attempt()` or, where Pillow refuses a PNG's profile or text as too large, `again` without.
+
+    Neither changes a pixel. Pillow's limit is a global setting, which belongs to the host program.
+    """
+    try:
+        return attempt()
+    except ValueError as error:
+        if "MAX_TEXT" not in str(error):
+            raise
+    file.seek(0)
+    kept = [file.read(8)]
+    while head := file.read(8):  # a chunk's length and kind, before its data and its checksum
+        chunk = head + file.read(int.from_bytes(head[:4]) + 4)
+        if head[4:] not in _PACKED_CHUNKS:
+            kept.append(chunk)
+    return again(io.BytesIO(b"".join(kept)))
 
 
 def _upright_shape(picture: Image.Image) -> tuple[int, int]:

@@ -5,8 +5,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from calitune.core.errors import CalituneError
-from calitune.dataset.pixels.raster import CT, Header, Raster, missing_extra
+from calitune.core.errors import CalituneError, missing_extra
+from calitune.dataset.pixels.raster import CT, Header, Raster
 
 SIGNATURE = rb".{128}DICM|[\x02\x08]\0.\0"  # old files have no preamble, and start with a tag
 

@@ -23,6 +23,7 @@ from calitune.dataset.pixels.raster import Header, Raster
 
 MAX_PIXELS = 250_000_000  # the largest phone cameras take 200 million
 MAX_VALUES = 4 * MAX_PIXELS  # over all bands
+LARGE = 10_000_000  # values
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".tif", ".tiff", ".webp", ".jp2", ".j2k", ".avif", ".heic", ".heif", ".dcm", ".dicom"),
@@ -69,6 +70,13 @@ def take_image(image: object, *, read_file: bool = False) -> Source:
     Hugging Face's `{"bytes": ..., "path": ...}`, and refuses anything else. A path stays a path
     unless `read_file` is set. An image that cannot be read raises only when it is `opened`.
     """
+    if is_tensor(image):
+        raise CalituneError(
+            "calitune takes no tensor, whose values may already be normalised. Give the picture "
+            "as a uint8 array: for a tensor of (C, H, W) from 0 to 1, that is "
+            "`tensor.mul(255).round().byte().movedim(-3, -1).cpu().numpy()`, also for a batch. "
+            "Leave out `mul(255)` if its values go up to 255."
+        )
     if not is_one_image(image):
         raise CalituneError(
             "an image is a path, a Pillow image, a NumPy array, the bytes of an image file or "
@@ -87,6 +95,24 @@ def is_one_image(image: object) -> bool:
         return "bytes" in image or "path" in image
     is_binary_file = hasattr(image, "read") and not isinstance(image, io.TextIOBase)
     return is_binary_file or isinstance(image, AnyPath | Buffer | np.ndarray | Image.Image)
+
+
+def is_tensor(image: object) -> bool:
+    return hasattr(image, "requires_grad")  # without importing torch
+
+
+@contextmanager
+def within_memory(source: Source) -> Iterator[None]:
+    """Where memory runs out on a large image, that image is unreadable and the others go on."""
+    try:
+        yield
+    except MemoryError:
+        with opened(source) as header:
+            shape = header.shape
+        if math.prod(shape) < LARGE:  # something else has used the memory up
+            raise
+        size = " × ".join(f"{side:,}" for side in shape)
+        raise CalituneError(f"too large for the free memory, at {size}; shrink it") from None
 
 
 def _copy_of(image: Any, read_file: bool) -> Source:

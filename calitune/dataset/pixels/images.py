@@ -18,7 +18,7 @@ from PIL import Image
 from calitune.core.dataset import Preprocessing
 from calitune.core.errors import CalituneError
 from calitune.core.shape import Shape
-from calitune.dataset.pixels.formats import Source, opened
+from calitune.dataset.pixels.formats import Source, opened, within_memory
 from calitune.dataset.pixels.identity import digest_of_raster, picture_digest, sketch_of
 from calitune.dataset.pixels.matching import compare_with_training
 from calitune.dataset.pixels.raster import Picked, Raster, as_shown, pick_bands, resized
@@ -68,6 +68,11 @@ class FileProperties:
 
 def load_image(source: Source, preprocessing: Preprocessing) -> Picture:
     """Decode and preprocess one image. An error gives only the reason: callers name the file."""
+    with within_memory(source):
+        return _load_image(source, preprocessing)
+
+
+def _load_image(source: Source, preprocessing: Preprocessing) -> Picture:
     with opened(source, preprocessing) as header:
         picked = _picked(header.read(), preprocessing)
     raster, own = picked.raster, Shape.of(picked.raster.values.shape)
@@ -100,6 +105,11 @@ def load_images(
 
 def decode_file(source: Source, preprocessing: Preprocessing) -> tuple[FileProperties, np.ndarray]:
     """A file's properties, with its pixels if it has 8 bits, or else a sample of its values."""
+    with within_memory(source):
+        return _decode_file(source, preprocessing)
+
+
+def _decode_file(source: Source, preprocessing: Preprocessing) -> tuple[FileProperties, np.ndarray]:
     with opened(source, preprocessing) as header:
         raster = header.read()
         content = digest_of_raster(raster, header.coded() if header.coded else None)

@@ -123,7 +123,3 @@ def resized(picture: Image.Image, shape: Shape, fit: str) -> np.ndarray:
     corner = ((shape.width - width) // 2, (shape.height - height) // 2)
     padded.paste(picture.resize((width, height), bicubic), corner)
     return np.array(padded)
-
-
-def missing_extra(format: str, extra: str, packages: str) -> CalituneError:
-    return CalituneError(f"{format} needs the extra calitune[{extra}]: pip install {packages}")

@@ -1,5 +1,6 @@
 """TIFF and GeoTIFF of any depth, whose bands are interleaved, in planes or in pages."""
 
+import os
 import re
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ _ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB, _PALETTE = 0, 1, 2, 3  # the tag Photometr
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # the tag ExtraSamples
 _OLD_JPEG = 6  # the tag Compression
 _GDAL_NODATA = 42113
+_TAGS_LENGTH = 1024  # bytes; one page's tags seldom take more
 
 
 def open_file(file: BinaryIO) -> Header:
@@ -26,6 +28,9 @@ def open_file(file: BinaryIO) -> Header:
     # Pages that were appended one by one are a series each.
     alike = [s for s in whole if (s.shape, s.dtype) == (first.shape, first.dtype)] or [first]
     page = first.keyframe
+    # tifffile passes over pages that are missing, and newer versions pad a part of one with black.
+    if max(_end_of_tags(first.parent), *map(_end_of, alike)) > file.seek(0, os.SEEK_END):
+        raise CalituneError("damaged: the file was cut short, and ends before its pixels do")
     axes, shape = _axes(first, len(alike))
     paged = set(axes) - set("YXS")
     if len(axes) > 3 or paged & set("ZT"):
@@ -84,6 +89,24 @@ def _own_series(file: BinaryIO) -> list[Any]:
         )
     file.seek(0)
     return open_alone(file, is_ome=False).series
+
+
+def _end_of_tags(opened: Any) -> int:
+    """Where the last page's tags end or, if they point to a further page, where its tags would."""
+    if (end := opened.pages.next_page_offset) is None:
+        return 0
+    opened.filehandle.seek(end)
+    pointer = opened.filehandle.read(opened.tiff.offsetsize)
+    further = int.from_bytes(pointer, "little" if opened.byteorder == "<" else "big")
+    return further + _TAGS_LENGTH if further else end
+
+
+def _end_of(series: Any) -> int:
+    """The offset in the file at which the series' pixels end."""
+    if series.dataoffset is not None:  # one block, whose length some writers overstate
+        return series.dataoffset + series.nbytes
+    parts = (zip(p.dataoffsets, p.databytecounts, strict=False) for p in series if p is not None)
+    return max((offset + length for part in parts for offset, length in part), default=0)
 
 
 def _through_pillow(file: BinaryIO, page: Any) -> Header:

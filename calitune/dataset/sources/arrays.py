@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from calitune.core.dataset import SPLITS
-from calitune.core.errors import CalituneError, abridge
+from calitune.core.errors import CalituneError, abridge, stand_in
 from calitune.core.task import as_flags
 from calitune.dataset.entries import (
     Entry,
@@ -128,7 +128,9 @@ def _opened(source: Path) -> Iterator[ZipFile]:
         with ZipFile(source) as archive:
             yield archive
     except (BadZipFile, EOFError, zlib.error) as error:
-        raise CalituneError(f"{source} is not a whole .npz file: {error}.") from None
+        with source.open("rb") as file:
+            what = stand_in(file.read(100)) or f"not a whole .npz file: {error}"
+        raise CalituneError(f"{source} is {what}.") from None
 
 
 def _array_names(archive: ZipFile) -> list[str]:

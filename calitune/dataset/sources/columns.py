@@ -117,7 +117,8 @@ def _are_splits(splits: Sequence[str | None]) -> bool:
 
 def _could_group(cells: pd.Series) -> bool:
     filled = cells[cells != ""]
-    return FEWEST_GROUPS <= filled.nunique() < len(filled)
+    # A label such as `person` may have three values: 1, 0 and -1.
+    return FEWEST_GROUPS <= filled.nunique() < len(filled) and not holds_flags(filled)
 
 
 def _words(name: str) -> str:

@@ -1,23 +1,39 @@
 """A source of class folders, with or without split folders, and other ways to read them."""
 
+import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
 from calitune.dataset import facts
-from calitune.dataset.entries import Entry, Listing, Skipped, split_named
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key, split_named
+from calitune.dataset.facts import Options
 from calitune.dataset.params import DataParams
-from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, is_paperwork, tables_among
+from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, is_paperwork
 
 _NO_LABEL = re.compile(r"(no[_ -]?labels?|un[_ -]?labell?ed)([_ -]?(images|data))?", re.IGNORECASE)
 _MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
 _CONTAINERS = {"images", "imgs", "img", "data", "unknown"}  # around unlabelled held-out images
 _OUTSIDE, _NO_CLASS = "outside the train, val and test folders", "not in a class folder"
+_UNLABELLED, _MASK = "in a folder of unlabelled images", "in a folder of masks"
+_UNKNOWN = "not a known image extension"
+_CAUSES: dict[str, Literal["masks", "outside the splits", "no class", "unknown format"]] = {
+    _MASK: "masks",
+    _OUTSIDE: "outside the splits",
+    _NO_CLASS: "no class",
+    _UNKNOWN: "unknown format",
+}
+CONVERSIONS = {
+    ".npy": "Save arrays in one .npz file, with `numpy.savez(FILE, images=..., labels=...)`.",
+    ".npz": "To read an .npz file, give the file itself as data.source.",
+    ".arrow": "Save a Hugging Face data set with its `to_parquet`.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +46,7 @@ class Place:
 
 
 def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) -> Listing:
+    refuse_columns(params)
     listing, layout = Listing(), params.layout
     excluded = [Skipped(id, EXCLUDED) for id in files if is_excluded(id, params.exclude)]
     files = {id: path for id, path in files.items() if not is_excluded(id, params.exclude)}
@@ -38,16 +55,19 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
         if is_image(path):
             folders[id] = id.split("/")[:-1]
         elif not is_paperwork(path):
-            listing.skipped.append(Skipped(id, "not a known image extension"))
+            listing.skipped.append(Skipped(id, _UNKNOWN))
     if not folders:
         others = f" It holds {abridge(files, 3)}." if files else ""
+        suffixes = {path.suffix.lower() for path in files.values()}
+        others += "".join(f" {how}" for suffix, how in CONVERSIONS.items() if suffix in suffixes)
         raise CalituneError(f"{source} holds no images in a format that calitune reads.{others}")
 
     if layout == "auto":
-        places = _without_unlabelled(_find_places(source, folders))
+        found = _find_places(source, folders)
+        places = _without_unlabelled(found)
         listing.findings += _layout_doubts([p for p in places.values() if isinstance(p, Place)])
     else:
-        places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
+        found = places = {id: _place(above, layout.split("/")) for id, above in folders.items()}
     for id, place in places.items():
         if isinstance(place, Place):
             listing.entries.append(Entry(id, files[id], (place.label,), place.split, place.group))
@@ -57,14 +77,60 @@ def list_folders(source: Path, files: Mapping[str, Path], params: DataParams) ->
                 listing.unlabelled.append(Entry(id, files[id], ()))
 
     if not listing.entries:
-        found = f" (it holds {abridge(tables, 3)})" if (tables := tables_among(files)) else ""
         where = "" if layout == "auto" else f" where data.layout, {layout}, has them"
         raise CalituneError(
             f"{source} has no class folders to train on{where}. Put each class's images in a "
-            f"folder of its own, or set data.table to a label table inside the source{found}."
+            "folder of its own, or set data.table to a label table inside the source."
         )
+    meant = Path(params.unlabelled).resolve() if params.unlabelled else None
+    root = source.resolve()
+    left_out = [s for s in listing.skipped if not (meant and (root / s.id).is_relative_to(meant))]
+    listing.findings += _folders_left_out(left_out, listing.entries, found)
+    listing.pooling = _pooling(places)
     listing.skipped += excluded
     return listing
+
+
+def refuse_columns(params: DataParams) -> None:
+    for key in ("group_column", "subgroup_columns", "label_columns", "label_separator"):
+        if getattr(params, key) not in (None, [], PATIENT_ID):
+            raise CalituneError(
+                f"data.{key} is for a label table: set data.table too. Without a table, "
+                "data.group_by or a level `group` in data.layout names the groups."
+            )
+
+
+def _folders_left_out(
+    skipped: Sequence[Skipped], used: Sequence[Entry], found: Mapping[str, Place | str]
+) -> Iterator[Facts]:
+    """Findings on the folders of which no file is used. `found` has each image's first place."""
+    in_use = {posixpath.dirname(entry.id) for entry in used} | {""}
+    unused = (file for file in skipped if posixpath.dirname(file.id) not in in_use)
+    for reason, ids in by_key((file.reason.partition(";")[0], file.id) for file in unused).items():
+        folders = list(dict.fromkeys(map(posixpath.dirname, ids)))
+        if reason != _UNLABELLED:
+            yield facts.UnusedFolders(cause=_CAUSES[reason], folders=folders, files=len(ids))
+        elif isinstance(place := found[ids[0]], Place):
+            yield facts.FolderIsNoClass(
+                folders=folders, images=len(ids), layout="/".join(place.layout)
+            )
+
+
+def _pooling(places: Mapping[str, Place | str]) -> Options:
+    """The options that join the splits' folders, and still leave out what is left out now."""
+    layout = next(place.layout for place in places.values() if isinstance(place, Place))
+    if "split" not in layout:
+        return {}
+    others: set[str] = set()
+    for id, place in places.items():
+        if place == _OUTSIDE and len(folders := id.split("/")[:-1]) > layout.index("split"):
+            others.add(folders[layout.index("split")])
+        elif isinstance(place, str) and place.startswith(_MASK):
+            others.update(filter(_MASKS.fullmatch, id.split("/")[len(layout) : -1]))
+        elif isinstance(place, str) and len(folders := id.split("/")[:-1]) >= len(layout):
+            others.add("/".join(folders[: len(layout)]))
+    options: Options = {"layout": "/".join(layout).replace("split", "any")}
+    return options | {"exclude": sorted(others)} if others else options
 
 
 def _is_unlabelled(folders: Sequence[str], why_skipped: str) -> bool:
@@ -139,11 +205,11 @@ def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | 
     def judged(place: Place | str) -> Place | str:
         if isinstance(place, str):
             return place
-        hint = f"data.layout: {'/'.join(place.layout)} keeps them"
+        hint = f"; data.layout: {'/'.join(place.layout)} keeps them"
         if _NO_LABEL.fullmatch(place.label):
-            return f"in a folder of unlabelled images; {hint}"
+            return _UNLABELLED + hint
         if place.label in with_images and any(map(_MASKS.fullmatch, place.below)):
-            return f"in a folder of masks; {hint}"
+            return _MASK + hint
         is_container = place.label.lower() in _CONTAINERS or split_named(place.label)
         return _NO_CLASS if is_container and place.label not in trained else place
 
@@ -171,6 +237,12 @@ def _layout_doubts(places: Sequence[Place]) -> list[Facts]:
         return [doubt(sign="class inside another", folders=misplaced)]
     if len(shared) > max(1, len(holders) / 2):
         return [doubt(sign="same folders inside", folders=shared)]
+    # The folders of subjects have numbers in their names. Those of Places lie under their initials.
+    are_words = not any(re.search(r"\d", name) for name in holders) and not shared
+    are_indexed = all(name[0] == label for label, names in inside.items() for name in names)
+    are_all_nested = all(place.below for place in places)
+    if are_all_nested and len(holders) > len(inside) and (are_words or are_indexed):
+        return [doubt(sign="classes inside", folders=sorted(holders))]
     return []
 
 

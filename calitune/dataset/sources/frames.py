@@ -14,8 +14,7 @@ from calitune.core.tables import as_table, column, require, title_of
 from calitune.dataset.entries import Listing
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import Source, is_one_image, take_image
-from calitune.dataset.sources.suggest import frame_options
-from calitune.dataset.sources.tables import Reference, list_rows, required_columns
+from calitune.dataset.sources.tables import NAME_THE_COLUMNS, Reference, list_rows, required_columns
 from calitune.dataset.walk import id_of
 from calitune.migrations.answers import short_paths
 
@@ -23,21 +22,26 @@ NAME = "the DataFrame"
 DIGEST_LENGTH = 16  # hexadecimal digits in the id of an image in memory
 
 
-def list_frame(frame: pd.DataFrame, params: DataParams) -> Listing:
-    """List the rows. An id depends on its own row alone, so added rows move no other image."""
+def list_frame(frame: pd.DataFrame, params: DataParams, name: str = NAME) -> Listing:
+    """List the rows. An id depends on its own row alone, so added rows move no other image.
+
+    A frame that was read from files has their `name`, and an index that locates each row in them.
+    """
     frame = frame.rename(columns=lambda title: str(title).strip())
     holders = [title for title, cells in frame.items() if any(map(_is_image, cells))]
     without_images = frame.copy(deep=False)
     without_images[holders] = ""
-    table = as_table(without_images, [], NAME)
+    table = as_table(without_images, [], name)
+    if name != NAME:
+        table.index = frame.index
     choices = []
     if len(holders) == 1 and params.path_column == "path" and not title_of(table, "path"):
         params = params.model_copy(update={"path_column": holders[0]})
         choices.append(f"The images are in the column {holders[0]!r}.")
     try:
-        require(NAME, required_columns(params), list(table.columns))
+        require(name, required_columns(params), list(table.columns))
     except CalituneError as error:
-        raise CalituneError("\n".join([str(error), *frame_options(table, params)])) from None
+        raise CalituneError(f"{error} {NAME_THE_COLUMNS}") from None
 
     title = title_of(table, params.path_column)
     cells = frame[title] if title in holders else column(table, params.path_column)

@@ -1,13 +1,15 @@
 """Labels as a table's cells hold them: one or several in a cell, or a column of 0 and 1 each."""
 
+import json
 import re
 from ast import literal_eval
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
-from calitune.core.errors import CalituneError
+from calitune.core.errors import CalituneError, abridge
 from calitune.core.tables import column, title_of
 from calitune.core.task import JOINER, UNKNOWN
 from calitune.dataset.entries import Labels, labels_in_flags, one_label
@@ -18,11 +20,13 @@ _FLAG_WORDS = {
     **dict.fromkeys(["false", "no"], 0),
     **dict.fromkeys(["", "na", "nan", "n/a", "#n/a", "?"], UNKNOWN),
 }
-_LIST = re.compile(r'(?:\{"choices":\s*)?\[(.*)\]\}?')  # as Python, JSON and Label Studio write
+_LIST = re.compile(r"\[(.*)\]")  # as Python and JSON write
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _NUMBER = re.compile(r"-?\d+\.?\d*(e[+-]?\d+)?|nan|true|false|", re.IGNORECASE)
 # Not `[0, 10]` or `[other]`, which may be the names of classes.
-_PLAINLY_LIST = re.compile(r"""(\{"choices":\s*)?\[(\s*["'].*["']\s*|\d*)\]\}?""")
+_PLAINLY_LIST = re.compile(r"""\[(\s*["'].*["']\s*|\d*)\]""")
+_SKIPPED = ("", "skip", "skipped")  # in a labelling tool's export
+TASK_COLUMN = "annotation_id"  # which marks Label Studio's exports
 
 
 def labels_in_table(
@@ -63,7 +67,55 @@ def _vectors(cells: Sequence[str], separator: str | None) -> list[list[str]] | N
 
 
 def _labels_in_column(table: pd.DataFrame, params: DataParams) -> list[Labels]:
-    cells = column(table, params.label_column)
+    answers = _answers(table, params.label_column)
+    rows = _labels_in_cells(table, [answer or "" for answer in answers], params)
+    no_answer = Labels((), is_answered=False)
+    return [no_answer if answer is None else row for answer, row in zip(answers, rows, strict=True)]
+
+
+def _answers(table: pd.DataFrame, title: str) -> list[str | None]:
+    """The column's cells, without the JSON that labelling tools put around an answer.
+
+    None is a task with no answer. A table's own empty cell stays, and says that no label applies.
+    """
+    cells = column(table, title)
+    objects = {cell: found for cell in set(cells) if (found := _as_object(cell)) is not None}
+    if not objects and not title_of(table, TASK_COLUMN):
+        has_empty_lists = "[]" in cells  # then a blank is something else
+        return [None if has_empty_lists and not cell else cell for cell in cells]
+
+    answers = {cell: None if cell.lower() in _SKIPPED else cell for cell in set(cells)}
+    questions: set[str] = set()
+    for cell in filter(objects.__contains__, dict.fromkeys(cells)):
+        answer: object = objects[cell]
+        while isinstance(answer, dict):
+            if all(isinstance(ticked, bool) for ticked in answer.values()):  # VIA's tick boxes
+                answer = [name for name, ticked in answer.items() if ticked]
+                break
+            questions.update(answer if answer is objects[cell] else [])
+            answer = next(iter(answer.values())) if len(answer) == 1 else [answer]
+        items = [
+            x for x in (answer if isinstance(answer, list) else [answer]) if x not in ("", None)
+        ]
+        if len(questions) > 1 or any(isinstance(item, dict | list) for item in items):
+            raise CalituneError(
+                f"{table.attrs['name']}, line {table.index[cells.index(cell)]}: {title!r} holds "
+                f"more than the answer to one question ({abridge(map(repr, sorted(questions)))}). "
+                "Make a column with only each image's class, and name it in data.label_column."
+            )
+        answers[cell] = json.dumps(list(map(str, items)), ensure_ascii=False) if items else None
+    return [answers[cell] for cell in cells]
+
+
+def _as_object(cell: str) -> dict[str, object] | None:
+    for parse in (json.loads, literal_eval) if cell.startswith("{") else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            if isinstance(found := parse(cell), dict):
+                return {str(key): value for key, value in found.items()}
+    return None
+
+
+def _labels_in_cells(table: pd.DataFrame, cells: list[str], params: DataParams) -> list[Labels]:
     if params.label_separator or params.task == "multi" or _are_lists(cells):
         return [Labels(split_cell(cell, params.label_separator or JOINER)) for cell in cells]
     if params.task == "auto" and (found := separator_in(cells)):
@@ -92,7 +144,7 @@ def split_cell(cell: str, separator: str) -> tuple[str, ...]:
 
 def separator_in(cells: Sequence[str]) -> tuple[str, str] | None:
     """The separator that multi-label cells seem to use, and the first cell that shows it."""
-    distinct = dict.fromkeys(cells)
+    distinct = dict.fromkeys(cell for cell in cells if not cell.startswith("{"))
     if _vectors(cells, None):
         return None
     for separator in (JOINER, ";", ",", "+", " "):

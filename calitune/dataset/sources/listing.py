@@ -13,24 +13,27 @@ import pandas as pd
 from calitune.core.callers import caller
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
+from calitune.core.files import sha256
+from calitune.core.tables import PARQUET
 from calitune.dataset import facts
 from calitune.dataset.classes import name_classes
-from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, tidy
+from calitune.dataset.entries import PATIENT_ID, Entry, Listing, Skipped, by_key, labels_among, tidy
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.formats import opened
 from calitune.dataset.pixels.images import threaded_map
 from calitune.dataset.sources.arrays import list_arrays
-from calitune.dataset.sources.folders import list_folders
+from calitune.dataset.sources.folders import CONVERSIONS, refuse_columns
 from calitune.dataset.sources.frames import list_frame
 from calitune.dataset.sources.path_matching import FileFinder
-from calitune.dataset.sources.suggest import table_options, unused_tables
-from calitune.dataset.sources.tables import list_tables, with_known_export
+from calitune.dataset.sources.shards import image_columns, list_shards
+from calitune.dataset.sources.suggest import advice_for, list_files, pooling_advice
 from calitune.dataset.walk import is_excluded
 
 
 def list_source(params: DataParams, scratch: Path, frame: pd.DataFrame | None = None) -> Listing:
     listing = _list_path(params, scratch) if frame is None else list_frame(frame, params)
     listing.entries = [entry.renamed(tidy) for entry in listing.entries]
+    listing.advice += pooling_advice(listing, params)
     if params.task == "multi":  # class folders too, whose images have one label each
         listing.task_name = "multi"
     if params.group_column == PATIENT_ID and not any(entry.group for entry in listing.entries):
@@ -49,14 +52,21 @@ def _list_path(params: DataParams, scratch: Path) -> Listing:
         listing = _list_folder(source, params)
         listing.findings += _linked_folders(source, listing.entries)
         return listing
-    if source.is_file() and source.suffix.lower() == ".npz":
-        if params.table:
-            raise CalituneError(f"{source} holds its own labels: set data.table to null.")
-        _refuse_columns(params)
+    suffix = source.suffix.lower() if source.is_file() else ""
+    if suffix in (".npz", PARQUET) and params.table:
+        raise CalituneError(f"{source} holds its own labels: set data.table to null.")
+    if suffix == ".npz":
+        refuse_columns(params)
         return list_arrays(source, scratch, params)
+    if suffix == PARQUET and image_columns(source):
+        return list_shards({source.name: source}, params)
+    advice = CONVERSIONS.get(suffix) or (
+        "Unpack an archive first. For a label table, give its folder here and its name in "
+        "data.table."
+    )
     raise CalituneError(
-        f"data.source is {source}; it must be a folder or an .npz file. Unpack an archive "
-        "first. For a label table, give its folder here and its name in data.table."
+        f"data.source is {source}; it must be a folder, an .npz file or a Parquet file of images. "
+        + advice
     )
 
 
@@ -68,19 +78,15 @@ def _list_folder(source: Path, params: DataParams) -> Listing:
             f"these folders of {source} cannot be read: {abridge(closed)}. Check their "
             "permissions, or leave them out with data.exclude or data.skip_unreadable."
         )
-    params = with_known_export(finder.files, params)
     try:
-        if params.table:
-            listing = list_tables(finder, params)
-        else:
-            _refuse_columns(params)
-            listing = list_folders(source, finder.files, params)
+        listing = list_files(finder, params)
     except CalituneError as error:
-        raise CalituneError("\n".join([str(error), *table_options(finder, params)])) from None
+        raise CalituneError("\n".join([str(error), *advice_for(finder, params)])) from None
     if len({entry.label for entry in listing.entries}) == 1:  # such as `images`, beside a table
-        listing.advice = table_options(finder, params)
+        listing.advice = advice_for(finder, params)
+    if params.task == "multi" and not params.table:
+        _join_copies(listing)
     listing.skipped += [Skipped(id, "a folder that cannot be read") for id in closed]
-    listing.unused += unused_tables(finder, listing, params)
     ids = [*finder.files, *finder.unreadable_folders]
     for pattern in params.exclude:
         if not any(is_excluded(id, [pattern]) for id in ids):
@@ -88,13 +94,33 @@ def _list_folder(source: Path, params: DataParams) -> Listing:
     return listing
 
 
-def _refuse_columns(params: DataParams) -> None:
-    for key in ("group_column", "subgroup_columns", "label_columns", "label_separator"):
-        if getattr(params, key) not in (None, [], PATIENT_ID):
-            raise CalituneError(
-                f"data.{key} is for a label table: set data.table too. Without a table, "
-                "data.group_by or a level `group` in data.layout names the groups."
-            )
+def _join_copies(listing: Listing) -> None:
+    """Make one image with several labels of a file that lies in several class folders."""
+    files = {e.id: e.image for e in listing.entries if isinstance(e.image, Path)}
+
+    def size(entry: Entry) -> object:
+        with suppress(OSError):  # decoding names bad files
+            return entry.split, files[entry.id].stat().st_size
+        return entry.id
+
+    def digest(entry: Entry) -> str:
+        with suppress(OSError):
+            return sha256(files[entry.id])
+        return entry.id
+
+    joined: dict[str, Entry] = {}
+    for same_size in by_key((size(entry), entry) for entry in listing.entries).values():
+        if len(labels_among(same_size)) > 1:
+            for first, *others in by_key((digest(entry), entry) for entry in same_size).values():
+                if len(labels := labels_among([first, *others])) > 1:
+                    joined[first.id] = replace(first, labels=tuple(sorted(labels)))
+                    listing.aliases |= {entry.id: first.id for entry in others}
+    listing.entries = [joined.get(e.id, e) for e in listing.entries if e.id not in listing.aliases]
+    if joined:
+        listing.choices.append(
+            f"{len(joined):,} images lie in several class folders, and have the labels of all: "
+            f"{abridge(joined, 3)}"
+        )
 
 
 def with_patient(entry: Entry) -> Entry:

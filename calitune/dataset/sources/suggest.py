@@ -3,59 +3,37 @@
 Where a source can be read in several ways, each is listed and none is recommended.
 """
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
-from calitune.core.callers import caller, data_options_in_words
-from calitune.core.errors import CalituneError
+from calitune.core.callers import caller
+from calitune.core.errors import CalituneError, abridge
 from calitune.core.facts import Facts
-from calitune.core.tables import column, title_of
-from calitune.dataset import facts
-from calitune.dataset.entries import Listing, split_in_path
+from calitune.dataset.entries import Listing, labels_among
 from calitune.dataset.facts import Options
 from calitune.dataset.params import DataParams
-from calitune.dataset.sources.columns import (
-    ROWS_TRIED,
-    group_columns,
-    split_columns,
-    splits_in_paths,
-    unused_titles,
-)
 from calitune.dataset.sources.folders import list_folders
-from calitune.dataset.sources.label_cells import flags_in_columns, holds_flags, separator_in
 from calitune.dataset.sources.path_matching import FileFinder
-from calitune.dataset.sources.table_files import Find, read_label_table
-from calitune.dataset.sources.tables import Reference, list_tables, with_known_export
-from calitune.dataset.walk import is_excluded, tables_among
-
-TABLES_TRIED, CHOICES_SHOWN = 12, 8
-LARGEST_TABLE_TRIED = 50_000_000  # bytes, of a table that data.table does not name
-_LABEL = re.compile(
-    r"label|class|categor|diagnos|dx$|choice|target|finding|tags?$|grade|level", re.I
-)
-_NO_CLASS = re.compile("image|img|photo|part", re.I)  # of folders beside a table
+from calitune.dataset.sources.readings import CHOICES_SHOWN, candidates_in, table_choices
+from calitune.dataset.sources.shards import find_shards, list_shards
+from calitune.dataset.sources.table_files import MAKE_A_TABLE
+from calitune.dataset.sources.tables import list_tables, with_known_export
+from calitune.dataset.sources.unread import possible_label_files, unread_files
+from calitune.dataset.walk import tables_among
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A table that names some of the source's images."""
-
-    name: str
-    table: pd.DataFrame
-    path_column: str
-    find: Find
-
-    @property
-    def others(self) -> list[str]:
-        titles = self.table.columns.drop_duplicates(keep=False)
-        return [title for title in titles if title not in ("", self.path_column)]
+def list_files(finder: FileFinder, params: DataParams) -> Listing:
+    """List a folder by its shards, its tables or its class folders, and name what is not read."""
+    if shards := find_shards(finder, params):
+        return list_shards(shards, params)
+    params = with_known_export(finder.files, params)
+    if params.table:
+        listing = list_tables(finder, params)
+    else:
+        listing = list_folders(finder.source, finder.files, params)
+    listing.unused += unread_files(finder, listing, params)
+    return listing
 
 
 def suggest_options(source: Path, params: DataParams) -> list[str | Facts]:
@@ -64,186 +42,53 @@ def suggest_options(source: Path, params: DataParams) -> list[str | Facts]:
         return []
     finder = FileFinder(source)
     try:
-        params = with_known_export(finder.files, params)
-        if params.table:
-            listing = list_tables(finder, params)
-        else:
-            listing = list_folders(source, finder.files, params)
+        listing = list_files(finder, params)
     except CalituneError as error:
-        return [*(table_options(finder, params) or [str(error)])]
-    unread = list(unused_tables(finder, listing, params))
-    labels = {entry.label for entry in listing.entries}
-    is_doubtful = unread or listing.unused or len(labels) < 2 or all(map(_NO_CLASS.search, labels))
-    options = table_options(finder, params) if is_doubtful else []
-    return [*listing.findings, *(options or unread), *listing.unused]
+        return [*(advice_for(finder, params) or [str(error)])]
+    is_doubtful = listing.unused or len({entry.label for entry in listing.entries}) < 2
+    if is_doubtful and _table_options(finder, params):
+        return [*advice_for(finder, params)]
+    return [*listing.findings, *listing.unused, *pooling_advice(listing, params)]
 
 
-def table_options(finder: FileFinder, params: DataParams) -> list[str]:
+def advice_for(finder: FileFinder, params: DataParams) -> list[str]:
+    """What to try where a folder gives no two classes: options, and the files to convert."""
+    lines = _table_options(finder, params)
+    if not params.table and finder.images:
+        tables = tables_among(finder.files) if lines else []
+        if files := abridge(possible_label_files(finder, params, set(tables)), 3):
+            lines.append(f"Labels may be in {files}, which calitune cannot read. {MAKE_A_TABLE}")
+    return lines
+
+
+def pooling_advice(listing: Listing, params: DataParams) -> list[str]:
+    """The options that split the source anew, where its training split lacks a class."""
+    trained = labels_among(entry for entry in listing.entries if entry.is_trainable)
+    is_multi = "multi" in (params.task, listing.task_name)
+    if not listing.pooling or trained == labels_among(listing.entries) or is_multi:
+        return []
+    options = dict(listing.pooling)
+    if "exclude" in options:
+        options["exclude"] = [*params.exclude, *(options["exclude"] or [])]
+    heading = (
+        "The training split lacks a class. To pool the splits and let calitune split, set these"
+    )
+    return _lines(heading, [options])
+
+
+def _table_options(finder: FileFinder, params: DataParams) -> list[str]:
     """The options under which the source's tables are read, if they need any."""
-    choices = _table_choices(list(_candidates(finder, params)), params)
+    with suppress(CalituneError):  # which the caller has met already
+        params = with_known_export(finder.files, params)
+    choices = table_choices(list(candidates_in(finder, params)), params)
     if not any(choices):
         return []
-    where = caller().where_to_set
     if len(choices) == 1:
-        heading = f"These options seem to fit the source. Set them {where}:"
-    else:
-        heading = (
-            f"The source can be read in several ways. Choose the options, and set them {where}:"
-        )
-    changes = [{f"data.{key}": value for key, value in each.items()} for each in choices]
-    lines = [f"  {caller().overrides(each)}" for each in changes if each]
-    return [heading, *lines[:CHOICES_SHOWN]]
+        return _lines("These options seem to fit the source. Set them", choices)
+    heading = "The source can be read in several ways. Choose the options, and set them"
+    return _lines(heading, [each for each in choices if each][:CHOICES_SHOWN])
 
 
-def frame_options(table: pd.DataFrame, params: DataParams) -> list[str]:
-    def find(cell: str) -> list[str]:
-        return [cell] if os.path.isfile(cell) else []  # noqa: PTH113
-
-    path = _path_column(table, find, params)
-    choices = _readings(Candidate("", table, path, find), params) if path else []
-    return (
-        [f"To read it, {data_options_in_words(choices[:CHOICES_SHOWN])}."] if any(choices) else []
-    )
-
-
-def unused_tables(finder: FileFinder, listing: Listing, params: DataParams) -> Iterator[Facts]:
-    """Findings on splits and groups in the tables that data.table does not name."""
-    if not set(tables_among(finder.files)) - set(params.table_names):
-        return
-    candidates = list(_candidates(finder, params))
-    others = [each for each in candidates if each.name not in params.table_names]
-    used = {entry.id for entry in listing.entries}
-    given = {entry.split for entry in listing.entries}
-    own_splits = {None, *given, *map(split_in_path, params.table_names)}
-
-    def lists_used(each: Candidate) -> bool:
-        cells = each.table[each.path_column][:ROWS_TRIED]
-        return any(used.intersection(each.find(cell)) for cell in cells)
-
-    def has_splits(each: Candidate) -> bool:
-        if split_in_path(each.name) not in own_splits:
-            return lists_used(each) or bool(_readings(each, params))
-        return given == {None} and bool(split_columns(each.table, each.others)) and lists_used(each)
-
-    def has_groups(each: Candidate) -> bool:
-        return bool(group_columns(each.table, each.others)) and lists_used(each)
-
-    def readings(names: list[str]) -> list[Options]:
-        every = _table_choices(candidates, params.model_copy(update={"table": None}))
-        choices = [c for c in every if set(DataParams(table=c["table"]).table_names) & set(names)]
-        return choices[:CHOICES_SHOWN]
-
-    if params.split_column and (names := [each.name for each in filter(has_splits, others)]):
-        yield facts.UnusedSplits(tables=names, options=readings(names))
-    if not params.group_column and (names := [each.name for each in filter(has_groups, others)]):
-        yield facts.UnusedGroups(tables=names, options=readings(names))
-
-
-def _candidates(finder: FileFinder, params: DataParams) -> Iterator[Candidate]:
-    others = [
-        name
-        for name in tables_among(finder.files)
-        if "submission" not in name.lower() and not is_excluded(name, params.exclude)
-    ]
-    for name in dict.fromkeys([*params.table_names, *others[:TABLES_TRIED]]):
-        file, find = finder.source / name, partial(finder.find, table=name)
-        with suppress(CalituneError, OSError):  # `prepare` says what is wrong with its own
-            if name in params.table_names or file.stat().st_size <= LARGEST_TABLE_TRIED:
-                table = read_label_table(file, [], find)
-                if path := _path_column(table, find, params):
-                    yield Candidate(name, table, path, find)
-
-
-def _path_column(table: pd.DataFrame, find: Find, params: DataParams) -> str | None:
-    def score(title: str) -> tuple[int, int]:
-        """How many cells match files, then their length: row numbers match 1.png by chance."""
-        cells = set(table[title][:ROWS_TRIED])
-        are_names = len(cells) > min(len(table), ROWS_TRIED) / 4  # and no labels
-        return sum(bool(find(cell)) for cell in cells) if are_names else 0, len("".join(cells))
-
-    titles = filter(None, table.columns.drop_duplicates(keep=False))
-    path = title_of(table, params.path_column) or max(titles, key=score, default=None)
-    return path if path and score(path)[0] else None
-
-
-def _table_choices(candidates: Sequence[Candidate], params: DataParams) -> list[Options]:
-    """Each way to read each table. Tables that are one split each are read together."""
-    choices = []
-    joined: set[str] = set()
-    for candidate in sorted(candidates, key=lambda each: split_in_path(each.name) != "train"):
-        if candidate.name in joined:
-            continue
-        for options in _readings(candidate, params):
-            names = _with_other_splits(candidate, candidates, params.model_copy(update=options))
-            joined.update(names, params.table_names if candidate.name in params.table_names else [])
-            if set(names) <= set(params.table_names):
-                choices.append(options)
-            elif set(params.table_names) <= set(names):
-                choices.append({"table": names if len(names) > 1 else names[0]} | options)
-    return choices
-
-
-def _with_other_splits(
-    train: Candidate, candidates: Sequence[Candidate], params: DataParams
-) -> list[str]:
-    """A training table's name, with those of the tables that label the other splits alike."""
-    if split_in_path(train.name) != "train":
-        return [train.name]
-    labelled = [each.name for each in candidates if _has_labels(each.table, params)]
-    by_split = [[n for n in labelled if split_in_path(n) == split] for split in ("val", "test")]
-    return [train.name, *(names[0] for names in by_split if len(names) == 1)]  # else it is unsure
-
-
-def _readings(candidate: Candidate, params: DataParams) -> list[Options]:
-    """What to change in `params` for each way to read the table; none if it has no labels."""
-    table, options = candidate.table, {}
-    if not title_of(table, params.path_column):
-        options["path_column"] = candidate.path_column
-    titles = unused_titles(table, params.model_copy(update=options))
-    splits, groups = split_columns(table, titles), group_columns(table, titles)
-    splits.pop("train", None)  # a class of vehicles, among columns of 0 and 1
-
-    labels: list[Options] = [{}]
-    if not all(title_of(table, name) for name in params.label_titles):
-        labels = _label_choices(table, [t for t in titles if t not in [*splits, *groups]])
-    kept: list[Options] = [{}]
-    if params.split_column and not title_of(table, params.split_column):
-        readable = [title for title in splits if splits[title]] or _split_paths(candidate)
-        kept = [{"split_column": title} for title in readable] or kept
-
-    readings = []
-    for label in labels:
-        separator = _separator_option(table, params.model_copy(update=label))
-        readings += [options | label | separator | split for split in kept]
-    return [each for each in readings if _has_labels(table, params.model_copy(update=each))]
-
-
-def _has_labels(table: pd.DataFrame, params: DataParams) -> bool:
-    """Whether the label columns exist and vary. A competition's test table may hold a constant."""
-    if not all(title_of(table, name) for name in [params.path_column, *params.label_titles]):
-        return False
-    return any(len(set(column(table, name))) > 1 for name in params.label_titles)
-
-
-def _split_paths(candidate: Candidate) -> list[str]:
-    """The column of paths, if each is under the folder of a split."""
-    cells = candidate.table[candidate.path_column]
-    splits = set(splits_in_paths([Reference(cell, candidate.find(cell)).path for cell in cells]))
-    return [candidate.path_column] if len(splits) > 1 and None not in splits else []
-
-
-def _label_choices(table: pd.DataFrame, titles: Sequence[str]) -> list[Options]:
-    flags = [title for title in titles if holds_flags(table[title])]
-    repeating = [title for title in titles if 1 < table[title].nunique() < len(table)]
-    named = list(filter(_LABEL.search, repeating))
-    is_one_hot = ((flags_in_columns(table, flags) == 1).sum(axis=1) == 1).all()
-    if len(flags) > 1 and (set(named) <= set(flags) or is_one_hot):
-        return [{"label_columns": flags}]
-    return [{"label_column": title} for title in named or repeating]
-
-
-def _separator_option(table: pd.DataFrame, params: DataParams) -> Options:
-    if params.label_columns or params.label_separator or params.task != "auto":
-        return {}
-    found = separator_in(column(table, params.label_column))
-    return {"label_separator": found[0]} if found else {}
+def _lines(heading: str, choices: Sequence[Options]) -> list[str]:
+    changes = ({f"data.{key}": value for key, value in each.items()} for each in choices)
+    return [f"{heading} {caller().where_to_set}:", *(f"  {caller().overrides(c)}" for c in changes)]

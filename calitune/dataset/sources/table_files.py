@@ -1,4 +1,4 @@
-"""A label table's file: a spreadsheet with or without a header, JSON Lines, or Label Studio's."""
+"""A label table's file: a table with or without a header, JSON Lines, or a list in JSON."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +9,25 @@ import pandas as pd
 
 from calitune.core.errors import CalituneError, reason
 from calitune.core.files import read_json
-from calitune.core.tables import as_table, read_table, title_of
+from calitune.core.tables import as_table, read_table, refuse_stand_in, title_of
 from calitune.dataset.sources.columns import ROWS_TRIED, holds_splits
+from calitune.dataset.sources.label_cells import TASK_COLUMN
+from calitune.dataset.walk import JSON_LINES
 
 Find = Callable[[str], list[str]]  # from a cell to the files that it may mean
+MAKE_A_TABLE = (
+    "Make a CSV file with a row for each image and the columns path and label, put it in the "
+    "source, and name it in data.table."
+)
 
 # A name may hold spaces, and so may a label, so the line is cut after the file's extension.
 _SPACED = re.compile(r"(.*?\.[a-z]\w{1,4}|\S+)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 def read_label_table(path: Path, required: Sequence[str], find: Find) -> pd.DataFrame:
-    if path.suffix.lower() in (".json", ".jsonl"):
+    if path.suffix.lower() in (".xml", ".yaml", ".yml"):
+        raise CalituneError(f"calitune reads no labels from a file such as {path}. {MAKE_A_TABLE}")
+    if path.suffix.lower() in (".json", *JSON_LINES):
         return as_table(_read_records(path), required, str(path), first_line=1)
     try:
         table = read_table(path, required)
@@ -80,27 +88,37 @@ def _titles(name: str, columns: Sequence[Sequence[str]], paths: int) -> list[str
 
 
 def _read_records(path: Path) -> pd.DataFrame:
+    refuse_stand_in(path)
     if path.suffix.lower() == ".json":
         try:
             rows = [row for task in read_json(path) for row in _annotations(task)]
         except (AttributeError, KeyError, TypeError):
-            raise CalituneError(f"{path} is no list of tasks, as Label Studio exports.") from None
+            raise CalituneError(
+                f"{path} is no list with an object for each image, such as Label Studio exports. "
+                + MAKE_A_TABLE
+            ) from None
         return pd.DataFrame(rows, dtype=object)
     try:
-        return pd.read_json(path, lines=True, dtype=False, encoding="utf-8-sig")
+        frame = pd.read_json(path, lines=True, dtype=False, encoding="utf-8-sig")
     except (ValueError, TypeError, AttributeError) as error:
         raise CalituneError(f"{path} is not one JSON object per line: {reason(error)}.") from None
+    # SageMaker has the class inside an object, which gives the column `job-metadata.class-name`.
+    nested = pd.json_normalize(frame.to_dict("records"))
+    return frame.join(nested.drop(columns=frame.columns, errors="ignore"))
 
 
 def _annotations(task: Any) -> Iterator[dict[str, object]]:
-    """A row for each person's annotation, so that their disagreements come to light."""
-    if "annotations" not in task:  # the form JSON-MIN
+    """A row for each person's answer, so that their disagreements come to light."""
+    if "data" not in task or "annotations" not in task:  # the form JSON-MIN, or any other list
         yield {name: _choices(value) for name, value in task.items()}
         return
-    annotations = [each for each in task["annotations"] if not each.get("was_cancelled")]
-    for annotation in annotations or [{"result": []}]:
-        results = [result for result in annotation["result"] if "choices" in result["value"]]
-        yield task["data"] | {result["from_name"]: _choices(result["value"]) for result in results}
+    finished = (each["result"] for each in task["annotations"] if not each.get("was_cancelled"))
+    answers = (
+        {r["from_name"]: _choices(r["value"]) for r in results if "choices" in r.get("value", {})}
+        for results in finished
+    )
+    for answer in list(filter(None, answers)) or [{}]:
+        yield task["data"] | answer | {TASK_COLUMN: ""}
 
 
 def _choices(value: Any) -> object:

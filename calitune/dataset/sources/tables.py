@@ -10,8 +10,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from calitune.core.callers import as_typed
 from calitune.core.errors import CalituneError, abridge
-from calitune.core.tables import column, optional_column, read_table, require, title_of
+from calitune.core.tables import (
+    MissingColumns,
+    column,
+    optional_column,
+    read_table,
+    require,
+    title_of,
+)
+from calitune.dataset import facts
 from calitune.dataset.entries import (
     PATIENT_ID,
     SPLIT_WORDS,
@@ -21,6 +30,7 @@ from calitune.dataset.entries import (
     by_key,
     choose_task,
     is_unlabelled,
+    labels_among,
     split_in_path,
     split_named,
     why_unusable,
@@ -39,7 +49,11 @@ from calitune.dataset.sources.table_files import read_label_table
 from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, tables_among
 
 ROBOFLOW_TABLE = "_classes.csv"
-HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl")
+HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+NAME_THE_COLUMNS = (
+    "data.path_column names the column of images, and data.label_column that of their labels. For "
+    "a column of 0 and 1 per label, list those in data.label_columns."
+)
 LONGEST_CELL_SHOWN = 120  # characters
 
 
@@ -95,10 +109,14 @@ def list_tables(finder: FileFinder, params: DataParams) -> Listing:
     named_splits = splits_in_paths(names) if len(names) > 1 else [split_in_path(names[0])]
     for name, split in zip(names, named_splits, strict=True):
         find = partial(finder.find, table=name)
-        parts.append(read_label_table(_table_path(finder, name), required, find))
+        try:
+            parts.append(read_label_table(_table_path(finder, name), required, find))
+        except MissingColumns as error:
+            raise CalituneError(f"{error} {NAME_THE_COLUMNS}") from None
         cells = column(parts[-1], params.path_column)
         references += [Reference(cell, find(cell), split) for cell in cells]
 
+    guessed = [name for name, t in zip(names, parts, strict=True) if t.attrs.get("is_guessed")]
     table = _join(dict(zip(names, parts, strict=True)), params) if are_joined else parts[0]
     table.attrs["name"] = abridge(names)
     listing = list_rows(table, references, finder.files, params)
@@ -118,7 +136,32 @@ def list_tables(finder: FileFinder, params: DataParams) -> Listing:
             f"{len(others):,} of the source's images are in no row of {abridge(names)}, and are "
             f"not used: {abridge(others, 3)}. A row with an empty label makes one unlabelled."
         )
+    in_use = {posixpath.dirname(id) for id in listed} | {""}
+    if unused := [folder for folder in map(posixpath.dirname, others) if folder not in in_use]:
+        folders = list(dict.fromkeys(unused))
+        listing.findings.append(
+            facts.UnusedFolders(cause="no row", folders=folders, files=len(unused))
+        )
+    if not params.class_names and (folders := _folders_of_numbers(listing.entries)):
+        listing.choices.append(
+            "The labels are numbers. To name the classes after their folders, set "
+            f"data.class_names to {as_typed(folders)}."
+        )
+    if guessed:
+        doubtful = sorted(name for name in labels_among(listing.entries) if not name.isascii())
+        listing.choices.append(f"{abridge(guessed)} is not Unicode, and was read as Windows-1252.")
+        if doubtful:
+            listing.findings.append(facts.GuessedEncoding(tables=guessed, labels=doubtful))
     return listing
+
+
+def _folders_of_numbers(entries: Sequence[Entry]) -> list[str]:
+    """Each class's folder, if the labels count from 0 or 1 and each has a folder of its own."""
+    pairs = {(e.label, posixpath.basename(posixpath.dirname(e.id))) for e in entries}
+    folders, names = dict(pairs), {name for _, name in pairs}
+    numbers = [str(number + ("0" not in folders)) for number in range(len(pairs))]
+    is_numbered = set(numbers) == folders.keys() and len(names) == len(pairs) > 1
+    return [folders[n] for n in numbers] if is_numbered and names.isdisjoint(["", *numbers]) else []
 
 
 def _table_path(finder: FileFinder, name: str) -> Path:
@@ -215,7 +258,9 @@ def list_rows(
     # Sorted, so that the order of the rows changes nothing.
     listing.entries = [seen[id][1] for id in sorted(seen, key=lambda id: id.split("/"))]
     listing.unlabelled = [unlabelled[id] for id in sorted(unlabelled.keys() - seen.keys())]
-    if params.split_column and not any(splits):
+    if any(splits):
+        listing.pooling = {"split_column": None}
+    elif params.split_column:
         listing.unused += unused_splits(table, [each.path for each in references], params)
     listing.hints += group_hints(table, named, labels, params)
     return listing

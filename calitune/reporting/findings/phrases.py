@@ -62,10 +62,10 @@ def trying(advice: Changes) -> str:
     return f" Try: {caller().trying(advice)}"
 
 
-def how_to_keep(options: Sequence[Changes]) -> str:
-    """Advice on how to keep the splits or groups of tables that calitune does not read."""
+def how_to_keep(options: Sequence[Changes], columns: str = "path, label, split and group") -> str:
+    """Advice on how to keep the labels, splits or groups of files that calitune does not read."""
     advice = data_options_in_words(options)
     if advice and not _shows_names.get():
         advice = "set the options that the report gives"
-    advice = advice or "make one table of each image's path, label, split and group"
+    advice = advice or f"make one table of each image's {columns}, and name it in data.table"
     return f"To keep them, {advice}. If they do not apply, name the files in data.exclude."

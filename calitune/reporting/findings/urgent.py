@@ -61,10 +61,52 @@ def ambiguous_layout(found: data.AmbiguousLayout) -> str:
         "same folders inside": f"The folders {classes} were taken for the classes, but they hold "
         f"the same folders: {folders}. If those are the classes, set data.layout to "
         f"{layout.replace('class', 'any')}/class, or leave some folders out with data.exclude",
+        "classes inside": f"The folders {classes} were taken for the classes, but all their "
+        f"images lie in further folders: {folders}. If those are the classes, set data.layout to "
+        f"{layout.replace('class', 'any')}/class",
         "named as splits": f"The folders {folders} were taken for classes, but are named after "
         "splits. If they are splits, arrange them as train/CLASS and test/CLASS",
     }[found.sign]
     return f"{doubt}. If all is as you meant it, set data.layout to {layout}."
+
+
+@urgent("A file that is not read may hold labels", kinds.CHECK_LABELS)
+def unread_labels(found: data.UnreadLabels) -> str:
+    return (
+        f"Labels may be in {named(found.files, 'file', 3)}, which calitune did not use. "
+        + how_to_keep(found.options, "path and label")
+    )
+
+
+@urgent("A folder such as `no_label` was taken for unlabelled images", kinds.CHECK_LABELS)
+def folder_is_no_class(found: data.FolderIsNoClass) -> str:
+    return (
+        f"The {found.images:,} images in {named(found.folders, 'folder')} were taken for "
+        "unlabelled because of the name, so the model has no such class. If they are a class, set "
+        f"data.layout to {found.layout}. If they have no labels, give their folder as "
+        "data.unlabelled."
+    )
+
+
+@urgent("Two classes have names that a person would take for one", kinds.CHECK_LABELS)
+def similar_classes(found: data.SimilarClasses) -> str:
+    def shown(name: str) -> str:
+        return repr(name) if name.isascii() else f"{name!r} ({name!a})"
+
+    alike = abridge((" and ".join(map(shown, names)) for names in found.classes), 5, "; ")
+    return (
+        f"These are different classes, although their names look alike: {alike}. If they are one "
+        "class, spell them alike. If they are not, list all classes in data.class_names."
+    )
+
+
+@urgent("A table is not Unicode, so its classes' letters may be misread", kinds.CHECK_LABELS)
+def guessed_encoding(found: data.GuessedEncoding) -> str:
+    return (
+        f"The text of {named(found.tables, 'table')} is not Unicode. As Windows-1252, it has the "
+        f"classes {abridge(map(repr, found.labels))}. To be sure of their letters, open it in a "
+        "spreadsheet and save as CSV UTF-8."
+    )
 
 
 @urgent("Some images look like segmentation masks", kinds.CHECK_IMAGES)
@@ -169,7 +211,7 @@ def unused_splits(found: data.UnusedSplits) -> str:
     )
 
 
-@urgent("A label such as -1, which often means no label, is a class", kinds.CHECK_LABELS)
+@urgent("A label such as -1 or `Skip`, which often means no label, is a class", kinds.CHECK_LABELS)
 def placeholder_label(found: data.PlaceholderLabel) -> str:
     return (
         f"{len(found.ids):,} images have the label {found.label}, which often means no label, and "
@@ -183,7 +225,10 @@ def duplicates(found: data.Duplicates) -> str:
     listed = named((abridge(same, 4, " = ") for same in found.copies), "picture", 20, "; ")
     if found.differ_in == "split":
         return f"The same picture is in two splits, which flatters the scores: {listed}. {RESPLIT}"
-    return f"The same picture has two labels, so one is wrong: {listed}."
+    return (
+        f"The same picture has two labels: {listed}. Correct the wrong one. If it has both, give "
+        "it one row in a table, with both labels."
+    )
 
 
 @urgent("Images that look like one subject are in two splits", kinds.KEEP_GROUPS)

@@ -30,6 +30,21 @@ def unused_groups(found: data.UnusedGroups) -> str:
     )
 
 
+@warning("A folder's images are not used", "Check the folders that were left out, and run again.")
+def unused_folders(found: data.UnusedFolders) -> str:
+    why = {
+        "masks": "they were taken for masks. To keep them, name the levels in data.layout",
+        "outside the splits": "they lie outside train, val and test. To keep them, move them there",
+        "no class": "they lie in no class's folder. To keep them, move them into one",
+        "no row": "the table has no row for them. To keep them, add their rows",
+        "unknown format": "calitune reads no images of that kind. To keep them, save them as PNG",
+    }[found.cause]
+    return (
+        f"The {found.files:,} files in {named(found.folders, 'folder', 5)} are neither trained on "
+        f"with a label nor scored: {why}. Otherwise, name them in data.exclude."
+    )
+
+
 @warning("Answers were given for pictures that others have replaced", kinds.LABEL_MORE)
 def stale_answers(found: data.StaleAnswers) -> str:
     return (
