@@ -99,7 +99,7 @@ def as_table(
     """A DataFrame of any types as a table, whose lines count its rows."""
     header = [_as_text(title) for title in frame.columns]
     require(name, required, header)
-    rows = [[_as_text(cell) for cell in row] for row in frame.itertuples(index=False)]
+    rows = [[_as_text(cell) for cell in row] for row in frame.itertuples(index=False, name=None)]
     table = pd.DataFrame(rows, range(first_line, first_line + len(rows)), header, dtype=object)
     table.attrs["name"] = name
     return table
@@ -229,7 +229,9 @@ def _read_sheet(path: Path, required: Sequence[str]) -> tuple[int, list[str], Re
         raise CalituneError(f"cannot read {path} as a workbook: {reason(error)}.") from None
     candidates = {}
     for name, sheet in sheets.items():
-        rows = [[_as_text(cell) for cell in row] for row in sheet.itertuples(index=False)]
+        rows = [
+            [_as_text(cell) for cell in row] for row in sheet.itertuples(index=False, name=None)
+        ]
         if records := [(line, cells) for line, cells in enumerate(rows, 1) if any(cells)]:
             scores = [_score(cells, line, required) for line, cells in records[:HEADER_WITHIN]]
             candidates[name] = (max(scores), records[scores.index(max(scores)) :])

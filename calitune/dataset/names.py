@@ -19,6 +19,7 @@ _TWINS = str.maketrans(
 )
 # Accents, Hebrew's points, Arabic's vowels and its lengthening stroke, and emoji's styles.
 _MARKS = re.compile("[\u0300-\u036f\u05b0-\u05c2\u064b-\u0655\u0640\ufe00-\ufe0f]")
+_CODES = re.compile(r"\\x[0-9a-f]{2}(\[[\d;]*m)?")  # control codes, as `tidy` spells them out
 # A number, a sign at either end as in -1 and A-, or any character that is no mere punctuation.
 _PART = re.compile(r"""(\d+(?:\.\d+)?)|(^-|-$|[^-\s_.,;:/()'"‘’“”`])""")
 
@@ -44,7 +45,7 @@ def check_names(entries: Sequence[Entry], confirmed: Collection[str]) -> Iterato
 
 def _skeleton(name: str) -> Hashable:
     """The name without case, accents, punctuation, a plural's s, or what cannot be seen."""
-    text = unicodedata.normalize("NFKD", name).translate(_TWINS).casefold()
+    text = unicodedata.normalize("NFKD", _CODES.sub("", name)).translate(_TWINS).casefold()
     text = "".join(each for each in _MARKS.sub("", text) if unicodedata.category(each) != "Cf")
     parts = _PART.findall(re.sub(r"(?<=[a-z]{2}[a-rt-z])s$", "", text))
     return tuple(Decimal(number) if number else sign for number, sign in parts) or name

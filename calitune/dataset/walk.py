@@ -13,9 +13,10 @@ _JUNK = {
     *("$recycle.bin", "system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"),
 }
 JSON_LINES = (".jsonl", ".ndjson", ".manifest")
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", *JSON_LINES, ".txt")
+_TEXTS = (".csv", ".tsv", ".xlsx", ".json", *JSON_LINES, ".txt")
+_TABLES = (*_TEXTS, ".parquet")  # which may also hold images
 # Nobody expects these to be read as images. Any other file that is left out is reported.
-_PAPERWORK = (*_TABLES, ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
+_PAPERWORK = (*_TEXTS, ".md", ".rst", ".xml", ".yaml", ".yml", ".dvc")
 _NOTES = ("readme", "license", "licence", "dicomdir")
 
 

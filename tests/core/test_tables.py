@@ -6,7 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calitune.core.errors import CalituneError
-from calitune.core.tables import column, read_table, spreadsheet_text, title_of, write_table
+from calitune.core.tables import (
+    as_table,
+    column,
+    read_table,
+    spreadsheet_text,
+    title_of,
+    write_table,
+)
 
 CLEAN = "path,label\na.png,niño\nb.png,NA\nc.png,01\n"
 
@@ -74,6 +81,11 @@ def test_another_scripts_code_page_is_refused_with_how_to_save_it(read, label, e
 def test_a_cell_does_not_declare_the_encoding(read):
     table = read("path,label,note\na.png,niño,charset=windows-1252\n")
     assert column(table, "label") == ["niño"] and not table.attrs["is_guessed"]
+
+
+def test_titles_that_python_takes_for_one_name_stay_two_columns():
+    table = as_table(pd.DataFrame({"label": ["a"], "ｌａｂｅｌ": ["b"]}), ["label"], "frame")
+    assert table.to_numpy().tolist() == [["a", "b"]]
 
 
 def test_lines_count_titles_gaps_and_cells_that_span_lines(read):

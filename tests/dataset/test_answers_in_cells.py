@@ -78,6 +78,7 @@ def test_label_studios_skipped_empty_and_open_tasks_are_unlabelled(listed, first
             ['{"tags": {"a": true, "b": true}}', '{"tags": {"b": true, "a": false}}', ""],
             ["a|b", "b", None],
         ),
+        (['{"worn": true}', '{"worn": false}', "{}"], ["True", "False", None]),
         (['["a", "b"]', "[]", ""], ["a|b", "", None]),
         (['["a", "b"]', '["b"]', ""], ["a|b", "b", ""]),
     ],

@@ -96,6 +96,8 @@ def test_a_second_batch_is_named_by_its_table_and_its_folder(put, source, listed
     assert folder == facts.UnusedFolders(cause="no row", folders=["images/tuesday"], files=6)
     both = listed(**table.options[0])
     assert (table.files, len(both.entries), findings(both)) == (["b.csv"], 12, [])
+    put("masks/monday/0.png")
+    assert [found.cause for found in findings(listed(**table.options[0]))] == ["masks"]
 
 
 def test_groups_in_another_table_are_named_only_if_none_were_found(put, source, listed):
@@ -149,12 +151,12 @@ def test_every_folder_that_is_left_out_is_named(fill, source, listed, folder, ca
     ],
 )
 def test_classes_one_level_down_are_named(fill, listed, folders):
-    fill(*folders, count=1)
+    fill(*folders, count=3)
     [found] = findings(listed())
     inner = [folder.rpartition("/")[2] for folder in folders]
     assert (found.sign, found.folders) == ("classes inside", sorted(inner))
     below = listed(layout=f"{found.layout.replace('class', 'any')}/class")
-    assert [entry.label for entry in below.entries] == inner
+    assert [entry.label for entry in below.entries[::3]] == inner
 
 
 @pytest.mark.parametrize("above", ["", "bottle/"])

@@ -22,6 +22,7 @@ def found_in(*names, confirmed=()):
         ("OK", "\u039f\u039a"),
         ("cat", "c\u200bat"),
         ("cat", "\uff43\uff41\uff54"),
+        ("cat", r"\x1b[32mcat\x00"),
         ("cat", "cats"),
         ("cat", "cat."),
         ("cafe", "café"),

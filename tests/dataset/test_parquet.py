@@ -71,6 +71,15 @@ def test_minus_one_is_no_label_and_lists_are_several(shard, source):
     assert [entry.label for entry in listed(source).entries] == ["dog|owl", "", "cat"]
 
 
+def test_images_beside_shards_are_named_and_a_tables_bytes_are_no_images(shard, source, fill):
+    fill("more")
+    table = pd.DataFrame({"path": ["0.png", "1.png"], "label": [*"ab"], "digest": [b"1", b"2"]})
+    table.to_parquet(source / "t.parquet")
+    assert [e.id for e in listed(source, table="t.parquet").entries] == ["more/0.png", "more/1.png"]
+    shard("t.parquet", [0, 1])
+    assert [(f.code, f.folders) for f in listed(source).findings] == [("unused_folders", ["more"])]
+
+
 def test_class_names_rename_a_shards_classes(shard, source):
     shard("all.parquet", [0, 1, 2])
     assert [e.label for e in listed(source, class_names=[*"xyz"]).entries] == [*"xyz"]

@@ -17,8 +17,9 @@ from calitune.dataset.facts import Options
 from calitune.dataset.params import DataParams
 from calitune.dataset.walk import EXCLUDED, is_excluded, is_image, is_paperwork
 
+SMALL_CLASS = 20  # images
 _NO_LABEL = re.compile(r"(no[_ -]?labels?|un[_ -]?labell?ed)([_ -]?(images|data))?", re.IGNORECASE)
-_MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
+MASKS = re.compile(r"(.+[_ -])?(masks?|labels|gt|ground[_ -]?truth|segmentations?)", re.IGNORECASE)
 _CONTAINERS = {"images", "imgs", "img", "data", "unknown"}  # around unlabelled held-out images
 _OUTSIDE, _NO_CLASS = "outside the train, val and test folders", "not in a class folder"
 _UNLABELLED, _MASK = "in a folder of unlabelled images", "in a folder of masks"
@@ -126,7 +127,7 @@ def _pooling(places: Mapping[str, Place | str]) -> Options:
         if place == _OUTSIDE and len(folders := id.split("/")[:-1]) > layout.index("split"):
             others.add(folders[layout.index("split")])
         elif isinstance(place, str) and place.startswith(_MASK):
-            others.update(filter(_MASKS.fullmatch, id.split("/")[len(layout) : -1]))
+            others.update(filter(MASKS.fullmatch, id.split("/")[len(layout) : -1]))
         elif isinstance(place, str) and len(folders := id.split("/")[:-1]) >= len(layout):
             others.add("/".join(folders[: len(layout)]))
     options: Options = {"layout": "/".join(layout).replace("split", "any")}
@@ -135,7 +136,7 @@ def _pooling(places: Mapping[str, Place | str]) -> Options:
 
 def _is_unlabelled(folders: Sequence[str], why_skipped: str) -> bool:
     """Whether an image without a class may be learnt from: not a mask, nor in a test folder."""
-    if "test" in map(split_named, folders) or any(map(_MASKS.fullmatch, folders[1:])):
+    if "test" in map(split_named, folders) or any(map(MASKS.fullmatch, folders[1:])):
         return False
     return why_skipped == _NO_CLASS or any(map(_NO_LABEL.fullmatch, folders))
 
@@ -200,7 +201,7 @@ def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | 
     """Leave out the folders whose names say that they hold no class's images."""
     found = [place for place in places.values() if isinstance(place, Place)]
     trained = {place.label for place in found if place.split in (None, "train")}
-    with_images = {place.label for place in found if not any(map(_MASKS.fullmatch, place.below))}
+    with_images = {place.label for place in found if not any(map(MASKS.fullmatch, place.below))}
 
     def judged(place: Place | str) -> Place | str:
         if isinstance(place, str):
@@ -208,7 +209,7 @@ def _without_unlabelled(places: Mapping[str, Place | str]) -> dict[str, Place | 
         hint = f"; data.layout: {'/'.join(place.layout)} keeps them"
         if _NO_LABEL.fullmatch(place.label):
             return _UNLABELLED + hint
-        if place.label in with_images and any(map(_MASKS.fullmatch, place.below)):
+        if place.label in with_images and any(map(MASKS.fullmatch, place.below)):
             return _MASK + hint
         is_container = place.label.lower() in _CONTAINERS or split_named(place.label)
         return _NO_CLASS if is_container and place.label not in trained else place
@@ -237,11 +238,12 @@ def _layout_doubts(places: Sequence[Place]) -> list[Facts]:
         return [doubt(sign="class inside another", folders=misplaced)]
     if len(shared) > max(1, len(holders) / 2):
         return [doubt(sign="same folders inside", folders=shared)]
-    # The folders of subjects have numbers in their names. Those of Places lie under their initials.
+    # Subjects' folders are numbered, or many and small. Places' classes lie under their initials.
     are_words = not any(re.search(r"\d", name) for name in holders) and not shared
+    are_large = len(places) / len(holders) >= min(len(holders), SMALL_CLASS)
     are_indexed = all(name[0] == label for label, names in inside.items() for name in names)
     are_all_nested = all(place.below for place in places)
-    if are_all_nested and len(holders) > len(inside) and (are_words or are_indexed):
+    if are_all_nested and len(holders) > len(inside) and (are_indexed or (are_words and are_large)):
         return [doubt(sign="classes inside", folders=sorted(holders))]
     return []
 

@@ -89,8 +89,9 @@ def _answers(table: pd.DataFrame, title: str) -> list[str | None]:
     for cell in filter(objects.__contains__, dict.fromkeys(cells)):
         answer: object = objects[cell]
         while isinstance(answer, dict):
-            if all(isinstance(ticked, bool) for ticked in answer.values()):  # VIA's tick boxes
-                answer = [name for name, ticked in answer.items() if ticked]
+            is_yes_or_no = answer is objects[cell] and len(answer) == 1  # {"damaged": false}
+            if not is_yes_or_no and all(isinstance(tick, bool) for tick in answer.values()):
+                answer = [name for name, ticked in answer.items() if ticked]  # VIA's boxes
                 break
             questions.update(answer if answer is objects[cell] else [])
             answer = next(iter(answer.values())) if len(answer) == 1 else [answer]

@@ -23,16 +23,19 @@ _NUMBERING = re.compile(r"([-_]?\d+(-of-\d+)?(-[0-9a-f]+)?)?\.parquet$", re.IGNO
 
 def find_shards(finder: FileFinder, params: DataParams) -> dict[str, Path]:
     """The Parquet files with a column of images, by id. data.table may choose among them."""
+    ids = [
+        id for id in params.table_names or finder.files if _is_parquet(id) and id in finder.files
+    ]
+    # Beside images, a file is more likely a table of their labels, whose bytes are no pictures.
+    has_images = len(finder.images) > sum(map(_is_parquet, finder.files))
     shards = {}
-    for id in params.table_names or finder.files:
-        if _is_parquet(id) and id in finder.files:
-            try:
-                if not is_excluded(id, params.exclude) and image_columns(finder.files[id]):
-                    shards[id] = finder.files[id]
-            except CalituneError:
-                # Beside images it is more likely a table of labels, which is named if it is unread.
-                if len(finder.images) <= sum(map(_is_parquet, finder.files)):
-                    raise
+    for id in ids:
+        try:
+            if not is_excluded(id, params.exclude) and image_columns(finder.files[id], has_images):
+                shards[id] = finder.files[id]
+        except CalituneError:
+            if not has_images:  # or else it is named as a file that is not read
+                raise
     return shards
 
 
@@ -50,7 +53,8 @@ def list_shards(shards: Mapping[str, Path], params: DataParams) -> Listing:
     changes = {}
     if params.path_column == "path" and len(images) == 1:
         changes["path_column"] = images[0]
-    if params.label_column == "label" and len(names) == 1 and not params.label_columns:
+    lacks_label = params.label_titles == ["label"] and "label" not in _schema(first).names
+    if lacks_label and len(names) == 1:
         changes["label_column"] = next(iter(names))
     params = params.model_copy(update=changes)
 
@@ -88,10 +92,10 @@ def _schema(path: Path) -> Any:
         return parquet.read_schema(path)
 
 
-def image_columns(path: Path) -> list[str]:
-    """The columns of bytes, or of Hugging Face's {bytes, path}."""
-    kinds = {field.name: str(field.type) for field in _schema(path)}
-    return [name for name, kind in kinds.items() if re.match(r"(struct<.*bytes: )?\w*binary", kind)]
+def image_columns(path: Path, strict: bool = False) -> list[str]:
+    """The columns of Hugging Face's {bytes, path} and, unless `strict`, those of plain bytes."""
+    kind = r"struct<.*bytes: \w*binary" + ("" if strict else r"|\w*binary")
+    return [field.name for field in _schema(path) if re.match(kind, str(field.type))]
 
 
 def _class_names(path: Path) -> dict[str, list[str]]:

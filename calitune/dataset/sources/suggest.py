@@ -18,15 +18,18 @@ from calitune.dataset.sources.path_matching import FileFinder
 from calitune.dataset.sources.readings import CHOICES_SHOWN, candidates_in, table_choices
 from calitune.dataset.sources.shards import find_shards, list_shards
 from calitune.dataset.sources.table_files import MAKE_A_TABLE
-from calitune.dataset.sources.tables import list_tables, with_known_export
+from calitune.dataset.sources.tables import folders_without_rows, list_tables, with_known_export
 from calitune.dataset.sources.unread import possible_label_files, unread_files
-from calitune.dataset.walk import tables_among
+from calitune.dataset.walk import is_excluded, tables_among
 
 
 def list_files(finder: FileFinder, params: DataParams) -> Listing:
     """List a folder by its shards, its tables or its class folders, and name what is not read."""
     if shards := find_shards(finder, params):
-        return list_shards(shards, params)
+        listing = list_shards(shards, params)
+        others = (id for id in finder.images if not is_excluded(id, params.exclude))
+        listing.findings += folders_without_rows(others, [])
+        return listing
     params = with_known_export(finder.files, params)
     if params.table:
         listing = list_tables(finder, params)

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ import pandas as pd
 
 from calitune.core.callers import as_typed
 from calitune.core.errors import CalituneError, abridge
+from calitune.core.facts import Facts
 from calitune.core.tables import (
     MissingColumns,
     column,
@@ -43,6 +44,7 @@ from calitune.dataset.sources.columns import (
     splits_in_paths,
     unused_splits,
 )
+from calitune.dataset.sources.folders import MASKS
 from calitune.dataset.sources.label_cells import labels_in_table
 from calitune.dataset.sources.path_matching import FileFinder, preferring, splits_that_share_names
 from calitune.dataset.sources.table_files import read_label_table
@@ -136,12 +138,7 @@ def list_tables(finder: FileFinder, params: DataParams) -> Listing:
             f"{len(others):,} of the source's images are in no row of {abridge(names)}, and are "
             f"not used: {abridge(others, 3)}. A row with an empty label makes one unlabelled."
         )
-    in_use = {posixpath.dirname(id) for id in listed} | {""}
-    if unused := [folder for folder in map(posixpath.dirname, others) if folder not in in_use]:
-        folders = list(dict.fromkeys(unused))
-        listing.findings.append(
-            facts.UnusedFolders(cause="no row", folders=folders, files=len(unused))
-        )
+    listing.findings += folders_without_rows(others, listed)
     if not params.class_names and (folders := _folders_of_numbers(listing.entries)):
         listing.choices.append(
             "The labels are numbers. To name the classes after their folders, set "
@@ -153,6 +150,18 @@ def list_tables(finder: FileFinder, params: DataParams) -> Listing:
         if doubtful:
             listing.findings.append(facts.GuessedEncoding(tables=guessed, labels=doubtful))
     return listing
+
+
+def folders_without_rows(others: Iterable[str], listed: Iterable[str]) -> Iterator[Facts]:
+    in_use = {*map(posixpath.dirname, listed), ""}
+    unused = (folder for folder in map(posixpath.dirname, others) if folder not in in_use)
+    by_kind = by_key((any(map(MASKS.fullmatch, folder.split("/"))), folder) for folder in unused)
+    for are_masks, folders in by_kind.items():
+        yield facts.UnusedFolders(
+            cause="masks" if are_masks else "no row",
+            folders=list(dict.fromkeys(folders)),
+            files=len(folders),
+        )
 
 
 def _folders_of_numbers(entries: Sequence[Entry]) -> list[str]:

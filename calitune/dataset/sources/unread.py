@@ -11,7 +11,7 @@ from calitune.dataset import facts
 from calitune.dataset.entries import Listing, split_in_path
 from calitune.dataset.facts import Options
 from calitune.dataset.params import DataParams
-from calitune.dataset.sources.columns import ROWS_TRIED, group_columns, split_columns
+from calitune.dataset.sources.columns import group_columns, split_columns
 from calitune.dataset.sources.label_cells import labels_in_table
 from calitune.dataset.sources.path_matching import FileFinder
 from calitune.dataset.sources.readings import (
@@ -43,7 +43,7 @@ def unread_files(finder: FileFinder, listing: Listing, params: DataParams) -> It
     own_splits = {None, *given, *map(split_in_path, params.table_names)}
 
     def lists_used(each: Candidate) -> bool:
-        cells = each.table[each.path_column][:ROWS_TRIED]
+        cells = each.table[each.path_column]
         return any(id in labels for cell in cells for id in each.find(cell))
 
     def titles(each: Candidate) -> list[str]:

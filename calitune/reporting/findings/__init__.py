@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from calitune.core.facts import Facts, Worded
-from calitune.dataset.facts import NearDuplicates
+from calitune.dataset.facts import NearDuplicates, UnusedFolders
 from calitune.decisions.rules import RULES
 from calitune.evaluation.facts import UnfamiliarImages
 from calitune.evaluation.stored import Evaluation
@@ -84,4 +84,6 @@ def _is_negligible(found: Facts, evaluation: Evaluation) -> bool:
     """Whether it concerns too few images to move a figure, or the labels show it to be harmless."""
     if isinstance(found, UnfamiliarImages) and found.drift.test == "ranks" and evaluation.shipped:
         return evaluation.leading.targets["accuracy"].verdict == "met"
+    if isinstance(found, UnusedFolders):
+        return found.cause == "masks"
     return isinstance(found, NearDuplicates) and found.judged <= NEGLIGIBLE * found.total

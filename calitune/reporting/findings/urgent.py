@@ -78,7 +78,10 @@ def unread_labels(found: data.UnreadLabels) -> str:
     )
 
 
-@urgent("A folder such as `no_label` was taken for unlabelled images", kinds.CHECK_LABELS)
+@urgent(
+    "A folder such as `no_label` was taken for unlabelled images",
+    "Say whether the folder that was taken for unlabelled images is a class, and run again.",
+)
 def folder_is_no_class(found: data.FolderIsNoClass) -> str:
     return (
         f"The {found.images:,} images in {named(found.folders, 'folder')} were taken for "

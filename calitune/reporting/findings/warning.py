@@ -33,7 +33,7 @@ def unused_groups(found: data.UnusedGroups) -> str:
 @warning("A folder's images are not used", "Check the folders that were left out, and run again.")
 def unused_folders(found: data.UnusedFolders) -> str:
     why = {
-        "masks": "they were taken for masks. To keep them, name the levels in data.layout",
+        "masks": "they were taken for masks. To keep them, set data.layout or list them in a table",
         "outside the splits": "they lie outside train, val and test. To keep them, move them there",
         "no class": "they lie in no class's folder. To keep them, move them into one",
         "no row": "the table has no row for them. To keep them, add their rows",
