@@ -48,7 +48,7 @@ PRIVATE = (
     "/dvc_plots/",
 )
 # Wherever they are copied to. `git add --force` takes one that is wanted.
-_PRIVATE_SUFFIXES = (*SUFFIXES, ".npz", ".npy", ".safetensors", ".pt", ".pth", ".ckpt")
+_PRIVATE_SUFFIXES = (*SUFFIXES, ".npz", ".npy", ".parquet", ".safetensors", ".pt", ".pth", ".ckpt")
 BY_SUFFIX = tuple(
     "*" + re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", suffix)
     for suffix in _PRIVATE_SUFFIXES

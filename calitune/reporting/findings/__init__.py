@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from calitune.core.facts import Facts, Worded
-from calitune.dataset.facts import NearDuplicates
+from calitune.dataset.facts import NearDuplicates, UnusedFolders
 from calitune.decisions.facts import TargetsEstimated
 from calitune.decisions.rules import RULES
 from calitune.evaluation.facts import TargetMissed, UnfamiliarImages
@@ -91,6 +91,8 @@ def _is_negligible(found: Facts, evaluation: Evaluation) -> bool:
             return accuracy.measured.interval[0] >= accuracy.target and not found.more_by_class
         case TargetMissed():
             return found.is_rule_unused and found.missed.keys() <= {"sensitivity"}
+        case UnusedFolders():
+            return found.cause == "masks"
         case NearDuplicates():
             return found.judged <= NEGLIGIBLE * found.total
     return False
