@@ -24,7 +24,7 @@ def main(scratch: Path) -> None:
         _write_images(images, count)
         run("calitune", "init", project, "--unlabelled", images, *QUICK)
         first, _, _ = _measure(project, "next", "--count", str(ANSWERS))
-        with (project / "next.csv").open(encoding="utf-8", newline="") as file:
+        with (project / "next.csv").open(encoding="utf-8-sig", newline="") as file:
             rows = [
                 (row["id"], int(Path(row["id"]).stem) % CLASSES) for row in csv.DictReader(file)
             ]

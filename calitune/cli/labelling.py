@@ -51,7 +51,7 @@ def next_images(
         file = outputs.enter_context(output_file(out, digest))
         config_file = file if is_table else outputs.enter_context(output_file(config))
         session = Session(listing, params)
-        picks, progress = session.next_batch(count), session.progress()
+        picks, progress = session.next_batch(count, out), session.progress()
         if picks and is_table:
             write_batch(session.file, picks, file)
         elif picks:
@@ -64,10 +64,12 @@ def next_images(
         f"{out} has {len(picks):,} images. {sum(p.is_random for p in picks):,} were picked at "
         f"random and have no suggestion: they judge the model, so skip none of them."
     )
+    if any(pick.is_shared for pick in picks):
+        print("Another file or an open page has these images too, since no others are left.")
     if is_table:
         print(
-            f"Fill in new_label with {session.file.reader.labelling.correction_form}, or with the "
-            f"words 'cannot tell'. Then run:\n  calitune label --from {quote(str(out))}"
+            f"Fill in new_label with {session.file.reader.labelling.correction_form}, or with ? if "
+            f"you cannot tell. Then run:\n  calitune label --from {quote(str(out))}"
         )
     else:
         print(
@@ -86,7 +88,8 @@ def label(
         ),
     ] = None,
     port: Annotated[
-        int, Option(min=0, max=65535, help="The page's port; 0 takes any free one.")
+        int,
+        Option(min=0, max=65535, help="The page's port; 0 takes the last run's, or any free one."),
     ] = 0,
     no_browser: Annotated[
         bool, Option("--no-browser", help="Print the page's address, and do not open it.")
@@ -121,6 +124,7 @@ def _serve_page(port: int, no_browser: bool) -> None:
     from calitune import web
 
     web.require_extra("calitune label")
+    from calitune.labelling.memory import recall, remember
     from calitune.labelling.page import create_app
     from calitune.labelling.session import open_session
 
@@ -133,7 +137,12 @@ def _serve_page(port: int, no_browser: bool) -> None:
         if not no_browser:  # in a thread, since some browsers return only when they are closed
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
-    with web.listen(web.LOOPBACK, port) as listener, open_session() as session:
+    try:  # a browser keeps unsaved answers by port, and sends them when it is back there
+        listener = web.listen(web.LOOPBACK, port or recall("port", 0))
+    except CalituneError:
+        listener = web.listen(web.LOOPBACK, port)
+    with listener, open_session() as session:
+        remember("port", listener.getsockname()[1])
         web.run(create_app(session, token, BATCH), listener, announce)
         print(session.progress().describe())
     print("Next: `dvc repro` to train.")

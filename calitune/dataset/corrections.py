@@ -8,7 +8,7 @@ the doubted one, cannot pass for corrections. `picked` says how an image came to
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 
 import pandas as pd
@@ -27,6 +27,7 @@ from calitune.core.task import JOINER
 from calitune.dataset.entries import Entry, Listing, Relabelled, Skipped, tidy
 from calitune.dataset.facts import StaleAnswers
 from calitune.dataset.identities import Identities, digest_in
+from calitune.dataset.merged_tables import read_merged
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.sources.unlabelled import PREFIX
@@ -35,9 +36,16 @@ from calitune.dataset.tasks import NO_LABEL, Labelling, labelling_for
 COLUMNS = ("id", "new_label")
 PICKED, PICTURE = "picked", "picture"
 RANDOM, CHOSEN, SUSPECT = "random", "chosen", "suspect"
+PICKS = (
+    RANDOM,
+    CHOSEN,
+    SUSPECT,
+    "",
+)  # where two rows for an image differ, the earlier one here holds
 LEAVE_OUT = "leave out"
 CANNOT_TELL = "cannot tell"  # leaves an unlabelled image out, and a labelled one as it is
 MIN_SIMILARITY = 0.75  # difflib's ratio between a class's name and its misspelling
+LONG_NAME = 14  # characters
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,7 @@ class Corrections:
     cells: dict[str, str] = field(default_factory=dict)  # every new_label, as calitune spells it
     picked: dict[str, str] = field(default_factory=dict)
     stale: list[str] = field(default_factory=list)  # the ids in rows whose picture is gone
+    disputed: dict[str, list[str]] = field(default_factory=dict)  # cells that disagree
 
     def apply(self, entries: Sequence[Entry]) -> list[Entry]:
         """The entries relabelled, less those left out. Unknown labels stay so unless named."""
@@ -116,16 +125,22 @@ class CorrectionsReader:
         try:
             if isinstance(given, pd.DataFrame):
                 return as_table(given, COLUMNS, "the corrections' DataFrame")
-            return read_table(given, COLUMNS)
+            merged = read_merged(given, COLUMNS, self.images.by_id)
+            return read_table(given, COLUMNS) if merged is None else merged
         except CalituneError as error:
             raise CalituneError(f"{error}\nIts header is id,new_label. {self.form}") from None
 
     def entries(self, table: pd.DataFrame) -> list[Entry | None]:
         """The image that each row is for."""
-        return self.images.of_rows(column(table, "id"), optional_column(table, PICTURE))
+        rows = list(zip(column(table, "id"), optional_column(table, PICTURE), strict=True))
+        distinct = list(dict.fromkeys(rows))  # a merge may repeat a row
+        found = self.images.of_rows([id for id, _ in distinct], [each for _, each in distinct])
+        return list(map(dict(zip(distinct, found, strict=True)).__getitem__, rows))
 
-    def read(self, table: pd.DataFrame, more_classes: Iterable[str] = ()) -> Corrections:
-        """Parse and check the table.
+    def read(
+        self, table: pd.DataFrame, more_classes: Iterable[str] = (), *, disputes: bool = False
+    ) -> Corrections:
+        """Parse and check the table. Rows that disagree are a fault, unless `disputes` is set.
 
         Only a row with `picked`, or for an unlabelled image, may add a class. In any other row
         an unknown class is more likely a typo.
@@ -156,14 +171,22 @@ class CorrectionsReader:
                     continue
                 if not entry:
                     raise CalituneError(self._why_missing(id, is_gone))
-                if picked not in (RANDOM, CHOSEN, SUSPECT, ""):
+                if picked not in PICKS:
                     raise CalituneError(f"{PICKED} is {picked!r}; it is {RANDOM} or {CHOSEN}")
                 text, labels = self._meaning(cell, spellings)
                 first = first_lines.setdefault(entry.id, line)
-                if corrections.cells.setdefault(entry.id, text) != text:
-                    raise CalituneError(f"{id} is corrected differently on line {first}")
-                corrections.picked[entry.id] = corrections.picked.get(entry.id) or picked
-                self._add(corrections, entry, labels, Path(table.attrs["name"]).name)
+                earlier = corrections.cells.setdefault(entry.id, text)
+                if earlier != text and not disputes:
+                    raise CalituneError(
+                        f"{id} is corrected differently on line {first}. Delete one of the rows, "
+                        "or settle it in `calitune label`"
+                    )
+                both = corrections.picked.get(entry.id), picked
+                corrections.picked[entry.id] = next(filter(both.__contains__, PICKS))
+                if earlier == text:
+                    self._add(corrections, entry, labels, Path(table.attrs["name"]).name)
+                elif text not in (given := corrections.disputed.setdefault(entry.id, [earlier])):
+                    given.append(text)
             except CalituneError as fault:
                 faults.append(f"line {line}: {fault}")
         if faults:
@@ -257,16 +280,29 @@ def misspellings(counts: Mapping[str, int], doubted: Iterable[str]) -> Iterator[
             name.casefold(), [CANNOT_TELL, LEAVE_OUT], 1, MIN_SIMILARITY
         ):
             yield f"{name!r} was taken for a class. If {words!r} was meant, spell it so."
-        # Names with different numbers, such as grade 1 and grade 2, are no misspellings.
         larger = {
             other.casefold(): other
             for other, count in counts.items()
-            if (count, name) > (counts[name], other)
-            and re.findall(r"\d+", other) == re.findall(r"\d+", name)
+            if (count, name) > (counts[name], other) and _is_slip(name.casefold(), other.casefold())
         }
         for match in get_close_matches(name.casefold(), larger, 1, MIN_SIMILARITY):
             other = larger[match]
             yield (
                 f"The class {name!r} ({counts[name]:,} labelled) is spelt nearly as {other!r} "
-                f"({counts[other]:,}). If they are one class, correct the misspelt labels."
+                f"({counts[other]:,}). If they are one class, correct the misspelt labels, or "
+                "merge them under All answers in `calitune label`."
             )
+
+
+def _is_slip(name: str, other: str) -> bool:
+    """Whether they differ by one letter, or two in a long name, and not as if on purpose.
+
+    That is by a prefix, as normal and abnormal do, or by a number or a letter that stands alone.
+    """
+    short, long = sorted((name, other), key=len)
+    if short != long and long.endswith(short):
+        return False
+    if len({tuple(re.findall(r"\d+|(?<![^ _-])\w$", each)) for each in (name, other)}) > 1:
+        return False
+    shared = sum(block.size for block in SequenceMatcher(None, short, long).get_matching_blocks())
+    return len(long) - shared <= 1 + (len(long) >= LONG_NAME)

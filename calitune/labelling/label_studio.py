@@ -24,7 +24,7 @@ from calitune.labelling.session import Pick, Session
 
 ID = "calitune_id"  # not `id`, which an export gives to the task's number
 IMAGE, CHOICES, TYPED = "image", "label", "calitune_new_class"
-SIDE = 768  # pixels
+SIDE = 768  # pixels, of the longer side
 
 
 def write_tasks(session: Session, picks: Sequence[Pick], path: Path, config: Path) -> None:
@@ -51,7 +51,7 @@ def _config(session: Session) -> str:
 
 def _task(session: Session, pick: Pick) -> dict[str, object]:
     file = io.BytesIO()
-    Image.fromarray(session.picture(pick.id, SIDE, whole=True)).save(file, "JPEG", quality=92)
+    Image.fromarray(session.picture(pick.id, SIDE)).save(file, "JPEG", quality=92)
     data = {
         ID: pick.id,
         PICKED: RANDOM if pick.is_random else CHOSEN,
@@ -88,29 +88,28 @@ def read_export(path: Path, task_name: TaskName) -> tuple[pd.DataFrame, list[str
             f"These tasks' answers disagree, and are not recorded: {abridge(disputed, 5)}. "
             "Settle them in Label Studio, and export again."
         )
-    rows = [(id, *given, *about[id]) for id, given in cells.items() if len(given) == 1]
-    if not rows:
+    if not any(len(given) == 1 for given in cells.values()):
         raise CalituneError(" ".join([f"{path} has no answer to record.", *notes]))
-    numbers = [number for number, given in enumerate(cells.values(), 1) if len(given) == 1]
-    table = pd.DataFrame(rows, numbers, [*COLUMNS, PICKED, PICTURE])
+    rows = [(id, min(given) if len(given) == 1 else "", *about[id]) for id, given in cells.items()]
+    table = pd.DataFrame(rows, range(1, len(rows) + 1), [*COLUMNS, PICKED, PICTURE])
     table.attrs["name"] = str(path)
     return table, notes
 
 
 def _annotations(task: Any) -> Iterator[tuple[list[str], list[str]]]:
-    """What each person ticked, and what they typed."""
-    if "data" not in task:  # the form JSON-MIN, which has one entry per annotation
-        yield _texts(task.get(CHOICES, [])), _texts(task.get(TYPED, []))
-    for annotation in task.get("annotations", []):
-        if not annotation.get("was_cancelled"):
-            values = {result["from_name"]: result["value"] for result in annotation["result"]}
-            yield _texts(values.get(CHOICES, [])), _texts(values.get(TYPED, []))
+    """What each person ticked, and what they typed. Drafts and skipped tasks give nothing."""
+    is_flat = "data" not in task  # the form JSON-MIN, which has one entry per annotation
+    for annotation in [task] if is_flat else task.get("annotations") or []:
+        if not (annotation.get("was_cancelled") or annotation.get("skipped")):
+            results = annotation.get("result") or []
+            values = task if is_flat else {r.get("from_name"): r.get("value") for r in results}
+            yield _texts(values.get(CHOICES)), _texts(values.get(TYPED))
 
 
 def _texts(value: Any) -> list[str]:
     if isinstance(value, dict):
         value = value.get("choices", value.get("text"))
-    return list(filter(None, map(tidy, [value] if isinstance(value, str) else value)))
+    return list(filter(None, map(tidy, [value] if isinstance(value, str) else value or [])))
 
 
 def _cell(ticked: list[str], typed: list[str], task_name: TaskName) -> str:

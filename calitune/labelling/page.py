@@ -1,31 +1,28 @@
-"""The server behind the labelling page. The page itself is in `static/`.
-
-It keeps no answers of its own: each request reads corrections.csv, and a change is written there
-before the reply goes out.
-"""
+"""The server behind the labelling page. The page itself is in `static/`."""
 
 import io
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from PIL import Image
-from pydantic import BaseModel
+from pydantic import BaseModel, FiniteFloat
 
 from calitune import web
 from calitune.core.errors import CalituneError
-from calitune.core.task import JOINER
-from calitune.dataset.corrections import misspellings
-from calitune.dataset.tasks import NO_LABEL
+from calitune.labelling import memory
+from calitune.labelling.changes import Change, Labels, Ledger, State
 from calitune.labelling.session import Pick, Session
 
 STATIC = Path(__file__).with_name("static")
-SIDES = {"small": 400, "large": 2048}  # pixels
+# Python asks the system, and Windows often calls a script plain text, which no browser runs.
+MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/html"}
+SIDES = {"small": 400, "large": None}  # pixels; None for the file's own
 MOST_SUSPECTS = 24  # at a time
 HEADERS = {
     "Cache-Control": "no-store",  # the images may be confidential
@@ -33,25 +30,7 @@ HEADERS = {
     "Referrer-Policy": "same-origin",  # the page's address holds the token
 }
 
-Labels = list[str] | None  # None is no answer, or no suggestion
-
-
-class Change(BaseModel):
-    id: str
-    before: Labels  # the answer that the page showed
-    after: Labels
-    checked: bool = False  # as a suspect, so that the audit need not ask again
-
-
-class State(BaseModel):
-    name: str
-    several: bool  # whether the task is multi-label
-    classes: list[tuple[str, int]]  # with their numbers of images, the oldest class first
-    answers: dict[str, Labels]
-    checked: list[str]
-    progress: str
-    refused: dict[str, str]  # from the id of each change that was not made to the reason
-    warnings: list[str]
+Proportion = Annotated[float, Query(ge=0, le=1)]
 
 
 class Tile(BaseModel):
@@ -59,6 +38,8 @@ class Tile(BaseModel):
     random: bool
     suggested: Labels
     label: Labels  # a suspect's present one
+    picture: str
+    shared: bool  # with another tab or file
 
 
 def create_app(session: Session, token: str, batch_size: int) -> FastAPI:
@@ -69,23 +50,45 @@ def create_app(session: Session, token: str, batch_size: int) -> FastAPI:
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[web.LOOPBACK, "localhost"])
     app.add_exception_handler(CalituneError, _as_reply)
     app.add_exception_handler(OSError, _as_reply)
-    lock = threading.Lock()
+    app.add_exception_handler(401, _for_an_old_address)
+    lock, ledger = threading.Lock(), Ledger(session)
 
     @app.get("/")
     def page() -> FileResponse:
-        return FileResponse(STATIC / "index.html")
+        return _page(200)
 
     @app.get("/picture")
-    def picture(id: str, size: Literal["small", "large"]) -> Response:
-        file = io.BytesIO()
-        pixels = session.picture(id, SIDES[size], whole=size == "large")
+    def picture(
+        id: str,
+        size: Literal["small", "large"],
+        black: FiniteFloat | None = None,
+        white: FiniteFloat | None = None,
+    ) -> Response:
+        window = None if black is None or white is None else (black, white)
+        if window and window[0] >= window[1]:
+            raise CalituneError("White must be a higher value than black.")
+        file, pixels = io.BytesIO(), session.picture(id, SIDES[size], window)
         Image.fromarray(pixels).save(file, "PNG", compress_level=0)  # for speed: it stays local
         return Response(file.getvalue(), media_type="image/png")
 
+    @app.post("/range")
+    def value_range(
+        id: str,
+        left: Proportion = 0,
+        top: Proportion = 0,
+        right: Proportion = 1,
+        bottom: Proportion = 1,
+    ) -> tuple[float, float]:
+        return session.value_range(id, (left, top, right, bottom))
+
     @app.post("/batch")
-    def batch() -> list[Tile]:
+    def batch(tab: str | None = None) -> list[Tile]:
         with lock:
-            return [_tile(session, pick) for pick in session.next_batch(batch_size)]
+            return [_tile(session, pick) for pick in session.next_batch(batch_size, tab)]
+
+    @app.post("/close")
+    def close(tab: str) -> None:
+        memory.release(tab)
 
     @app.post("/suspects")
     def suspects() -> list[Tile]:
@@ -93,11 +96,25 @@ def create_app(session: Session, token: str, batch_size: int) -> FastAPI:
             return [_tile(session, pick) for pick in session.suspects(MOST_SUSPECTS)]
 
     @app.post("/answers")
-    def answers(changes: list[Change]) -> State:
+    def answers(changes: list[Change], tab: str = "", version: str = "") -> State | None:
+        """Nothing is sent to a tab that has no changes and is up to date."""
+        memory.renew(tab)
         with lock:
-            return _apply(session, changes)
+            return ledger.apply(changes, tab) if changes or version != ledger.version() else None
 
     return app
+
+
+def _page(status: int) -> FileResponse:
+    return FileResponse(STATIC / "index.html", status, media_type=MEDIA_TYPES[".html"])
+
+
+def _for_an_old_address(request: Request, _: Exception) -> Response:
+    """The page holds no secret, and tells its reader what to do when its requests are refused."""
+    detail = (
+        "This address is from an earlier run of calitune label. Open the one that it printed last."
+    )
+    return _page(401) if request.url.path == "/" else JSONResponse({"detail": detail}, 401)
 
 
 async def _refuse_other_sites(
@@ -108,6 +125,8 @@ async def _refuse_other_sites(
         return JSONResponse({"detail": "Requests from other sites are refused."}, 403)
     response = await handle(request)
     response.headers.update(HEADERS)
+    if response.status_code == 200 and (kind := MEDIA_TYPES.get(Path(request.url.path).suffix)):
+        response.headers["Content-Type"] = f"{kind}; charset=utf-8"
     return response
 
 
@@ -115,51 +134,12 @@ def _as_reply(_: Request, error: Exception) -> Response:
     return JSONResponse({"detail": str(error)}, 400 if isinstance(error, CalituneError) else 500)
 
 
-def _apply(session: Session, changes: Sequence[Change]) -> State:
-    """Make each change whose image still has the answer that the page showed."""
-    cells: dict[str, str | None] = {}
-    checked, refused = {}, {}
-    with session.file.locked():
-        earlier = session.file.read()
-        for change in changes:
-            now = cells.get(change.id, earlier.cells.get(change.id))
-            before, after = _cell(session, change.before), _cell(session, change.after)
-            if now in (before, after):
-                cells[change.id], checked[change.id] = after, change.checked
-            else:
-                refused[change.id] = (
-                    f"In another tab or an editor, the answer for {change.id} was "
-                    f"{'taken back' if now is None else f'set to {now!r}'}. That was kept; "
-                    "answer again to replace it."
-                )
-        session.record({id: cell for id, cell in cells.items() if cell is not None})
-        session.file.take_back([id for id, cell in cells.items() if cell is None])
-        session.file.note_checked(checked)
-        corrections = session.file.read()
-    counts = session.file.counts(corrections)
-    new_classes = counts.keys() - session.file.counts(earlier).keys()
-    return State(
-        name=Path.cwd().name,
-        several=session.task_name == "multi",
-        classes=[
-            (name, counts[name]) for name in dict.fromkeys([*session.file.reader.classes, *counts])
-        ],
-        answers={id: session.labels_in(cell) for id, cell in corrections.cells.items()},
-        checked=sorted(session.file.checked()),
-        progress=session.progress().describe(),
-        refused=refused,
-        warnings=list(misspellings(counts, new_classes)),
-    )
-
-
-def _cell(session: Session, labels: Labels) -> str | None:
-    if labels is None:
-        return None
-    if session.task_name == "multi" and any(JOINER in name for name in labels):
-        raise CalituneError(f"A label cannot hold {JOINER!r}, which stands between labels.")
-    return JOINER.join(sorted(labels)) or NO_LABEL
-
-
 def _tile(session: Session, pick: Pick) -> Tile:
-    suggested, label = session.labels_in(pick.suggested), session.labels_in(pick.label)
-    return Tile(id=pick.id, random=pick.is_random, suggested=suggested, label=label)
+    return Tile(
+        id=pick.id,
+        random=pick.is_random,
+        suggested=session.labels_in(pick.suggested),
+        label=session.labels_in(pick.label),
+        picture=session.file.picture(pick.id),
+        shared=pick.is_shared,
+    )

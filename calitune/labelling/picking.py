@@ -5,10 +5,12 @@ Part of each batch is therefore drawn at random (session.py), and only that part
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
@@ -32,6 +34,21 @@ class Choice:
     suggested: tuple[str, ...] | None = None  # None before there is any label
 
 
+class _Spread:
+    """Counts a batch's images per subject."""
+
+    def __init__(self, subjects: np.ndarray, drawn: Sequence[int]) -> None:
+        self.subjects = subjects
+        self._counts = np.bincount(subjects[list(drawn)], minlength=len(subjects))
+
+    def take(self, candidates: np.ndarray, costs: np.ndarray) -> int:
+        """The place of the cheapest candidate of the subjects that have fewest. Infinity is out."""
+        counts = self._counts[self.subjects[candidates]]
+        best = int(np.lexsort((costs, counts, np.isinf(costs)))[0])
+        self._counts[self.subjects[candidates[best]]] += 1
+        return best
+
+
 def pick_batch(
     embedding: np.ndarray,
     *,
@@ -41,17 +58,21 @@ def pick_batch(
     choosable: np.ndarray,
     count: int,
     seed: int,
+    subjects: np.ndarray | None = None,
+    drawn: Sequence[int] = (),
 ) -> list[Choice]:
     """The batch's chosen images, in order of their suggestions.
 
     `labelled` and `choosable` are indices into `embedding`: of the images that have `labels`, and
-    of those that may be chosen.
+    of those that may be chosen. `subjects` numbers each image's group of related ones, and the
+    batch spreads over them, counting its randomly `drawn` images.
     """
+    spread = _Spread(np.arange(len(embedding)) if subjects is None else subjects, drawn)
     # Shuffled anew each round, since only the first of very many are clustered.
     candidates = np.random.default_rng([seed, len(labelled)]).permutation(choosable)
     if len(labelled) and task.classes:
-        return _informative(embedding, labelled, labels, task, candidates, count)
-    typical = _nearest_to_centres(embedding, candidates[:MOST_CLUSTERED], count)
+        return _informative(embedding, labelled, labels, task, candidates, count, spread)
+    typical = _nearest_to_centres(embedding, candidates[:MOST_CLUSTERED], count, spread)
     return [Choice(index, "typical") for index in typical.tolist()]
 
 
@@ -62,18 +83,22 @@ def _informative(
     task: Task,
     candidates: np.ndarray,
     count: int,
+    spread: _Spread,
 ) -> list[Choice]:
     """Diversity sampling far from the labelled images, plus clustered margin sampling."""
     head = Solver(embedding[labelled], labels, task).solve(INVERSE_PENALTY)
     logits = head.logits(embedding)
     can_be_unsure = len(np.unique(labels, axis=0)) > 1
     unfamiliar_count = round(UNFAMILIAR_PROPORTION * count) if can_be_unsure else count
-    unfamiliar = _facility_location(embedding, labelled, candidates, unfamiliar_count)
+    unfamiliar = _facility_location(embedding, labelled, candidates, unfamiliar_count, spread)
 
     rest, unsure_count = candidates[~np.isin(candidates, unfamiliar)], count - len(unfamiliar)
     margins = _margins(logits, task)
     least_sure = rest[np.argsort(margins[rest], kind="stable")]
-    unsure = _nearest_to_centres(embedding, least_sure[: SHORTLIST * unsure_count], unsure_count)
+    subjects = pd.Series(spread.subjects[least_sure])
+    turns = subjects.groupby(subjects).cumcount().to_numpy() // SHORTLIST  # or one could fill it
+    shortlist = least_sure[np.argsort(turns, kind="stable")][: SHORTLIST * unsure_count]
+    unsure = _nearest_to_centres(embedding, shortlist, unsure_count, spread)
 
     suggested = task.one_hot(task.most_probable(logits))
     picks = []
@@ -95,7 +120,7 @@ def _margins(logits: np.ndarray, task: Task) -> np.ndarray:
 
 
 def _facility_location(
-    embedding: np.ndarray, labelled: np.ndarray, candidates: np.ndarray, count: int
+    embedding: np.ndarray, labelled: np.ndarray, candidates: np.ndarray, count: int, spread: _Spread
 ) -> np.ndarray:
     """Greedy facility location: picks that most raise each image's similarity to a labelled one.
 
@@ -109,7 +134,7 @@ def _facility_location(
 
     picked, gains = [], gains_on(np.arange(len(points)))
     for _ in range(min(count, len(points))):
-        picked.append(best := gains.argmax())
+        picked.append(best := spread.take(candidates[:MOST_CLUSTERED], -gains))
         closer = np.flatnonzero(similarity[best] > nearest)  # no other image's part changes
         gains -= gains_on(closer)
         nearest[closer] = similarity[best, closer]
@@ -118,7 +143,9 @@ def _facility_location(
     return candidates[picked]
 
 
-def _nearest_to_centres(embedding: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
+def _nearest_to_centres(
+    embedding: np.ndarray, candidates: np.ndarray, count: int, spread: _Spread
+) -> np.ndarray:
     """The candidate nearest to the centre of each of `count` k-means clusters."""
     if not 0 < count < len(candidates):
         return candidates[:count]
@@ -129,6 +156,6 @@ def _nearest_to_centres(embedding: np.ndarray, candidates: np.ndarray, count: in
         distances = KMeans(count, n_init=1, max_iter=30, random_state=0).fit_transform(points)
     nearest = []
     for cluster in range(count):
-        nearest.append(distances[:, cluster].argmin())
+        nearest.append(spread.take(candidates, distances[:, cluster]))
         distances[nearest[-1]] = np.inf
     return candidates[nearest]

@@ -1,6 +1,7 @@
 """A batch to label as a table, which a person fills in with a spreadsheet program."""
 
 import hashlib
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
@@ -31,6 +32,8 @@ def write_batch(answers: Answers, picks: Sequence[Pick], path: Path) -> None:
         for p in picks
     ]
     write_table(path, [pd.DataFrame(rows, columns=COLUMNS)])
+    # Without this mark, Excel reads and saves the file in the computer's own code page.
+    path.write_bytes(BOM_UTF8 + path.read_bytes().removeprefix(BOM_UTF8))
 
 
 def batch_digest(answers: Answers, path: Path) -> str:
@@ -47,7 +50,7 @@ def batch_digest(answers: Answers, path: Path) -> str:
         raise CalituneError(
             f"{path.name} has {unrecorded:,} answers that are not in {paths.CORRECTIONS}, so it is "
             f"not overwritten. Run `calitune label --from {quote(str(path))}`, or name another "
-            "file."
+            f"file. If {paths.CORRECTIONS} has the later answers, delete {path.name}."
         )
     entries = answers.listing.entries + answers.listing.unlabelled
     files = (str(entry.image.absolute()) for entry in entries if isinstance(entry.image, Path))

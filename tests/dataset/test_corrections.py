@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from calitune.core.errors import CalituneError
+from calitune.dataset.corrections import misspellings
 
 
 @pytest.fixture
@@ -51,12 +52,50 @@ def test_a_misspelt_class_and_a_broken_file_can_be_corrected(correct, put, sourc
         ("cat/1.png,fox", "(?s)line 2: 'fox' is no class.*are cat, dog"),
         ("cat/1.png,", "line 2: '' is no class"),
         ("cat/1.png,dog\ncat/1.png,leave out", "line 3: .* differently on line 2"),
+        ("<<<<<<< HEAD\ncat/1.png,dog\n=======\ncat/1.png,cat", "line 5: .* on line 3"),
+        ("id,new_label\ncat/1.png,cat,dog", "line 3: .*3 cells"),
         ("cat/1.png,cat,dog,0.93", "(?s)4 cells.*id,new_label"),
     ],
 )
 def test_a_bad_row_of_corrections_is_refused_with_its_line(correct, rows, message):
     with pytest.raises(CalituneError, match=message):
         correct(rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,new_label\ncat/2.png,dog\nid,new_label\ncat/1.png,dog\ncat/2.png,dog",
+        "id,new_label\ncat/1.png,dog\nid,new_label,picked\ncat/2.png,dog,suspect",
+        "id,new_label,picked\nid,new_label\ncat/1.png,dog\ncat/2.png,dog,suspect",
+        'id,new_label\ncat/1.png,dog\n\ufeffNew_label;note;id\r\ndog;"two\nlines";cat/2.png\r\n',
+        'A "note, by Ann\ncat/2.png,dog\nid,new_label\ncat/1.png,dog',
+        "id,new_label\n<<<<<<< HEAD\ncat/1.png,dog\n=======\ncat/2.png,dog\n>>>>>>> a, b, c",
+        "<<<<<<< HEAD\nid,new_label\ncat/1.png,dog\n||||||| base\nid,new_label\ncat/3.png,dog\n"
+        "=======\nid,new_label,picked\ncat/2.png,dog,\n>>>>>>> other",
+    ],
+)
+def test_both_sides_of_a_merge_are_read(correct, text):
+    relabelled = correct("", header=text).census["relabelled"]
+    assert sorted(each["id"] for each in relabelled) == ["cat/1.png", "cat/2.png"]
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "is_named"),
+    [
+        ("gren", "green", True),
+        ("scrtach", "scratch", True),
+        ("sea_lake", "sea lake", True),
+        ("normal", "abnormal", False),
+        ("atypical", "typical", False),
+        ("male", "female", False),
+        ("grade a", "grade b", False),
+        ("grade 1", "grade 2", False),
+        ("hypoplasia", "hyperplasia", False),
+    ],
+)
+def test_a_slip_is_named_and_an_opposite_is_not(name, other, is_named):
+    assert any(misspellings({name: 1, other: 5}, [name])) == is_named
 
 
 def test_a_copy_of_the_audits_suspects_is_not_taken_for_corrections(correct):

@@ -77,6 +77,29 @@ def test_skipped_and_disputed_tasks_are_named_and_not_recorded(capsys):
     assert "no answer: unlabelled/2.png" in said
 
 
+def test_a_cancelled_or_empty_task_is_no_answer_even_among_several_labels(capsys):
+    paths.PARAMS.write_text(PARAMS % "multi")
+    tasks = [
+        {"label": "a"},
+        {"annotations": [annotation("a", skipped=True)]},
+        {"annotations": [{"was_cancelled": True, "result": None}]},
+        {"annotations": [annotation()], "drafts": [annotation("a")]},
+        {"annotations": [{"result": [{"from_name": "label", "value": {"choices": []}}]}]},
+        {"annotations": [annotation(typed=" ")]},
+        {"annotations": None},
+        {"label": "a", "was_cancelled": True},
+        {"label": None},
+        {},
+    ]
+    for number, task in enumerate(tasks):
+        data = {"calitune_id": f"unlabelled/{number}.png", "picked": "random"}
+        task |= {"data": data} if "annotations" in task else data
+    EXPORT.write_text(json.dumps(tasks))
+    label(EXPORT)
+    assert saved() == {"unlabelled/0.png": "a"}
+    assert "9 images that were picked at random have no answer" in capsys.readouterr().out
+
+
 def test_a_json_min_export_gives_multi_label_answers():
     paths.PARAMS.write_text(PARAMS % "multi")
     answers = [

@@ -58,6 +58,14 @@ def test_unsure_images_lie_between_classes_and_suggestions_are_the_nearer_one():
         assert chosen.suggested == nearer
 
 
+@pytest.mark.parametrize("labelled", [NONE, np.array([0, 199])])
+def test_a_batch_spreads_over_subjects(labelled):
+    embedding, truth = clusters([100, 100], noise=2)
+    subjects = np.maximum(np.arange(200) - 150, 0) // 4  # one has most images, of 13 subjects
+    picks = pick(embedding, labelled, truth[labelled], "ab", subjects=subjects, drawn=[1])
+    assert sorted(subjects[[pick.index for pick in picks]]) == list(range(1, 13))
+
+
 def test_a_multi_label_suggestion_holds_all_of_an_images_labels():
     embedding, truth = clusters([100, 100, 100], noise=0.2)
     labelled = np.arange(0, 300, 10)

@@ -1,6 +1,8 @@
 """Rounds of labelling in a project's folder, through the commands and the session."""
 
 import shutil
+import subprocess
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +14,15 @@ from calitune.cli.labelling import label, next_images
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.workspace import Workspace
+from calitune.dataset.entries import Entry
 from calitune.dataset.params import DataParams
 from calitune.dataset.prepare import prepare
 from calitune.dataset.units import is_drawn
 from calitune.labelling import catalogue
-from calitune.labelling.session import open_session
+from calitune.labelling.session import _in_order_of_drawing, open_session
 from calitune.pipeline.params import load_params
 from tests.dataset.subjects import digest_of_file
-from tests.labelling.conftest import COLOURS, PARAMS, read, truth
+from tests.labelling.conftest import COLOURS, PARAMS, read, saved, truth
 
 pytestmark = pytest.mark.usefixtures("project")
 BATCH = Path("next.csv")
@@ -164,6 +167,111 @@ def test_next_overwrites_neither_unrecorded_answers_nor_another_file():
         with pytest.raises(CalituneError, match=message):
             next_images(20, path)
         assert path.read_bytes() == before
+
+
+def test_a_batch_in_excel_keeps_its_letters_its_doubts_and_later_answers(capsys):
+    horse, marks = "\u062d\u0635\u0627\u0646", ["?", "\N{ARABIC QUESTION MARK}"]
+    batch = filled_batch().replace({"new_label": {"red": horse}})
+    random = batch.index[batch["picked"] == "random"]
+    batch.loc[random[:5], "new_label"] = [*marks, "", "", ""]
+    batch.to_csv(BATCH, index=False)
+    label(BATCH)
+    assert [saved().get(id) for id in batch["id"][random[:3]]] == ["cannot tell"] * 2 + [None]
+    assert "3 images that were picked at random have no answer" in capsys.readouterr().out
+
+    mended, retyped = batch["id"][:2]
+    table = read(paths.CORRECTIONS)
+    table.loc[table["id"] == mended, "new_label"] = "later"
+    table.to_csv(paths.CORRECTIONS, index=False)
+    batch.loc[1, "new_label"] = "retyped"
+    batch.to_csv(BATCH, index=False)
+    label(BATCH)
+    assert (saved()[mended], saved()[retyped]) == ("later", "retyped")
+    assert f"has for them now: {mended}" in capsys.readouterr().out
+
+    next_images(20, BATCH)
+    assert set(batch["id"][random[2:5]]) <= set(read(BATCH)["id"])
+    assert BATCH.read_bytes().startswith(b"\xef\xbb\xbfid,") and horse in BATCH.read_text("utf-8")
+
+
+def test_a_doubt_in_the_audits_table_leaves_an_answer_alone():
+    paths.CORRECTIONS.write_text("id,new_label\nunlabelled/0.png,red\n")
+    BATCH.write_text("id,label,suggested,new_label\nunlabelled/0.png,red,green,?\n")
+    label(BATCH)
+    assert saved() == {"unlabelled/0.png": "red"}
+
+
+def test_two_files_get_different_images_until_none_are_left(capsys):
+    def ids(name):
+        next_images(45, Path(name))
+        return set(read(name)["id"])
+
+    first = ids("a.csv")
+    assert len(first | ids("b.csv")) == 90 and "these images too" not in capsys.readouterr().out
+    assert len(ids("c.csv")) == 45 and "these images too" in capsys.readouterr().out
+    for name in ("a.csv", "c.csv"):
+        Path(name).unlink()
+    assert ids("d.csv") == first
+
+
+def git(*arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
+
+
+def test_a_clone_gets_other_images_and_its_answers_merge(monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7)
+    for number in range(90, 270):
+        image = Image.open(paths.UNLABELLED / f"{number - 90}.png")
+        image.point(lambda value: value ^ 5).rotate(90).save(paths.UNLABELLED / f"{number}.png")
+    Path(".gitattributes").write_text("corrections.csv merge=union\n")
+    for command in (["init"], ["add", "."], ["commit", "-m", "Start"], ["clone", ".", "clone"]):
+        git(*command)
+    batches = []
+    for folder in (".", "clone"):
+        monkeypatch.chdir(folder)
+        with open_session() as session:
+            batches.append({pick.id: truth(pick.id) for pick in session.next_batch(20)})
+            session.record(batches[-1])
+        git("commit", "-am", "Label")
+    assert len(batches[0].keys() & batches[1].keys()) <= 5
+    git("pull", "--no-rebase", "--no-edit")
+    with open_session() as session:
+        assert session.answers() == batches[0] | batches[1]
+
+
+def test_random_picks_spread_over_subjects_and_favour_none():
+    groups = ["large"] * 20 + [f"pair {n // 2}" for n in range(20)]
+    entries = [Entry(str(n), b"", (), group=g, content=str(n)) for n, g in enumerate(groups)]
+    counts = [
+        Counter(entry.group for entry in _in_order_of_drawing(entries, seed)[:10])
+        for seed in range(200)
+    ]
+    assert np.mean([each.pop("large") for each in counts]) == pytest.approx(5, abs=0.3)
+    assert {count for each in counts for count in each.values()} == {1}
+
+
+def test_a_batch_spreads_over_the_groups_that_were_found():
+    by_tens = r"group_by: '/(\d?)\d\.png', image_size"
+    paths.PARAMS.write_text((PARAMS % "auto").replace("image_size", by_tens))
+    for number in range(10):
+        (paths.UNLABELLED / f"{number}.png").rename(paths.UNLABELLED / f"9{number}.png")
+    with open_session() as session:
+        assert len({Path(pick.id).stem[0] for pick in session.next_batch(7)}) == 7
+
+
+def test_look_alikes_are_all_offered_and_copies_and_broken_files_are_counted():
+    rig = np.array(Image.open(paths.UNLABELLED / "0.png"))
+    for number in range(15):
+        rig[0, 0, 0] = number
+        Image.fromarray(rig).save(paths.UNLABELLED / f"rig{number}.png")
+    shutil.copy(paths.UNLABELLED / "1.png", paths.UNLABELLED / "copy.png")
+    (paths.UNLABELLED / "broken.png").write_text("no picture")
+    with open_session() as session:
+        assert sum("rig" in pick.id for pick in session.next_batch(200)) == 15
+        progress = session.progress()
+    assert (progress.unlabelled, progress.copies, progress.unreadable) == (105, 1, 1)
+    assert "1 exact copies" in progress.describe()
 
 
 def test_taking_answers_back_restores_the_file_with_the_users_own_column():
