@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.task import JOINER
-from calitune.dataset.corrections import misspellings
+from calitune.dataset.corrections import CANNOT_TELL, LEAVE_OUT, misspellings
 from calitune.dataset.entries import by_key
 from calitune.dataset.tasks import NO_LABEL
 from calitune.labelling.keys import assign_keys
@@ -154,6 +154,12 @@ class Ledger:
     def _cell(self, labels: list[str]) -> str:
         if any(JOINER in name for name in labels if name not in self._file.reader.classes):
             raise CalituneError(f"A name cannot hold {JOINER!r}, which stands between labels.")
+        if len(labels) > 1 and (
+            words := {CANNOT_TELL, LEAVE_OUT, NO_LABEL} & {*map(str.casefold, labels)}
+        ):
+            raise CalituneError(
+                f"{min(words)!r} is a whole answer, and cannot be one of several labels."
+            )
         return JOINER.join(sorted(labels)) or NO_LABEL
 
 

@@ -154,7 +154,6 @@ def test_from_no_labels_through_two_batches_and_a_restart_to_a_model(
         image = Image.open(paths.UNLABELLED / f"{number - 90}.png")
         image.rotate(90).save(paths.UNLABELLED / f"{number}.png")
     settings = [part for setting in [*SMALL, "finetune.epochs=1"] for part in ("-S", setting)]
-    Path("new").mkdir()
     Project(Path()).run(*CALITUNE, "init", "new", "--unlabelled", paths.UNLABELLED, *settings)
     monkeypatch.chdir("new")
     names = {"red": "red", "green": "green", "=blue": HOSTILE}

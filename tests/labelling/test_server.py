@@ -159,7 +159,8 @@ def test_multi_label_answers_are_sent_as_lists(start):
     client = start()
     state = send(client, change(FIRST, ["b", "a, or c"]), change(SECOND, []))
     assert state["answers"] == {FIRST: ["a, or c", "b"], SECOND: []}
-    assert list(send(client, change(SECOND, ["a|b"], []))["refused"]) == [SECOND]
+    for labels in (["a|b"], ["b", "Cannot tell"]):
+        assert list(send(client, change(SECOND, labels, []))["refused"]) == [SECOND]
     assert saved() == {FIRST: "a, or c|b", SECOND: "no label"}
 
 
