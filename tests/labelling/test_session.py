@@ -201,6 +201,7 @@ def test_a_doubt_in_the_audits_table_leaves_an_answer_alone():
     assert saved() == {"unlabelled/0.png": "red"}
 
 
+@pytest.mark.slow
 def test_two_files_get_different_images_until_none_are_left(capsys):
     def ids(name):
         next_images(45, Path(name))
@@ -219,6 +220,7 @@ def git(*arguments):
     subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_clone_gets_other_images_and_its_answers_merge(monkeypatch):
     monkeypatch.setattr("secrets.randbits", lambda bits: 7)
     for number in range(90, 270):
