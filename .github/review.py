@@ -148,6 +148,12 @@ def other_images(metrics: dict[str, Any]) -> str:
     )
 
 
+def other_validation(*sides: list[dict[str, str]]) -> str:
+    old, new = ({(row["picture"], row["label"]) for row in side if row["nll"]} for side in sides)
+    said = "Each side's `val` figures are on its own validation images, which differ.\n\n"
+    return said if old and new and old != new else ""
+
+
 def images_of(text: str) -> list[dict[str, str]]:
     return list(csv.DictReader(io.StringIO(text.lstrip("\ufeff"))))
 
@@ -251,7 +257,7 @@ def main(revision: str = "main") -> None:
     if all(sides) and scored_as(base) != scored_as(None):
         answer = "**No verdict:** the task or its number of labels changed, and so NLL's meaning."
     print(f"{answer}{what_ships(metrics)}\n\n{staleness(base)}")
-    print(f"\n### Metrics\n\n{other_images(metrics)}{table(metrics)}")
+    print(f"\n### Metrics\n\n{other_images(metrics)}{other_validation(*sides)}{table(metrics)}")
     print(f"\n### Parameters\n\n{table(diff('params', base))}")
 
 

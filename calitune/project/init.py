@@ -3,6 +3,7 @@
 Each step accepts its own earlier result, so an init that was cut off is finished by another.
 """
 
+import locale
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -117,8 +118,9 @@ def _by_remote(folder: Path, inputs: dict[str, str]) -> tuple[dict[str, object],
         top, below = (path, "") if path.is_dir() else (path.parent, f"/{path.name}")
         url = top.as_posix()
         name = next((known for known, each in remotes.items() if each == url), name)
-        # Where the user has a remote of that name, the parameter keeps the path.
-        if all(settings.url_of_remote(text, name) in (None, url) for text in configs):
+        is_free = all(settings.url_of_remote(text, name) in (None, url) for text in configs)
+        # DVC reads its configuration in the locale's encoding, which on Windows is not UTF-8.
+        if is_free and url.encode(locale.getpreferredencoding(), "replace") == os.fsencode(url):
             places[f"data.{key}"], remotes[name] = f"{REMOTE}{name}{below}", url
     return places, remotes
 

@@ -133,9 +133,12 @@ def _best(runs: Sequence[StoredRun], verdicts: dict[str, Verdict]) -> StoredRun 
     if not (tables := _shared(alike)):
         return None
 
-    def rank(run: StoredRun, table: pd.DataFrame) -> tuple[bool, float, bool]:
+    def rank(run: StoredRun, table: pd.DataFrame) -> tuple[bool, bool, float, bool]:
         is_better = verdicts.get(run.revision.name) == "better"
-        return table["referred"].all(), round(table["nll"].mean(), 5), not is_better
+        # A lead that may be chance is no reason to give up labelled images.
+        has_fewer = any(run.pictures and run.pictures < (each.pictures or set()) for each in alike)
+        nll = round(table["nll"].mean(), 5)
+        return table["referred"].all(), has_fewer and not is_better, nll, not is_better
 
     ranks = list(map(rank, alike, tables))
     sound = [place for place, run in enumerate(alike) if not run.training.faults]

@@ -19,6 +19,7 @@ FIGURES = ["NLL", "accuracy", "referred", "decided\naccuracy", "most\nmissed"]
 TUNED = "fine-tune\nNLL, accuracy"
 SECONDS = "training\nseconds"
 STALE = "its params.yaml was edited after it ran, and the edit is left out"
+OWN_IMAGES = "its figures in the table are on its own validation images, unlike its verdict"
 NO_EXPERIMENTS = (
     "The current commit has no experiments. Make some with `dvc exp run -S KEY=VALUE`,\n"
     "or name commits or `workspace` to compare."
@@ -94,6 +95,8 @@ def _notes(runs: Sequence[Standing]) -> Iterator[str]:
             names[run.reason].append(run.name)
         if run.faults:
             names[f"its fine-tune failed ({', '.join(run.faults)})"].append(run.name)
+        if run.added or run.removed:
+            names[OWN_IMAGES].append(run.name)
         if run.stale:
             names[STALE].append(run.name)
     for note, subjects in names.items():
@@ -110,6 +113,8 @@ def _choice(runs: Sequence[Standing]) -> str:
     why = "no sound run has a lower NLL"
     if recommended.verdict == "better" and not recommended.difference:
         why = "it refers or misses less with the same model"
+    elif any(run.added or run.removed for run in runs):
+        why = "no sound run with as many images has a lower NLL"
     elif recommended.verdict == "cannot tell":
         why += ", although its lead over the baseline may be chance"
     text = _wrapped([f"Recommended: {recommended.name}, as {why}."])

@@ -121,7 +121,9 @@ def write_images(folder):
     for row in range(150):
         label = ["zero", "one", "=two"][digits.target[row]]
         (folder / label).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.uint8(digits.images[row] * 15)).save(folder / label / f"{row}.png")
+        # At the size that they train at, since releases enlarge small images in different ways.
+        picture = Image.fromarray(np.uint8(digits.images[row] * 15))
+        picture.resize((32, 32), Image.Resampling.BICUBIC).save(folder / label / f"{row}.png")
         table.append(f"{label}/{row}.png,{label},{['train', 'val', 'test'][max(0, row // 30 - 2)]}")
     (folder / "labels.csv").write_text("\n".join(table))
 

@@ -83,7 +83,7 @@ def test_with_no_epochs_the_probe_stands_alone_and_nothing_is_computed_twice(pro
     before, _, rest = output.partition("Running stage 'logits'")
     lines = (before + rest.partition("Running stage 'calibrate'")[2]).splitlines()
     assert "torch" not in {line.split()[-1] for line in lines if line.startswith("import time")}
-    assert "The bundle holds the probe" in output and "cannot tell" not in output
+    assert "bundle holds the probe" in output and "cannot tell" not in output
     summary = project.json("metrics/summary.json")
     assert summary["bundled"] == "probe" and summary["finetune"]["test"] == summary["probe"]["test"]
 
@@ -114,7 +114,7 @@ def test_temporary_and_queued_experiments_leave_the_workspace_alone(project):
     for name in ("none", "policy"):
         diff = json.loads(project.run("dvc", "metrics", "diff", "HEAD", name, "--json"))
         changed = {key.split(".")[0] for key in diff["metrics/summary.json"]}
-        assert changed - {"bundled", "shipped"} == {"finetune"}
+        assert changed - {"bundled", "shipped", "model"} == {"finetune"}
     project.dvc("exp", "run", "--queue", "-n", "broken", "-S", "finetune.epochs=-1")
     subprocess.run(["dvc", "exp", "run", "--run-all"], cwd=project.root, env=project.environment())
     compared = project.run("calitune", "compare")

@@ -37,7 +37,7 @@ def test_images_may_have_any_name(at, images, small, windows, tmp_path, folder):
     at(tmp_path).run("calitune", "init", "p", "--data", folder, *options, **windows)
     project = at(tmp_path / "p")
     assert yaml.safe_load(project.bytes("params.yaml"))["data"]["label_separator"] == "|"
-    assert "傷" in project.dvc("repro", "prepare", **windows)[1]
+    assert "傷" in project.dvc("repro", "--quiet", "prepare", **windows)[1]
 
 
 def test_json_in_a_file_is_utf_8(at, windows, tmp_path):

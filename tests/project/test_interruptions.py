@@ -112,7 +112,8 @@ def test_an_init_that_is_cut_off_at_any_step_is_finished_by_another(
         arguments = (folder, write_pictures(folder / "data/images"), None, [])
         if not is_cut_off(step, create_project, *arguments):
             break
-        assert create_project(*arguments) == []
+        [note] = create_project(*arguments)
+        assert note.startswith("data.image_size is ")
         assert staged(run, folder) == staged(run, project), step
         assert run(folder, "git", "status", "--porcelain") == ""
     assert step > 15

@@ -57,6 +57,15 @@ def test_a_failed_run_is_never_recommended_nor_one_below_a_failed_baseline():
     assert recommended(runs[0], run("no epochs", table(0), "probe")) == ["no epochs"]
 
 
+def test_labelled_images_are_given_up_only_for_a_run_that_is_shown_to_be_better():
+    def with_images(name, noise, count):
+        return replace(run(name, table(noise)[:count]), pictures=set(table(0)["picture"][:count]))
+
+    assert recommended(with_images("HEAD", 0.3, 300), with_images("main", 0, 240)) == ["HEAD"]
+    assert recommended(with_images("HEAD", 0, 240), with_images("more", 0.3, 300)) == ["more"]
+    assert recommended(with_images("HEAD", 6, 300), with_images("main", 0, 240)) == ["main"]
+
+
 def test_a_run_that_refers_everything_is_not_recommended_for_its_nll():
     baseline = run("HEAD", table(0.3))
     assert recommended(baseline, run("idle", table(0).assign(referred=1, missed=""))) == ["HEAD"]
