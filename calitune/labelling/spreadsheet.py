@@ -31,7 +31,7 @@ def write_batch(answers: Answers, picks: Sequence[Pick], path: Path) -> None:
         )
         for p in picks
     ]
-    write_table(path, [pd.DataFrame(rows, columns=COLUMNS)])
+    write_table(path, [pd.DataFrame(rows, columns=COLUMNS, dtype=object)])
     # Without this mark, Excel reads and saves the file in the computer's own code page.
     path.write_bytes(BOM_UTF8 + path.read_bytes().removeprefix(BOM_UTF8))
 
