@@ -19,6 +19,9 @@ from calitune.network.norms import batch_norms
 from calitune.network.params import NEEDS_BATCHNORM
 
 ENOUGH_FOR_BFLOAT16 = 2**17  # pixels per batch; with fewer, converting weights eats a CPU's gain
+# Adam's first steps move every weight by the whole rate, which harms a good probe. A run of fewer
+# steps than this cannot repair that, and gets a lower rate in proportion.
+STEPS_TO_RECOVER = 30
 
 
 class Recipe(FinetuneParams):
@@ -85,7 +88,7 @@ def resolve(
     choose("lr_scheme", family_of(model).lr_scheme)
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]
-    choose("base_lr", _base_lr(model, params.optimizer, values["bn_policy"], steps, size))
+    choose("base_lr", _base_lr(model, params, values["bn_policy"], steps))
     choose("weight_decay", {"adamw": 0.01 if pretrained else 0.05, "sgd": 1e-4}[params.optimizer])
     choose("shift", 0.0 if pretrained and few_images else 0.1)
     choose("precision", _precision(model, values["batch_size"] * model.size.area))
@@ -134,15 +137,17 @@ def _decay(model: Classifier, scheme: str) -> float:
     return 0.85 if scheme == "layer" else family_of(model).stage_decay
 
 
-def _base_lr(model: Classifier, optimizer: str, bn_policy: str, steps: float, size: float) -> float:
-    normalised = bool(batch_norms(model))
+def _base_lr(model: Classifier, params: FinetuneParams, bn_policy: str, steps: float) -> float:
+    normalised, optimizer = bool(batch_norms(model)), params.optimizer
     if not model.card.pretrained:
         return {"adamw": 2e-3 if normalised else 3e-4, "sgd": 0.05}[optimizer]
     if optimizer == "sgd":
         return 0.02 if normalised else 1e-3
     learning_rate = float(f"{family_of(model).relative_lr * _typical_weight(model):.1g}")
     # Larger images are more like those of pretraining, so the features need less change.
-    learning_rate *= max(0.5, min(1, 64 / size))
+    learning_rate *= max(0.5, min(1, 64 / model.size.side))
+    if params.head_init == "probe":
+        learning_rate *= min(1, max(1, steps) / STEPS_TO_RECOVER)
     learning_rate *= batchnorm.learning_rate_factor(model, batchnorm.POLICIES[bn_policy], steps)
     return float(f"{learning_rate:.2g}")
 
