@@ -45,6 +45,14 @@ def test_batch_statistics_raise_the_auto_rate_of_short_runs(tiny, recipe_for, ep
     assert updating == pytest.approx(boost * frozen)
 
 
+def test_a_run_too_short_to_recover_gets_a_lower_rate_unless_its_head_is_random(tiny, recipe_for):
+    def rate(epochs, **settings):  # of ten steps each
+        return recipe_for(tiny, epochs=epochs, **settings).base_lr
+
+    assert rate(1) == pytest.approx(rate(3) / 3, rel=0.05)
+    assert rate(3) == rate(9) == rate(1, head_init="random")
+
+
 def test_random_weights_get_a_recipe_for_scratch(create, tiny, recipe_for):
     scratch = recipe_for(create())
     assert (scratch.bn_policy, scratch.decay, scratch.head_init) == ("train", 1, "random")

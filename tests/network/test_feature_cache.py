@@ -8,7 +8,7 @@ from calitune.core.progress import Stopwatch
 from calitune.core.shape import Shape
 from calitune.network import feature_cache
 from calitune.network.feature_cache import frozen_features
-from calitune.network.inference import features_of, noise
+from calitune.network.inference import features_of, in_parts, noise
 
 IMAGES = noise(150, Shape.of(32))
 
@@ -20,12 +20,12 @@ def extracted(tmp_path, monkeypatch):
     def extracted(model, images=IMAGES):
         seen = set()
 
-        def watched(model, batch):
-            seen.update(image.tobytes() for image in batch)
-            return features_of(model, batch)
+        def watched(model, function, pictures, *rest):
+            seen.update(image.tobytes() for image in pictures)
+            return in_parts(model, function, pictures, *rest)
 
         with monkeypatch.context() as patch:
-            patch.setattr(feature_cache, "features_of", watched)
+            patch.setattr(feature_cache, "in_parts", watched)
             features = frozen_features(model, images, tmp_path / "cache")
         assert np.array_equal(features, frozen_features(model, images, None))
         return len(seen & {image.tobytes() for image in images})

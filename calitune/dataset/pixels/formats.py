@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -57,6 +57,8 @@ def opened(source: Source, preprocessing: Preprocessing | None = None) -> Iterat
             if source.is_dir():
                 os.scandir(source).close()  # raises with the cause, if it cannot be read
                 raise CalituneError("a folder, and no file")
+            with suppress(FileNotFoundError):
+                source.lstat()  # any other cause, such as a name that is too long, is raised
             raise CalituneError("a broken link" if source.is_symlink() else "no such file")
         else:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
