@@ -98,8 +98,8 @@ def load_params(path: Path, overrides: Sequence[str] = (), needs_images: bool = 
     except ValueError as error:
         raise CalituneError(f"{path} is not valid YAML: {error}") from None
     params = parse_params(apply_overrides(own_sections(values), overrides))
-    keys = "source", "unlabelled"
-    places = {key: _resolved(getattr(params.data, key), needs_images) for key in keys}
+    given = {"source": params.data.source, "unlabelled": params.data.unlabelled}
+    places = {key: _resolved(place, path.parent, needs_images) for key, place in given.items()}
     return params.model_copy(update={"data": params.data.model_copy(update=places)})
 
 
@@ -118,19 +118,20 @@ def own_sections(values: Any) -> Any:
     return {name: value for name, value in values.items() if is_ours(str(name))}
 
 
-def _resolved(place: str | None, must_exist: bool) -> str | None:
+def _resolved(place: str | None, project: Path, must_exist: bool) -> str | None:
     """A path for DVC's remote://NAME/PATH, whose folder each clone can set for itself."""
     if not place or not place.startswith(REMOTE):
         return place
     from dvc.config import Config  # an install for serving has no DVC
 
     name, _, below = place.removeprefix(REMOTE).partition("/")
-    url = Config.from_cwd()["remote"].get(name.lower(), {}).get("url")
-    if not url or (must_exist and not Path(url).exists()):
+    url = Config(str((project / ".dvc").resolve()))["remote"].get(name.lower(), {}).get("url")
+    if not url:
+        raise CalituneError(f"{place} names no remote. Run `dvc remote add --local {name} FOLDER`.")
+    if must_exist and not Path(url).exists():
         raise CalituneError(
-            f"{place} is {url or 'not set'}, which does not exist here. Say where your copy is: "
-            f"dvc remote {'modify --local ' + name + ' url' if url else 'add --local ' + name} "
-            "FOLDER"
+            f"{place} is {url}, which does not exist here. Say where your copy is: "
+            f"dvc remote modify --local {name} url FOLDER"
         )
     return Path(url, below).as_posix()
 

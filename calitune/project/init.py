@@ -120,7 +120,9 @@ def _by_remote(folder: Path, inputs: dict[str, str]) -> tuple[dict[str, object],
         name = next((known for known, each in remotes.items() if each == url), name)
         is_free = all(settings.url_of_remote(text, name) in (None, url) for text in configs)
         # DVC reads its configuration in the locale's encoding, which on Windows is not UTF-8.
-        if is_free and url.encode(locale.getpreferredencoding(), "replace") == os.fsencode(url):
+        if is_free and url.encode(locale.getpreferredencoding(False), "replace") == os.fsencode(
+            url
+        ):
             places[f"data.{key}"], remotes[name] = f"{REMOTE}{name}{below}", url
     return places, remotes
 

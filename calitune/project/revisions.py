@@ -263,7 +263,7 @@ def _with_logits(run: StoredRun, fetch: Fetch) -> StoredRun:
         val = Outputs.load(fetch(paths.logits(regime, "val")), runs.logits)
         calibration = Calibration.load(fetch(paths.calibration(regime)), bundles.calibration)
     except FileNotFoundError:
-        if judged is None:
+        if judged is None or (run.is_stale and run.revision.rev is None):  # perhaps cut off
             raise
     else:
         of_logits = ranking.judged_images(calibration, val).assign(id=val.ids)

@@ -110,10 +110,9 @@ def test_a_separator_needs_no_quotes_of_yamls(sign):
         assert load_params(FILE, [f"data.label_separator={typed}"]).data.label_separator == sign
 
 
-def test_a_remote_stands_for_each_clones_own_folder(tmp_path, monkeypatch):
+def test_a_remote_stands_for_each_clones_own_folder(tmp_path):
     (tmp_path / ".dvc").mkdir()
     (tmp_path / ".dvc/config").write_text("['remote \"images\"']\nurl = /not/here\n")
-    monkeypatch.chdir(tmp_path)
     path = edited(tmp_path, "source: data/example", "source: remote://images/all.npz")
     assert load_params(path).data.source == "/not/here/all.npz"  # later stages read no image
     with pytest.raises(CalituneError, match="dvc remote modify --local images url FOLDER"):

@@ -227,7 +227,7 @@ def test_upgrade_warns_of_leaks_and_of_what_it_leaves_alone(old):
     old.run("git", "mv", "stages/probe.py", "stages/my_probe.py")
     old.run("git", "add", "--force", "data/prepared/val/images.npy")
     old.commit()
-    *_, review, script, leak = upgrade_project(old.root).warnings
+    review, _splits, _referrals, script, leak = upgrade_project(old.root).warnings
     assert ".github/review.py was edited" in review and b"# mine" in old.bytes(".github/review.py")
     assert "stages/my_probe.py imports" in script and (old.root / "stages/.gitignore").exists()
     assert "data/prepared/val/images.npy" in leak and "git rm" in leak
