@@ -74,7 +74,7 @@ def test_held_out_labels_change_nothing_under_folds_and_the_caller_is_untouched(
     assert str(first).startswith("first: 3 classes")
     opening, about_data, _ = str(first).partition("open it in a browser.")
     assert about_data and len(opening.splitlines()) <= 12
-    assert "of the 30 held-out images have a relative" in opening.partition("\n1. ")[0]
+    assert "1 of the 30 held-out images has a relative" in opening.partition("\n1. ")[0]
     assert not any("dvc " in finding.message for finding in first.findings)
     assert first.summary["model"] == second.summary["model"] == first.predictor.model
     assert "calitune.fit(frame, " in str(first) and "dvc " not in str(first)

@@ -72,7 +72,6 @@ def resolve(
 
     `little_to_gain` says that the probe is nearly always right, on every class.
     """
-    size = model.size.side
     values = params.model_dump()
 
     def choose(key: str, value: object) -> None:
@@ -146,10 +145,11 @@ def _base_lr(model: Classifier, params: FinetuneParams, bn_policy: str, steps: f
     learning_rate = float(f"{family_of(model).relative_lr * _typical_weight(model):.1g}")
     # Larger images are more like those of pretraining, so the features need less change.
     learning_rate *= max(0.5, min(1, 64 / model.size.side))
-    if params.head_init == "probe":
-        learning_rate *= min(1, max(1, steps) / STEPS_TO_RECOVER)
     learning_rate *= batchnorm.learning_rate_factor(model, batchnorm.POLICIES[bn_policy], steps)
-    return float(f"{learning_rate:.2g}")
+    learning_rate = float(f"{learning_rate:.2g}")
+    if params.head_init == "probe" and steps < STEPS_TO_RECOVER:
+        learning_rate *= round(max(1, steps) / STEPS_TO_RECOVER, 2)
+    return float(f"{learning_rate:.4g}")
 
 
 def _typical_weight(model: Classifier) -> float:
