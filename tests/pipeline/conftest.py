@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from filelock import FileLock
 from PIL import Image
@@ -214,6 +215,8 @@ def released(once, release, images, install, small):
 
     Its commands run that release.
     """
+    from tests.pipeline.uses import with_wrong_labels  # it imports torch
+
     commit = RELEASES[release]
     history = subprocess.run(["git", "cat-file", "-e", commit], cwd=REPOSITORY)
     if history.returncode:
@@ -226,7 +229,11 @@ def released(once, release, images, install, small):
             archive.extractall(folder / "source", filter="data")
         user = install(folder / "environment", folder / "source")
         assert user.run("calitune", "--version") == f"{release}\n"
-        user.run("calitune", "init", "project", "--data", images, "--table", "labels.csv", *small)
+        source = shutil.copytree(images, folder / "images")
+        with_wrong_labels(pd.read_csv(source / "labels.csv")).to_csv(
+            source / "labels.csv", index=False
+        )
+        user.run("calitune", "init", "project", "--data", source, "--table", "labels.csv", *small)
         project = Project(folder / "project", user.bin)
         project.run("dvc", "repro")
         project.commit()

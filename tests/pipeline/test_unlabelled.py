@@ -40,7 +40,7 @@ def test_from_no_labels_to_a_bundle(at, images, small, tmp_path):
     table.loc[0, "new_label"] = "seen once"  # a chosen image
     table.to_csv(project.root / "batch.csv", index=False)
     project.run("calitune", "label", "--from", "batch.csv")
-    output = project.dvc("repro")[1]
+    project.dvc("repro")
 
     assert project.json("models/bundle/bundle.json")["classes"] == [
         "=two",
@@ -49,5 +49,6 @@ def test_from_no_labels_to_a_bundle(at, images, small, tmp_path):
         "zero",
     ]
     held_out = project.json("metrics/summary.json")["held_out"]["images"]
-    assert f"Validation has {20 - held_out} images" in output
+    judged = pd.read_csv(project.root / "data/predictions.csv")
+    assert (judged["split"] == "val").sum() == 20 - held_out
     assert len(pd.read_csv(project.root / "data/audit/suspects.csv")) == 50 - held_out

@@ -113,7 +113,7 @@ def test_splits_that_the_release_made_stay_until_the_user_changes_over(
     old.commit()
     said = old.run("calitune", "upgrade")
     assert ('data.split_by: "name"' in said) == (release != "0.3.0") and "group_by" in said
-    old.set("data.group_by=none")
+    old.set("data.group_by=none", *["data.folds=5"] * (release != "0.1.0"))  # as `auto` was then
     manifest_now, folds_now = prepared(old)
     assert manifest_now == manifest and folds in ([], folds_now)  # 0.1.0 had no folds
     old.set("data.split_by=picture", "data.held_out=stable")

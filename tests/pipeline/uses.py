@@ -40,6 +40,13 @@ def command(*words):
     return printed.getvalue()
 
 
+def with_wrong_labels(table):
+    """Without mistakes, the probe's penalty and temperature depend on where its solver stops."""
+    is_wrong = (table.index % 13 == 5) & (table["split"] != "test")
+    others = table["label"].map({"zero": "one", "one": "=two", "=two": "zero"})
+    return table.assign(label=table["label"].mask(is_wrong, others))
+
+
 def fields(value, names):
     return {name: getattr(value, name) for name in names.split()}
 
@@ -152,7 +159,7 @@ class User:
         return [detailed_predictions(self.out / name, self.images) for name in graphs]
 
     def fit(self, changes=()):
-        frame = pd.read_csv(self.images / "labels.csv")
+        frame = with_wrong_labels(pd.read_csv(self.images / "labels.csv"))
         frame["path"] = [self.images / path for path in frame["path"]]
         corrections = self.out / "corrections.csv"
         corrections.write_bytes((self.project / "corrections.csv").read_bytes())

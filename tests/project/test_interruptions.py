@@ -105,16 +105,16 @@ def test_upgrade_stages_none_of_the_users_own_edits(run, project):
 
 @pytest.mark.parametrize("stride", STRIDES)
 def test_an_init_that_is_cut_off_at_any_step_is_finished_by_another(
-    run, project, write_pictures, is_cut_off, tmp_path, stride
+    run, _project, write_pictures, is_cut_off, tmp_path, stride
 ):
     for step in itertools.count(stride - 1, stride):
-        folder = tmp_path / str(step)
+        folder = tmp_path / str(step) / _project.name  # which its README.md has
         arguments = (folder, write_pictures(folder / "data/images"), None, [])
         if not is_cut_off(step, create_project, *arguments):
             break
         [note] = create_project(*arguments)
         assert note.startswith("data.image_size is ")
-        assert staged(run, folder) == staged(run, project), step
+        assert staged(run, folder) == staged(run, _project), step
         assert run(folder, "git", "status", "--porcelain") == ""
     assert step > 15
 
