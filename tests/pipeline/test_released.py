@@ -173,7 +173,8 @@ def test_calibrate_reads_stored_logits_and_keeps_its_keys(then, now):
 
 @since_0_2
 def test_fit_keeps_its_arguments_result_and_files(then, now):
-    kept = {"model.pooling": "mean", "data.folds": 5}  # what those releases did by default
+    # What those releases did by default.
+    kept = {"model.pooling": "mean", "data.folds": 5, "data.group_by": "none"}
     old, new = then["fit"] | {"params": then["fit"]["params"] | kept}, now.fit(kept)
     assert new["arguments"][: len(old["arguments"])] == old["arguments"]
     for key in ("fields", "files", "suspects"):
@@ -211,7 +212,11 @@ def test_recalibrate_gives_the_same_bundles_and_the_old_ones_open(release, then,
         assert old[way] != then["predict_with_details"]
         # A site's class offsets now lean towards its prevalences, where 0.2.0's leant towards 0.
         has_changed = (release, way) == ("0.2.0", "labelled")
-        assert_same_csv(old[way], new[way], atol=0.01 if has_changed else 1e-4)
+        tables = [old[way], new[way]]
+        if way == "labelled":  # its referral threshold is now estimated where it cannot be shown
+            assert new[way].count(",true,unsure,") <= old[way].count(",true,unsure,")
+            tables = [text.replace(",true,unsure,", ",false,,") for text in tables]
+        assert_same_csv(*tables, atol=0.01 if has_changed else 1e-4)
         assert_same_csv(old[way], now.predict("--details", bundle=written / way))
         stored = [json.loads((f / way / "bundle.json").read_bytes()) for f in (written, now.out)]
         assert lost_keys(*stored) == []
