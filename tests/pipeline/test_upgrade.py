@@ -80,7 +80,7 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     assert old.run("calitune", "upgrade") == "The project is up to date.\n"
 
     if release != "0.1.0":
-        old.set("data.folds=5")  # which `auto` meant then
+        old.set("data.folds=5", "data.group_by=none")  # which give the release's folds
     old.commit()
     ran, _ = old.dvc("repro")
     assert ran == {*stage_names(), "count"} == set(yaml.safe_load(old.bytes("dvc.lock"))["stages"])
@@ -113,7 +113,7 @@ def test_splits_that_the_release_made_stay_until_the_user_changes_over(
     old.commit()
     said = old.run("calitune", "upgrade")
     assert ('data.split_by: "name"' in said) == (release != "0.3.0") and "group_by" in said
-    old.set("data.group_by=none")
+    old.set("data.group_by=none", *["data.folds=5"] * (release != "0.1.0"))  # as `auto` was then
     manifest_now, folds_now = prepared(old)
     assert manifest_now == manifest and folds in ([], folds_now)  # 0.1.0 had no folds
     old.set("data.split_by=picture", "data.held_out=stable")
