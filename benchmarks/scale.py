@@ -1,6 +1,7 @@
 """Every stage's and command's time and memory at 10,000 and 100,000 images of 32 px.
 
-The backbone is tiny, so that what is timed is calitune's own work.
+The backbone is tiny, so that what is timed is calitune's own work. The two commands get a fifth as
+many images.
 """
 
 import os
@@ -30,7 +31,10 @@ def _measure(scratch: Path, count: int) -> dict[str, tuple[float, float]]:
     project = Project.create(scratch / str(count), source, *SETTINGS, "finetune.epochs=1")
     commands = {name: f"python -m stages.{name}".split() for name in STAGES}
     commands["calitune evaluate"] = ["calitune", "evaluate", "models/bundle", str(others)]
-    commands["calitune predict"] = ["calitune", "predict", "models/bundle", str(others)]
+    commands["calitune predict"] = [
+        *"calitune predict --out p.csv models/bundle".split(),
+        str(others),
+    ]
     return {name: _usage(command, project.root) for name, command in commands.items()}
 
 
