@@ -109,7 +109,7 @@ def test_the_report_the_tools_and_the_decisions_retrain_nothing(name):
 
 
 def outputs_of(stage):
-    entries = [*stage["outs"], *stage.get("metrics", [])]
+    entries = [*stage["outs"], *stage.get("metrics", []), *stage.get("plots", [])]
     return {next(iter(entry)) if isinstance(entry, dict) else entry for entry in entries}
 
 

@@ -173,8 +173,7 @@ def test_calibrate_reads_stored_logits_and_keeps_its_keys(then, now):
 
 @since_0_2
 def test_fit_keeps_its_arguments_result_and_files(then, now):
-    # What those releases did by default.
-    kept = {"model.pooling": "mean", "data.folds": 5, "data.group_by": "none"}
+    kept = {"model.pooling": "mean"}  # as in an upgraded project
     old, new = then["fit"] | {"params": then["fit"]["params"] | kept}, now.fit(kept)
     assert new["arguments"][: len(old["arguments"])] == old["arguments"]
     for key in ("fields", "files", "suspects"):

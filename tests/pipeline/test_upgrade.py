@@ -79,8 +79,6 @@ def test_an_edited_project_upgrades_and_runs_to_the_same_probe(old, release, rel
     assert "notes.txt" in yaml.safe_load(pipeline)["stages"]["probe"]["deps"]
     assert old.run("calitune", "upgrade") == "The project is up to date.\n"
 
-    if release != "0.1.0":
-        old.set("data.folds=5", "data.group_by=none")  # which give the release's folds
     old.commit()
     ran, _ = old.dvc("repro")
     assert ran == {*stage_names(), "count"} == set(yaml.safe_load(old.bytes("dvc.lock"))["stages"])

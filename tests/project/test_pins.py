@@ -33,7 +33,7 @@ def later(tmp_path, monkeypatch):
 def record_a_run(run, folder):
     """Have DVC record every stage as up to date, with a placeholder for each output."""
     for stage in yaml.safe_load((folder / "dvc.yaml").read_text())["stages"].values():
-        for out in (*stage.get("outs", []), *stage.get("metrics", [])):
+        for out in (*stage.get("outs", []), *stage.get("metrics", []), *stage.get("plots", [])):
             path = folder / (out if isinstance(out, str) else next(iter(out)))
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text("{}")
