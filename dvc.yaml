@@ -94,7 +94,7 @@ stages:
            data/prepared/census.json, data/prepared/contact_sheet.jpg, models/probe/cost.json,
            models/finetune/cost.json, models/finetune/history.json, models/finetune/diagnosis.json,
            data/logits/probe/heatmaps.npz, data/logits/finetune/heatmaps.npz,
-           models/bundle/bundle.json, stages/report.py, calitune]
+           models/bundle, stages/report.py, calitune]
     params: [params.yaml: null]  # all of it: the report shows it, and a stray key is refused
     outs: [metrics/report.html]
 
