@@ -32,7 +32,7 @@ def _measure(scratch: Path, count: int) -> dict[str, tuple[float, float]]:
     commands = {name: f"python -m stages.{name}".split() for name in STAGES}
     commands["calitune evaluate"] = ["calitune", "evaluate", "models/bundle", str(others)]
     commands["calitune predict"] = [
-        *"calitune predict --out p.csv models/bundle".split(),
+        *["calitune", "predict", "--out", "p.csv", "models/bundle"],
         str(others),
     ]
     return {name: _usage(command, project.root) for name, command in commands.items()}

@@ -85,7 +85,7 @@ class LabellingProgress:
 @contextmanager
 def open_listing() -> Iterator[tuple[Listing, Params]]:
     """The images of the project that is the working directory, and its parameters."""
-    params = load_params(paths.PARAMS)
+    params = load_params(paths.PARAMS, needs_images=True)
     with scratch_folder() as scratch:  # an .npz file's arrays are mapped from it
         listing = list_images(params.data, scratch)
         data = params.data.model_copy(update={"task": listing.task_name})
