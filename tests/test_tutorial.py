@@ -52,4 +52,4 @@ def test_the_tutorial_leads_from_a_folder_to_a_served_model(tmp_path):
     assert read_json(tmp_path / "reader" / paths.SUMMARY)["shipped"]["val"]["accuracy"] > 0.9
     assert "| `finetune.epochs` | 0 | 1 |" in output
     assert '"label":"7"' in output
-    assert '"status":"ok","images":181' in output
+    assert re.search(r'"status":"ok","model":"m\w+","images":181', output)
