@@ -327,6 +327,7 @@ def test_a_pattern_names_the_subjects_and_none_finds_none(run, lay):
         "{c}/{each}_{v}.png",
     ],
 )
+@pytest.mark.slow
 def test_added_subjects_and_views_move_only_what_the_proportion_forces(run, lay, scheme):
     def by_draw(subjects, views):
         lay(scheme, patch, range(subjects), range(views))

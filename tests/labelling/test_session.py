@@ -38,6 +38,7 @@ def would_be_held_out(id):
     return is_drawn(digest_of_file(Path("data", id)), DataParams())
 
 
+@pytest.mark.slow
 def test_two_rounds_in_a_spreadsheet_give_data_to_train_on(capsys, monkeypatch):
     first = filled_batch()
     assert set(first["suggested"]) == {""}
@@ -90,6 +91,7 @@ def test_an_image_of_the_users_own_choice_counts_as_chosen():
     assert picked() == {other: "chosen"}
 
 
+@pytest.mark.slow
 def test_an_image_that_was_offered_as_chosen_cannot_be_called_random(capsys):
     filled_batch().to_csv(BATCH, index=False)
     label(BATCH)
@@ -101,6 +103,7 @@ def test_an_image_that_was_offered_as_chosen_cannot_be_called_random(capsys):
 
 
 @pytest.mark.parametrize("meanwhile", ["another clone", "another batch"])
+@pytest.mark.slow
 def test_whether_a_pick_was_random_travels_with_its_batch(meanwhile):
     filled_batch().to_csv(BATCH, index=False)
     label(BATCH)
@@ -128,6 +131,7 @@ def test_a_batch_follows_renamed_pictures_and_passes_over_replaced_ones(capsys):
     assert f"are gone: {replaced}." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_new_picture_under_an_answered_name_is_offered_and_both_answers_are_kept():
     id, path = "unlabelled/0.png", paths.UNLABELLED / "0.png"
     with open_session() as session:
