@@ -51,6 +51,13 @@ def main() -> None:
     parser.add_argument("-S", action="append", default=[], dest="overrides", metavar="KEY=VALUE")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="for training")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="for training")
+    parser.add_argument(
+        "--scales",
+        nargs="+",
+        type=float,
+        default=[0.7, 1, 1.4],
+        help="for training: the peers' sizes, as multiples of calitune's",
+    )
     parser.add_argument("--loops", nargs="+", type=float, default=[2, 6], help="for budget")
     parser.add_argument("--unit", type=_table, help="for budget: another table to time a loop on")
     given = parser.parse_args()
@@ -66,7 +73,8 @@ def main() -> None:
                 continue
             table = just_its_images(given.table or digits(scratch / "digits"), scratch / "images")
             unit = (given.unit or table).resolve()
-            options = Options(table, given.loops, unit, given.seeds, given.rivals, given.overrides)
+            chosen = given.seeds, given.rivals, given.scales, given.overrides
+            options = Options(table, given.loops, unit, *chosen)
             benchmark.on_table(scratch, options)
 
 

@@ -136,6 +136,7 @@ class Options:
     unit: Path  # the table on which a loop is timed
     seeds: Sequence[int]
     rivals: Sequence[str]
+    scales: Sequence[float]  # the sizes that a peer tries, as multiples of calitune's sides
     overrides: Sequence[str]  # for this checkout alone, and over a benchmark's own
 
     def project(
@@ -154,7 +155,7 @@ def last_release(folder: Path, commit: str = "fe702c3") -> Path:
     return folder / "release"
 
 
-def peer(recipe: str, table: Path, *options: object) -> tuple[dict[str, float], float]:
+def peer(recipe: str, table: Path, *options: object) -> tuple[dict, float]:
     """The figures of benchmarks/peer.py, and its wall time."""
     done = run("python", "-m", "benchmarks.peer", recipe, table, *options)
     return json.loads(done.stdout.splitlines()[-1]), done.seconds

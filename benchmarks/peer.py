@@ -5,8 +5,8 @@ frozen, and AdamW trains every layer at 5e-4, or at 5e-5 in a network without Ba
 that library's `fine_tune`. `bce` is a plain loop for labels that are joined by `|`: a new head, and
 binary cross-entropy.
 
-With `--seconds`, the size is scaled to the largest at which the epochs fit in that time, up to the
-area of 224 px. Time that is still left buys more epochs.
+With `--seconds`, the epochs are those that fit in that time. Imports and the timed step that finds
+them are not counted. A table without validation rows gives up a fifth of its training rows.
 """
 
 import argparse
@@ -29,10 +29,12 @@ from sklearn.metrics import (
     balanced_accuracy_score,
     roc_auc_score,
 )
+from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, interpolate
 
 BATCH = 32
+FROZEN_EPOCH = 0.7  # of a full one: fastai still trains the norm layers
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FLIPS = {
     "mirror": lambda x: x.flip(-1),
@@ -53,8 +55,11 @@ def read_table(table: Path) -> list[Split]:
         return [float(c in cell.split("|")) for c in classes] if multi else classes.index(cell)
 
     if not any(row["split"] == "val" for row in rows):
-        for row in [row for row in rows if row["split"] == "train"][::5]:
-            row["split"] = "val"
+        train = [row for row in rows if row["split"] == "train"]
+        strata = ["" if multi else row["label"] for row in train]
+        groups = [row.get("group", row["path"]) for row in train]
+        for index in next(StratifiedGroupKFold(5).split(train, strata, groups))[1]:
+            train[index]["split"] = "val"
     parts = [[row for row in rows if row["split"] == name] for name in ("train", "val", "test")]
     return [
         (
@@ -110,17 +115,18 @@ def read_images(files: list[Path], largest: list[int]) -> Tensor:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).to(DEVICE)
 
 
-def tuned(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+def tuned(splits: list[Split], options: argparse.Namespace) -> dict:
     x, val_x, test_x = (read_images(files, options.size) for files, _ in splits)
     y, val_y, test_y = (labels.to(DEVICE) for _, labels in splits)
     net = Network(options.backbone, options.size, int(y.max()) + 1).eval()  # freezes BatchNorm
     net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     start_head(net.head, net.embed_all(x), y, net.embed_all(val_x), val_y)
     seconds = train(net, x, y, partial(cross_entropy, label_smoothing=0.1), options)
-    return {"train_seconds": seconds} | _accuracies(net.head(net.embed_all(test_x)), test_y)
+    val, test = (net.head(net.embed_all(each)).detach() for each in (val_x, test_x))
+    return {"train_seconds": seconds, "val": _scores(val, val_y)} | _scores(test, test_y)
 
 
-def bce(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+def bce(splits: list[Split], options: argparse.Namespace) -> dict:
     (files, y), _, (test_files, test_y) = splits
     net = Network(options.backbone, options.size, y.shape[1]).train()
     net.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -140,7 +146,7 @@ def train(
     optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=0.01, fused=True)
     count = min(BATCH, len(x))
     per_epoch = len(x) // count
-    steps = options.epochs * per_epoch
+    steps = max(2, round(options.epochs * per_epoch))
     rise = max(1, steps // 10)
 
     def factor(step: int) -> float:
@@ -149,22 +155,22 @@ def train(
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     start = time.perf_counter()
-    for _ in range(options.epochs):
-        for rows in torch.randperm(len(x), device=DEVICE)[: per_epoch * count].view(-1, count):
-            batch = x[rows]
-            for flip in options.flips:
-                flipped = torch.rand(count, 1, 1, 1, device=DEVICE) < 0.5
-                batch = torch.where(flipped, FLIPS[flip](batch), batch)
-            loss = loss_of(net.head(net.embed(batch)), y[rows])
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+    orders = [torch.randperm(len(x))[: per_epoch * count] for _ in range(steps // per_epoch + 1)]
+    for rows in torch.cat(orders).to(DEVICE).view(-1, count)[:steps]:
+        batch = x[rows]
+        for flip in options.flips:
+            flipped = torch.rand(count, 1, 1, 1, device=DEVICE) < 0.5
+            batch = torch.where(flipped, FLIPS[flip](batch), batch)
+        loss = loss_of(net.head(net.embed(batch)), y[rows])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
     loss.item()  # waits for a GPU
     return time.perf_counter() - start
 
 
-def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]:
+def fastai(splits: list[Split], options: argparse.Namespace) -> dict:
     from fastai.vision import all as vision
 
     (train, y), (val, val_y), (test, test_y) = splits
@@ -180,17 +186,21 @@ def fastai(splits: list[Split], options: argparse.Namespace) -> dict[str, float]
     learner = vision.vision_learner(loaders, options.backbone)
     with learner.no_bar(), learner.no_logging():
         start = time.perf_counter()
-        learner.fine_tune(options.epochs)
+        learner.fine_tune(int(options.epochs))
         seconds = time.perf_counter() - start
-        scores, _ = learner.get_preds(dl=loaders.test_dl(test))
-    return {"train_seconds": seconds} | _accuracies(scores, test_y)
+        val_logits, logits = (
+            learner.get_preds(dl=loaders.test_dl(files), act=nn.Identity())[0].as_subclass(Tensor)
+            for files in (val, test)
+        )
+    return {"train_seconds": seconds, "val": _scores(val_logits, val_y)} | _scores(logits, test_y)
 
 
-def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
+def _scores(scores: Tensor, labels: Tensor) -> dict[str, float]:
     truth, guesses = labels.tolist(), scores.argmax(1).tolist()
     figures = {
         "accuracy": accuracy_score(truth, guesses),
         "balanced_accuracy": balanced_accuracy_score(truth, guesses),
+        "nll": cross_entropy(scores, labels).item(),
     }
     if scores.shape[1] == 2:
         rare = int(labels.float().mean() < 0.5)
@@ -200,23 +210,26 @@ def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
     return figures
 
 
-def spend(splits: list[Split], options: argparse.Namespace) -> None:
-    """Set the size and the epochs that `options.seconds` buy, from a timed training step."""
+def epochs_that_fit(splits: list[Split], options: argparse.Namespace) -> float:
+    """The epochs that `options.seconds` buy, from a timed step. fastai takes whole ones."""
     net = Network(options.backbone, options.size, 2).to(DEVICE)
-    pictures, steps = torch.zeros(8, 3, *options.size, device=DEVICE), []
-    for _ in range(3):
-        start = time.perf_counter()
+    if options.recipe != "fastai":
+        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.AdamW(net.parameters(), fused=options.recipe != "fastai")
+    for count in (2, BATCH):  # the first only warms up
+        pictures, start = torch.zeros(count, 3, *options.size, device=DEVICE), time.perf_counter()
+        net.embed_all(pictures).sum().item()
+        forward = (time.perf_counter() - start) / count
         (loss := net.embed(pictures).sum()).backward()
+        optimizer.step()
         loss.item()
-        steps.append((time.perf_counter() - start) / len(pictures))
-    # In epochs: fastai first trains with the backbone frozen, and a forward pass is a third of one.
-    counts = [len(files) for files, _ in splits]
-    extra = sum(counts) / counts[0] / 3 + (options.recipe == "fastai")
-    affordable = options.seconds / min(steps) / counts[0]
-    most = 224**2 / math.prod(options.size)
-    scale = min(most, affordable / (options.epochs + extra))
-    options.size = [max(32, 16 * round(side * scale**0.5 / 16)) for side in options.size]
-    options.epochs = max(options.epochs, int(affordable / scale - extra))
+        step = (time.perf_counter() - start) / count - forward
+    train, val, test = (len(files) for files, _ in splits)
+    epoch = step * (train - train % BATCH or train)
+    left = options.seconds - forward * (val + test)
+    if options.recipe == "fastai":  # which validates each epoch, and first trains a frozen one
+        return max(1, round(left / (epoch + forward * val) - FROZEN_EPOCH))
+    return max(0.0, round((left - forward * (train + val)) / epoch, 2))
 
 
 if __name__ == "__main__":
@@ -225,7 +238,7 @@ if __name__ == "__main__":
     parser.add_argument("table", type=Path)
     parser.add_argument("--size", type=int, nargs=2, default=[64, 64], help="height and width")
     parser.add_argument("--seconds", type=float)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=float, default=3)
     parser.add_argument("--rate", type=float, help="the peak learning rate")
     parser.add_argument("--flips", nargs="*", choices=FLIPS, default=[])
     parser.add_argument("--backbone", default="resnet18.a1_in1k", help="a model of timm")
@@ -235,5 +248,7 @@ if __name__ == "__main__":
     recipe = {"tuned": tuned, "fastai": fastai, "bce": bce}[options.recipe]
     splits = read_table(options.table)
     if options.seconds:
-        spend(splits, options)
-    print(json.dumps(recipe(splits, options) | {"size": options.size, "epochs": options.epochs}))
+        options.epochs = epochs_that_fit(splits, options)
+    start = time.perf_counter()
+    figures = recipe(splits, options) | {"size": options.size, "epochs": options.epochs}
+    print(json.dumps(figures | {"seconds": time.perf_counter() - start}))

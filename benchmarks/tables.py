@@ -1,24 +1,26 @@
 """The data sets that benchmarks run on, each as a path,label,split table."""
 
 import shutil
+from os.path import commonpath
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from benchmarks.harness import read_rows, write_rows
+from benchmarks.harness import write_rows
 from calitune.dataset.public import write_digits
 
 
 def just_its_images(table: Path, folder: Path) -> Path:
     """Copy the table and only its images, since DVC hashes a whole folder and the peer does not."""
-    rows = []
-    for number, row in enumerate(read_rows(table)):
-        source = table.parent / row["path"]
-        name = Path(str(number % 10), f"{number}{source.suffix}")
-        (folder / name.parent).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, folder / name)
-        rows.append((name.as_posix(), row["label"], row["split"]))
-    write_rows(folder / "table.csv", rows)
+    rows = pd.read_csv(table, dtype=str, keep_default_na=False)
+    files = [(table.parent / path).resolve() for path in rows["path"]]
+    top = commonpath(file.parent for file in files)
+    rows["path"] = [Path("images", file.relative_to(top)).as_posix() for file in files]
+    for file, name in zip(files, rows["path"], strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+    rows.to_csv(folder / "table.csv", index=False)
     return folder / "table.csv"
 
 

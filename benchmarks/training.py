@@ -1,7 +1,8 @@
 """The table of results: calitune beside a fixed baseline, an expert's own script and fastai.
 
 calitune's seconds are those of a whole `dvc repro`. The script and fastai get as many seconds,
-which they spend on size first. They also get the same weights, and calitune's shape and flips.
+at each of several sizes, and keep the size that does best on their validation rows. The search is
+not counted. They also get the same weights, and calitune's shape and flips.
 """
 
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ FORMATS = {
     "seconds": ".0f",
     "the defaults' time, of this": ".2f",
 }
+STRIDE = 32  # a backbone would drop the pixels beyond a multiple of this
+GRACE = 1.5  # times the seconds given, which a peer may take since an epoch cannot be cut
 
 Figures = dict[str, float]  # by the keys of FORMATS
 
@@ -116,13 +119,24 @@ class Contest:
         card = self._card()
         backbone, flips = card["backbone"], card["training"].get("flips", ["mirror"])
         same = ["--backbone", backbone["name"].removeprefix("timm:"), "--seconds", self.seconds[0]]
-        same += ["--size", *Shape.of(backbone["size"])]
-        table = self.options.table
-        scores, seconds = peer(recipe, table, *same, "--seed", self.seed, "--flips", *flips)
+        same += ["--seed", self.seed, "--flips", *flips]
+        trials = []
+        for scale in self.options.scales:
+            size = [STRIDE * round(scale * side / STRIDE) for side in Shape.of(backbone["size"])]
+            trials.append(peer(recipe, self.options.table, *same, "--size", *size)[0])
+            print(f"    {recipe}: {trials[-1]}", flush=True)
+        in_time = [each for each in trials if each["seconds"] <= GRACE * self.seconds[0]]
+        scores = max(in_time or trials, key=_on_validation)
         return {
             "accuracy": scores["accuracy"],
             "balanced accuracy": scores["balanced_accuracy"],
             "AUROC": scores.get("auroc", nan),
             "average precision": scores.get("average_precision", nan),
-            "seconds": seconds,
+            "seconds": scores["seconds"],
         }
+
+
+def _on_validation(trial: dict) -> tuple[float, float]:
+    """A trial's rank: by average precision for two classes, or else by accuracy, then by NLL."""
+    val = trial["val"]
+    return val.get("average_precision", val["accuracy"]), -val["nll"]
