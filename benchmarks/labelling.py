@@ -69,9 +69,12 @@ def _without_labels(table: Path, folder: Path) -> dict[str, str]:
     """Copy the images that are not held out, and return their labels by file name."""
     folder.mkdir(parents=True)
     rows = [row for row in read_rows(table) if row["split"] != "test"]
-    for row in rows:
-        shutil.copy(table.parent / row["path"], folder)
-    return {Path(row["path"]).name: row["label"] for row in rows}
+    labels = {}
+    for number, row in enumerate(rows):  # a file's own name may give its class away, or recur
+        name = f"{number}{Path(row['path']).suffix}"
+        shutil.copy(table.parent / row["path"], folder / name)
+        labels[name] = row["label"]
+    return labels
 
 
 def _picked(images: Images, truth: dict[str, str], draw: int) -> Iterator[dict[str, object]]:

@@ -214,7 +214,7 @@ def epochs_that_fit(splits: list[Split], options: argparse.Namespace) -> float:
     """The epochs that `options.seconds` buy, from a timed step. fastai takes whole ones."""
     net = Network(options.backbone, options.size, 2).to(DEVICE)
     if options.recipe != "fastai":
-        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        net.to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(net.parameters(), fused=options.recipe != "fastai")
     for count in (2, BATCH):  # the first only warms up
         pictures, start = torch.zeros(count, 3, *options.size, device=DEVICE), time.perf_counter()
