@@ -12,8 +12,8 @@ from benchmarks.harness import REPOSITORY, Project, fastest, last_release, show
 from benchmarks.tables import simulated
 from calitune.core import paths
 from calitune.core.cache import Cache
+from calitune.core.digests import content_of
 from calitune.core.outputs import Outputs
-from calitune.core.split import content_of
 from calitune.network.params import DEFAULT_BACKBONE
 
 

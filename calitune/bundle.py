@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from calitune.core import progress
 from calitune.core.card import CARD, WEIGHTS, Card
 from calitune.core.dataset import Preprocessing
+from calitune.core.digests import SHORT_DIGITS, short_digests
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic, sha256
 from calitune.core.records import Record, Settings, Versioned
@@ -32,7 +33,6 @@ Method = Literal["labelled", "unlabelled", "prevalence"]
 
 INDEX = "bundle.json"
 STATISTICS = "familiarity.safetensors"
-SEEN_DIGITS = 13  # so that none of 100,000 new pictures is likely to match one of 100,000
 LIBRARIES = ("torch", "timm", "pillow")
 
 
@@ -89,13 +89,12 @@ class Bundle(Versioned):
         return self.replace(id=f"{trained}+{digest[:6]}" if trained else f"m{digest[:12]}")
 
     def having_seen(self, digests: Iterable[str]) -> "Bundle":
-        short = {digest[:SEEN_DIGITS] for digest in digests}
-        return self.replace(seen=" ".join(sorted(short.union(self.seen.split()))))
+        return self.replace(seen=" ".join(sorted({*short_digests(digests), *self.seen.split()})))
 
     def has_seen(self) -> Callable[[str], bool]:
         """A test of whether a picture's digest is one of `seen`."""
         seen = set(self.seen.split())
-        return lambda digest: digest[:SEEN_DIGITS] in seen
+        return lambda digest: digest[:SHORT_DIGITS] in seen
 
     def is_unfamiliar(self, novelty: Novelty[Array]) -> Array:
         """(N,) whether each image is referred as unlike the training images."""

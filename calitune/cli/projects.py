@@ -27,7 +27,7 @@ def init(
 ) -> None:
     """Make a git and DVC project for your own images."""
     started = time.perf_counter()
-    from calitune.project import git
+    from calitune.core import git
     from calitune.project.init import create_project
 
     for note in create_project(folder, data, table, overrides or [], unlabelled):

@@ -12,7 +12,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,6 @@ NO_FOLD = -1
 
 IMAGES = "images.npy"
 ROWS = "rows.npz"
-CONTENT_DIGITS, SHORT_DIGITS = 32, 13  # hexadecimal
 
 # Each is (height, width, 3) uint8. Prepared ones are views of a mapped file, read only when used.
 Pictures = Sequence[np.ndarray] | np.ndarray
@@ -79,19 +78,6 @@ class Labelled:
             if name.startswith(SUBGROUP):
                 arrays[name] = self.rows[name].to_numpy(str)
         return arrays
-
-
-def content_of(image: bytes | np.ndarray) -> str:
-    """A digest of a file's bytes, or of an array's shape and values."""
-    if isinstance(image, np.ndarray):
-        values = image.astype(image.dtype.newbyteorder("<"), copy=False)
-        image = f"{values.dtype.str} {values.shape}".encode() + values.tobytes()
-    return hashlib.sha256(image).hexdigest()[:CONTENT_DIGITS]
-
-
-def short_digests(contents: Iterable[str]) -> list[str]:
-    """So short that they take little room, and yet 100,000 new pictures match none of 100,000."""
-    return [content[:SHORT_DIGITS] for content in contents]
 
 
 def digest_of(labelled: Labelled, classes: Sequence[str]) -> str:

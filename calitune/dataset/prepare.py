@@ -24,13 +24,14 @@ from calitune.dataset.classes import (
     unknown_to_model,
     within,
 )
-from calitune.dataset.corrections import Corrections, CorrectionsReader, misspellings
+from calitune.dataset.corrections import Corrections, CorrectionsReader
 from calitune.dataset.decoding import Decoded, decode, refuse_unreadable
 from calitune.dataset.entries import Entry, Listing, by_key, labels_among, of_split
 from calitune.dataset.facts import FolderIsNoClass, SeenImages, TooFewGroups
 from calitune.dataset.findings import check_images, check_pictures
 from calitune.dataset.folds import assign_folds
 from calitune.dataset.held_out import moved_since_last_run
+from calitune.dataset.misspellings import misspellings
 from calitune.dataset.names import check_names
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache

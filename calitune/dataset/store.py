@@ -17,10 +17,11 @@ from PIL import Image
 
 from calitune.core import progress
 from calitune.core.dataset import Preprocessing
+from calitune.core.digests import CONTENT_DIGITS, content_of
 from calitune.core.errors import CalituneError
 from calitune.core.files import atomic, sha256
 from calitune.core.shape import Shape
-from calitune.core.split import CONTENT_DIGITS, IMAGES, ROWS, SUBGROUP, Split, content_of
+from calitune.core.split import IMAGES, ROWS, SUBGROUP, Split
 from calitune.dataset.entries import Entry, Skipped, by_key
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.dataset.pixels.formats import Source

@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from calitune.core.digests import short_digests
 from calitune.core.outputs import Outputs
-from calitune.core.split import Split, short_digests
+from calitune.core.split import Split
 from calitune.core.tables import from_spreadsheet
 from calitune.core.task import JOINER, Task
 from calitune.decisions.stored import Calibration

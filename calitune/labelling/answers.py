@@ -24,9 +24,9 @@ from calitune.dataset.corrections import (
     SUSPECT,
     Corrections,
     CorrectionsReader,
-    misspellings,
 )
 from calitune.dataset.entries import Listing
+from calitune.dataset.misspellings import misspellings
 from calitune.dataset.params import DataParams
 from calitune.dataset.pixels.cache import DecodedCache
 from calitune.labelling.memory import recall, remember

@@ -14,8 +14,9 @@ from pydantic import BaseModel
 from calitune.core import paths
 from calitune.core.errors import CalituneError
 from calitune.core.task import JOINER
-from calitune.dataset.corrections import CANNOT_TELL, LEAVE_OUT, misspellings
+from calitune.dataset.corrections import CANNOT_TELL, LEAVE_OUT
 from calitune.dataset.entries import by_key
+from calitune.dataset.misspellings import misspellings
 from calitune.dataset.tasks import NO_LABEL
 from calitune.labelling.keys import assign_keys
 from calitune.labelling.memory import recall, remember

@@ -2,14 +2,13 @@
 
 import hashlib
 import secrets
-import subprocess
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from calitune.core import paths
+from calitune.core import git, paths
 from calitune.core.files import read_json, write_json
 
 OPEN = paths.LABELLING / "open"  # a file for each batch that someone is working on
@@ -31,10 +30,8 @@ def remember(name: str, value: Any) -> None:
 def clone_seed() -> int:
     """0 where the project began, so that its batches repeat; in a git clone, a random number."""
     if (seed := recall("clone", None)) is None:
-        seed = 0
-        with suppress(OSError):  # no git
-            moves = subprocess.run(["git", "reflog", "--format=%gs"], capture_output=True).stdout
-            seed = secrets.randbits(32) if b"\nclone: " in b"\n" + moves else 0
+        moves = git.ask(Path(), "reflog", "--format=%gs").splitlines()
+        seed = secrets.randbits(32) if any(move.startswith("clone: ") for move in moves) else 0
         remember("clone", seed)
     return int(seed)
 

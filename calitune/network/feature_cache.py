@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from calitune.core.cache import Cache
+from calitune.core.digests import content_of
 from calitune.core.fingerprints import code_digest
 from calitune.core.outputs import Outputs
 from calitune.core.progress import Stopwatch
 from calitune.core.shape import Shape
-from calitune.core.split import Pictures, Split, content_of
+from calitune.core.split import Pictures, Split
 from calitune.network.classifier import Classifier
 from calitune.network.inference import (
     batch_size,

@@ -5,29 +5,28 @@ No model or figure depends on it.
 
 import csv
 import io
-import subprocess
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from calitune.core import paths
+from calitune.core import git, paths
 from calitune.core.dataset import SPLITS
+from calitune.core.digests import short_digests
 from calitune.core.errors import abridge
-from calitune.core.split import short_digests
 from calitune.core.workspace import Workspace
 
 
 def missing_images(workspace: Workspace) -> str:
     """A line on the labelled pictures that the last commit, or either side of a merge, had."""
-    if not workspace.is_project:
+    if not last_commit(workspace):
         return ""
     splits = [workspace.split(name) for name in SPLITS]
     present = {digest for split in splits for digest in short_digests(split.rows["content"])}
-    is_merge = _git(workspace.original, "rev-parse", "--verify", "--quiet", "HEAD^2")
+    is_merge = git.ask(workspace.original, "rev-parse", "--verify", "--quiet", "HEAD^2")
     for revision in ("MERGE_HEAD", *(("HEAD^2", "HEAD^1") if is_merge else ()), "HEAD"):
-        text = _git(workspace.original, "show", f"{revision}:./{paths.IMAGES.as_posix()}")
-        rows = csv.DictReader(io.StringIO(text.lstrip("\ufeff")))
+        text = git.committed(workspace.original, paths.IMAGES.as_posix(), revision)
+        rows = csv.DictReader(io.StringIO(text))
         gone = Counter(row["label"] for row in rows if row.get("picture") not in present)
         if gone:
             ids = {id for split in splits for id in split.ids}
@@ -45,17 +44,7 @@ def missing_images(workspace: Workspace) -> str:
 
 def last_commit(workspace: Workspace) -> str:
     """The commit that a project's run starts from; "" where there is none."""
-    return (
-        _git(Path(), "rev-parse", "--short", "--verify", "--quiet", "HEAD").strip()
-        * workspace.is_project
-    )
-
-
-def _git(folder: Path, *arguments: str) -> str:
-    with suppress(OSError):  # a script may be run without git
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=False)
-        return done.stdout.decode(errors="replace")
-    return ""
+    return git.ask(Path(), "rev-parse", "--short", "HEAD").strip() if workspace.is_project else ""
 
 
 def _committed_ids(folder: Path, revision: str) -> Iterable[str]:
@@ -65,7 +54,7 @@ def _committed_ids(folder: Path, revision: str) -> Iterable[str]:
 
     # DVC turns to the default remote for what its cache lacks, so that becomes a local folder.
     offline = {"core": {"remote": "offline"}, "remote": {"offline": {"url": str(folder.resolve())}}}
-    commit = _git(folder, "rev-parse", revision).strip()
+    commit = git.ask(folder, "rev-parse", revision).strip()
     with suppress(DvcException, OSError, ValueError):
         text = dvc.api.read(
             paths.MANIFEST.as_posix(),

@@ -12,12 +12,13 @@ from typing import Literal
 import numpy as np
 
 from calitune.core import paths, progress
+from calitune.core.digests import content_of
 from calitune.core.files import atomic, reading
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Fold, Pool
 from calitune.core.progress import Stopwatch
 from calitune.core.records import write
-from calitune.core.split import Split, content_of
+from calitune.core.split import Split
 from calitune.core.task import UNKNOWN, Task
 from calitune.core.workspace import Workspace
 from calitune.network.feature_cache import frozen_features

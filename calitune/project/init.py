@@ -9,13 +9,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from calitune.core import paths
+from calitune.core import git, paths
 from calitune.core.errors import CalituneError
 from calitune.core.files import write_text
 from calitune.core.params import with_values
 from calitune.dataset.sources.suggest import suggest_options
 from calitune.pipeline.params import REMOTE, Params, apply_overrides, parse_params
-from calitune.project import git, pin, round_trip, settings, template
+from calitune.project import pin, round_trip, settings, template
 from calitune.project.defaults import choose_backbone, choose_size
 from calitune.project.settings import GITIGNORE
 from calitune.reporting.findings import message_of

@@ -17,7 +17,7 @@ from dvc.api import DVCFileSystem
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
-from calitune.core import paths
+from calitune.core import git, paths
 from calitune.core.callers import Caller
 from calitune.core.card import Cost
 from calitune.core.errors import CalituneError, reason
@@ -30,7 +30,6 @@ from calitune.evaluation import ranking
 from calitune.evaluation.stored import ShippedFigures, Training
 from calitune.migrations import bundles, runs
 from calitune.pipeline.params import read_yaml
-from calitune.project import git
 
 BASELINE = "HEAD"
 WORKSPACE = "workspace"

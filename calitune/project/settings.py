@@ -10,9 +10,9 @@ from pathlib import Path
 
 from configobj import ConfigObj, ConfigObjError
 
+from calitune.core import git
 from calitune.core.errors import CalituneError
 from calitune.dataset.pixels.formats import SUFFIXES
-from calitune.project import git
 
 GITIGNORE = ".gitignore"
 OUTPUT_FOLDERS = ("data/prepared", "data/features", "data/logits", "data/audit", "models")

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from calitune.core import paths
+from calitune.core import git, paths
 from calitune.core.errors import CalituneError, abridge
 from calitune.core.files import write_text
 from calitune.core.fingerprints import text_digest
 from calitune.migrations import projects as released
 from calitune.migrations.projects import RECORD
 from calitune.pipeline.params import own_sections, parse_params
-from calitune.project import git, parameters, pin, round_trip, settings, template
+from calitune.project import parameters, pin, round_trip, settings, template
 from calitune.project.pin import VERSION_PIN
 from calitune.project.stages import replace_stages, without_retired_stages
 from calitune.project.template import LOCK, PARAMS, PIPELINE

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from calitune.core.errors import CalituneError
-from calitune.dataset.corrections import misspellings
+from calitune.dataset.misspellings import misspellings
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from PIL import Image
 from sklearn.datasets import make_blobs
 
 import calitune
+from calitune.core.digests import content_of
 from calitune.core.errors import CalituneError
 from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
-from calitune.core.split import Split, content_of, numbered_rows
+from calitune.core.split import Split, numbered_rows
 from calitune.core.task import UNKNOWN, SingleLabel
 from calitune.core.workspace import Workspace
 from calitune.finetune import loop

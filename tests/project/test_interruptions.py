@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from calitune import CalituneError
+from calitune.core import git
 from calitune.core.fingerprints import text_digest
-from calitune.project import git, init, pin, upgrade
+from calitune.project import init, pin, upgrade
 from calitune.project.init import create_project
 from calitune.project.upgrade import upgrade_project
 

@@ -6,6 +6,7 @@ The digest tells one picture from all others. The sketch is a tiny version, for 
 import numpy as np
 from PIL import Image
 
+from calitune.core.digests import content_of
 from calitune.dataset.pixels.formats import Source, opened
 from calitune.dataset.pixels.raster import Raster
 
@@ -39,8 +40,6 @@ def unpack_sketches(sketches: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _digest(content: bytes | np.ndarray) -> str:
-    from calitune.core.split import content_of  # it loads pandas, which the small install lacks
-
     return PREFIX + content_of(content)
 
 

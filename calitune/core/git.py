@@ -1,8 +1,9 @@
-"""The few things that `init` and `upgrade` ask of git."""
+"""The few things that calitune asks of git."""
 
 import os
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from calitune.core.errors import CalituneError
@@ -14,6 +15,13 @@ def run(folder: Path, *command: str) -> str:
         complaint = os.fsdecode(done.stderr or done.stdout).strip()
         raise CalituneError(f"`{' '.join(command)}` failed:\n{complaint}")
     return os.fsdecode(done.stdout)
+
+
+def ask(folder: Path, *arguments: str) -> str:
+    """What git prints, or "" if it fails or is not installed."""
+    with suppress(OSError, CalituneError):
+        return run(folder, "git", *arguments)
+    return ""
 
 
 def succeeds(folder: Path, *command: str) -> bool:
@@ -61,9 +69,9 @@ def working(folder: Path, name: str) -> str:
         raise CalituneError(f"{folder / name} is not UTF-8. Save it so, and try again.") from None
 
 
-def committed(folder: Path, name: str) -> str:
-    """A file's text in the last commit, or "" if that lacks it."""
-    command = ("git", "cat-file", "blob", f"HEAD:./{name}")
+def committed(folder: Path, name: str, revision: str = "HEAD") -> str:
+    """A file's text in a commit, or "" if that lacks it."""
+    command = ("git", "cat-file", "blob", f"{revision}:./{name}")
     content = subprocess.run(command, cwd=folder, capture_output=True).stdout
     return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
