@@ -39,12 +39,28 @@ class Forecasts:
     def _perfect(self) -> np.ndarray:
         return perfect_eces(self.probability, self._bin)
 
+    @cached_property
+    def _noise(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each forecast's gap less its bin's mean gap, and the (groups, bins) sums of those."""
+        used = (np.cumsum(np.bincount(self._bin) > 0) - 1)[self._bin]  # numbered without gaps
+        gaps = self.probability - self.came_true
+        noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
+        group = proportions.numbered(self.groups, len(gaps))
+        sums = np.zeros((group.max() + 1, used.max() + 1))
+        np.add.at(sums, (group, used), noise)
+        return noise, sums
+
     def ece(self) -> float:
         return ece(self.probability, self.came_true, self._bin)
 
     def ece_floor(self) -> Estimate:
-        """The mean ECE of a perfectly calibrated model on so many rows."""
-        return Estimate(value=self._perfect.mean(), interval=None)
+        """The mean ECE of a perfectly calibrated model on so many rows, in such groups.
+
+        A group's mistakes come together, which widens each bin's gap by the design effect's root.
+        """
+        alone, together = (float(np.square(each).sum()) for each in self._noise)
+        design_effect = max(together / alone, 1) if alone else 1
+        return Estimate(value=self._perfect.mean() * design_effect**0.5, interval=None)
 
     def ece_equal_mass(self) -> Estimate:
         bin_ = equal_mass_bins(self.probability, self.settings.bins)
@@ -57,12 +73,8 @@ class Forecasts:
         end subtracts that. Noise can lower ECE only about as far as it can move the accuracy.
         """
         bootstrap = Bootstrap(self.groups, len(self.probability), self.settings.resamples)
-        used = (np.cumsum(np.bincount(self._bin) > 0) - 1)[self._bin]  # numbered without gaps
-        gaps = self.probability - self.came_true
-        noise = gaps - (np.bincount(used, gaps) / np.bincount(used))[used]
-        by_unit = np.zeros((bootstrap.units, used.max() + 1))
-        np.add.at(by_unit, (bootstrap.group, used), noise)
-        resampled = np.abs(bootstrap.sums(by_unit)[0]).sum(axis=1) / len(gaps)
+        noise, by_unit = self._noise
+        resampled = np.abs(bootstrap.sums(by_unit)[0]).sum(axis=1) / len(noise)
         # Resamples allow for groups; a perfect model's draws, for noise in nearly empty bins.
         draws = resampled, self._perfect
         inflation = max(np.quantile(each, 1 - bootstrap.tail()) for each in draws)

@@ -41,6 +41,22 @@ def test_the_ece_floor_is_what_calibrated_models_show():
     assert np.mean([forecasts.perfect_eces(*each) for each in bins]) == pytest.approx(measured, 0.1)
 
 
+def perfect_model_on_groups(seed, correlation, subjects=110, views=6):
+    """A subject's views share this much of their confidence and of their luck."""
+    rng, groups = np.random.default_rng(seed), np.arange(subjects).repeat(views)
+    shared, own = rng.normal(size=(2, subjects))[:, groups], rng.normal(size=(2, len(groups)))
+    ease, luck = norm.cdf(correlation**0.5 * shared + (1 - correlation) ** 0.5 * own)
+    confidence = 1 - ease**2 / 2
+    return forecasts.Forecasts(confidence, luck < confidence, luck < confidence, groups, QUICK)
+
+
+@pytest.mark.parametrize("correlation", [0, 0.9, 1])
+def test_the_ece_floor_is_what_calibrated_models_show_on_groups(correlation):
+    models = [perfect_model_on_groups(seed, correlation) for seed in range(200)]
+    floor = np.mean([model.ece_floor().value for model in models[:20]])
+    assert floor == pytest.approx(np.mean([model.ece() for model in models]), rel=0.1)
+
+
 def test_the_ece_interval_tells_a_bad_model_from_a_perfect_one():
     split = softmax_model(0, 2000, scale=3)
     intervals = assess(fitted(split), split, None, QUICK).val.intervals
