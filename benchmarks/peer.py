@@ -215,15 +215,19 @@ def epochs_that_fit(splits: list[Split], options: argparse.Namespace) -> float:
     net = Network(options.backbone, options.size, 2).to(DEVICE)
     if options.recipe != "fastai":
         net.to(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(net.parameters(), fused=options.recipe != "fastai")
-    for count in (2, BATCH):  # the first only warms up
-        pictures, start = torch.zeros(count, 3, *options.size, device=DEVICE), time.perf_counter()
+    optimizer = torch.optim.AdamW(net.parameters(), 0, fused=options.recipe != "fastai")
+    pictures = 255 * torch.rand(BATCH, 3, *options.size, device=DEVICE)
+    forward = step = math.inf
+    for _ in range(3):  # the first is slower, since it allocates
+        start = time.perf_counter()
         net.embed_all(pictures).sum().item()
-        forward = (time.perf_counter() - start) / count
-        (loss := net.embed(pictures).sum()).backward()
+        between = time.perf_counter()
+        (loss := net.embed(pictures).mean()).backward()
         optimizer.step()
+        optimizer.zero_grad()
         loss.item()
-        step = (time.perf_counter() - start) / count - forward
+        forward = min(forward, (between - start) / BATCH)
+        step = min(step, (time.perf_counter() - between) / BATCH)
     train, val, test = (len(files) for files, _ in splits)
     epoch = step * (train - train % BATCH or train)
     left = options.seconds - forward * (val + test)
