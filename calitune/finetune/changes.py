@@ -19,7 +19,8 @@ from calitune.probe.probe import Trained
 
 def measure_changes(probe: Classifier, tuned: Trained, pool: Pool) -> Changes:
     recipe = Recipe.model_validate(tuned.model.card.training)
-    defaults = FinetuneParams(optimizer=recipe.optimizer)
+    # The default learning rate depends on these, which are no faults in themselves.
+    defaults = FinetuneParams(**recipe.model_dump(include={"optimizer", "epochs", "batch_size"}))
     default_recipe = resolve(defaults, probe, len(pool.training), [], pool.is_cross_validated)
     return Changes(
         stages=list(_stage_changes(probe, tuned.model, recipe)),

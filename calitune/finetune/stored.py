@@ -23,6 +23,6 @@ class BatchLosses(Record):
 
 class Changes(Versioned):
     stages: list[StageChange] = Field(default=[])
-    default_recipe: Settings = Field(default={})  # what every `auto` would have become
+    default_recipe: Settings = Field(default={})  # the defaults, for a run of this length
     has_batchnorm: bool = True  # the backbone, as it was pretrained
     batch_losses: BatchLosses | None = None  # where training updated the statistics
