@@ -52,7 +52,7 @@ finetune:
   warmup: 0.1              # proportion of the steps over which the learning rate rises
   batch_size: auto         # images per step, over all processes
   clip_gradients: true     # scale each step's gradient down to a norm of 1
-  label_smoothing: 0.1     # proportion of each label spread over all classes
+  label_smoothing: auto    # proportion of each label spread over all classes
   head: linear             # linear, or mlp for a hidden layer with dropout
   head_init: probe         # start the head from the probe's, or at random
   head_width: 512          # hidden units of the mlp head

@@ -20,7 +20,7 @@ class FinetuneParams(Section):
     warmup: ProportionOrZero = 0.1
     batch_size: Annotated[int, Field(ge=1)] | Auto = or_auto("a whole number from 1")
     clip_gradients: Switch = True
-    label_smoothing: ProportionOrZero = 0.1
+    label_smoothing: ProportionOrZero | Auto = or_auto("a number from 0 to below 1")
     head: Literal["linear", "mlp"] = "linear"
     head_init: Literal["probe", "random"] = "probe"
     head_width: int = Field(

@@ -32,6 +32,7 @@ class Recipe(FinetuneParams):
     bn_policy: Literal["train", "frozen_stats", "frozen", "groupnorm"]
     weight_decay: float
     batch_size: int
+    label_smoothing: float
     shift: float
     precision: Literal["float32", "bfloat16"]
     flips: list[str]  # type: ignore[assignment]
@@ -82,8 +83,12 @@ def resolve(
     choose("bn_policy", batchnorm.automatic_policy(pretrained, images))
     choose("batch_size", 32 if few_images else 64)
     epochs = _epochs(model, images, values["batch_size"], cross_validated)
-    # Only from many labels does a long fine-tune improve on such a probe.
-    choose("epochs", max(1, epochs // 4) if little_to_gain and cross_validated else epochs)
+    # Only from many labels does a long fine-tune improve on such a probe. Smoothed labels first
+    # pull the model away from its right answers, and a short run does not recover from that.
+    starts_well = little_to_gain and pretrained and params.head_init == "probe"
+    is_short = starts_well and cross_validated and params.label_smoothing in ("auto", 0)
+    choose("epochs", max(1, epochs // 4) if is_short else epochs)
+    choose("label_smoothing", 0.0 if is_short and values["epochs"] < epochs else 0.1)
     choose("lr_scheme", family_of(model).lr_scheme)
     choose("decay", _decay(model, values["lr_scheme"]))
     steps = values["epochs"] * images / values["batch_size"]

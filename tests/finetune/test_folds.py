@@ -13,6 +13,7 @@ from calitune.core.outputs import Outputs
 from calitune.core.pool import Pool
 from calitune.core.split import numbered_rows
 from calitune.core.task import SingleLabel
+from calitune.finetune.changes import measure_changes
 from calitune.finetune.loop import train
 from calitune.finetune.params import FinetuneParams
 from calitune.finetune.recipe import resolve
@@ -140,6 +141,33 @@ def test_auto_is_short_only_where_the_probe_is_shown_to_find_every_class(
         replace(folded_probe, val=val), folded_pool, FinetuneParams(flips="none")
     )
     assert (recipe.epochs, recipe.freeze_stages) == (3 if is_short else 14, 0)
+    assert recipe.label_smoothing == (0 if is_short else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("given", "epochs", "smoothing"),
+    [
+        ({"label_smoothing": 0.1}, 14, 0.1),
+        ({"label_smoothing": 0}, 3, 0),
+        ({"head_init": "random"}, 14, 0.1),
+        ({"epochs": 2}, 2, 0),
+        ({"epochs": 20}, 20, 0.1),
+    ],
+)
+def test_auto_never_pairs_a_short_run_from_a_good_probe_with_smoothed_labels(
+    folded_probe, given, epochs, smoothing
+):
+    recipe = resolve(FinetuneParams(**given), folded_probe.model, 120, [], True, True)
+    assert (recipe.epochs, recipe.label_smoothing) == (epochs, smoothing)
+
+
+def test_the_diagnosis_takes_a_short_runs_lower_learning_rate_for_the_default(
+    folded_probe, folded_pool
+):
+    recipe = resolve(FinetuneParams(), folded_probe.model, 120, [], True, little_to_gain=True)
+    tuned = finetune(folded_probe, folded_pool, recipe, seed=0)
+    default = measure_changes(folded_probe.model, tuned, folded_pool).default_recipe
+    assert default["base_lr"] == recipe.base_lr
 
 
 def test_runs_that_freeze_differently_do_not_tie_on_validation(_tiny, digits):
