@@ -24,7 +24,7 @@ from calitune.pipeline.stage import main_of, stage_names
 from calitune.prediction.predictor import load_engine
 from calitune.prediction.server.app import create_app
 from calitune.prediction.server.limits import Limits
-from tests.prediction.test_server import running
+from tests.prediction.server.clients import running
 
 OWN, SEEN = Shape(60, 24), Shape(80, 32)
 TINY = {"model.backbone": "timm:test_resnet", "model.weights": "random", "data.unlabelled": None}
