@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 from calitune.core.pool import Pool
 from calitune.core.workspace import Workspace
 from calitune.finetune.loop import starting_model
-from calitune.finetune.recipe import describe, resolve
+from calitune.finetune.recipe import describe
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier, Part
 from calitune.network.norms import BatchNorm
 from calitune.pipeline.params import Params
-from calitune.probe.probe import train_probe
+from calitune.planning.preview import preview
 from calitune.reporting.terminal import draw_table
 
 
@@ -121,19 +121,13 @@ def _mode(layer: nn.Module) -> str | None:
 
 def first_step(params: Params, workspace: Workspace) -> tuple[Trainer, str]:
     """The trainer as it is before the first step, and a note of what each `auto` became."""
-    pool = workspace.pool()
-    model = Classifier.create(params.model, workspace.dataset(), params.seed).place()
-    stages, pooling = params.model.features, params.model.pooling
-    if "auto" in (stages, pooling):  # they set the head's size, and only a probe can settle them
-        model = train_probe(model, pool.cut_down(), stages, pooling=pooling).model
-    else:
-        model = model.rebuilt(features=stages, pooling=pooling)
-    # Neither the head's values nor the flips change what trains.
-    settings = params.finetune.model_copy(update={"head_init": "random", "flips": "none"})
-    images = len(pool.training)
-    recipe = resolve(settings, model, images, [], pool.is_cross_validated)
+    settings = params.finetune.model_copy(update={"flips": "none"})  # they cost passes to choose
+    start = preview(params.model_copy(update={"finetune": settings}), workspace)
+    model, recipe, images = start.probe, start.recipe, len(workspace.pool().training)
     few = Pool.of(workspace.split("train").sample(16), workspace.split("val"))
-    trainer = Trainer(starting_model(model, recipe, few), recipe)
+    # The head's values do not change what trains, so it is not solved again.
+    unsolved = recipe.model_copy(update={"head_init": "random"})
+    trainer = Trainer(starting_model(model, unsolved, few), recipe)
     trainer.open_stages(recipe.stages_at(0, images, len(trainer.stages)))
     read = "every backbone stage" if model.card.features == "all" else "the last backbone stage"
     notes = f"The head reads {model.width:,} features, of {read}."

@@ -11,16 +11,15 @@ from calitune.core import progress
 from calitune.core.pool import Pool
 from calitune.core.split import Split
 from calitune.core.workspace import Workspace
-from calitune.finetune.flips import safe_flips
 from calitune.finetune.learning_rates import peak_learning_rates
 from calitune.finetune.loop import batches, starting_model
-from calitune.finetune.recipe import Recipe, resolve
+from calitune.finetune.recipe import Recipe
 from calitune.finetune.trainer import Trainer
 from calitune.network.classifier import Classifier
 from calitune.network.device import seeded, with_gradients
 from calitune.network.inference import logits_of
 from calitune.pipeline.params import Params
-from calitune.probe.probe import train_probe
+from calitune.planning.preview import preview
 
 LEARNING_RATES = np.logspace(-6, 1, 29)  # one step at each, four per factor of ten
 VALIDATION_IMAGES = 64
@@ -36,14 +35,8 @@ class StageRange:
 
 
 def project_ranges(params: Params, workspace: Workspace) -> list[StageRange]:
-    """Run the test from a rough probe on a subsample, with the full data's recipe."""
-    pool = workspace.pool()
-    quick = pool.cut_down()
-    blank = Classifier.create(params.model, workspace.dataset(), params.seed).place()
-    probe = train_probe(blank, quick, params.model.features, pooling=params.model.pooling)
-    images, flips = len(pool.training), safe_flips(probe, quick)
-    recipe = resolve(params.finetune, probe.model, images, flips, pool.is_cross_validated)
-    return find_ranges(probe.model, recipe, quick, params.seed)
+    start = preview(params, workspace)
+    return find_ranges(start.probe, start.recipe, start.pool.cut_down(), params.seed)
 
 
 @with_gradients()
