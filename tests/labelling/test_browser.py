@@ -309,6 +309,30 @@ def test_many_classes_are_found_by_name_and_leave_the_preview_its_size(start, vi
     assert settled(page) == known | {first: "kind 25"}
 
 
+@pytest.mark.parametrize("way_out", ["Enter", "Escape", "#finder-cancel", "beside"])
+def test_the_finder_gives_up_the_keyboard_as_it_closes(start, visit, way_out):
+    """A browser moves the focus only with its next frame, and a key can come before that."""
+    answer_in_file(range(3))
+    page = visit(start())
+    page.evaluate(
+        """() => {
+            const finder = document.querySelector("#finder");
+            const look = () => (window.hadFocus = finder.contains(document.activeElement));
+            new MutationObserver(look).observe(finder, { attributeFilter: ["open"] });
+        }"""
+    )
+    press(page, "+", "x")
+    assert page.evaluate("window.hadFocus") is True
+    if way_out == "beside":
+        page.mouse.click(300, 300)
+    elif way_out.startswith("#"):
+        page.click(way_out)
+    else:
+        press(page, way_out)
+    expect(page.locator("#finder")).to_be_hidden()
+    assert page.evaluate("window.hadFocus") is False
+
+
 def test_suspects_are_kept_left_out_or_corrected_and_a_doubt_erases_nothing(start, visit):
     answer_in_file(range(5), lambda name: f"kind {Path(name).stem}")
     paths.SUSPECTS.parent.mkdir()

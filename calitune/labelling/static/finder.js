@@ -18,7 +18,7 @@ export function askForClass({ title, allowsNew, old }, choose) {
   let selected = 0;
 
   const finish = (name) => {
-    dialog.close();
+    close();
     choose(name);
     redraw();
   };
@@ -84,6 +84,12 @@ function slips(typed, name) {
   return Math.min(...row);
 }
 
-$("#finder-cancel").onclick = () => dialog.close();
+/** A closed dialog would keep the focus until the next frame, and swallow a quick key. */
+function close() {
+  document.activeElement.blur();
+  dialog.close();
+}
+
+$("#finder-cancel").onclick = dialog.oncancel = close;
 // A click beside it closes it, unless that is the second of the double click that opened it.
-dialog.onclick = (event) => event.target === dialog && event.detail === 1 && dialog.close();
+dialog.onclick = (event) => event.target === dialog && event.detail === 1 && close();
